@@ -1,0 +1,50 @@
+// The C interface of every kernel library. runtime/library.py mirrors it.
+#pragma once
+
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define CUTLASS_PLUGIN_EXPORT __attribute__((visibility("default")))
+
+enum { CUTLASS_PLUGIN_MAX_OPERANDS = 10 };
+
+typedef enum {
+  CUTLASS_PLUGIN_OK = 0,
+  CUTLASS_PLUGIN_UNSUPPORTED = 1,      // these operands do not suit the kernel; nothing ran
+  CUTLASS_PLUGIN_NEEDS_WORKSPACE = 2,  // workspace_bytes is too small; nothing ran
+  CUTLASS_PLUGIN_DRIVER_ERROR = 3,
+} CutlassPluginStatus;
+
+enum { CUTLASS_PLUGIN_PDL = 1 };  // flags: allow programmatic dependent launch
+
+// Strides count elements. A stride of zero broadcasts.
+typedef struct {
+  void* data;
+  int64_t row_stride, col_stride;
+} CutlassPluginMatrix;
+
+typedef struct {
+  int64_t m, n, k;
+  void* stream;
+  void* workspace;
+  uint64_t workspace_bytes;
+  int32_t device;
+  uint32_t flags;
+  CutlassPluginMatrix out;  // [m, n]
+  // a [m, k], b [k, n], then the epilogue's inputs, each seen as [m, n].
+  CutlassPluginMatrix operands[CUTLASS_PLUGIN_MAX_OPERANDS];
+} CutlassPluginArgs;
+
+// Loads the kernel onto a device. Optional: the first launch does it otherwise.
+CUTLASS_PLUGIN_EXPORT CutlassPluginStatus cutlass_plugin_load(int32_t device);
+CUTLASS_PLUGIN_EXPORT uint64_t cutlass_plugin_workspace_size(const CutlassPluginArgs* args);
+CUTLASS_PLUGIN_EXPORT CutlassPluginStatus cutlass_plugin_launch(const CutlassPluginArgs* args);
+// Why this thread's last call failed.
+CUTLASS_PLUGIN_EXPORT const char* cutlass_plugin_last_error(void);
+
+#ifdef __cplusplus
+}
+#endif

@@ -1,0 +1,95 @@
+// A lean kernel's launch constants, and loading its cubin once per device.
+#pragma once
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+
+#include "lean/driver.h"
+
+// The piece of a matrix that one TMA instruction moves: `lines` runs of `width` adjacent elements.
+typedef struct {
+  int width, lines;
+} LeanBox;
+
+typedef struct {
+  const char* name;
+  const char* cubin;
+  int threads, shared_bytes;
+  int tile_rows, tile_cols, tile_depth;
+  int cluster_rows, cluster_cols, splits;
+  int inputs;
+  bool swapped, a_is_k_major, b_is_k_major;
+  LeanBox a_box, b_box, out_box;
+} LeanKernel;
+
+static const LeanKernel kernel;  // defined by the rendered launcher
+
+typedef struct {
+  atomic_bool ready;
+  CUcontext context;
+  CUfunction function;
+  int resident_clusters;  // how many run at once, at one CTA per SM
+} Module;
+
+enum { MAX_DEVICES = 64 };
+static Module modules[MAX_DEVICES];
+static pthread_mutex_t modules_lock = PTHREAD_MUTEX_INITIALIZER;
+
+static int cluster_size(void) { return kernel.cluster_rows * kernel.cluster_cols * kernel.splits; }
+
+static CUlaunchConfig launch_config(int clusters) {
+  return (CUlaunchConfig){.gridDimX = clusters * cluster_size(), .gridDimY = 1, .gridDimZ = 1,
+                          .blockDimX = kernel.threads, .blockDimY = 1, .blockDimZ = 1,
+                          .sharedMemBytes = kernel.shared_bytes};
+}
+
+static CutlassPluginStatus load_in_context(Module* module, CUdevice device) {
+  CUmodule image;
+  TRY_DRIVER(cuModuleLoadData, &image, kernel.cubin);
+  TRY_DRIVER(cuModuleGetFunction, &module->function, image, kernel.name);
+  TRY_DRIVER(cuFuncSetAttribute, module->function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+             kernel.shared_bytes);
+  // The full carve-out leaves room for the next kernel's CTA to start beside this one.
+  TRY_DRIVER(cuFuncSetAttribute, module->function, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
+             CU_SHAREDMEM_CARVEOUT_MAX_SHARED);
+
+  int sms;
+  TRY_DRIVER(cuDeviceGetAttribute, &sms, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device);
+  module->resident_clusters = sms / cluster_size();
+  if (cluster_size() > 1) {  // a cluster cannot span GPCs, which strands some SMs
+    int fitting;
+    CUlaunchConfig config = launch_config(module->resident_clusters);
+    TRY_DRIVER(cuOccupancyMaxActiveClusters, &fitting, module->function, &config);
+    if (fitting < module->resident_clusters) module->resident_clusters = fitting;
+  }
+  if (module->resident_clusters < 1)
+    return fail(CUTLASS_PLUGIN_UNSUPPORTED, "a cluster of %d CTAs does not fit this GPU", cluster_size());
+  return CUTLASS_PLUGIN_OK;
+}
+
+static CutlassPluginStatus load_locked(Module* module, int ordinal) {
+  static bool driver_is_open;
+  if (module->ready) return CUTLASS_PLUGIN_OK;
+  if (!driver_is_open) TRY(open_driver());
+  driver_is_open = true;
+
+  CUdevice device;
+  CUcontext popped;
+  TRY_DRIVER(cuDeviceGet, &device, ordinal);
+  TRY_DRIVER(cuDevicePrimaryCtxRetain, &module->context, device);
+  TRY_DRIVER(cuCtxPushCurrent, module->context);
+  CutlassPluginStatus status = load_in_context(module, device);
+  driver.cuCtxPopCurrent(&popped);
+  module->ready = status == CUTLASS_PLUGIN_OK;
+  return status;
+}
+
+CutlassPluginStatus cutlass_plugin_load(int32_t device) {
+  if (device < 0 || device >= MAX_DEVICES) return fail(CUTLASS_PLUGIN_UNSUPPORTED, "no CUDA device %d", device);
+  if (modules[device].ready) return CUTLASS_PLUGIN_OK;
+  pthread_mutex_lock(&modules_lock);
+  CutlassPluginStatus status = load_locked(&modules[device], device);
+  pthread_mutex_unlock(&modules_lock);
+  return status;
+}

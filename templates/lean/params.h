@@ -1,0 +1,29 @@
+// What the launcher hands to a lean kernel. Compiled as C on the host and as C++ on the device.
+//
+// A kernel computes lhs[rows, depth] x rhs[cols, depth]^T, with lhs on the MMA's M side. That is
+// a x b, or its transpose when the operands are swapped. Everything here is in that frame.
+#pragma once
+
+enum { LEAN_MAX_INPUTS = 8 };
+
+typedef struct {
+  alignas(64) char opaque[128];
+} LeanTensorMap;
+
+typedef struct {
+  void* data;
+  long long row_stride, col_stride;
+} LeanMatrix;
+
+typedef struct {
+  LeanTensorMap lhs_map, rhs_map, out_map;
+  int rows, cols;
+  int steps;                     // tiles along the depth; at least one for each split
+  int tiles_down, tiles_across;  // a cluster's tiles count as one
+  int band;                      // see scheduler.cuh
+  int stage_bytes;               // what TMA delivers for each step
+  int streams_weight;            // whether each part of b is read once, which leaves DRAM the limit
+  int out_is_mapped;             // whether TMA can address the output
+  LeanMatrix out;
+  LeanMatrix inputs[LEAN_MAX_INPUTS];
+} LeanParams;

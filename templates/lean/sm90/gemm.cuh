@@ -1,0 +1,157 @@
+// The warp-specialised kernel: one producer thread feeds one or two consumer warpgroups.
+#pragma once
+
+#include "lean/sm90/epilogue.cuh"
+#include "lean/sm90/pipeline.cuh"
+#include "lean/sm90/scheduler.cuh"
+#include "lean/sm90/split_k.cuh"
+
+namespace lean {
+
+template <class Tile, class Cluster, class Mainloop, class Output, int Threads>
+class Gemm {
+  using Ring = Pipeline<Tile, Cluster>;
+  using Cursor = typename Ring::Cursor;
+  using Schedule = Scheduler<Tile, Cluster>;
+  using Reduction = SplitK<Tile, Cluster>;
+  using Stage = typename Mainloop::Stage;
+  using Writer = typename Output::Writer;
+
+  static constexpr bool kSplit = Cluster::kSplits > 1;
+  // A whole producer warpgroup is there only to give its registers to the consumers.
+  static constexpr bool kDonatesRegisters = Threads == 32 * Tile::kConsumerWarps + 128;
+  // About 32 KB. TMA works in order, so much more would hold up the first real loads.
+  static constexpr int kPrefetchedSteps = (32 * 1024 + Mainloop::kWeightBytesPerStep / 2) / Mainloop::kWeightBytesPerStep;
+  static_assert(!(kSplit && Tile::kPingPong), "a split-K cluster has a single tile");
+
+ public:
+  struct Shared {
+    union {
+      Stage stages[Tile::kStages];
+      cute::conditional_t<kSplit, typename Reduction::Inbox, char> inbox;
+    };
+    typename Writer::Staging staging;
+    Ring ring;
+    Reduction reduction;
+  };
+
+  static LEAN_INLINE void run(const LeanParams& params) {
+    extern __shared__ __align__(1024) char memory[];
+    Shared& shared = *reinterpret_cast<Shared*>(memory);
+    const int warp = warp_index();
+
+    if (warp == 0) {
+      shared.ring.init(lane_index());
+      shared.reduction.init(lane_index());
+      cutlass::arch::fence_barrier_init();
+    } else if (warp == 1 && lane_index() < 2 + params.out_is_mapped) {
+      cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(&params.lhs_map + lane_index()));
+    }
+    if constexpr (Cluster::kSize > 1)
+      sync_cluster();
+    else
+      __syncthreads();
+
+    if (warp >= Tile::kConsumerWarps) {
+      if constexpr (kDonatesRegisters) cutlass::arch::warpgroup_reg_dealloc<24>();
+      if (warp == Tile::kConsumerWarps && cute::elect_one_sync()) produce(params, shared);
+      if constexpr (kSplit) sync_cluster();
+    } else {
+      if constexpr (kDonatesRegisters) cutlass::arch::warpgroup_reg_alloc<240>();
+      consume(params, shared, warp);
+    }
+  }
+
+ private:
+  static LEAN_INLINE void produce(const LeanParams& params, Shared& shared) {
+    const Schedule schedule{params};
+    const int first = schedule.first_step(), end = schedule.end_step();
+    typename Mainloop::Loader loader(params, schedule.origin(schedule.first()));
+
+    // Keep DRAM busy while the previous kernel finishes. This is safe even if that kernel is still
+    // writing the weight: a prefetch delivers no value, and L2 is where its writes land.
+    if (params.streams_weight)
+      for (int step = first; step < min(end, first + kPrefetchedSteps); step++) loader.prefetch_weight(step);
+    wait_for_previous_kernel();
+
+    Cursor cursor;
+    for (int tile = schedule.first();;) {
+      _Pragma("unroll 1") for (int step = first; step < end; step++, cursor.advance())
+        loader.load(shared.stages[cursor.stage], step, shared.ring.acquire(cursor, params.stage_bytes));
+      if ((tile += schedule.stride()) >= schedule.count()) break;
+      loader = {params, schedule.origin(tile)};
+    }
+    // Any earlier, and the next kernel's prefetch would compete with our loads instead of following them.
+    let_next_kernel_start();
+    shared.ring.drain(cursor);
+  }
+
+  static LEAN_INLINE void consume(const LeanParams& params, Shared& shared, int warp) {
+    const Schedule schedule{params};
+    const int steps = schedule.end_step() - schedule.first_step();
+    const int turn = Tile::kPingPong ? warp / 4 : 0;
+    Writer writer(params, shared.staging, warp);
+    Cursor cursor;
+    cursor.skip(turn * steps);
+    wait_for_previous_kernel();
+
+    for (int tile = schedule.first() + turn * schedule.stride(); tile < schedule.count();
+         tile += (Tile::kPingPong ? 2 : 1) * schedule.stride()) {
+      const Coord origin = schedule.origin(tile);
+      const Output output(params, {origin.row + Tile::first_row_of_warp(warp), origin.col});
+      typename Tile::Accumulators acc;
+
+      // Taking turns also keeps a consumer from mistaking the other's lap of the ring for its own.
+      if (Tile::kPingPong && tile != schedule.first()) cutlass::arch::NamedBarrier::sync(256, turn);
+      const int last_stage = issue_mmas(params, shared, cursor, steps, Tile::first_row_of_warpgroup(warp), acc);
+      if constexpr (Tile::kPingPong) {
+        if (tile + schedule.stride() < schedule.count()) cutlass::arch::NamedBarrier::arrive(256, turn ^ 1);
+        cursor.skip(steps);
+      }
+      cute::warpgroup_wait<0>();
+      fence(acc);
+      shared.ring.release(last_stage);
+
+      if constexpr (kSplit) {
+        sync_cluster();  // every split has finished with its stages, which now become the inbox
+        if (shared.reduction.reduce(shared.inbox, warp, acc)) output.finish(acc, writer);
+        break;
+      } else {
+        output.finish(acc, writer);
+      }
+    }
+    writer.drain();
+  }
+
+  // Keeps one stage's MMAs in flight behind the next. Returns the stage that is still being read.
+  static LEAN_INLINE int issue_mmas(const LeanParams& params, Shared& shared, Cursor& cursor, int steps, int row,
+                                    typename Tile::Accumulators& acc) {
+    int previous = 0, step = 0;
+    _Pragma("unroll 1") do {
+      bool holding = step > 0;
+      if (params.streams_weight && holding && !shared.ring.has_landed(cursor)) {
+        // We are waiting for memory anyway, so let the producer refill the last stage meanwhile.
+        cute::warpgroup_wait<0>();
+        shared.ring.release(previous);
+        holding = false;
+      }
+      shared.ring.wait(cursor);
+      cute::warpgroup_arrive();
+      Mainloop::multiply(shared.stages[cursor.stage], row, acc, step > 0);
+      cute::warpgroup_commit_batch();
+      cute::warpgroup_wait<1>();
+      if (holding) shared.ring.release(previous);
+      previous = cursor.stage;
+      cursor.advance();
+    } while (++step < steps);
+    return previous;
+  }
+
+  // Stops the compiler from moving reads of the accumulators above the wait for the MMAs.
+  static LEAN_INLINE void fence(typename Tile::Accumulators& acc) {
+    LEAN_UNROLL for (int block = 0; block < Tile::kBlocks; block++)
+      LEAN_UNROLL for (int i = 0; i < Tile::kCols / 2; i++) cute::warpgroup_fence_operand(acc[block][i]);
+  }
+};
+
+}  // namespace lean

@@ -1,0 +1,64 @@
+// A 16-bit operand tile in shared memory: how TMA fills it and how WGMMA finds it.
+#pragma once
+
+#include "lean/sm90/atoms.cuh"
+
+namespace lean {
+
+using cute::SM90::GMMA::Major;
+
+// The tile is a row of panels, each made of swizzled 128-byte lines that run along the operand's
+// contiguous axis. `Sharers` CTAs need the same tile; each loads a slice of every panel for all.
+template <int Extent, int Depth, Major Order, int Sharers>
+struct OperandTile {
+  static constexpr bool kIsKMajor = Order == Major::K;
+  static constexpr int kLineBytes = 128, kLineElements = 64;
+  static constexpr int kLines = kIsKMajor ? Extent : Depth;
+  static constexpr int kPanels = (kIsKMajor ? Depth : Extent) / kLineElements;
+  static constexpr int kPanelBytes = kLines * kLineBytes, kSliceLines = kLines / Sharers;
+  static_assert(kPanels * kLines * kLineElements == Extent * Depth, "the tile must be whole panels");
+  static_assert(kSliceLines % 8 == 0 && kSliceLines * Sharers == kLines, "slices must be whole swizzle atoms");
+
+  // One CTA's part in loading a strip of tiles along K.
+  struct Source {
+    const LeanTensorMap* map;
+    int origin, slice;
+    uint16_t sharers;
+    CacheHint hint;
+
+    LEAN_INLINE int x(int step, int panel) const { return (kIsKMajor ? step * Depth : origin) + panel * kLineElements; }
+    LEAN_INLINE int y(int step) const { return (kIsKMajor ? origin : step * Depth) + slice * kSliceLines; }
+  };
+
+  alignas(1024) char panels[kPanels][kPanelBytes];
+
+  LEAN_INLINE void load(Source from, int step, uint64_t* landed) {
+    LEAN_UNROLL for (int p = 0; p < kPanels; p++) {
+      char* to = panels[p] + from.slice * kSliceLines * kLineBytes;
+      if constexpr (Sharers > 1)
+        cute::SM90_TMA_LOAD_MULTICAST_2D::copy(from.map, landed, from.sharers, uint64_t(from.hint), to, from.x(step, p), from.y(step));
+      else
+        cute::SM90_TMA_LOAD_2D::copy(from.map, landed, uint64_t(from.hint), to, from.x(step, p), from.y(step));
+    }
+  }
+
+  static LEAN_INLINE void prefetch_to_l2(Source from, int step) {
+    LEAN_UNROLL for (int p = 0; p < kPanels; p++) prefetch_box(from.map, from.x(step, p), from.y(step), from.hint);
+  }
+
+  LEAN_INLINE uint64_t descriptor() const {
+    cute::GmmaDescriptor descriptor;
+    descriptor.bitfield.layout_type_ = uint8_t(cute::SM90::GMMA::LayoutType::B128);
+    descriptor.bitfield.stride_byte_offset_ = 8 * kLineBytes >> 4;
+    descriptor.bitfield.leading_byte_offset_ = kIsKMajor ? 1 : kPanelBytes >> 4;
+    return descriptor.desc_ | (cute::cast_smem_ptr_to_uint(panels) >> 4 & 0x3fff);
+  }
+
+  // What to add to the descriptor to start at (index, k). `index` is a multiple of 64, `k` of 16.
+  static LEAN_INLINE uint32_t offset(uint32_t index, uint32_t k) {
+    const uint32_t along = kIsKMajor ? k : index, line = kIsKMajor ? index : k;
+    return (along / kLineElements * kPanelBytes + line * kLineBytes + along % kLineElements * 2) >> 4;
+  }
+};
+
+}  // namespace lean

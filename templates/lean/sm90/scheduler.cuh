@@ -1,0 +1,38 @@
+// Which tiles a CTA computes, and over which range of K.
+#pragma once
+
+#include "lean/sm90/shapes.cuh"
+
+namespace lean {
+
+// Clusters are persistent and take tiles round-robin. Tiles are numbered down each column of a band
+// of `params.band` tile rows, so a wave covers a compact patch whose operands are shared in L2.
+// Odd bands run backwards, starting on the columns that the last band left there.
+template <class Tile, class Cluster>
+struct Scheduler {
+  const LeanParams& params;
+
+  LEAN_INLINE int first() const { return blockIdx.x / Cluster::kSize; }
+  LEAN_INLINE int stride() const { return gridDim.x / Cluster::kSize; }
+  LEAN_INLINE int count() const { return params.tiles_down * params.tiles_across; }
+
+  LEAN_INLINE int first_step() const { return params.steps * Cluster::split() / Cluster::kSplits; }
+  LEAN_INLINE int end_step() const { return params.steps * (Cluster::split() + 1) / Cluster::kSplits; }
+
+  LEAN_INLINE Coord origin(unsigned tile) const {
+    const unsigned per_band = params.band * params.tiles_across;
+    const unsigned band = tile / per_band, within = tile % per_band;
+    const unsigned top = band * params.band, height = min(params.band, params.tiles_down - top);
+    const int down = top + within % height;
+    const int across = band % 2 ? params.tiles_across - 1 - within / height : within / height;
+    return {inside((down * Cluster::kRows + Cluster::row()) * Tile::kRows, Tile::kRows, params.rows),
+            inside((across * Cluster::kCols + Cluster::col()) * Tile::kCols, Tile::kCols, params.cols)};
+  }
+
+ private:
+  // TMA is slow to fill lines beyond the edge with zeros, so a tile that would cross the edge moves
+  // back, by whole 16-byte units. Where it overlaps its neighbour, both write the same bits.
+  static LEAN_INLINE int inside(int origin, int tile, int extent) { return min(origin, max(0, extent - tile + 7) & ~7); }
+};
+
+}  // namespace lean

@@ -1,0 +1,52 @@
+// How the output is divided among clusters, CTAs, warpgroups and threads.
+#pragma once
+
+#include "lean/sm90/atoms.cuh"
+
+namespace lean {
+
+struct Coord {
+  int row, col;
+};
+
+// Cooperative consumers divide the rows of each tile. Ping-pong consumers take whole tiles in turn,
+// so that one's epilogue runs under the other's MMAs.
+template <int Rows, int Cols, int Depth, int Stages, int StoreBuffers, int Consumers, bool PingPong, bool Swapped>
+struct TileShape {
+  static constexpr int kRows = Rows, kCols = Cols, kDepth = Depth, kStages = Stages, kStoreBuffers = StoreBuffers;
+  static constexpr bool kPingPong = PingPong, kSwapped = Swapped;
+  static constexpr int kConsumerWarps = 4 * Consumers;
+  static constexpr int kWarpsPerTile = PingPong ? 4 : kConsumerWarps;
+  // One WGMMA covers a block of 64 rows, 16 for each warp.
+  static constexpr int kBlocks = Rows / (16 * kWarpsPerTile);
+
+  // For each group of eight columns a thread holds four values: columns 2 * (lane % 4) and the next,
+  // in row lane / 4 of its warp's sixteen, then the same columns eight rows down.
+  using Accumulators = float[kBlocks][Cols / 2];
+
+  static LEAN_INLINE int first_row_of_warpgroup(int warp) { return warp % kWarpsPerTile / 4 * kBlocks * 64; }
+  static LEAN_INLINE int first_row_of_warp(int warp) { return first_row_of_warpgroup(warp) + warp % 4 * 16; }
+};
+
+// A cluster is `Splits` teams, each with its own range of K. A team is a Rows x Cols grid of CTAs
+// that share operand tiles by multicast.
+template <int Rows, int Cols, int Splits>
+struct ClusterShape {
+  static constexpr int kRows = Rows, kCols = Cols, kSplits = Splits;
+  static constexpr int kTeamSize = Rows * Cols, kSize = kTeamSize * Splits;
+
+  static LEAN_INLINE int rank() { return kSize > 1 ? cute::block_rank_in_cluster() : 0; }
+  static LEAN_INLINE int row() { return rank() % Rows; }
+  static LEAN_INLINE int col() { return rank() / Rows % Cols; }
+  static LEAN_INLINE int split() { return Splits > 1 ? rank() / kTeamSize : 0; }
+  static LEAN_INLINE int rank_of(int row, int col, int split) { return row + Rows * col + kTeamSize * split; }
+
+  static LEAN_INLINE uint16_t same_row_mask() {
+    uint16_t mask = 0;
+    LEAN_UNROLL for (int c = 0; c < Cols; c++) mask |= 1 << rank_of(row(), c, split());
+    return mask;
+  }
+  static LEAN_INLINE uint16_t same_col_mask() { return ((1 << Rows) - 1) << rank_of(0, col(), split()); }
+};
+
+}  // namespace lean
