@@ -1,0 +1,51 @@
+"""CUTLASS GEMM kernels for torch.compile.
+
+Importing this makes `CUTLASS_PLUGIN` a valid entry of Inductor's `max_autotune_gemm_backends`.
+It imports no torch, touches no GPU and compiles nothing.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+import wrapt
+
+from cutlass_backend.errors import CutlassBackendError, CutlassBackendWarning
+from cutlass_backend.spec import Epilogue, GemmSpec, Kernel, LeanConfig
+
+if TYPE_CHECKING:
+    from cutlass_backend.eager.kernels import run
+    from cutlass_backend.eager.linear import linear
+    from cutlass_backend.offline import build, candidates, render
+
+__version__ = "0.1.0"
+__all__ = [
+    "CutlassBackendError",
+    "CutlassBackendWarning",
+    "Epilogue",
+    "GemmSpec",
+    "Kernel",
+    "LeanConfig",
+    "build",
+    "candidates",
+    "linear",
+    "render",
+    "run",
+]
+
+_LAZY = {
+    "build": "offline",
+    "candidates": "offline",
+    "render": "offline",
+    "run": "eager.kernels",
+    "linear": "eager.linear",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
+    return globals()[name]
+
+
+wrapt.register_post_import_hook(f"{__name__}.inductor.entry:install", "torch._inductor.compile_fx")

@@ -1,0 +1,41 @@
+"""One named class for each kind of mistake."""
+
+
+class CutlassBackendError(Exception):
+    """The base of every error that this package raises."""
+
+
+class CutlassBackendWarning(UserWarning):
+    """The result is right, but it was not computed in the way that was asked for."""
+
+
+class SettingError(CutlassBackendError, ValueError):
+    """A `CUTLASS_BACKEND_*` variable holds a value that makes no sense."""
+
+
+class SpecError(CutlassBackendError, ValueError):
+    """An op, epilogue, config or set of operands is malformed."""
+
+
+class UnsupportedError(CutlassBackendError):
+    """The request is well formed, but no kernel of ours can serve it."""
+
+
+class ToolchainError(CutlassBackendError):
+    """A compiler or a set of headers is missing."""
+
+
+class BuildError(CutlassBackendError):
+    """A compiler rejected a kernel."""
+
+
+class CacheError(CutlassBackendError):
+    """The cache directory cannot be used."""
+
+
+class LaunchError(CutlassBackendError):
+    """The driver could not load or launch a kernel."""
+
+
+class MismatchError(CutlassBackendError):
+    """A result differs from its reference by more than rounding explains."""

@@ -1,0 +1,64 @@
+"""Picks the few configs to build: those that the cost model likes, and that differ from each other."""
+
+from functools import lru_cache
+
+from cutlass_backend.families.lean import cost, space, support
+from cutlass_backend.spec import GemmSpec, Gpu, LeanConfig, Problem
+
+_SHORTLIST = 8  # times the number wanted
+
+
+def candidates(spec: GemmSpec, problem: Problem, gpu: Gpu, count: int) -> list[LeanConfig]:
+    return list(_search(spec, problem, gpu, count))
+
+
+@lru_cache(maxsize=1024)
+def _search(spec: GemmSpec, problem: Problem, gpu: Gpu, count: int) -> tuple[LeanConfig, ...]:
+    ranked = sorted(
+        (
+            (cost.estimate_us(config, problem, gpu), config)
+            for config in space.configs()
+            if _suits(config, problem, gpu)
+        ),
+        key=lambda pair: pair[0],
+    )
+    scores: dict[LeanConfig, float] = {}
+    for estimate, config in ranked:
+        if len(scores) < _SHORTLIST * count and not support.config_obstacle(spec, config):
+            scores[config] = estimate
+
+    chosen: list[LeanConfig] = []
+    while scores and len(chosen) < count:
+        chosen.append(min(scores, key=scores.__getitem__))
+        del scores[chosen[-1]]
+        scores = {config: score * (1 + _likeness(config, chosen[-1])) for config, score in scores.items()}
+    return tuple(chosen)
+
+
+def _suits(config: LeanConfig, problem: Problem, gpu: Gpu) -> bool:
+    """Rules out features that would have nothing to work on."""
+    rows, cols, _, _, waves = cost.grid(config, problem, gpu)
+    shares_activations = (config.cluster_m if config.swap else config.cluster_n) > 1
+    return not (
+        (config.pingpong and waves == 1)
+        or (config.cluster_m > 1 and rows <= config.tile_m)
+        or (config.cluster_n > 1 and cols <= config.tile_n)
+        or (config.split_k - 1) * config.tile_k >= problem.k
+        # The launcher cannot trim a shared tile to M, and TMA is slow to pad it.
+        or (shares_activations and problem.m < _output_tile(config)[0])
+    )
+
+
+def _likeness(one: LeanConfig, other: LeanConfig) -> float:
+    """A handicap for resembling a config that was already chosen, since the model errs alike on both."""
+    same_split = one.split_k == other.split_k
+    same_tile = same_split and _output_tile(one) == _output_tile(other)
+    return 0.01 * same_split + 0.01 * same_tile + 0.02 * (_schedule(one) == _schedule(other))
+
+
+def _output_tile(config: LeanConfig) -> tuple[int, int]:
+    return (config.tile_n, config.tile_m) if config.swap else (config.tile_m, config.tile_n)
+
+
+def _schedule(config: LeanConfig) -> tuple[int, int, int, bool]:
+    return config.cluster_m, config.cluster_n, config.ctas_per_sm, config.pingpong

@@ -1,0 +1,57 @@
+"""What the lean family can run. Each check raises UnsupportedError with the reason."""
+
+from typing import NamedTuple
+
+from cutlass_backend.errors import UnsupportedError
+from cutlass_backend.spec import Arch, DType, GemmSpec, LeanConfig, Problem
+
+MAX_EXTENT = 2**31 - 1 - 4096  # as in launcher.h
+
+
+class Operand(NamedTuple):
+    """One side of the MMA, as OperandTile in operand.cuh sees it."""
+
+    k_major: bool
+    extent: int
+    depth: int
+    sharers: int
+
+    @property
+    def lines(self) -> int:
+        return self.extent if self.k_major else self.depth
+
+    @property
+    def box_lines(self) -> int:
+        return self.lines // self.sharers
+
+
+def operands(spec: GemmSpec, config: LeanConfig) -> tuple[Operand, Operand]:
+    """The MMA's left and right operands."""
+    left, right = (spec.b_is_k_major, spec.a_is_k_major) if config.swap else (spec.a_is_k_major, spec.b_is_k_major)
+    return (
+        Operand(left, config.tile_m, config.tile_k, config.cluster_n),
+        Operand(right, config.tile_n, config.tile_k, config.cluster_m),
+    )
+
+
+def check_spec(spec: GemmSpec, arch: Arch) -> None:
+    if arch is not Arch.SM90:
+        raise UnsupportedError(f"there are no dense kernels for {arch}; they need sm90")
+    if spec.dtype not in (DType.BF16, DType.FP16):
+        raise UnsupportedError(f"the operands are {spec.dtype}; dense kernels take bf16 or fp16")
+
+
+def check_problem(problem: Problem) -> None:
+    if min(problem) < 1:
+        raise UnsupportedError(f"{problem} is empty")
+    if max(problem) > MAX_EXTENT:
+        raise UnsupportedError(f"{problem} has an extent above {MAX_EXTENT}")
+
+
+def config_obstacle(spec: GemmSpec, config: LeanConfig) -> str | None:
+    for operand in operands(spec, config):
+        if not operand.k_major and operand.extent % 64:
+            return "an operand that is not contiguous along K needs a tile extent that is a multiple of 64"
+        if operand.lines % (8 * operand.sharers):
+            return f"{operand.sharers} CTAs cannot share {operand.lines} lines in multiples of 8"
+    return None

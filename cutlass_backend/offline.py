@@ -1,0 +1,21 @@
+"""The public functions that need neither torch nor a GPU."""
+
+from pathlib import Path
+
+from cutlass_backend import families
+from cutlass_backend.spec import Arch, GemmSpec, Gpu, Kernel, Problem
+
+
+def candidates(spec: GemmSpec, m: int, n: int, k: int, *, arch: str = "sm90") -> list[Kernel]:
+    """The kernels that the autotuner would race at this size on an H100, most promising first."""
+    return families.candidates(spec, Problem(m, n, k), Gpu(Arch(arch)))
+
+
+def render(kernel: Kernel) -> dict[str, str]:
+    """The kernel's source files, by name."""
+    return families.render(kernel).files
+
+
+def build(kernel: Kernel) -> Path:
+    """The kernel's shared library, compiled now unless it is cached."""
+    return families.build(kernel)

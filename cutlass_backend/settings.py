@@ -1,0 +1,59 @@
+"""Every setting. Each is read from its `CUTLASS_BACKEND_*` variable when it is needed."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from cutlass_backend.errors import SettingError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Setting(Generic[T]):
+    variable: str
+    parse: Callable[[str], T]
+    default: Callable[[], T]
+
+    def __call__(self) -> T:
+        text = os.environ.get(self.variable, "").strip()
+        if not text:
+            return self.default()
+        try:
+            return self.parse(text)
+        except ValueError as error:
+            raise SettingError(f"{self.variable}={text!r}: {error}") from None
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not 1 <= int(text) <= 1024:
+        raise ValueError("expected a whole number from 1 to 1024")
+    return int(text)
+
+
+def _switch(text: str) -> bool:
+    if text.lower() in ("1", "true", "yes", "on"):
+        return True
+    if text.lower() in ("0", "false", "no", "off"):
+        return False
+    raise ValueError("expected 0 or 1")
+
+
+def _path(text: str) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(text)))
+
+
+def _user_cache() -> Path:
+    return _path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "cutlass_backend"
+
+
+cache_dir = Setting("CUTLASS_BACKEND_CACHE_DIR", _path, _user_cache)
+candidates = Setting("CUTLASS_BACKEND_CANDIDATES", _count, lambda: 8)
+build_jobs = Setting("CUTLASS_BACKEND_BUILD_JOBS", _count, lambda: min(32, len(os.sched_getaffinity(0))))
+pdl = Setting("CUTLASS_BACKEND_PDL", _switch, lambda: True)
+c_compiler = Setting("CUTLASS_BACKEND_CC", str, lambda: os.environ.get("CC", ""))
+verbose = Setting("CUTLASS_BACKEND_VERBOSE", _switch, lambda: False)
+
+ALL = (cache_dir, candidates, build_jobs, pdl, c_compiler, verbose)

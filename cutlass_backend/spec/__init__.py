@@ -1,0 +1,27 @@
+"""Frozen, JSON-serialisable descriptions of ops, problems and kernels."""
+
+from cutlass_backend.spec.config import LeanConfig
+from cutlass_backend.spec.epilogue import Accumulator, Call, Constant, Epilogue, Input
+from cutlass_backend.spec.gemm import GemmSpec, Gpu, Problem
+from cutlass_backend.spec.kernel import Kernel
+from cutlass_backend.spec.plan import Plan, Range
+from cutlass_backend.spec.tags import Arch, Broadcast, DType, Layout
+
+__all__ = [
+    "Accumulator",
+    "Arch",
+    "Broadcast",
+    "Call",
+    "Constant",
+    "DType",
+    "Epilogue",
+    "GemmSpec",
+    "Gpu",
+    "Input",
+    "Kernel",
+    "Layout",
+    "LeanConfig",
+    "Plan",
+    "Problem",
+    "Range",
+]

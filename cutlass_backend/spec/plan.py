@@ -1,0 +1,49 @@
+"""The outcome of tuning: which kernel serves each range of M."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from cutlass_backend.errors import SpecError
+from cutlass_backend.spec.gemm import GemmSpec
+from cutlass_backend.spec.kernel import Kernel
+
+FORMAT_VERSION = 1  # plans are stored in Inductor's cached wrappers
+
+
+class Range(NamedTuple):
+    max_m: int  # the last range of a plan also serves everything above it
+    kernel: Kernel | None  # None stands for ATen
+
+
+@dataclass(frozen=True)
+class Plan:
+    spec: GemmSpec
+    ranges: tuple[Range, ...]
+
+    @staticmethod
+    def single(kernel: Kernel) -> Plan:
+        return Plan(kernel.spec, (Range(1, kernel),))
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return list(dict.fromkeys(kernel for _, kernel in self.ranges if kernel))
+
+    def __str__(self) -> str:
+        bounds = [*(f"M<={max_m}" for max_m, _ in self.ranges[:-1]), "else"]
+        names = [kernel.config if kernel else "aten" for _, kernel in self.ranges]
+        return ", ".join(f"{bound}: {name}" for bound, name in zip(bounds, names, strict=True))
+
+    def dumps(self) -> str:
+        ranges = [[max_m, kernel and kernel.to_json()] for max_m, kernel in self.ranges]
+        return json.dumps({"version": FORMAT_VERSION, "spec": self.spec.to_json(), "ranges": ranges})
+
+    @staticmethod
+    def loads(text: str) -> Plan:
+        data = json.loads(text)
+        if data["version"] != FORMAT_VERSION:
+            raise SpecError(f"this plan has format {data['version']}; upgrade cutlass_backend to run it")
+        ranges = (Range(max_m, kernel and Kernel.from_json(kernel)) for max_m, kernel in data["ranges"])
+        return Plan(GemmSpec.from_json(data["spec"]), tuple(ranges))

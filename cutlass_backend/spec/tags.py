@@ -1,0 +1,63 @@
+"""The small vocabularies that specs are written in."""
+
+from enum import Enum
+from typing import NoReturn
+
+from cutlass_backend.errors import SpecError
+
+
+class Tag(str, Enum):
+    """An enum that reads and prints as its value, and says what it would have accepted."""
+
+    def __str__(self) -> str:
+        return str(self.value)
+
+    @classmethod
+    def _missing_(cls, value: object) -> "Tag":
+        text = str(value).strip().lower().removeprefix("torch.")
+        text = _SYNONYMS.get(text, text)
+        return next((tag for tag in cls if tag.value == text), None) or cls._refuse(value)
+
+    @classmethod
+    def _refuse(cls, value: object) -> NoReturn:
+        raise SpecError(f"unknown {cls.__name__.lower()} {str(value)!r}; expected one of {', '.join(cls)}")
+
+
+class DType(Tag):
+    BF16 = "bf16"
+    FP16 = "fp16"
+    FP32 = "fp32"
+
+
+class Layout(Tag):
+    ROW = "row"
+    COLUMN = "column"
+
+
+class Arch(Tag):
+    SM80 = "sm80"
+    SM90 = "sm90"
+
+
+class Broadcast(Tag):
+    """The shape that an epilogue input has before it is broadcast to [M, N]."""
+
+    SCALAR = "scalar"
+    ROW = "row"  # [1, N], as a linear layer's bias
+    COLUMN = "column"  # [M, 1]
+    FULL = "full"
+
+    @property
+    def varies(self) -> tuple[bool, bool]:
+        """Whether its values differ along M, and along N."""
+        return self in (Broadcast.COLUMN, Broadcast.FULL), self in (Broadcast.ROW, Broadcast.FULL)
+
+
+_SYNONYMS = {
+    "bfloat16": "bf16",
+    "float16": "fp16",
+    "half": "fp16",
+    "float32": "fp32",
+    **{f"{prefix}80": "sm80" for prefix in ("", "sm_")},
+    **{f"{prefix}90{suffix}": "sm90" for prefix in ("", "sm", "sm_") for suffix in ("", "a")},
+}

@@ -1,0 +1,1 @@
+"""Source in, shared library out."""

@@ -1,0 +1,44 @@
+"""Follows #include lines, so that a cache key changes when any header that a source uses does."""
+
+import hashlib
+import os
+import re
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+_INCLUDE = re.compile(rb'#[ \t]*include[ \t]*(?:CUDA_STD_HEADER\((\w+)\)|[<"]([^>"\n]+)[>"])')
+
+
+def fingerprint(source: str, search_path: Sequence[Path]) -> str:
+    """A digest of every header that `source` may include. Conditionals are ignored, which errs towards more."""
+    return _fingerprint(_includes(source.encode()), tuple(map(str, search_path)))
+
+
+@cache
+def _fingerprint(roots: tuple[str, ...], search_path: tuple[str, ...]) -> str:
+    digests: dict[str, bytes] = {}
+    pending = [_resolve(name, search_path) for name in roots]
+    while pending:
+        path = pending.pop()
+        if path and path not in digests:
+            digests[path], names = _scan(path)
+            # Headers that are not found belong to the compiler, whose version is in the key.
+            pending += [_resolve(name, search_path) or _resolve(name, (os.path.dirname(path),)) for name in names]
+    return hashlib.sha256(b"".join(digests.values())).hexdigest()
+
+
+def _includes(text: bytes) -> tuple[str, ...]:
+    return tuple(os.fsdecode(b"cuda/std/" + std if std else name) for std, name in _INCLUDE.findall(text))
+
+
+@cache
+def _scan(path: str) -> tuple[bytes, tuple[str, ...]]:
+    text = Path(path).read_bytes()
+    return hashlib.sha256(text).digest(), _includes(text)
+
+
+@cache
+def _resolve(name: str, search_path: tuple[str, ...]) -> str | None:
+    paths = (os.path.normpath(os.path.join(directory, name)) for directory in search_path)
+    return next(filter(os.path.isfile, paths), None)
