@@ -1,0 +1,1 @@
+"""Our kernels without torch.compile."""

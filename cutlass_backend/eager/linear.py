@@ -1,0 +1,108 @@
+"""`cutlass_backend.linear`."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+from torch.nn import functional
+
+from cutlass_backend import log
+from cutlass_backend.eager.matmul import matmul
+from cutlass_backend.errors import SpecError, UnsupportedError
+from cutlass_backend.runtime.reference import FUNCTIONS
+from cutlass_backend.spec.epilogue import ACTIVATIONS
+
+
+def linear(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, activation: str | None = None
+) -> torch.Tensor:
+    """`activation(x @ weight.T + bias)`, where `activation` is "relu", "gelu", "gelu_tanh", "silu" or None.
+
+    The first call in each range of M builds and times a few kernels, and the winner is remembered on disk.
+    What no kernel supports is computed by torch, with one warning that gives the reason.
+    """
+    if activation is not None and activation not in ACTIVATIONS:
+        raise SpecError(f"unknown activation {activation!r}; expected one of {', '.join(ACTIVATIONS)}")
+    if torch.compiler.is_compiling():
+        return _activate(functional.linear(x, weight, bias), activation)  # Inductor will choose the kernel
+
+    tensors = [x, weight] if bias is None else [x, weight, bias]
+    if x.device.type in ("cuda", "cpu") and torch.is_autocast_enabled(x.device.type):
+        dtype = torch.get_autocast_dtype(x.device.type)
+        tensors = [t.to(dtype) if t.is_floating_point() and t.dtype != torch.float64 else t for t in tensors]
+        x, weight, bias = tensors[0], tensors[1], None if bias is None else tensors[2]
+    _check(x, weight, bias)
+
+    try:
+        if not all(map(_is_plain, tensors)):
+            raise UnsupportedError("an operand is a tensor subclass, is sparse, or is under a function transform")
+        rows = x.reshape(x.shape[:-1].numel(), x.shape[-1])
+        if torch.is_grad_enabled() and any(t.requires_grad for t in tensors):
+            out = _activate(_differentiable_matmul(rows, weight.t(), bias), activation)
+        else:
+            out = matmul(rows, weight.t(), bias, activation)
+        return out.view(*x.shape[:-1], weight.shape[0])
+    except UnsupportedError as reason:
+        _warn_fallback(reason)
+        return _activate(functional.linear(x, weight, bias), activation)
+
+
+def _check(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
+    if weight.dim() != 2 or x.dim() < 1 or x.shape[-1] != weight.shape[1]:
+        raise SpecError(f"x must be [..., K] and weight [N, K], not {list(x.shape)} and {list(weight.shape)}")
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise SpecError(f"bias must be [{weight.shape[0]}], not {list(bias.shape)}")
+    for name, other in (("weight", weight), ("bias", bias)):
+        if other is not None and (other.dtype != x.dtype or other.device != x.device):
+            raise SpecError(f"x is {x.dtype} on {x.device}, but {name} is {other.dtype} on {other.device}")
+
+
+def _is_plain(x: torch.Tensor) -> bool:
+    return (
+        type(x) in (torch.Tensor, torch.nn.Parameter)
+        and x.layout == torch.strided
+        and not torch._C._functorch.is_functorch_wrapped_tensor(x)
+        and forward_ad.unpack_dual(x).tangent is None
+    )
+
+
+def _activate(x: torch.Tensor, activation: str | None) -> torch.Tensor:
+    return FUNCTIONS[activation](x) if activation else x
+
+
+def _warn_fallback(reason: UnsupportedError) -> None:
+    log.warn_once(f"linear is computed by torch, because {reason}", topic=re.sub(r"\d+", "", str(reason)))
+
+
+class _Matmul(torch.autograd.Function):
+    """`a @ b + bias`, with gradients on our kernels too."""
+
+    @staticmethod
+    def forward(ctx: Any, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        ctx.save_for_backward(a, b)
+        return matmul(a, b, bias, None)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        a, b = ctx.saved_tensors
+        grad = grad.contiguous()
+        needs_a, needs_b, needs_bias = ctx.needs_input_grad
+        return (
+            _gradient(grad, b.t()) if needs_a else None,
+            _gradient(grad.t(), a).t() if needs_b else None,
+            grad.sum(0) if needs_bias else None,
+        )
+
+
+_differentiable_matmul: Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor] = _Matmul.apply
+
+
+def _gradient(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    try:
+        if _is_plain(a) and _is_plain(b):
+            return _differentiable_matmul(a, b, None)
+    except UnsupportedError as reason:
+        _warn_fallback(reason)
+    return a @ b

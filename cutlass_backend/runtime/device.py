@@ -1,0 +1,28 @@
+"""Describes a torch device in the terms of `spec`."""
+
+from functools import cache
+
+import torch
+
+from cutlass_backend.errors import UnsupportedError
+from cutlass_backend.spec import Arch, Gpu
+
+
+def gpu_of(device: torch.device) -> Gpu:
+    """Raises UnsupportedError unless we have kernels for this device."""
+    if device.type != "cuda" or torch.version.hip:
+        raise UnsupportedError(f"the tensors are on {device.type}, not on an NVIDIA GPU")
+    return _describe(index_of(device))
+
+
+def index_of(device: torch.device) -> int:
+    return torch.cuda.current_device() if device.index is None else device.index
+
+
+@cache
+def _describe(index: int) -> Gpu:
+    card = torch.cuda.get_device_properties(index)
+    if (card.major, card.minor) != (9, 0):
+        raise UnsupportedError(f"{card.name} is sm{card.major}{card.minor}, and our kernels need sm90 (Hopper)")
+    transfers_per_us = 2 * card.memory_clock_rate / 1000
+    return Gpu(Arch.SM90, card.multi_processor_count, transfers_per_us * card.memory_bus_width / 8)

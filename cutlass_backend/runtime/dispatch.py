@@ -1,0 +1,54 @@
+"""Runs a plan. Generated Inductor wrappers call `bind`, so its name and signature are a stored format."""
+
+from bisect import bisect_left
+
+import torch
+
+from cutlass_backend import families, log
+from cutlass_backend.errors import CutlassBackendError, UnsupportedError
+from cutlass_backend.runtime import aten
+from cutlass_backend.runtime.launcher import Launcher
+from cutlass_backend.spec import Kernel, Plan
+
+
+def bind(plan: str) -> "Dispatcher":
+    """The text describes every kernel in full, so a cached wrapper works in a process that tuned nothing."""
+    return Dispatcher(Plan.loads(plan))
+
+
+class Dispatcher:
+    """Picks a kernel by M. What a kernel cannot run goes to ATen, with a warning."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._bounds = [max_m for max_m, _ in plan.ranges[:-1]]
+        self._launchers: dict[int, list[Launcher | None]] = {}
+
+    def __call__(self, a: torch.Tensor, b: torch.Tensor, *inputs: torch.Tensor, out: torch.Tensor) -> None:
+        device = out.get_device()
+        launchers = self._launchers.get(device) or self._load(device)
+        if launcher := launchers[bisect_left(self._bounds, a.shape[0]) if self._bounds else 0]:
+            try:
+                return launcher(a, b, *inputs, out=out)
+            except UnsupportedError as reason:
+                log.warn_once(f"{reason}, so ATen runs this GEMM")
+        return aten.run(self._plan.spec.epilogue, a, b, *inputs, out=out)
+
+    def _load(self, device: int) -> list[Launcher | None]:
+        """Every range at once, so that a later M costs nothing, even under graph capture."""
+        families.start_builds(self._plan.kernels[1:])
+        self._launchers[device] = [_try_load(kernel, device) if kernel else None for _, kernel in self._plan.ranges]
+        return self._launchers[device]
+
+
+def _try_load(kernel: Kernel, device: int) -> Launcher | None:
+    try:
+        return Launcher(kernel, device)
+    except CutlassBackendError as error:
+        warn_dropped(kernel, error)
+        return None
+
+
+def warn_dropped(kernel: Kernel, error: CutlassBackendError) -> None:
+    """One warning for each cause: a missing compiler fails every kernel alike."""
+    log.warn_once(f"{kernel.name} was dropped: {error}", topic=str(error).partition(" (log: ")[0])

@@ -1,0 +1,42 @@
+"""One kernel as a function of tensors. This is the hot path: it does nothing that C can do."""
+
+from functools import lru_cache
+from pathlib import Path
+
+import torch
+
+from cutlass_backend import families, settings
+from cutlass_backend.errors import LaunchError, UnsupportedError
+from cutlass_backend.runtime.library import FLAG_PDL, Library, Status, args_format
+from cutlass_backend.spec import Kernel
+
+
+class Launcher:
+    """Callers vouch for dtypes, devices and shapes. The library checks pointers and strides at each launch."""
+
+    def __init__(self, kernel: Kernel, device: int, *, pdl: bool | None = None) -> None:
+        self.kernel = kernel
+        self._library = _open(kernel, settings.cache_dir())
+        self._library.load(device)  # now, so that no launch under graph capture has to
+        self._launch = self._library.launch
+        self._device = device
+        self._flags = FLAG_PDL if (settings.pdl() if pdl is None else pdl) else 0
+        self._varies = [node.broadcast.varies for node in kernel.spec.epilogue.inputs]
+        self._pack = args_format(2 + len(self._varies)).pack
+
+    def __call__(self, a: torch.Tensor, b: torch.Tensor, *inputs: torch.Tensor, out: torch.Tensor) -> None:
+        """Raises UnsupportedError, having run nothing, if an operand is misaligned or laid out otherwise."""
+        m, k = a.shape
+        matrices = [out.data_ptr(), *out.stride(), a.data_ptr(), *a.stride(), b.data_ptr(), *b.stride()]
+        for x, (down, across) in zip(inputs, self._varies, strict=True):
+            strides = x.stride()
+            matrices += x.data_ptr(), strides[-2] if down else 0, strides[-1] if across else 0
+        stream = torch._C._cuda_getCurrentRawStream(self._device)
+        if status := self._launch(self._pack(m, b.shape[1], k, stream, 0, 0, self._device, self._flags, *matrices)):
+            error = UnsupportedError if status == Status.UNSUPPORTED else LaunchError
+            raise error(f"{self.kernel.name}: {self._library.last_error()}")
+
+
+@lru_cache(maxsize=4096)
+def _open(kernel: Kernel, _cache_dir: Path) -> Library:
+    return Library(families.build(kernel))

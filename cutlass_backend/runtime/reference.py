@@ -1,0 +1,64 @@
+"""What a spec means, in torch, and whether a result agrees with it."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch.nn import functional
+
+from cutlass_backend.errors import MismatchError
+from cutlass_backend.spec import Call, Constant, Epilogue, GemmSpec, Input
+
+FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
+    "add": torch.add,
+    "mul": torch.mul,
+    "relu": torch.relu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "silu": functional.silu,
+}
+_SAMPLED_LINES = 256
+
+
+def evaluate(epilogue: Epilogue, acc: torch.Tensor, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Computes in the dtype of `acc`."""
+    match epilogue:
+        case Constant(value):
+            return acc.new_full((), value)
+        case Input(index):
+            return inputs[index].to(acc.dtype)
+        case Call(function, operands):
+            return FUNCTIONS[function](*(evaluate(operand, acc, inputs) for operand in operands))
+    return acc
+
+
+class Reference:
+    """A float64 result, over a grid of rows and columns that includes the edges when the problem is large."""
+
+    def __init__(self, spec: GemmSpec, a: torch.Tensor, b: torch.Tensor, *inputs: torch.Tensor) -> None:
+        m, n = a.shape[0], b.shape[1]
+        self._rows, self._cols = _sample(m, a.device)[:, None], _sample(n, a.device)
+        acc = a[self._rows[:, 0]].double() @ b[:, self._cols].double()
+        self._expected = evaluate(spec.epilogue, acc, [x.expand(m, n)[self._rows, self._cols] for x in inputs])
+
+    def check(self, name: str, out: torch.Tensor) -> None:
+        """Raises MismatchError. Allows a few roundings, since peers round partial sums too."""
+        precision = torch.finfo(out.dtype)
+        size = self._expected.abs()
+        allowed = 4 * precision.eps * (size + size.mean()) + precision.tiny
+        wrong = ~((out[self._rows, self._cols] - self._expected).abs() <= allowed)
+        wrong &= size + allowed < precision.max  # where the output may overflow, any answer passes
+        if count := int(wrong.sum()):
+            raise MismatchError(f"{name} got {count} of {wrong.numel()} checked values wrong")
+
+
+def _sample(extent: int, device: torch.device) -> torch.Tensor:
+    return torch.linspace(0, extent - 1, min(extent, _SAMPLED_LINES), dtype=torch.float64, device=device).round().long()
+
+
+def check_model(ours: torch.Tensor, eager: torch.Tensor, exact: torch.Tensor) -> tuple[float, float]:
+    """Our relative error and eager's. Raises MismatchError if ours is clearly the larger."""
+    our_error, eager_error = (float((x.double() - exact).norm() / exact.norm()) for x in (ours, eager))
+    if not our_error <= 1.5 * eager_error:
+        raise MismatchError(f"the compiled model's error is {our_error:.1e}, where eager's is {eager_error:.1e}")
+    return our_error, eager_error

@@ -1,0 +1,1 @@
+"""Checks and times candidates, and remembers the winners."""

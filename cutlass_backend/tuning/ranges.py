@@ -1,0 +1,111 @@
+"""Tunes a GEMM whose M is not known: a winner for each range of M, from one small pool of kernels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+from math import inf
+from statistics import geometric_mean
+
+import torch
+
+from cutlass_backend import families, settings
+from cutlass_backend.runtime.device import gpu_of
+from cutlass_backend.spec import GemmSpec, Gpu, Kernel, Plan, Problem, Range
+from cutlass_backend.tuning import tuner
+
+# A range is tuned at its upper end, since a smaller M never needs more tiles. The steps are
+# finest where a GEMM takes only a few waves, and one more tile can cost a whole wave.
+_BOUNDS = (
+    8,
+    16,
+    32,
+    48,
+    64,
+    96,
+    128,
+    192,
+    256,
+    384,
+    512,
+    640,
+    768,
+    1024,
+    1280,
+    1536,
+    2048,
+    2560,
+    3072,
+    4096,
+    6144,
+    8192,
+)
+_MANY_WAVES = 2**26  # output elements
+_POOL_MULTIPLE = 3
+_ENTRANTS_PER_RANGE = 4
+
+
+def bounds(n: int, max_m: float = inf) -> list[int]:
+    """The upper ends of the ranges. They stop where a larger M would have the same winner."""
+    kept = []
+    for bound in _BOUNDS:
+        kept.append(bound)
+        if bound >= max_m or (bound >= 1024 and bound * n >= _MANY_WAVES):
+            break
+    return kept
+
+
+@dataclass
+class RangeTuning:
+    """Starts its builds when it is made, and races when a result is first asked for."""
+
+    spec: GemmSpec
+    problems: Sequence[Problem]
+    device: torch.device
+    with_aten: bool
+
+    def __post_init__(self) -> None:
+        self._gpu = gpu_of(self.device)
+        self.pool = shared_candidates(self.spec, self.problems, self._gpu)
+        families.start_builds(self.pool)
+
+    @cached_property
+    def _times(self) -> list[tuner.Times]:
+        return [tuner.measure(self.spec, problem, self._entrants(problem), self.device) for problem in self.problems]
+
+    def _entrants(self, problem: Problem) -> list[Kernel | None]:
+        own = [kernel for kernel in families.candidates(self.spec, problem, self._gpu) if kernel in self.pool]
+        ranked = sorted(self.pool, key=lambda kernel: families.estimate_us(kernel, problem, self._gpu))
+        return [*dict.fromkeys(own + ranked[:_ENTRANTS_PER_RANGE]), *[None] * self.with_aten]
+
+    @property
+    def plan(self) -> Plan:
+        ranges = [
+            Range(problem.m, tuner.winner(times)) for problem, times in zip(self.problems, self._times, strict=True)
+        ]
+        return Plan(self.spec, tuple(list(run)[-1] for _, run in groupby(ranges, lambda each: each.kernel)))
+
+    @property
+    def mean_us(self) -> float:
+        """The winners' geometric mean over the ranges."""
+        return geometric_mean(min(times.values()) for times in self._times)
+
+    @property
+    def aten_mean_us(self) -> float:
+        return geometric_mean(times.get(None, inf) for times in self._times)
+
+
+def shared_candidates(spec: GemmSpec, problems: Sequence[Problem], gpu: Gpu) -> list[Kernel]:
+    """Gives each problem one of its own candidates, then a second, and so on until the pool is full.
+
+    The first problem gets all of its own: that is decoding, which runs most often and is hardest to predict.
+    """
+    wishes = [families.candidates(spec, problem, gpu) for problem in problems]
+    pool = list(wishes[0])
+    for served in range(_ENTRANTS_PER_RANGE):
+        for wished in wishes:
+            missing = [kernel for kernel in wished if kernel not in pool]
+            is_full = served and len(pool) >= _POOL_MULTIPLE * settings.candidates()
+            if missing and len(wished) - len(missing) <= served and not is_full:
+                pool.append(missing[0])
+    return pool

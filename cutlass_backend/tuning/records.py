@@ -1,0 +1,56 @@
+"""Remembers the times of a race, as one JSON file in the cache."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from functools import cache as memoize
+from typing import Any
+
+import torch
+
+from cutlass_backend import __version__, cache, log, settings, templates
+from cutlass_backend.errors import CacheError
+from cutlass_backend.spec import Problem
+
+FORMAT_VERSION = 1
+_SECTION = "tuning"
+
+
+def fingerprint() -> str:
+    """Changes when a remembered choice may have gone stale."""
+    return cache.digest(__version__, _templates_digest(), settings.candidates(), settings.pdl())[:12]
+
+
+@memoize
+def _templates_digest() -> str:
+    sources = sorted(path for path in templates.ROOT.rglob("*") if path.suffix in (".h", ".cuh", ".jinja"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+
+
+class Record:
+    def __init__(self, problem: Problem, contenders: Sequence[str], device: torch.device) -> None:
+        self._contenders = list(contenders)
+        self._header: dict[str, Any] = {
+            "version": FORMAT_VERSION,
+            "gpu": torch.cuda.get_device_name(device),
+            "torch": str(torch.__version__),
+            "fingerprint": fingerprint(),
+            "problem": str(problem),
+        }
+        self._file = f"{cache.digest(self._header, self._contenders)}.json"
+
+    def load(self) -> list[float] | None:
+        """Microseconds for each contender. A damaged record is a miss."""
+        try:
+            stored = json.loads(cache.read_file(_SECTION, self._file) or b"")
+            times = [float(stored["us"][name]) for name in self._contenders]
+            return times if stored["version"] == FORMAT_VERSION and all(0 < time < 1e12 for time in times) else None
+        except (ValueError, LookupError, TypeError, OverflowError):
+            return None
+
+    def save(self, times: Sequence[float]) -> None:
+        record = {**self._header, "us": dict(zip(self._contenders, times, strict=True))}
+        try:
+            cache.write_file(_SECTION, self._file, json.dumps(record, indent=2))
+        except CacheError as error:
+            log.warn_once(f"tuning results are not being saved: {error}")

@@ -1,0 +1,109 @@
+"""The one timer: how long a call takes when a CUDA graph replays it and its weight is not in L2.
+
+Timing single launches would mostly measure the host, and would rank short kernels wrongly.
+"""
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from itertools import cycle, islice
+from math import ceil
+from statistics import geometric_mean, median
+from typing import TypeVar
+
+import torch
+
+Contender = Callable[[torch.Tensor], object]  # runs once on the current stream, with this copy of the weight
+Key = TypeVar("Key")
+
+# L2 keeps up to its own size of the weights from one lap to the next, whatever their total. That
+# hardly matters when MMAs are the limit, but it would flatter a kernel that is limited by memory.
+_L2_MULTIPLE, _L2_MULTIPLE_AT_SMALL_M, _SMALL_M = 4, 32, 512
+_MAX_CALLS = 256
+_REPLAY_US = 1000  # long enough that the gap between replays does not count
+_one_race_at_a_time = threading.Lock()
+
+
+def weight_copies(weight: torch.Tensor, m: int) -> list[torch.Tensor]:
+    """Copies with the same strides that overflow L2 many times, within a quarter of the free memory."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(weight.shape, weight.stride(), strict=True))
+    multiple = _L2_MULTIPLE_AT_SMALL_M if m <= _SMALL_M else _L2_MULTIPLE
+    wanted = multiple * torch.cuda.get_device_properties(weight.device).L2_cache_size
+    cached = torch.cuda.memory_reserved(weight.device) - torch.cuda.memory_allocated(weight.device)
+    affordable = (torch.cuda.mem_get_info(weight.device)[0] + cached) / 4
+    count = min(_MAX_CALLS, ceil(min(wanted, affordable) / (span * weight.element_size())))
+    memory = weight.as_strided((span,), (1,))
+    return [weight, *(memory.clone().as_strided(weight.shape, weight.stride()) for _ in range(count - 1))]
+
+
+def race(contenders: Sequence[Contender], weights: Sequence[torch.Tensor], rounds: int = 7) -> list[list[float]]:
+    """For each contender, its microseconds per call in each round. Contenders alternate within a round."""
+    device = weights[0].device
+    stream = _side_stream(device)
+    with _one_race_at_a_time, torch.cuda.device(device):
+        torch.cuda.current_stream().synchronize()
+        with torch.cuda.stream(stream):
+            pool = torch.cuda.graph_pool_handle()
+            graphs = [_capture(contender, weights, pool) for contender in contenders]
+            laps: list[list[_Stopwatch]] = [[] for _ in graphs]
+            for turn in range(rounds + 1):
+                for index in _rotated(len(graphs), turn):
+                    laps[index].append(_Stopwatch(graphs[index][0].replay))
+            stream.synchronize()
+    return [[lap.us() / calls for lap in own[1:]] for own, (_, calls) in zip(laps, graphs, strict=True)]
+
+
+def rank(contenders: Mapping[Key, Contender], weights: Sequence[torch.Tensor]) -> dict[Key, float]:
+    """Microseconds per call, for choosing a winner."""
+    if not contenders:
+        return {}
+    return dict(zip(contenders, level(race(list(contenders.values()), weights)), strict=True))
+
+
+def level(laps: Sequence[Sequence[float]]) -> list[float]:
+    """Medians, after scaling each round to a common pace.
+
+    A GPU lowers its clock partway through a short race, and plain medians would fall on either side of that step.
+    """
+    paces = [geometric_mean(times) for times in zip(*laps, strict=True)]
+    return [median(paces) * median(time / pace for time, pace in zip(own, paces, strict=True)) for own in laps]
+
+
+class _Stopwatch:
+    def __init__(self, work: Callable[[], object]) -> None:
+        self._start, self._end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        self._start.record()
+        work()
+        self._end.record()
+
+    def us(self) -> float:
+        self._end.synchronize()
+        return 1000 * float(self._start.elapsed_time(self._end))
+
+
+def _capture(
+    contender: Contender, weights: Sequence[torch.Tensor], pool: "torch.cuda._POOL_HANDLE"
+) -> tuple[torch.cuda.CUDAGraph, int]:
+    contender(weights[0])  # lazy set-up must stay out of the capture
+    rough_us = min(_Stopwatch(lambda: contender(weights[0])).us() for _ in range(2))
+    calls = len(weights) * ceil(min(_MAX_CALLS, _REPLAY_US / max(rough_us, 1)) / len(weights))
+
+    # torch.cuda.graph would empty the allocator's cache each time, and forbid other threads' CUDA calls.
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin(pool, capture_error_mode="thread_local")
+    try:
+        for weight in islice(cycle(weights), calls):
+            contender(weight)
+    finally:
+        graph.capture_end()
+    return graph, calls
+
+
+def _rotated(count: int, turn: int) -> list[int]:
+    return [(turn + index) % count for index in range(count)]
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for each device, since cuBLAS keeps a workspace for every stream that it sees."""
+    return torch.cuda.Stream(device)
