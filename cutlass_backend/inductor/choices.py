@@ -1,0 +1,93 @@
+"""Our rows in the AUTOTUNE table, and the code that a winner leaves in the wrapper."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._inductor import ir
+from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+from torch._inductor.select_algorithm import ExternKernelCaller
+
+from cutlass_backend import cache, log
+from cutlass_backend.inductor.site import Site
+from cutlass_backend.runtime import dispatch
+from cutlass_backend.spec import Kernel, Plan
+from cutlass_backend.spec.kernel import name_of
+from cutlass_backend.tuning.ranges import RangeTuning
+
+
+class Choice(ExternKernelCaller):
+    """Inductor treats only this base class as a library call, with no fusion and no template."""
+
+    def __init__(self, name: str, site: Site) -> None:
+        # The base's own __init__ needs a function registered in `extern_kernels`, which a new process would lack.
+        ir.ChoiceCaller.__init__(self, name, site.aten.input_nodes, site.aten.layout, description="")
+        self.site = site
+        self.choice, self.kwargs, self.has_out_variant, self.gm, self.bmreq = site.aten.choice, {}, True, None, None
+
+    @property
+    def plan(self) -> Plan:
+        raise NotImplementedError
+
+    def __str__(self) -> str:
+        return self.name
+
+    def call_name(self) -> str:
+        return self.name
+
+    def hash_key(self) -> str:
+        return self.name
+
+    def info_dict(self) -> dict[str, Any]:
+        return {"backend": "cutlass_plugin", "kernel_call_name": self.name}
+
+    def to_callable(self) -> Callable[..., None]:
+        dispatcher = dispatch.Dispatcher(self.plan)
+        return lambda *inputs, out: dispatcher(*self.site.operands(inputs), out=out)
+
+    def benchmark(self, *inputs: Any, out: torch.Tensor) -> float:
+        return ir.ChoiceCaller.benchmark(self, *inputs, out=out)
+
+    def output_node(self) -> ir.TensorBox:
+        return ir.TensorBox.create(_PlanCall(self))
+
+
+class KernelChoice(Choice):
+    def __init__(self, site: Site, kernel: Kernel) -> None:
+        super().__init__(kernel.name, site)
+        self.kernel = kernel
+
+    @property
+    def plan(self) -> Plan:
+        return Plan.single(self.kernel)
+
+
+class RangeChoice(Choice):
+    """For a symbolic M: one row that stands for a winner in each range."""
+
+    def __init__(self, site: Site, tuning: RangeTuning) -> None:
+        identity = cache.digest(tuning.problems, tuning.with_aten, [kernel.name for kernel in tuning.pool])
+        super().__init__(name_of(site.spec, tuning.pool[0].arch, f"by_m_{identity[:8]}"), site)
+        self.tuning = tuning
+
+    @property
+    def plan(self) -> Plan:
+        return self.tuning.plan
+
+
+class _PlanCall(ir.ExternKernelOut):
+    """A call to a dispatcher that the wrapper binds when it is loaded. A torch op would cost more host time."""
+
+    def __init__(self, choice: Choice) -> None:
+        plan = choice.plan
+        log.info(f"{choice.site.problem} runs {choice.name}" + (f" ({plan})" if len(plan.ranges) > 1 else ""))
+        self._definition = f"{choice.name} = cutlass_plugin.{dispatch.bind.__name__}({plan.dumps()!r})"
+        super().__init__(choice.layout, choice.site.operands(choice.input_nodes), python_kernel_name=choice.name)
+
+    def codegen(self, wrapper: PythonWrapperCodegen) -> None:
+        root = wrapper
+        while parent := getattr(root, "parent_wrapper", None):  # a subgraph's wrapper writes no header
+            root = parent
+        root.add_import_once(f"import {dispatch.__name__} as cutlass_plugin")
+        root.add_import_once(self._definition)
+        super().codegen(wrapper)

@@ -1,0 +1,110 @@
+"""Hooks into Inductor's algorithm selector: add our choices, and time any race that has them."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from math import isfinite
+from typing import Any
+
+from torch._inductor import config
+from torch._inductor.ir import ChoiceCaller
+from torch._inductor.select_algorithm import ExternKernelCaller, get_algorithm_selector_cache
+
+from cutlass_backend import families, log
+from cutlass_backend.errors import UnsupportedError
+from cutlass_backend.inductor import site, timing, tokens
+from cutlass_backend.inductor.choices import Choice, KernelChoice, RangeChoice
+from cutlass_backend.runtime.device import gpu_of
+from cutlass_backend.tuning import ranges
+from cutlass_backend.tuning.records import fingerprint
+
+# By the names of their ATen choices.
+_OUR_GEMMS = ("mm", "addmm")
+_OTHER_GEMMS = ("mm_dtype", "bmm", "bmm_dtype", "baddbmm", "_int_mm", "_scaled_mm", "_mm_plus_mm", "_grouped_mm")
+
+
+def install() -> None:
+    selector: Any = get_algorithm_selector_cache()
+    if _add_choices not in selector.preprocessing_fns:
+        selector.preprocessing_fns.insert(0, _add_choices)  # first, so that the user's filters see ours
+    selector.lookup = partial(_lookup, partial(type(selector).lookup, selector))
+    selector.make_benchmark_fn = partial(_make_benchmark_fn, type(selector))
+
+
+def _add_choices(choices: list[ChoiceCaller]) -> list[ChoiceCaller]:
+    if not tokens.is_selected():
+        return choices
+    atens = [choice for choice in choices if type(choice) is ExternKernelCaller]
+    aten = next((choice for choice in atens if choice.name in _OUR_GEMMS + _OTHER_GEMMS), None)
+    if aten is None:
+        return choices
+    try:
+        if aten.name not in _OUR_GEMMS:
+            raise UnsupportedError("only mm and addmm have kernels")
+        return _enter(site.read(aten), choices, atens)
+    except UnsupportedError as reason:
+        shapes = ", ".join("x".join(map(str, node.get_size())) for node in aten.input_nodes)
+        log.info(f"declined {aten.name}({shapes}): {reason}")
+        return choices
+
+
+def _enter(gemm: site.Site, choices: list[ChoiceCaller], atens: Sequence[ChoiceCaller]) -> list[ChoiceCaller]:
+    if config.deterministic and tokens.aten_competes():
+        raise UnsupportedError("deterministic mode times nothing, and takes ATen when it is listed")
+    if gemm.max_m is not None and not config.deterministic:
+        if len(choices) > len(atens):
+            log.info(f"M is symbolic in {gemm.problem}, so templates that are tuned for a single M are left out")
+        problems = [gemm.problem._replace(m=m) for m in ranges.bounds(gemm.problem.n, gemm.max_m)]
+        tuning = ranges.RangeTuning(gemm.spec, problems, gemm.device, with_aten=tokens.aten_competes())
+        return [*atens, RangeChoice(gemm, tuning)]
+
+    kernels = families.candidates(gemm.spec, gemm.problem, gpu_of(gemm.device))
+    if config.deterministic:
+        return [KernelChoice(gemm, kernels[0])]
+    families.start_builds(kernels)  # they overlap the rest of lowering, and Triton's compiles
+    return [*choices, *(KernelChoice(gemm, kernel) for kernel in kernels)]
+
+
+def _has_ours(choices: Sequence[ChoiceCaller]) -> bool:
+    return any(isinstance(choice, Choice) for choice in choices)
+
+
+def _make_benchmark_fn(selector: Any, choices: Sequence[ChoiceCaller], *args: Any, **kwargs: Any) -> Any:
+    if not _has_ours(choices):
+        return selector.make_benchmark_fn(choices, *args, **kwargs)
+    make_inputs = partial(selector.get_inputs, choices, *args, hint_override=kwargs.get("hint_override"))
+    return partial(timing.time_choices, make_inputs)
+
+
+class _NotWorthKeeping(Exception):  # noqa: N818
+    """Carries timings past the line at which Inductor would store them."""
+
+
+def _lookup(
+    lookup: Callable[..., timing.Timings],
+    choices: list[ChoiceCaller],
+    op: str,
+    inputs: str,
+    benchmark: Callable[[Any], timing.Timings] | None,
+    **kwargs: Any,
+) -> timing.Timings:
+    if not _has_ours(choices):
+        return lookup(choices, op, inputs, benchmark, **kwargs)
+    # Replay times are not comparable with those that other compiles store, so they get entries of their own.
+    op = f"{op}@{tokens.TOKEN}@{fingerprint()}"
+    if benchmark is None:
+        return lookup(choices, op, inputs, None, **kwargs)
+
+    def keep_if_whole(timed: Sequence[ChoiceCaller]) -> timing.Timings:
+        timings = benchmark(timed)
+        if not all(isfinite(time) for choice, time in timings.items() if isinstance(choice, Choice)):
+            raise _NotWorthKeeping(timings)  # a full disk or GPU may not be full next time
+        return timings
+
+    try:
+        timings = lookup(choices, op, inputs, keep_if_whole, **kwargs)
+    except _NotWorthKeeping as escape:
+        timings = escape.args[0]
+    if tokens.aten_competes():
+        return timings
+    listed = {choice: time for choice, time in timings.items() if type(choice) is not ExternKernelCaller}
+    return listed if any(map(isfinite, listed.values())) else timings

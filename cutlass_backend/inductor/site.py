@@ -1,0 +1,102 @@
+"""Reads one mm or addmm out of Inductor's IR."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import inf
+from typing import Any, TypeVar
+
+import sympy
+import torch
+from torch._inductor import config, ir
+from torch._inductor.select_algorithm import ExternKernelCaller
+from torch._inductor.virtualized import V
+
+from cutlass_backend import families
+from cutlass_backend.errors import SpecError, UnsupportedError
+from cutlass_backend.runtime.device import gpu_of
+from cutlass_backend.runtime.operands import broadcast_of, dtype_of, layout_of
+from cutlass_backend.spec import Epilogue, GemmSpec, Layout, Problem
+
+T = TypeVar("T")
+_UNSUPPORTED_MODES = ("pipeline_max_autotune_gemm", "distributed_max_autotune_gemm")
+
+
+@dataclass(frozen=True)
+class Site:
+    """A GEMM that we can run. Our choices take the same inputs, and fill the same layout, as ATen's."""
+
+    aten: ExternKernelCaller
+    spec: GemmSpec
+    problem: Problem  # at Inductor's hints
+    max_m: float | None  # None unless M is symbolic
+
+    @property
+    def device(self) -> torch.device:
+        return self.aten.layout.device
+
+    def operands(self, inputs: Sequence[T]) -> list[T]:
+        """From ATen's order, ([bias,] a, b), to ours."""
+        return [*inputs[-2:], *inputs[: len(self.spec.epilogue.inputs)]]
+
+
+def read(aten: ExternKernelCaller) -> Site:
+    """Raises UnsupportedError with the reason."""
+    if V.graph.cpp_wrapper or V.graph.fx_wrapper:
+        raise UnsupportedError("our kernels are called from Python, and this graph has a C++ or FX wrapper")
+    for mode in _UNSUPPORTED_MODES:
+        if getattr(config, mode, False):
+            raise UnsupportedError(f"{mode} times choices in other processes")
+
+    gpu = gpu_of(aten.layout.device)
+    *bias, a, b = nodes = aten.input_nodes
+    if any(node.get_dtype() != aten.layout.dtype for node in nodes):
+        raise UnsupportedError("the operands and the result differ in dtype")
+    dtype = dtype_of(aten.layout.dtype)
+    (m, k), (_, n) = a.get_size(), b.get_size()
+    problem = Problem(*hints([m, n, k]))
+    families.check(GemmSpec(dtype), problem, gpu)
+
+    spec = GemmSpec(
+        dtype,
+        a_layout=_layout("a", a, Layout.ROW),
+        b_layout=_layout("b", b, Layout.COLUMN),
+        epilogue=_epilogue(bias, **aten.kwargs),
+    )
+    return Site(aten, spec, problem, _upper_bound(m))
+
+
+def hints(expressions: Sequence[Any]) -> list[int]:
+    return [int(hint) for hint in V.graph.sizevars.optimization_hints(expressions)]
+
+
+def _layout(name: str, node: ir.IRNode, preferred: Layout) -> Layout:
+    if node.get_name() in V.graph.unaligned_buffers:
+        raise UnsupportedError(f"{name} does not start on a 16-byte boundary")
+    if isinstance(node.get_layout(), ir.FlexibleLayout):
+        node.freeze_layout()  # a kernel is built for one order of strides
+    # Symbolic strides are judged by their hints here, and by their values at each launch.
+    (offset,) = hints([node.get_layout().offset])
+    return layout_of(name, hints(node.get_size()), hints(node.get_stride()), offset, preferred)
+
+
+def _epilogue(bias: Sequence[ir.IRNode], alpha: Any = 1, beta: Any = 1) -> Epilogue:
+    if alpha == 0:
+        raise UnsupportedError("alpha is zero, so there is no product to compute")
+    try:
+        product: Epilogue = Epilogue.acc() * alpha
+        if not bias or beta == 0:  # as in eager, NaNs in the bias then do not reach the result
+            return product
+        (node,) = bias
+        broadcast = broadcast_of(node.get_size(), node.get_stride())
+        addend: Epilogue = Epilogue.input(0, broadcast, dtype_of(node.get_dtype())) * beta
+        return product + addend
+    except SpecError as error:
+        raise UnsupportedError(f"alpha and beta must be finite constants: {error}") from None
+
+
+def _upper_bound(m: Any) -> float | None:
+    m = V.graph.sizevars.simplify(sympy.sympify(m))
+    if m.is_number:
+        return None
+    upper = V.graph.sizevars.shape_env.bound_sympy(m).upper
+    return int(upper) if isinstance(upper, sympy.Integer) else inf

@@ -1,0 +1,96 @@
+"""Times every choice of a race, whoever made it, with the replay timer."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from math import inf, isfinite
+from typing import Any
+
+import torch
+from torch._inductor.ir import ChoiceCaller
+from torch._inductor.select_algorithm import AlgorithmSelectorCache, AutotuneArgs, ExternKernelCaller
+
+from cutlass_backend import families, log
+from cutlass_backend.inductor.choices import Choice, KernelChoice, RangeChoice
+from cutlass_backend.inductor.site import Site
+from cutlass_backend.runtime.device import gpu_of
+from cutlass_backend.tuning import timer, tuner
+from cutlass_backend.tuning.trial import Trial
+
+Timings = dict[ChoiceCaller, float]  # milliseconds, as in Inductor
+
+
+def time_choices(make_inputs: Callable[[], AutotuneArgs], choices: Sequence[ChoiceCaller]) -> Timings:
+    ours = next(choice for choice in choices if isinstance(choice, Choice))
+    if isinstance(ours, RangeChoice):
+        ours.description = str(ours.plan)
+        us = {choice: ours.tuning.mean_us if choice is ours else ours.tuning.aten_mean_us for choice in choices}
+    else:
+        try:
+            with torch.no_grad(), torch.cuda.device(ours.site.device):
+                us = _race(ours.site, make_inputs(), choices)
+        except torch.OutOfMemoryError:
+            tuner.warn_no_memory()
+            us = {}
+    if not any(map(isfinite, us.values())):
+        us = _untimed(ours.site, choices)
+    return {choice: us.get(choice, inf) / 1000 for choice in choices}
+
+
+def _untimed(site: Site, choices: Sequence[ChoiceCaller]) -> dict[ChoiceCaller, float]:
+    """Hands the GEMM to ATen. Inductor wants a time to weigh fusions against, so it gets the cost model's."""
+    gpu = gpu_of(site.device)
+    estimate = families.estimate_us(families.candidates(site.spec, site.problem, gpu)[0], site.problem, gpu)
+    return {next((choice for choice in choices if type(choice) is ExternKernelCaller), choices[0]): estimate}
+
+
+def _race(site: Site, arguments: AutotuneArgs, choices: Sequence[ChoiceCaller]) -> dict[ChoiceCaller, float]:
+    inputs, out = arguments.extern.unpack()
+    operands = site.operands(inputs)
+    trial = Trial(site.spec, operands, out)
+    # Triton's choices take whole buffers and the others take views, so it is the storage that rotates.
+    weight = operands[1]
+    storage = weight.as_strided((weight.untyped_storage().nbytes() // weight.element_size(),), (1,), 0)
+
+    contenders = {}
+    for choice in choices:
+        if isinstance(choice, KernelChoice) and not trial.admit(choice.kernel):
+            continue
+        own_inputs, own_out = arguments.get_benchmark_tensors(AlgorithmSelectorCache._is_extern(choice)).unpack()
+        contender = partial(_run_on_copy, _runner(choice), own_inputs, own_out, storage)
+        if _starts(choice, partial(contender, storage)):
+            contenders[choice] = contender
+    return timer.rank(contenders, timer.weight_copies(storage, site.problem.m))
+
+
+def _runner(choice: Any) -> Callable[..., object]:
+    """A function of `(*inputs, out)` that launches the choice once, on the current stream."""
+    if isinstance(choice, Choice):
+        return choice.to_callable()
+    if AlgorithmSelectorCache._is_extern(choice):
+        return lambda *inputs, out: choice.benchmark_collective(*inputs, out=out)
+    return lambda *inputs, out: choice.bmreq.make_run_fn(*inputs, out=out)()
+
+
+def _run_on_copy(
+    run: Callable[..., object],
+    inputs: Sequence[torch.Tensor],
+    out: torch.Tensor,
+    storage: torch.Tensor,
+    copy: torch.Tensor,
+) -> None:
+    def moved(x: torch.Tensor) -> torch.Tensor:
+        is_weight = x.untyped_storage().data_ptr() == storage.data_ptr()
+        return copy.as_strided(x.shape, x.stride(), x.storage_offset()) if is_weight else x
+
+    run(*map(moved, inputs), out=out)
+
+
+def _starts(choice: ChoiceCaller, launch: Callable[[], object]) -> bool:
+    try:
+        launch()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # Triton's templates fail in many ways, such as by asking for too much shared memory
+        log.info(f"{choice.name} cannot run: {error}")
+        return False
+    return True
