@@ -1,0 +1,3 @@
+from cutlass_backend.cli.main import main
+
+main()

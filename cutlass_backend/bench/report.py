@@ -1,0 +1,22 @@
+"""What a benchmark is given, and what it gives back."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from cutlass_backend.spec import DType, Problem
+
+
+@dataclass(frozen=True)
+class Options:
+    problems: Sequence[Problem]
+    dtype: DType
+    rounds: int
+    announce: Callable[[str], None]  # told each step before it starts
+
+
+@dataclass
+class Report:
+    title: str
+    columns: Sequence[str]
+    rows: list[Sequence[str]] = field(default_factory=list)
+    summary: list[str] = field(default_factory=list)

@@ -1,0 +1,1 @@
+"""The `cutlass-backend` command. Only commands that need torch import it."""

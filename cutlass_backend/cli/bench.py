@@ -1,0 +1,48 @@
+"""`bench`."""
+
+import pkgutil
+
+import click
+
+from cutlass_backend.bench.report import Options
+from cutlass_backend.bench.shapes import SUITE
+from cutlass_backend.cli.display import progress, show_table
+from cutlass_backend.cli.gpu import require_gpu
+from cutlass_backend.cli.kernel import dtype_option
+from cutlass_backend.cli.params import Shape
+from cutlass_backend.spec import DType, Problem
+
+_SECTIONS = {
+    "kernels": "kernels:run",
+    "compiled": "compiled:against_eager",
+    "dynamic": "compiled:symbolic_m",
+    "host": "host:run",
+    "startup": "startup:run",
+    "model": "model:run",
+}
+
+
+@click.command()
+@click.argument("sections", nargs=-1, type=click.Choice([*_SECTIONS, "all"], case_sensitive=False))
+@click.option("--shape", "shapes", type=Shape(), multiple=True, help="Repeatable. Default: Llama-3-8B's linears.")
+@dtype_option
+@click.option("--rounds", type=click.IntRange(7, 1000), default=31, show_default=True, help="Rounds in a median.")
+def bench(sections: tuple[str, ...], shapes: tuple[Problem, ...], dtype: DType, rounds: int) -> None:
+    """Measure speed on this GPU.
+
+    \b
+    kernels   our kernels against cuBLAS (the default)
+    compiled  max-autotune with all three backends, against eager
+    dynamic   a graph with symbolic M, against a static one
+    host      host time per GEMM, against ATen
+    startup   build time, and cold and warm compile time
+    model     BERT-base's accuracy, and the kernels in its profile
+    """
+    click.echo(f"{require_gpu()}, {dtype}")
+    for section in _SECTIONS if "all" in sections else sections or ["kernels"]:
+        run = pkgutil.resolve_name(f"cutlass_backend.bench.{_SECTIONS[section]}")
+        with progress() as announce:
+            report = run(Options(shapes or SUITE, dtype, rounds, announce))
+        show_table(report.title, report.columns, report.rows)
+        for line in report.summary:
+            click.echo(line)

@@ -1,0 +1,66 @@
+"""`doctor`."""
+
+import shlex
+from collections.abc import Callable
+
+import click
+
+from cutlass_backend import __version__, cache, families, settings
+from cutlass_backend.cli.display import progress, show_table
+from cutlass_backend.cli.gpu import require_gpu
+from cutlass_backend.errors import CutlassBackendError, UnsupportedError
+from cutlass_backend.spec import DType, GemmSpec, Kernel, LeanConfig, Problem
+from cutlass_backend.toolchain import build, locate
+
+_PROBE = Kernel(GemmSpec(DType.BF16), LeanConfig(tile_m=128, tile_n=128, tile_k=64, stages=4))
+
+
+@click.command()
+def doctor() -> None:
+    """Check the toolchain, the cache and the GPU.
+
+    Exits with 1 if something is broken. A machine without a Hopper GPU is not.
+    """
+    rows: list[tuple[str, str, str]] = []
+
+    def check(name: str, probe: Callable[[], object]) -> bool:
+        announce(f"checking {name}")
+        try:
+            rows.append((name, "ok", str(probe())))
+        except CutlassBackendError as error:
+            rows.append((name, "absent" if isinstance(error, UnsupportedError) else "FAILED", str(error)))
+        return rows[-1][1] == "ok"
+
+    with progress() as announce:
+        parts = [
+            check("settings", lambda: " ".join(f"{setting.variable}={setting()}" for setting in settings.ALL)),
+            check("CUTLASS headers", locate.cutlass_headers),
+            check("CUDA headers", locate.cuda_headers),
+            check("CCCL headers", locate.cccl_headers),
+            check("NVRTC", lambda: f"{locate.nvrtc_version()}, {locate.nvrtc()}"),
+            check("C compiler", lambda: shlex.join(locate.c_compiler())),
+            check("cache", _writable_cache),
+        ]
+        builds = all(parts) and check("build", lambda: families.build(_PROBE))
+        if check("GPU", require_gpu) and builds:
+            check("run", _run_probe)
+    show_table(f"cutlass-backend {__version__}", ["part", "state", "detail"], rows)
+    if any(state == "FAILED" for _, state, _ in rows):
+        raise click.exceptions.Exit(1)
+
+
+def _writable_cache() -> object:
+    cache.check_writable(build.CACHE_SECTION)
+    return settings.cache_dir()
+
+
+def _run_probe() -> str:
+    import torch
+
+    from cutlass_backend.eager.kernels import run
+    from cutlass_backend.runtime.operands import RandomOperands
+    from cutlass_backend.runtime.reference import Reference
+
+    operands = RandomOperands(_PROBE.spec, torch.device("cuda"))(Problem(200, 264, 328))
+    Reference(_PROBE.spec, *operands).check(_PROBE.name, run(_PROBE, *operands))
+    return f"{_PROBE.name} matches float64"

@@ -1,0 +1,16 @@
+"""Asks whether our kernels can run on this machine."""
+
+from cutlass_backend.errors import UnsupportedError
+
+
+def require_gpu() -> str:
+    """Describes the current GPU. Raises UnsupportedError, with the reason, if it cannot run our kernels."""
+    import torch
+
+    from cutlass_backend.runtime.device import gpu_of
+
+    if not torch.cuda.is_available():
+        reason = "found no usable NVIDIA GPU or driver" if torch.version.cuda else "was built without CUDA"
+        raise UnsupportedError(f"torch {torch.__version__} {reason}")
+    gpu_of(torch.device("cuda"))
+    return f"{torch.cuda.get_device_name()}, torch {torch.__version__}, CUDA {torch.version.cuda}"

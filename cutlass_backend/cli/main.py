@@ -1,0 +1,44 @@
+"""The command group, and how failures reach the user."""
+
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import click
+
+from cutlass_backend import __version__
+from cutlass_backend.cli.bench import bench
+from cutlass_backend.cli.demo import demo
+from cutlass_backend.cli.doctor import doctor
+from cutlass_backend.cli.kernel import build, render
+from cutlass_backend.errors import CutlassBackendError, SettingError, SpecError, UnsupportedError
+
+_PROGRAM = "cutlass-backend"
+
+
+@click.group(commands=[demo, doctor, render, build, bench], context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__)
+def _group() -> None:
+    """CUTLASS GEMM kernels for torch.compile."""
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    """Exits with 2 for wrong usage and 1 for other failures."""
+    try:
+        sys.exit(_group.main(arguments, _PROGRAM, standalone_mode=False) or 0)
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(2)
+    except click.UsageError as error:
+        _fail(" ".join(error.format_message().split()), 2)
+    except (SettingError, SpecError, UnsupportedError) as error:
+        _fail(str(error), 2)
+    except CutlassBackendError as error:
+        _fail(str(error), 1)
+    except click.Abort:
+        _fail("interrupted", 130)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    click.echo(f"{_PROGRAM}: {message}", err=True)
+    sys.exit(status)
