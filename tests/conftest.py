@@ -1,0 +1,37 @@
+import os
+import tempfile
+
+import pytest
+
+from cutlass_backend import log, settings
+
+
+def pytest_configure(config):
+    """Kernels are shared by the whole run, workers included, and never go into the user's cache."""
+    if settings.cache_dir.variable not in os.environ:
+        directory = tempfile.TemporaryDirectory(prefix="cutlass_backend_tests_")
+        config.add_cleanup(directory.cleanup)
+        os.environ[settings.cache_dir.variable] = directory.name
+
+
+@pytest.fixture(autouse=True)
+def _forget_warnings():
+    log._warned.clear()
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv(settings.cache_dir.variable, str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def fresh_inductor(tmp_path, monkeypatch):
+    import torch
+    from torch._inductor.utils import clear_caches
+
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
+    clear_caches()
+    torch.compiler.reset()
+    yield
+    torch.compiler.reset()

@@ -1,0 +1,121 @@
+"""Who competes, for each way of selecting us."""
+
+from concurrent.futures import ThreadPoolExecutor
+from math import inf
+
+import pytest
+import torch
+from torch._inductor import config
+
+from cutlass_backend import CutlassBackendWarning
+from cutlass_backend.inductor import timing
+
+ALONE = {"max_autotune_gemm": True, "max_autotune_gemm_backends": "CUTLASS_PLUGIN"}
+ALL_THREE = {"max_autotune_gemm": True, "max_autotune_gemm_backends": "ATEN,TRITON,CUTLASS_PLUGIN"}
+
+
+def compile_mm(lowering, m=256, **how):
+    return lowering.compile(lambda x, w: x @ w.T, lowering.tensor(m, 512), lowering.tensor(1024, 512), **how)
+
+
+def makers(names):
+    return {name.split("_")[0] for name in names}
+
+
+def test_token_alone_gives_our_kernel_even_when_aten_is_faster(lowering, capsys):
+    lowering.winner = "mm"
+    code = compile_mm(lowering, options=ALONE)
+    ((kernel,),) = (plan.kernels for plan in lowering.plans)
+    assert "extern_kernels.mm" not in code
+    table = capsys.readouterr().err.partition("AUTOTUNE mm(256x512, 512x1024)")[2]
+    assert f"  {kernel.name} " in table
+    assert "  mm " not in table
+
+
+@pytest.mark.parametrize(
+    ("winner", "call"), [("cutlass", " cutlass_plugin_sm90_"), ("mm", "extern_kernels.mm("), ("triton", "triton_tem_")]
+)
+def test_each_of_three_backends_can_win(lowering, winner, call):
+    lowering.winner = winner
+    code = compile_mm(lowering, options=ALL_THREE)
+    assert [makers(race) for race in lowering.races] == [{"mm", "triton", "cutlass"}]
+    assert call in code
+    assert bool(lowering.plans) == (winner == "cutlass")
+
+
+@pytest.mark.parametrize(
+    ("how", "expected"),
+    [
+        ({}, {"mm", "cutlass"}),
+        ({"mode": "reduce-overhead"}, {"mm", "cutlass"}),
+        ({"mode": "max-autotune"}, {"mm", "triton", "cutlass"}),
+        ({"options": {"max_autotune_gemm_backends": "aten, triton"}}, {"mm", "triton", "cutlass"}),
+    ],
+)
+def test_named_backend(lowering, how, expected):
+    from cutlass_backend.inductor.backend import backend
+
+    compile_mm(lowering, backend=backend, **how)
+    assert makers(lowering.races[0]) == expected
+    assert lowering.plans
+
+
+def test_token_in_the_global_config(lowering):
+    with config.patch(max_autotune_gemm_backends="aten,cutlass_plugin"):
+        compile_mm(lowering, mode="max-autotune")
+    assert lowering.plans
+
+
+def test_from_a_worker_thread_beside_a_users_pass(lowering):
+    graphs = []
+    options = {**ALONE, "post_grad_custom_pre_pass": graphs.append, "compile_threads": 1}
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(compile_mm, lowering, options=options).result()
+    assert graphs
+    assert lowering.plans
+
+
+def test_single_row_reaches_us_under_max_autotune(lowering):
+    options = {**torch._inductor.list_mode_options("max-autotune"), **ALONE}
+    compile_mm(lowering, m=1, options=options)
+    assert lowering.plans[0].kernels[0].config.swap
+
+
+def test_autotuning_off_warns_once(lowering):
+    with pytest.warns(CutlassBackendWarning, match="GEMM autotuning is off") as caught:
+        for m in (64, 128):
+            assert "extern_kernels.mm(" in compile_mm(lowering, m, options={**ALONE, "max_autotune_gemm": False})
+    assert sum(warning.category is CutlassBackendWarning for warning in caught) == 1
+
+
+def test_other_compiles_see_neither_our_kernels_nor_our_timings(lowering):
+    for _ in range(2):
+        compile_mm(lowering, options=ALL_THREE)
+    assert len(lowering.races) == 1
+
+    code = compile_mm(lowering, options={**ALL_THREE, "max_autotune_gemm_backends": "ATEN,TRITON"})
+    assert "cutlass" not in code.partition("def call(")[2]
+    assert [makers(race) for race in lowering.races[1:]] == [{"mm", "triton"}]
+
+
+def test_aten_takes_over_when_all_of_ours_fail_and_that_is_not_remembered(lowering, monkeypatch):
+    with monkeypatch.context() as failing:
+        failing.setattr(timing, "_race", lambda _site, _inputs, choices: dict.fromkeys(choices, inf))
+        assert "extern_kernels.mm(" in compile_mm(lowering, options=ALONE)
+    compile_mm(lowering, options=ALONE)
+    assert lowering.plans
+
+
+def test_a_full_gpu_gives_aten_and_a_warning(lowering, monkeypatch):
+    def no_room(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(timing, "_race", no_room)
+    with pytest.warns(CutlassBackendWarning, match="too little free GPU memory"):
+        assert "extern_kernels.mm(" in compile_mm(lowering, options=ALONE)
+
+
+def test_deterministic_mode_times_nothing(lowering):
+    compile_mm(lowering, options={**ALONE, "deterministic": True})
+    assert lowering.plans
+    assert not lowering.races

@@ -1,0 +1,35 @@
+import re
+
+import pytest
+
+from cutlass_backend.cli.main import main
+
+pytestmark = pytest.mark.usefixtures("fresh_inductor")
+
+
+def output_of(line, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(line.split())
+    return capsys.readouterr().out
+
+
+def test_demo(capsys):
+    out = output_of("demo", capsys)
+    assert out.count("Winner: ") == out.count("mm (cuBLAS)  ") == 4
+    assert "The block matches eager" in out
+    assert f"on {out.count('Winner: cutlass_plugin_')} of its 4 GEMMs" in out
+
+
+def test_doctor(capsys):
+    assert "matches float64" in output_of("doctor", capsys)
+
+
+def test_bench(capsys):
+    out = output_of("bench kernels host --shape 8x512x512 --rounds 7", capsys)
+    assert re.search(r"8x512x512 +\d+x\d+x\d+_\w+( +\d+\.\d+){5}", out)
+    assert "Host time per GEMM" in out
+
+
+def test_bert_base_runs_every_linear_on_our_kernels(capsys):
+    pytest.importorskip("transformers")
+    assert re.search(r"^ 73 +73 ", output_of("bench model", capsys), re.MULTILINE)

@@ -1,0 +1,135 @@
+"""Single kernels against float64."""
+
+import pytest
+import torch
+
+import cutlass_backend
+from cutlass_backend import GemmSpec, Kernel, LeanConfig
+from cutlass_backend.errors import UnsupportedError
+from cutlass_backend.runtime.launcher import Launcher
+from cutlass_backend.runtime.operands import RandomOperands
+from cutlass_backend.runtime.profiling import our_launches
+from cutlass_backend.runtime.reference import evaluate
+from cutlass_backend.spec import Problem
+from tests.kernels import KERNELS
+from tests.sm90.checks import assert_rounded_once, randn
+
+PLAIN = KERNELS[0]
+SPLIT = Kernel(GemmSpec("bf16"), LeanConfig(64, 16, 128, 5, split_k=3, swap=True))
+PROBLEMS = [
+    Problem(1, 1, 1),
+    Problem(1, 4096, 8),
+    Problem(13, 24, 4104),
+    Problem(77, 333, 1001),
+    Problem(256, 512, 512),
+    Problem(300, 264, 72),
+    Problem(2501, 3000, 200),  # several tiles for each CTA
+    Problem(9000, 40, 130),
+]
+every_kernel = pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.name)
+
+
+def exact(kernel, a, b, *inputs):
+    return evaluate(kernel.spec.epilogue, a.double() @ b.double(), inputs)
+
+
+@every_kernel
+def test_ragged_problems_inside_guard_bands(kernel):
+    launcher, make = Launcher(kernel, 0), RandomOperands(kernel.spec, torch.device("cuda"))
+
+    def run_all():
+        for problem in PROBLEMS:
+            operands = make(problem)
+            frame = operands[0].new_full((problem.m + 32, problem.n + 32), torch.nan)
+            out = frame[16:-16, 16:-16]
+            launcher(*operands, out=out)
+            assert_rounded_once(out, exact(kernel, *operands))
+            assert frame.isnan().sum() == frame.numel() - out.numel()
+
+    assert our_launches(run_all)[1] == [kernel.name] * len(PROBLEMS)
+
+
+@every_kernel
+def test_results_repeat_and_do_not_depend_on_other_rows(kernel):
+    a, b, *inputs = RandomOperands(kernel.spec, torch.device("cuda"))(Problem(200, 520, 3584))
+    results, ours = our_launches(lambda: [cutlass_backend.run(kernel, a, b, *inputs) for _ in range(20)])
+    assert len(ours) == 20
+    assert all(torch.equal(result, results[0]) for result in results)
+    tail = [x if len(x) == 1 else x[40:] for x in inputs]
+    assert torch.equal(cutlass_backend.run(kernel, a[40:], b, *tail), results[0][40:])
+
+
+@pytest.mark.parametrize("kernel", [PLAIN, SPLIT], ids=["plain", "split"])
+def test_nan_and_infinity_stay_in_their_rows(kernel):
+    a, w = randn(13, 200), randn(264, 200)
+    cutlass_backend.run(kernel, torch.full((256, 200), torch.nan).to(a), w.T)  # leaves NaN in shared memory
+    a[3, 199], a[7, 0] = torch.nan, torch.inf
+    out, ours = our_launches(lambda: cutlass_backend.run(kernel, a, w.T))
+    assert ours == [kernel.name]
+    torch.testing.assert_close(out, exact(kernel, a, w.T).bfloat16(), equal_nan=True, atol=0.01, rtol=0.01)
+
+
+@pytest.mark.parametrize("kernel", [PLAIN, SPLIT], ids=["plain", "split"])
+def test_operands_that_the_previous_kernel_has_just_written(kernel):
+    """With PDL each launch starts before the one that writes its weight and activations has ended."""
+    first = randn(1024, 1024) / 32
+
+    def chain(settle):
+        x = first
+        for _ in range(6):
+            x = cutlass_backend.run(kernel, x, x.T)
+            x = cutlass_backend.run(kernel, first, x.T)
+            x.mul_(0.25).clamp_(-0.06, 0.06)
+            settle()
+        return x
+
+    expected = chain(torch.cuda.synchronize)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = chain(lambda: None)
+    _, ours = our_launches(lambda: [graph.replay() for _ in range(5)])
+    assert len(ours) == 60
+    assert expected.abs().max() > 0
+    assert torch.equal(result, expected)
+
+
+def test_the_stream_is_read_at_each_launch():
+    a, w = randn(16, 4096), randn(512, 4096)
+    cutlass_backend.run(SPLIT, a, w.T)
+    torch.cuda.synchronize()
+
+    def on_two_streams():
+        results = []
+        for scale, stream in enumerate([torch.cuda.Stream(), torch.cuda.Stream()], 1):
+            with torch.cuda.stream(stream):
+                torch.cuda._sleep(10**7)  # a launch on any other stream would run before its input exists
+                results.append(cutlass_backend.run(SPLIT, a * scale, w.T))
+        return results
+
+    results, ours = our_launches(on_two_streams)
+    assert len(ours) == 2
+    for scale, result in enumerate(results, 1):
+        assert_rounded_once(result, exact(SPLIT, a * scale, w.T))
+
+
+def test_operands_and_outputs_above_4_gb():
+    if torch.cuda.mem_get_info()[0] < 16 * 2**30:
+        pytest.skip("needs 16 GB of free GPU memory")
+    huge, small = randn(49152, 65536), randn(16, 65536)
+    for kernel, a, b in [(PLAIN, huge, small.T), (SPLIT, small, huge.T), (PLAIN, huge[:, :8], huge[:, -8:].T)]:
+        out, ours = our_launches(lambda: cutlass_backend.run(kernel, a, b))  # noqa: B023
+        assert ours == [kernel.name]
+        assert_rounded_once(out[-16:, -16:], exact(kernel, a[-16:], b[:, -16:]))
+
+
+def test_run_refuses_a_misaligned_operand():
+    with pytest.raises(UnsupportedError, match="a does not start on a 16-byte boundary"):
+        cutlass_backend.run(PLAIN, randn(1 + 64 * 64)[1:].view(64, 64), randn(64, 64).T)
+
+
+def test_tensors_on_another_device():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    a, w = randn(64, 64).to("cuda:1"), randn(64, 64).to("cuda:1")
+    assert_rounded_once(cutlass_backend.run(PLAIN, a, w.T), exact(PLAIN, a, w.T))
+    assert torch.cuda.current_device() == 0

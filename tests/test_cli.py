@@ -1,0 +1,78 @@
+from pathlib import Path
+
+import pytest
+import torch
+
+from cutlass_backend.cli.main import main
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    """Runs the command on a machine without a GPU, and gives its status, stdout and stderr."""
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+    def run(line):
+        with pytest.raises(SystemExit) as stop:
+            main(line.split())
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_render_accepts_the_usual_spellings(cli):
+    status, out, _ = cli("render --op dense --shape 16x4096x4096 --dtype bf16 --arch sm90 --bias --family lean")
+    assert status == 0
+    assert "void cutlass_plugin_sm90_dense_bf16_rc_" in out
+    assert "pointwise::add(acc, in0)" in out
+    assert cli("render --shape 16X4096,4096 --dtype torch.bfloat16 --arch SM_90a --bias")[1] == out
+
+
+def test_build_prints_the_library_last(cli):
+    status, out, _ = cli("build --shape 512x512x512 --dtype fp16")
+    assert status == 0
+    assert Path(out.splitlines()[-1]).read_bytes().startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("build", "Missing option '--shape'"),
+        ("build --shape 16x4096", "three positive sizes"),
+        ("build --shape 0x8x8", "three positive sizes"),
+        ("build --shape 9999999999x8x8", "extent above"),
+        ("build --shape 8x8x8 --dtype fp32", "'fp32' is not one of bf16, fp16"),
+        ("build --shape 8x8x8 --arch sm75", "'sm75' is not one of sm80, sm90"),
+        ("build --shape 8x8x8 --arch sm80", "they need sm90"),
+        ("build --shape 8x8x8 --op conv", "'conv' is not one of"),
+        ("build --shape 8x8x8 --op int4", "no int4 kernels"),
+        ("build --shape 8x8x8 --family stock", "no stock kernels"),
+        ("render --shape 8x8x8 --activations fp8", "needs --op fp8"),
+        ("bench --rounds 3", "--rounds"),
+        ("bench", "torch"),
+        ("dance", "No such command"),
+    ],
+)
+def test_wrong_usage_exits_2_with_one_line(cli, line, cause):
+    status, out, err = cli(line)
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert cause in err
+
+
+def test_demo_without_a_gpu_builds_and_says_that_nothing_ran(cli, monkeypatch, empty_cache):
+    monkeypatch.setenv("CUTLASS_BACKEND_CANDIDATES", "1")
+    status, out, err = cli("demo")
+    assert status == 0
+    assert "Nothing was run" in out
+    assert "building 1 of" in err
+    assert out.count("cutlass_plugin_sm90_") == 4
+    assert list(empty_cache.rglob("kernel.so"))
+
+
+def test_doctor_passes_without_a_gpu_and_fails_without_a_compiler(cli, monkeypatch):
+    status, out, _ = cli("doctor")
+    assert status == 0
+    assert "kernel.so" in out
+    monkeypatch.setenv("CUTLASS_BACKEND_CC", "no-such-cc")
+    status, out, _ = cli("doctor")
+    assert status == 1
+    assert "Install gcc, or set CUTLASS_BACKEND_CC" in out

@@ -1,0 +1,52 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import cutlass_backend
+from cutlass_backend import GemmSpec
+from cutlass_backend.errors import SettingError, UnsupportedError
+
+extents = st.integers(1, 300) | st.integers(1, 200_000)
+layouts = st.sampled_from(["row", "column"])
+
+
+def best(m, n, k):
+    return cutlass_backend.candidates(GemmSpec("bf16"), m, n, k)[0].config
+
+
+@settings(deadline=None, derandomize=True, max_examples=60)
+@given(extents, extents, extents, layouts, layouts)
+def test_every_problem_has_distinct_candidates_that_render(m, n, k, a_layout, b_layout):
+    kernels = cutlass_backend.candidates(GemmSpec("fp16", a_layout=a_layout, b_layout=b_layout), m, n, k)
+    assert 2 <= len(set(kernels)) == len(kernels) <= 8
+    for kernel in kernels:
+        assert f"void {kernel.name}(" in cutlass_backend.render(kernel)["kernel.cu"]
+
+
+def test_the_cost_model_follows_the_shape():
+    assert best(2, 5120, 5120).swap
+    assert best(16, 256, 16384).split_k > 1
+    assert best(8192, 8192, 8192).accumulators >= 128
+    assert best(16384, 8192, 128).pingpong
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "arch", "reason"),
+    [
+        ("fp32", (8, 8, 8), "sm90", "bf16 or fp16"),
+        ("bf16", (8, 8, 8), "sm80", "need sm90"),
+        ("bf16", (8, 8, 0), "sm90", "is empty"),
+        ("bf16", (2**31, 8, 8), "sm90", "extent above"),
+    ],
+)
+def test_refusals_give_their_reason(dtype, shape, arch, reason):
+    with pytest.raises(UnsupportedError, match=reason):
+        cutlass_backend.candidates(GemmSpec(dtype), *shape, arch=arch)
+
+
+def test_the_number_of_candidates_is_a_setting(monkeypatch):
+    monkeypatch.setenv("CUTLASS_BACKEND_CANDIDATES", "3")
+    assert len(cutlass_backend.candidates(GemmSpec("bf16"), 512, 512, 512)) == 3
+    monkeypatch.setenv("CUTLASS_BACKEND_CANDIDATES", "many")
+    with pytest.raises(SettingError, match="CUTLASS_BACKEND_CANDIDATES='many'"):
+        cutlass_backend.candidates(GemmSpec("bf16"), 512, 512, 512)

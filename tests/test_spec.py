@@ -1,0 +1,79 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cutlass_backend import Epilogue, GemmSpec, Kernel, LeanConfig
+from cutlass_backend.errors import SpecError
+from cutlass_backend.spec import Plan, Range
+from cutlass_backend.spec.epilogue import ACTIVATIONS
+
+CONFIG = LeanConfig(128, 256, 64, 4, cluster_m=2)
+BIAS = Epilogue.input(0, "row", "bf16")
+
+epilogues = st.recursive(
+    st.sampled_from([Epilogue.acc(), BIAS]),
+    lambda inner: st.one_of(
+        st.builds(Epilogue.apply, inner, st.sampled_from(ACTIVATIONS)),
+        st.builds(lambda x, y: x + y, inner, inner),
+        st.builds(lambda x, y: x * y, inner, inner | st.floats(0.125, 1e30)),
+    ),
+    max_leaves=4,
+)
+
+
+def kernel(epilogue):
+    return Kernel(GemmSpec("bf16", epilogue=epilogue), CONFIG)
+
+
+@given(epilogues)
+def test_kernels_survive_json(epilogue):
+    assert Kernel.from_json(json.loads(json.dumps(kernel(epilogue).to_json()))) == kernel(epilogue)
+
+
+@given(epilogues, epilogues)
+def test_names_tell_kernels_apart(one, other):
+    assert kernel(one).name.isidentifier()
+    assert (kernel(one).name == kernel(other).name) == (one == other)
+
+
+def test_a_name_spells_out_the_kernel():
+    name = kernel((Epilogue.acc() + BIAS).apply("gelu")).name
+    assert name == "cutlass_plugin_sm90_dense_bf16_rc_128x256x64_s4_c2x1_bias_gelu"
+
+
+def test_a_version_1_plan_loads():
+    spec = '{"dtype": "bf16", "a_layout": "row", "b_layout": "column", "epilogue": ["add", "acc", ["input", 0, "row", "bf16"]]}'  # noqa: E501
+    config = '{"tile_m": 128, "tile_n": 256, "tile_k": 64, "stages": 4, "cluster_m": 2, "cluster_n": 1, "split_k": 1, "pingpong": false, "swap": false}'  # noqa: E501
+    ranges = f'[[16, null], [64, {{"arch": "sm90", "spec": {spec}, "lean": {config}}}]]'
+    expected = kernel(Epilogue.acc() + BIAS)
+    plan = Plan.loads(f'{{"version": 1, "spec": {spec}, "ranges": {ranges}}}')
+    assert plan == Plan(expected.spec, (Range(16, None), Range(64, expected)))
+    assert Plan.loads(plan.dumps()) == plan
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: GemmSpec("int3"), "unknown dtype 'int3'"),
+        (lambda: GemmSpec("bf16", a_layout="diagonal"), "expected one of row, column"),
+        (lambda: GemmSpec("bf16", epilogue="relu"), "must be an Epilogue"),
+        (lambda: GemmSpec("bf16", epilogue=Epilogue.input(1, "row", "bf16")), "numbered from 0"),
+        (lambda: GemmSpec("bf16", epilogue=BIAS + Epilogue.input(0, "full", "bf16")), "each with one type"),
+        (lambda: Epilogue.acc().apply("swish"), "unknown activation 'swish'"),
+        (lambda: Epilogue.acc() * float("nan"), "not finite"),
+        (lambda: Epilogue.acc() + "x", "not str"),
+        (lambda: Epilogue.from_json(["system", "acc"]), "no function 'system'"),
+        (lambda: LeanConfig(96, 128, 64, 4), "tile_m"),
+        (lambda: LeanConfig(128, "128", 64, 4), "tile_n must be a positive integer"),
+        (lambda: LeanConfig(128, 256, 64, 5), "bytes of shared memory"),
+        (lambda: LeanConfig(256, 256, 64, 2), "would spill"),
+        (lambda: LeanConfig(64, 64, 64, 4, cluster_m=4, split_k=4), "at most 8"),
+        (lambda: LeanConfig(64, 64, 64, 4, pingpong=True, split_k=2), "ping-pong"),
+        (lambda: Plan.loads('{"version": 2}'), "upgrade"),
+    ],
+)
+def test_mistakes_are_named(make, cause):
+    with pytest.raises(SpecError, match=cause):
+        make()

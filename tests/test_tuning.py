@@ -1,0 +1,77 @@
+"""The parts of tuning that need no GPU."""
+
+import json
+from math import inf
+
+import pytest
+import torch
+
+from cutlass_backend import Epilogue, GemmSpec
+from cutlass_backend.errors import MismatchError
+from cutlass_backend.runtime.operands import RandomOperands
+from cutlass_backend.runtime.reference import Reference
+from cutlass_backend.spec import Problem
+from cutlass_backend.tuning import timer, tuner
+from cutlass_backend.tuning.records import Record
+from tests.kernels import KERNELS
+
+PROBLEM = Problem(16, 64, 128)
+DEVICE = torch.device("cuda:0")
+
+
+@pytest.fixture
+def races(monkeypatch, empty_cache):
+    """The outcomes that the next races will have."""
+    outcomes = []
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "H100")
+    monkeypatch.setattr(tuner, "_race", lambda _s, _p, entrants, _d: dict(zip(entrants, outcomes.pop(0), strict=True)))
+    return outcomes
+
+
+def measure():
+    return tuner.measure(KERNELS[0].spec, PROBLEM, [KERNELS[0], None], DEVICE)
+
+
+def test_a_race_is_remembered_until_the_gpu_or_a_setting_changes(races, monkeypatch):
+    races += [1.0, 2.0], [4.0, 3.0], [5.0, 6.0]
+    assert measure() == measure() == {KERNELS[0]: 1.0, None: 2.0}
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "H200")
+    assert tuner.winner(measure()) is None
+    monkeypatch.setenv("CUTLASS_BACKEND_PDL", "off")
+    assert measure()[None] == 6.0
+
+
+def test_a_failure_is_not_remembered(races):
+    races += [inf, 2.0], [1.0, 2.0]
+    assert [tuner.winner(measure()) for _ in range(2)] == [None, KERNELS[0]]
+
+
+def test_a_version_1_record_loads_and_a_damaged_one_is_a_miss(races, empty_cache):
+    record = Record(PROBLEM, ["kernel", "aten"], DEVICE)
+    record.save([1.5, 2.5])
+    (path,) = empty_cache.rglob("*.json")
+    assert json.loads(path.read_text()).items() >= {"version": 1, "gpu": "H100", "problem": "16x64x128"}.items()
+    path.write_text('{"version": 1, "us": {"aten": 4, "kernel": 3}}')
+    assert record.load() == [3, 4]
+    for damage in ("", "[]", '{"version": 1, "us": {"aten": 4}}', '{"version": 1, "us": {"aten": NaN, "kernel": 3}}'):
+        path.write_text(damage)
+        assert record.load() is None
+
+
+def test_a_clock_step_does_not_reorder_contenders():
+    # The clock drops by a tenth in the fourth round, after the slower contender has had its turn.
+    slower, faster = [101] * 4 + [111.1] * 3, [100] * 3 + [110] * 4
+    levelled = timer.level([slower, faster])
+    assert levelled[0] / levelled[1] == pytest.approx(1.01)
+
+
+@pytest.mark.parametrize("wrong", [torch.nan, torch.inf, 1000])
+def test_the_check_passes_rounding_and_catches_a_bad_corner(wrong):
+    spec = GemmSpec("bf16", epilogue=(Epilogue.acc() + Epilogue.input(0, "row", "bf16")).apply("relu"))
+    a, b, bias = RandomOperands(spec, torch.device("cpu"))(Problem(700, 300, 100))
+    out = torch.addmm(bias, a, b).relu()
+    reference = Reference(spec, a, b, bias)
+    reference.check("right", out)
+    out[-1, -1] = wrong
+    with pytest.raises(MismatchError, match="got 1 of"):
+        reference.check("wrong", out)
