@@ -171,11 +171,13 @@ def test_tuning_leaves_the_random_stream_alone():
 
 def test_an_fx_cache_hit_in_a_new_process_rebuilds_what_it_lacks(tmp_path):
     script = """
-import torch
+from unittest import mock
 from torch._dynamo.utils import counters
+from cutlass_backend.tuning import timer
 from tests.sm90.test_compile import check, linear, ours_alone, randn
-ours = check(ours_alone(linear), linear, randn(64, 512), randn(256, 512), randn(256))
-print(*ours, counters["inductor"]["fxgraph_cache_hit"], counters["inductor"]["select_algorithm_autotune"])
+with mock.patch.object(timer, "race", wraps=timer.race) as race:
+    ours = check(ours_alone(linear), linear, randn(64, 512), randn(256, 512), randn(256))
+print(*ours, counters["inductor"]["fxgraph_cache_hit"], race.call_count)
 """
     lines = []
     for name in ("first", "second"):
