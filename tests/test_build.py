@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+import runpy
 import shutil
 import subprocess
 from dataclasses import replace
@@ -103,3 +104,8 @@ def test_the_key_reaches_the_headers_of_cutlass_and_cccl(monkeypatch):
     build._key(families.render(KERNELS[0]))
     for header in ("cute/arch/mma_sm90_gmma.hpp", "cuda/std/type_traits", "/cuda.h"):
         assert any(path.endswith(header) for path in scanned)
+
+
+def test_the_example_builds(capsys):
+    runpy.run_path("examples/describe_a_kernel.py")
+    assert "_silu at /" in capsys.readouterr().out

@@ -1,8 +1,10 @@
 import re
+import runpy
 
 import pytest
 
 from cutlass_backend.cli.main import main
+from cutlass_backend.runtime.profiling import our_launches
 
 pytestmark = pytest.mark.usefixtures("fresh_inductor")
 
@@ -33,3 +35,8 @@ def test_bench(capsys):
 def test_bert_base_runs_every_linear_on_our_kernels(capsys):
     pytest.importorskip("transformers")
     assert re.search(r"^ 73 +73 ", output_of("bench model", capsys), re.MULTILINE)
+
+
+@pytest.mark.parametrize("example", ["compile_a_model", "describe_a_kernel"])
+def test_examples(example):
+    assert our_launches(lambda: runpy.run_path(f"examples/{example}.py"))[1]
