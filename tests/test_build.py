@@ -5,6 +5,7 @@ import re
 import runpy
 import shutil
 import subprocess
+import threading
 from dataclasses import replace
 
 import pytest
@@ -109,3 +110,17 @@ def test_the_key_reaches_the_headers_of_cutlass_and_cccl(monkeypatch):
 def test_the_example_builds(capsys):
     runpy.run_path("examples/describe_a_kernel.py")
     assert "_silu at /" in capsys.readouterr().out
+
+
+def test_asking_twice_for_a_build_does_not_hold_up_the_others(monkeypatch):
+    slow, quick = KERNELS[:2]
+    may_finish = threading.Event()
+    monkeypatch.setenv("CUTLASS_BACKEND_BUILD_JOBS", "2")
+    monkeypatch.setattr(families, "build", lambda kernel: kernel is quick or may_finish.wait(60))
+    try:
+        families.start_builds([slow])
+        builds = families.start_builds([slow, quick])
+        assert builds[quick].result(timeout=30)
+    finally:
+        may_finish.set()
+    assert builds[slow].result()

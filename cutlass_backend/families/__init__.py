@@ -44,11 +44,25 @@ def build(kernel: Kernel) -> Path:
 
 def start_builds(kernels: Iterable[Kernel]) -> dict[Kernel, Future[Path]]:
     """Builds in the background. Callers may ignore the futures: a later `build` waits on the cache's lock."""
-    pool = _pool(settings.build_jobs(), os.getpid())
-    return {kernel: pool.submit(build, kernel) for kernel in dict.fromkeys(kernels)}
+    builders = _builders(settings.build_jobs(), os.getpid())
+    return {kernel: builders.start(kernel) for kernel in dict.fromkeys(kernels)}
+
+
+class _Builders:
+    """Each thread only waits for a compiler process."""
+
+    def __init__(self, jobs: int) -> None:
+        self._pool = ThreadPoolExecutor(jobs, thread_name_prefix="cutlass_backend")
+        self._latest: dict[Kernel, Future[Path]] = {}
+
+    def start(self, kernel: Kernel) -> Future[Path]:
+        """Joins a build that is under way, since a second would idle a thread on the cache's lock."""
+        if kernel not in self._latest or self._latest[kernel].done():
+            self._latest[kernel] = self._pool.submit(build, kernel)
+        return self._latest[kernel]
 
 
 @cache
-def _pool(jobs: int, _pid: int) -> ThreadPoolExecutor:
-    """Each thread only waits for a compiler process. Threads do not survive a fork, hence the pid."""
-    return ThreadPoolExecutor(jobs, thread_name_prefix="cutlass_backend")
+def _builders(jobs: int, _pid: int) -> _Builders:
+    """Threads do not survive a fork, hence the pid."""
+    return _Builders(jobs)

@@ -5,6 +5,7 @@ import platform
 import shlex
 import subprocess
 import sys
+import threading
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,6 +19,10 @@ _LIBRARY = "kernel.so"
 _LOG = "build.log"
 _DEVICE_FLAGS = ("-std=c++17", "-default-device", "-DNDEBUG", "--ptxas-options=-v")
 _HOST_FLAGS = ("-std=gnu11", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-pthread")
+
+# The first key reads every header. Builds that start together would each do that, fighting over the GIL.
+_keying = threading.Lock()
+os.register_at_fork(before=_keying.acquire, after_in_parent=_keying.release, after_in_child=_keying.release)
 
 
 @dataclass(frozen=True)
@@ -33,7 +38,9 @@ class Sources:
 
 def build(sources: Sources) -> Path:
     """The library's path, compiled now unless it is cached. Raises ToolchainError, CacheError or BuildError."""
-    return cache.find_or_create(CACHE_SECTION, _key(sources), partial(_compile, sources)) / _LIBRARY
+    with _keying:
+        key = _key(sources)
+    return cache.find_or_create(CACHE_SECTION, key, partial(_compile, sources)) / _LIBRARY
 
 
 def _search_path() -> list[Path]:

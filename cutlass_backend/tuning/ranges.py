@@ -17,28 +17,8 @@ from cutlass_backend.tuning import tuner
 # A range is tuned at its upper end, since a smaller M never needs more tiles. The steps are
 # finest where a GEMM takes only a few waves, and one more tile can cost a whole wave.
 _BOUNDS = (
-    8,
-    16,
-    32,
-    48,
-    64,
-    96,
-    128,
-    192,
-    256,
-    384,
-    512,
-    640,
-    768,
-    1024,
-    1280,
-    1536,
-    2048,
-    2560,
-    3072,
-    4096,
-    6144,
-    8192,
+    *(8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 640, 768),
+    *(1024, 1280, 1536, 2048, 2560, 3072, 4096, 6144, 8192),
 )
 _MANY_WAVES = 2**26  # output elements
 _POOL_MULTIPLE = 3
@@ -66,8 +46,10 @@ class RangeTuning:
 
     def __post_init__(self) -> None:
         self._gpu = gpu_of(self.device)
+        # Builds start in the order of the races, so that the early races overlap the late builds.
+        families.start_builds(families.candidates(self.spec, self.problems[0], self._gpu))
         self.pool = shared_candidates(self.spec, self.problems, self._gpu)
-        families.start_builds(self.pool)
+        families.start_builds(kernel for problem in self.problems for kernel in self._entrants(problem) if kernel)
 
     @cached_property
     def _times(self) -> list[tuner.Times]:
