@@ -57,11 +57,20 @@ static LeanMatrix in_mma_frame(CutlassPluginMatrix matrix) {
                         : (LeanMatrix){matrix.data, matrix.row_stride, matrix.col_stride};
 }
 
+// TMA is slow to fill lines beyond the edge with zeros, so a tile that would cross the edge moves back.
+// Where it overlaps its neighbour, both write the same bits. Along a line, it moves by 16-byte units.
+static int last_origin(int64_t extent, int tile, bool k_major) {
+  const int unit = k_major ? 1 : TMA_ALIGNMENT / ELEMENT_BYTES;
+  return extent > tile ? ceil_div(extent - tile, unit) * unit : 0;
+}
+
 // Fills in the tile schedule, and returns how many clusters to launch.
 static int schedule(LeanParams* params, int64_t depth, int resident) {
   const int height = kernel.tile_rows * kernel.cluster_rows, width = kernel.tile_cols * kernel.cluster_cols;
   params->tiles_down = ceil_div(params->rows, height);
   params->tiles_across = ceil_div(params->cols, width);
+  params->last_row = last_origin(params->rows, kernel.tile_rows, kernel.swapped ? kernel.b_is_k_major : kernel.a_is_k_major);
+  params->last_col = last_origin(params->cols, kernel.tile_cols, kernel.swapped ? kernel.a_is_k_major : kernel.b_is_k_major);
   params->steps = ceil_div(depth, kernel.tile_depth);
   if (params->steps < kernel.splits) params->steps = kernel.splits;  // the extra steps read zeros
 

@@ -18,6 +18,7 @@ typedef struct {
 typedef struct {
   LeanTensorMap lhs_map, rhs_map, out_map;
   int rows, cols;
+  int last_row, last_col;        // no tile starts beyond these
   int steps;                     // tiles along the depth; at least one for each split
   int tiles_down, tiles_across;  // a cluster's tiles count as one
   int band;                      // see scheduler.cuh

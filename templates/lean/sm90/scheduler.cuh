@@ -25,14 +25,9 @@ struct Scheduler {
     const unsigned top = band * params.band, height = min(params.band, params.tiles_down - top);
     const int down = top + within % height;
     const int across = band % 2 ? params.tiles_across - 1 - within / height : within / height;
-    return {inside((down * Cluster::kRows + Cluster::row()) * Tile::kRows, Tile::kRows, params.rows),
-            inside((across * Cluster::kCols + Cluster::col()) * Tile::kCols, Tile::kCols, params.cols)};
+    return {min((down * Cluster::kRows + Cluster::row()) * Tile::kRows, params.last_row),
+            min((across * Cluster::kCols + Cluster::col()) * Tile::kCols, params.last_col)};
   }
-
- private:
-  // TMA is slow to fill lines beyond the edge with zeros, so a tile that would cross the edge moves
-  // back, by whole 16-byte units. Where it overlaps its neighbour, both write the same bits.
-  static LEAN_INLINE int inside(int origin, int tile, int extent) { return min(origin, max(0, extent - tile + 7) & ~7); }
 };
 
 }  // namespace lean
