@@ -6,7 +6,7 @@
 #include "lean/module.h"
 #include "lean/params.h"
 
-enum { ELEMENT_BYTES = 2, TMA_ALIGNMENT = 16, LONG_LINE_BYTES = 8192 };
+enum { ELEMENT_BYTES = 2, TMA_ALIGNMENT = 16, LONG_LINE_BYTES = 8192, MEMORY_BOUND_M = 64 };
 // Coordinates are 32-bit, and a ragged cluster reaches a little past the edge.
 static const int64_t MAX_EXTENT = INT32_MAX - 4096;
 
@@ -84,6 +84,7 @@ static int schedule(LeanParams* params, int64_t depth, int resident) {
   const int bands = (params->tiles_down + band / 2) / band;
   params->band = ceil_div(params->tiles_down, bands);
   params->streams_weight = (kernel.swapped ? params->tiles_across : params->tiles_down) == 1;
+  params->is_memory_bound = params->streams_weight && (kernel.swapped ? params->cols : params->rows) <= MEMORY_BOUND_M;
   return clusters;
 }
 

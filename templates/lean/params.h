@@ -23,7 +23,8 @@ typedef struct {
   int tiles_down, tiles_across;  // a cluster's tiles count as one
   int band;                      // see scheduler.cuh
   int stage_bytes;               // what TMA delivers for each step
-  int streams_weight;            // whether each part of b is read once, which leaves DRAM the limit
+  int streams_weight;            // whether each part of b is read once
+  int is_memory_bound;           // whether M is also so small that the MMAs mostly wait
   int out_is_mapped;             // whether TMA can address the output
   LeanMatrix out;
   LeanMatrix inputs[LEAN_MAX_INPUTS];

@@ -129,8 +129,9 @@ class Gemm {
     int previous = 0, step = 0;
     _Pragma("unroll 1") do {
       bool holding = step > 0;
-      if (params.streams_weight && holding && !shared.ring.has_landed(cursor)) {
-        // We are waiting for memory anyway, so let the producer refill the last stage meanwhile.
+      if (params.is_memory_bound && holding) {
+        // The next stage is likely still in flight, so let the producer refill the last one meanwhile.
+        // Testing its barrier instead could split the warpgroup, which WGMMA's waits do not allow.
         cute::warpgroup_wait<0>();
         shared.ring.release(previous);
         holding = false;

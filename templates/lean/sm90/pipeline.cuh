@@ -43,7 +43,6 @@ struct Pipeline {
       _Pragma("unroll 1") for (int i = 0; i < Tile::kStages; i++, at.advance()) empty[at.stage].wait(at.phase ^ 1);
   }
 
-  LEAN_INLINE bool has_landed(Cursor at) { return __all_sync(~0u, full[at.stage].test_wait(at.phase)); }
   LEAN_INLINE void wait(Cursor at) { full[at.stage].wait(at.phase); }
 
   // Consumer warp: lane i tells CTA i of the team.
