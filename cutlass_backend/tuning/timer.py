@@ -57,7 +57,21 @@ def rank(contenders: Mapping[Key, Contender], weights: Sequence[torch.Tensor]) -
     """Microseconds per call, for choosing a winner."""
     if not contenders:
         return {}
-    return dict(zip(contenders, level(race(list(contenders.values()), weights)), strict=True))
+    spacer = weights[0].new_empty(1).zero_
+    laps = race([_as_in_a_model(contender, spacer) for contender in contenders.values()], weights)
+    return dict(zip(contenders, level(laps), strict=True))
+
+
+def _as_in_a_model(contender: Contender, spacer: Callable[[], object]) -> Contender:
+    """Puts another kernel before every second call. Back to back, PDL would favour whichever leaves SMs idle."""
+    is_spaced = cycle([True, False])
+
+    def call(weight: torch.Tensor) -> None:
+        if next(is_spaced):
+            spacer()
+        contender(weight)
+
+    return call
 
 
 def level(laps: Sequence[Sequence[float]]) -> list[float]:
