@@ -1,6 +1,7 @@
 """Our rows in the AUTOTUNE table, and the code that a winner leaves in the wrapper."""
 
 from collections.abc import Callable
+from math import isfinite
 from typing import Any
 
 import torch
@@ -28,6 +29,10 @@ class Choice(ExternKernelCaller):
     @property
     def plan(self) -> Plan:
         raise NotImplementedError
+
+    def finished(self, time: float) -> bool:
+        """Whether nothing failed on the way to this time."""
+        return isfinite(time)
 
     def __str__(self) -> str:
         return self.name
@@ -73,6 +78,9 @@ class RangeChoice(Choice):
     @property
     def plan(self) -> Plan:
         return self.tuning.plan
+
+    def finished(self, time: float) -> bool:
+        return self.tuning.is_whole
 
 
 class _PlanCall(ir.ExternKernelOut):

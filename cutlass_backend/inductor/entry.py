@@ -23,5 +23,5 @@ def _compile_fx(original: Callable[..., Any], _instance: None, args: tuple[Any, 
 
     from cutlass_backend.inductor import activation
 
-    call.arguments.update(activation.activate(patches, call.arguments.get("decompositions")))
+    call.arguments["config_patches"] = activation.activate(patches)
     return original(*call.args, **call.kwargs)

@@ -11,7 +11,7 @@ from torch._inductor.select_algorithm import ExternKernelCaller, get_algorithm_s
 
 from cutlass_backend import families, log
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.inductor import site, timing, tokens
+from cutlass_backend.inductor import graph_cache, site, timing, tokens
 from cutlass_backend.inductor.choices import Choice, KernelChoice, RangeChoice
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.tuning import ranges
@@ -90,13 +90,14 @@ def _lookup(
     if not _has_ours(choices):
         return lookup(choices, op, inputs, benchmark, **kwargs)
     # Replay times are not comparable with those that other compiles store, so they get entries of their own.
-    op = f"{op}@{tokens.TOKEN}@{fingerprint()}"
+    # So do means over ranges of M, which Inductor would file with the times of the M that it first saw.
+    op = "@".join([op, tokens.TOKEN, fingerprint(), *(x.name for x in choices if isinstance(x, RangeChoice))])
     if benchmark is None:
         return lookup(choices, op, inputs, None, **kwargs)
 
     def keep_if_whole(timed: Sequence[ChoiceCaller]) -> timing.Timings:
         timings = benchmark(timed)
-        if not all(isfinite(time) for choice, time in timings.items() if isinstance(choice, Choice)):
+        if not all(choice.finished(time) for choice, time in timings.items() if isinstance(choice, Choice)):
             raise _NotWorthKeeping(timings)  # a full disk or GPU may not be full next time
         return timings
 
@@ -104,6 +105,7 @@ def _lookup(
         timings = lookup(choices, op, inputs, keep_if_whole, **kwargs)
     except _NotWorthKeeping as escape:
         timings = escape.args[0]
+        graph_cache.skip_this_graph()
     if tokens.aten_competes():
         return timings
     listed = {choice: time for choice, time in timings.items() if type(choice) is not ExternKernelCaller}

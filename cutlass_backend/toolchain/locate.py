@@ -55,14 +55,6 @@ def nvrtc_version() -> str:
     return f"{major}.{minor}"
 
 
-def is_complete() -> bool:
-    try:
-        cutlass_headers(), cuda_headers(), cccl_headers(), nvrtc(), c_compiler()
-    except ToolchainError:
-        return False
-    return True
-
-
 def c_compiler() -> list[str]:
     """The command, which may have several words, as in `ccache gcc`."""
     chosen = settings.c_compiler()

@@ -1,6 +1,6 @@
 """Tunes a GEMM whose M is not known: a winner for each range of M, from one small pool of kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
@@ -68,13 +68,22 @@ class RangeTuning:
         return Plan(self.spec, tuple(list(run)[-1] for _, run in groupby(ranges, lambda each: each.kernel)))
 
     @property
+    def is_whole(self) -> bool:
+        """Whether every entrant finished every race."""
+        return all(inf not in times.values() for times in self._times)
+
+    @property
     def mean_us(self) -> float:
         """The winners' geometric mean over the ranges."""
-        return geometric_mean(min(times.values()) for times in self._times)
+        return self._mean(lambda times: min(times.values()))
 
     @property
     def aten_mean_us(self) -> float:
-        return geometric_mean(times.get(None, inf) for times in self._times)
+        return self._mean(lambda times: times.get(None, inf))
+
+    def _mean(self, pick: Callable[[tuner.Times], float]) -> float:
+        """Leaves out ranges in which nothing finished, as when their operands did not fit. ATen runs those."""
+        return geometric_mean([pick(times) for times in self._times if min(times.values()) < inf] or [inf])
 
 
 def shared_candidates(spec: GemmSpec, problems: Sequence[Problem], gpu: Gpu) -> list[Kernel]:

@@ -101,6 +101,7 @@ def lowering(monkeypatch, fresh_inductor):
         monkeypatch.setattr(owner, "get_device_properties", lambda *_: state.card)
         monkeypatch.setattr(owner, "current_device", lambda: 0)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (state.card.major, state.card.minor))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda *_: state.card.name)
     monkeypatch.setattr(CudaInterface, "is_bf16_supported", lambda **_: True)
     monkeypatch.setattr(scheduler, "has_triton", lambda: True)
     monkeypatch.setattr(torch.utils._triton, "triton_hash_with_backend", lambda: "")

@@ -5,11 +5,12 @@ import logging
 import pytest
 import torch
 
-from cutlass_backend import Epilogue, GemmSpec
+from cutlass_backend import CutlassBackendWarning, Epilogue, GemmSpec
 from cutlass_backend.bench.block import Block
 from cutlass_backend.bench.shapes import DEMO_TOKENS, DEMO_WIDTH
 from cutlass_backend.cli.demo import block_kernels
 from cutlass_backend.spec import Gpu
+from cutlass_backend.tuning import tuner
 from tests.lowering.test_selection import ALL_THREE, ALONE
 
 # Timing a fusion needs a GPU. Without it, Inductor also selects at once instead of in the scheduler.
@@ -59,6 +60,21 @@ def test_operands_computed_in_the_graph(lowering):
     assert [plan.spec for plan in lowering.plans] == [GemmSpec("bf16")]
 
 
+@pytest.mark.parametrize(
+    ("dtype", "options", "is_merged"),
+    [
+        (torch.bfloat16, UNTIMED_FUSION, False),
+        (torch.float32, UNTIMED_FUSION, True),
+        (torch.bfloat16, UNTIMED_FUSION | {"max_autotune_gemm_backends": "ATEN"}, True),
+    ],
+)
+def test_a_sum_of_products_stays_two_gemms_when_we_can_run_them(lowering, dtype, options, is_merged):
+    tensors = [lowering.tensor(128, 128, dtype=dtype) for _ in range(4)]
+    code = lowering.compile(lambda a, b, c, d: a @ b + c @ d, *tensors, options=options)
+    assert ("_mm_plus_mm(" in code) == is_merged
+    assert is_merged or (lowering.plans and "extern_kernels." not in code)
+
+
 def test_inside_a_subgraph(lowering):
     def branches(flag, a, b):
         return torch.cond(flag, lambda a, b: a @ b, lambda a, b: (a @ b).relu(), (a, b))
@@ -96,8 +112,7 @@ def test_other_gpus_are_declined(lowering, caplog):
 
 
 @pytest.mark.parametrize("options", [ALONE, ALL_THREE])
-def test_symbolic_m_gets_a_winner_for_each_range(lowering, empty_cache, monkeypatch, options):
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: lowering.card.name)
+def test_symbolic_m_gets_a_winner_for_each_range(lowering, empty_cache, options):
     x = lowering.tensor(2048, 4096)
     torch._dynamo.mark_dynamic(x, 0)
     lowering.compile(torch.nn.functional.linear, x, lowering.tensor(4096, 4096), lowering.tensor(4096), options=options)
@@ -114,6 +129,34 @@ def test_ranges_stop_at_a_known_upper_bound(lowering, empty_cache):
     torch._dynamo.mark_dynamic(x, 0, min=2, max=32)
     lowering.compile(lambda x, w: x @ w.T, x, lowering.tensor(4096, 512), options=ALONE)
     assert lowering.plans[0].ranges[-1].max_m == 32
+
+
+def test_a_range_that_does_not_fit_in_memory_leaves_the_others_to_us(lowering, empty_cache, monkeypatch):
+    def race(spec, problem, *rest, healthy=tuner._race):
+        if problem.m > 4096:
+            raise torch.OutOfMemoryError
+        return healthy(spec, problem, *rest)
+
+    x, weight = lowering.tensor(8, 512), lowering.tensor(4096, 512)
+    torch._dynamo.mark_dynamic(x, 0)
+    with monkeypatch.context() as full, pytest.warns(CutlassBackendWarning, match="too little free GPU memory"):
+        full.setattr(tuner, "_race", race)
+        lowering.compile(lambda x, w: x @ w.T, x, weight, options=ALONE)
+    *tuned, untuned = lowering.plans[0].ranges
+    assert (tuned[-1].max_m, untuned.kernel) == (4096, None)
+    lowering.compile(lambda x, w: x @ w.T, x, weight, options=ALONE)
+    assert all(kernel for _, kernel in lowering.plans[0].ranges)
+
+
+def test_static_and_symbolic_races_keep_their_own_times(lowering, empty_cache, monkeypatch):
+    monkeypatch.setattr(tuner, "_race", lambda _s, _p, entrants, _d: {x: 0.1 if x else 0.2 for x in entrants})
+    options = ALONE | {"max_autotune_gemm_backends": "ATEN,CUTLASS_PLUGIN"}
+    for is_symbolic in (False, True, False, True):
+        x = lowering.tensor(64, 512)
+        if is_symbolic:
+            torch._dynamo.mark_dynamic(x, 0)
+        lowering.compile(lambda x, w: x @ w.T, x, lowering.tensor(1024, 512), options=options)
+        assert lowering.plans
 
 
 def test_the_demo_builds_the_kernels_that_its_block_would_race(lowering, monkeypatch):

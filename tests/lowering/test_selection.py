@@ -5,11 +5,15 @@ from math import inf
 
 import pytest
 import torch
+from torch._dynamo.utils import counters
 from torch._inductor import config
+from torch._inductor.graph import GraphLowering
+from torch._inductor.output_code import CompiledFxGraph
 
 from cutlass_backend import CutlassBackendWarning
 from cutlass_backend.inductor import timing
 
+COMPILE_TO_MODULE = GraphLowering.compile_to_module
 ALONE = {"max_autotune_gemm": True, "max_autotune_gemm_backends": "CUTLASS_PLUGIN"}
 ALL_THREE = {"max_autotune_gemm": True, "max_autotune_gemm_backends": "ATEN,TRITON,CUTLASS_PLUGIN"}
 
@@ -75,10 +79,17 @@ def test_from_a_worker_thread_beside_a_users_pass(lowering):
     assert lowering.plans
 
 
-def test_single_row_reaches_us_under_max_autotune(lowering):
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_single_row_reaches_us_under_max_autotune(lowering, dynamic):
+    options = {**torch._inductor.list_mode_options("max-autotune"), **ALONE}
+    compile_mm(lowering, m=1, options=options, dynamic=dynamic)
+    assert lowering.plans[0].kernels[0].config.swap
+
+
+def test_a_later_compile_without_the_token_gets_inductors_own_single_row(lowering):
     options = {**torch._inductor.list_mode_options("max-autotune"), **ALONE}
     compile_mm(lowering, m=1, options=options)
-    assert lowering.plans[0].kernels[0].config.swap
+    assert "_fused_mm" in compile_mm(lowering, m=1, options=options | {"max_autotune_gemm_backends": "ATEN"})
 
 
 def test_autotuning_off_warns_once(lowering):
@@ -104,6 +115,25 @@ def test_aten_takes_over_when_all_of_ours_fail_and_that_is_not_remembered(loweri
         assert "extern_kernels.mm(" in compile_mm(lowering, options=ALONE)
     compile_mm(lowering, options=ALONE)
     assert lowering.plans
+
+
+def test_a_graph_is_cached_only_if_nothing_failed(lowering, monkeypatch):
+    def report_instead_of_running(graph, _inputs):
+        raise LookupError("ours" if "cutlass_plugin.bind(" in graph.source_code else "aten")
+
+    def compile_expecting(winner):
+        torch.compiler.reset()
+        counters.clear()
+        with pytest.raises(LookupError, match=winner), torch.no_grad():
+            torch.compile(lambda x, w: x @ w.T, options=ALONE)(lowering.tensor(256, 512), lowering.tensor(1024, 512))
+        return "hit" if counters["inductor"]["fxgraph_cache_hit"] else "miss"
+
+    monkeypatch.setattr(GraphLowering, "compile_to_module", COMPILE_TO_MODULE)
+    monkeypatch.setattr(CompiledFxGraph, "__call__", report_instead_of_running)
+    with monkeypatch.context() as failing:
+        failing.setattr(timing, "_race", lambda _site, _inputs, choices: dict.fromkeys(choices, inf))
+        assert compile_expecting("aten") == "miss"
+    assert [compile_expecting("ours") for _ in range(2)] == ["miss", "hit"]
 
 
 def test_a_full_gpu_gives_aten_and_a_warning(lowering, monkeypatch):

@@ -1,0 +1,29 @@
+"""Keeps a graph out of Inductor's FX cache when one of our kernels failed while it was compiled.
+
+The cause may pass, but a cached graph would keep its fallback for good, and without the warning.
+"""
+
+import threading
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import wrapt
+from torch._inductor.codecache import FxGraphCache
+
+_this_thread = threading.local()
+
+
+def skip_this_graph() -> None:
+    _install()
+    _this_thread.skips = True
+
+
+@cache
+def _install() -> None:
+    wrapt.wrap_function_wrapper(FxGraphCache, "_save_graph", _save_graph)
+
+
+def _save_graph(save: Callable[..., None], _instance: None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if not vars(_this_thread).pop("skips", False):
+        save(*args, **kwargs)

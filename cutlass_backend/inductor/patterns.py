@@ -1,0 +1,33 @@
+"""Stops Inductor's own patterns from hiding GEMMs that we can run."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from itertools import chain
+
+from torch._inductor.fx_passes import post_grad
+from torch._inductor.pattern_matcher import Match
+
+from cutlass_backend.errors import UnsupportedError
+from cutlass_backend.inductor import tokens, traced
+
+
+@cache
+def install() -> None:
+    for entry in chain.from_iterable(chain.from_iterable(x.patterns.values() for x in post_grad.pass_patterns)):
+        if entry.extra_check is post_grad.is_valid_mm_plus_mm:
+            entry.extra_check = partial(_merges_mm_plus_mm, entry.extra_check)
+
+
+def _merges_mm_plus_mm(is_valid: Callable[[Match], bool], match: Match) -> bool:
+    """`a @ b + c @ d` is the input gradient of any two linears that share their input."""
+    if not is_valid(match):
+        return False
+    if not tokens.is_selected():
+        return True
+    a, b, c, d = (match.kwargs[f"mat{index}"].meta["val"] for index in (1, 2, 3, 4))
+    try:
+        traced.check_mm(a, b)
+        traced.check_mm(c, d)
+    except UnsupportedError:
+        return True
+    return False
