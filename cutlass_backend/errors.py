@@ -39,3 +39,8 @@ class LaunchError(CutlassBackendError):
 
 class MismatchError(CutlassBackendError):
     """A result differs from its reference by more than rounding explains."""
+
+
+def require_type(name: str, value: object, kind: type) -> None:
+    if not isinstance(value, kind):
+        raise SpecError(f"{name} must be of type {kind.__name__}, not {type(value).__name__}")

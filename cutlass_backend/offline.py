@@ -3,19 +3,23 @@
 from pathlib import Path
 
 from cutlass_backend import families
+from cutlass_backend.errors import require_type
 from cutlass_backend.spec import Arch, GemmSpec, Gpu, Kernel, Problem
 
 
 def candidates(spec: GemmSpec, m: int, n: int, k: int, *, arch: str = "sm90") -> list[Kernel]:
     """The kernels that the autotuner would race at this size on an H100, most promising first."""
+    require_type("spec", spec, GemmSpec)
     return families.candidates(spec, Problem(m, n, k), Gpu(Arch(arch)))
 
 
 def render(kernel: Kernel) -> dict[str, str]:
     """The kernel's source files, by name."""
+    require_type("kernel", kernel, Kernel)
     return families.render(kernel).files
 
 
 def build(kernel: Kernel) -> Path:
     """The kernel's shared library, compiled now unless it is cached."""
+    require_type("kernel", kernel, Kernel)
     return families.build(kernel)

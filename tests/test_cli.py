@@ -1,9 +1,12 @@
+import threading
 from pathlib import Path
 
 import pytest
 import torch
 
+from cutlass_backend import families
 from cutlass_backend.cli.main import main
+from tests.kernels import KERNELS
 
 
 @pytest.fixture
@@ -76,3 +79,20 @@ def test_doctor_passes_without_a_gpu_and_fails_without_a_compiler(cli, monkeypat
     status, out, _ = cli("doctor")
     assert status == 1
     assert "Install gcc, or set CUTLASS_BACKEND_CC" in out
+
+
+def test_an_interrupt_drops_the_builds_that_are_waiting(cli, monkeypatch):
+    may_finish, queued = threading.Event(), {}
+
+    def interrupted(_gpu):
+        queued.update(families.start_builds(KERNELS[:3]))
+        raise KeyboardInterrupt
+
+    monkeypatch.setenv("CUTLASS_BACKEND_BUILD_JOBS", "1")
+    monkeypatch.setattr(families, "build", lambda _: may_finish.wait(60))
+    monkeypatch.setattr("cutlass_backend.cli.demo._build", interrupted)
+    status, _, err = cli("demo")
+    may_finish.set()
+    assert status == 130
+    assert "interrupted" in err
+    assert queued[KERNELS[2]].cancelled()

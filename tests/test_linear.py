@@ -1,7 +1,10 @@
 """`linear` and `run` where there is no GPU to run on."""
 
+import warnings
+
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
 import cutlass_backend
@@ -21,6 +24,16 @@ def test_cpu_tensors_go_to_torch_with_one_warning():
 def test_linear_traces_without_a_graph_break():
     compiled = torch.compile(lambda x: cutlass_backend.linear(x, WEIGHT, BIAS, "silu"), backend="eager", fullgraph=True)
     assert torch.equal(compiled(X), functional.silu(functional.linear(X, WEIGHT, BIAS)))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace.*deprecated")
+@pytest.mark.parametrize("trace", [torch.jit.trace, lambda function, x: make_fx(function)(x)])
+def test_other_tracers_get_torch_ops(trace, monkeypatch):
+    monkeypatch.setattr("cutlass_backend.eager.linear.matmul", lambda a, b, *_: a.new_zeros(a.shape[0], b.shape[1]))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", torch.jit.TracerWarning)
+        traced = trace(lambda x: cutlass_backend.linear(x, WEIGHT), X)
+    assert torch.equal(traced(X), functional.linear(X, WEIGHT))
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import cutlass_backend
 from cutlass_backend import Epilogue, GemmSpec, Kernel, LeanConfig
 from cutlass_backend.errors import SpecError
 from cutlass_backend.spec import Plan, Range
@@ -58,7 +59,10 @@ def test_a_version_1_plan_loads():
     [
         (lambda: GemmSpec("int3"), "unknown dtype 'int3'"),
         (lambda: GemmSpec("bf16", a_layout="diagonal"), "expected one of row, column"),
-        (lambda: GemmSpec("bf16", epilogue="relu"), "must be an Epilogue"),
+        (lambda: GemmSpec("bf16", epilogue="relu"), "epilogue must be of type Epilogue, not str"),
+        (lambda: Kernel(GemmSpec("bf16"), (128, 128, 64, 4)), "config must be of type LeanConfig, not tuple"),
+        (lambda: cutlass_backend.render(GemmSpec("bf16")), "kernel must be of type Kernel, not GemmSpec"),
+        (lambda: cutlass_backend.candidates("bf16", 8, 8, 8), "spec must be of type GemmSpec, not str"),
         (lambda: GemmSpec("bf16", epilogue=Epilogue.input(1, "row", "bf16")), "numbered from 0"),
         (lambda: GemmSpec("bf16", epilogue=BIAS + Epilogue.input(0, "full", "bf16")), "each with one type"),
         (lambda: Epilogue.acc().apply("swish"), "unknown activation 'swish'"),

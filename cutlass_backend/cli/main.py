@@ -6,7 +6,7 @@ from typing import NoReturn
 
 import click
 
-from cutlass_backend import __version__
+from cutlass_backend import __version__, families
 from cutlass_backend.cli.bench import bench
 from cutlass_backend.cli.demo import demo
 from cutlass_backend.cli.doctor import doctor
@@ -36,6 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     except CutlassBackendError as error:
         _fail(str(error), 1)
     except click.Abort:
+        families.cancel_builds()
         _fail("interrupted", 130)
 
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from cutlass_backend.errors import SpecError
+from cutlass_backend.errors import SpecError, require_type
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.runtime.launcher import Launcher
 from cutlass_backend.runtime.operands import TORCH_DTYPES
@@ -11,6 +11,7 @@ from cutlass_backend.spec import Kernel
 
 def run(kernel: Kernel, a: torch.Tensor, b: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
     """`epilogue(a @ b, *inputs)` on exactly this kernel, without autograd. It never falls back."""
+    require_type("kernel", kernel, Kernel)
     spec = kernel.spec
     nodes = spec.epilogue.inputs
     if len(inputs) != len(nodes):

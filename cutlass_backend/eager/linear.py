@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.nn import functional
 
 from cutlass_backend import log
@@ -25,8 +26,8 @@ def linear(
     """
     if activation is not None and activation not in ACTIVATIONS:
         raise SpecError(f"unknown activation {activation!r}; expected one of {', '.join(ACTIVATIONS)}")
-    if torch.compiler.is_compiling():
-        return _activate(functional.linear(x, weight, bias), activation)  # Inductor will choose the kernel
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or get_proxy_mode():
+        return _activate(functional.linear(x, weight, bias), activation)  # a tracer cannot see our launches
 
     tensors = [x, weight] if bias is None else [x, weight, bias]
     if x.device.type in ("cuda", "cpu") and torch.is_autocast_enabled(x.device.type):

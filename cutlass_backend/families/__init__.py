@@ -48,6 +48,11 @@ def start_builds(kernels: Iterable[Kernel]) -> dict[Kernel, Future[Path]]:
     return {kernel: builders.start(kernel) for kernel in dict.fromkeys(kernels)}
 
 
+def cancel_builds() -> None:
+    """Drops those that have not started. Python would otherwise finish them before it exits."""
+    _builders(settings.build_jobs(), os.getpid()).cancel()
+
+
 class _Builders:
     """Each thread only waits for a compiler process."""
 
@@ -60,6 +65,10 @@ class _Builders:
         if kernel not in self._latest or self._latest[kernel].done():
             self._latest[kernel] = self._pool.submit(build, kernel)
         return self._latest[kernel]
+
+    def cancel(self) -> None:
+        for future in list(self._latest.values()):
+            future.cancel()
 
 
 @cache

@@ -38,7 +38,8 @@ class Epilogue:
         return Call("add", (self, _as_node(other)))
 
     def __mul__(self, other: Epilogue | float) -> Epilogue:
-        return self if other == 1 else Call("mul", (self, _as_node(other)))
+        factor = _as_node(other)
+        return self if factor == Constant(1) else Call("mul", (self, factor))
 
     __radd__ = __add__
     __rmul__ = __mul__

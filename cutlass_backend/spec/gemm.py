@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from cutlass_backend.errors import SpecError
+from cutlass_backend.errors import SpecError, require_type
 from cutlass_backend.spec.epilogue import Accumulator, Epilogue
 from cutlass_backend.spec.tags import Arch, DType, Layout
 
@@ -30,8 +30,7 @@ class GemmSpec:
         b_layout: Layout | str = Layout.COLUMN,
         epilogue: Epilogue = Accumulator(),
     ) -> None:
-        if not isinstance(epilogue, Epilogue):
-            raise SpecError(f"epilogue must be an Epilogue, not {type(epilogue).__name__}")
+        require_type("epilogue", epilogue, Epilogue)
         indices = [node.index for node in epilogue.inputs]
         if indices != list(range(len(indices))):
             raise SpecError(f"epilogue inputs must be numbered from 0, each with one type; got {indices}")

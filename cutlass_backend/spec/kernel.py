@@ -7,6 +7,7 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from cutlass_backend.errors import require_type
 from cutlass_backend.spec.config import LeanConfig
 from cutlass_backend.spec.epilogue import Accumulator, Call, Epilogue, Input
 from cutlass_backend.spec.gemm import GemmSpec
@@ -22,6 +23,8 @@ class Kernel:
     arch: Arch = Arch.SM90
 
     def __post_init__(self) -> None:
+        require_type("spec", self.spec, GemmSpec)
+        require_type("config", self.config, LeanConfig)
         vars(self).update(arch=Arch(self.arch))
 
     @property
