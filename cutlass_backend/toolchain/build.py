@@ -17,7 +17,7 @@ from cutlass_backend.toolchain import includes, locate
 CACHE_SECTION = "kernels"
 _LIBRARY = "kernel.so"
 _LOG = "build.log"
-_DEVICE_FLAGS = ("-std=c++17", "-default-device", "-DNDEBUG", "--ptxas-options=-v")
+_DEVICE_FLAGS = ("-std=c++17", "-default-device", "-minimal", "-DNDEBUG", "--ptxas-options=-v")
 _HOST_FLAGS = ("-std=gnu11", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-pthread")
 
 # The first key reads every header. Builds that start together would each do that, fighting over the GIL.
@@ -61,14 +61,13 @@ def _compile(sources: Sources, directory: Path) -> None:
     for name, text in sources.files.items():
         (directory / name).write_text(text)
     include_flags = [f"-I{path}" for path in _search_path()]
-    nvrtc = [sys.executable, str(Path(__file__).with_name("nvrtc_worker.py")), str(locate.nvrtc())]
+    nvrtc = [sys.executable, "-S", str(Path(__file__).with_name("nvrtc_worker.py")), str(locate.nvrtc())]
     _run([*nvrtc, "kernel.cu", "kernel.cubin", f"-arch={sources.target}", *_DEVICE_FLAGS, *include_flags], directory)
     _run([*cc, "launcher.c", "-o", _LIBRARY, *_HOST_FLAGS, *include_flags, "-ldl"], directory)
 
 
 def _run(command: list[str], directory: Path) -> None:
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-    result = subprocess.run(command, cwd=directory, env=environment, capture_output=True, check=False)
+    result = subprocess.run(command, cwd=directory, capture_output=True, check=False)
     output = (result.stdout + result.stderr).decode(errors="replace")
     with open(directory / _LOG, "a", errors="replace") as log:
         log.write(f"$ {shlex.join(command)}\n{output}\n")

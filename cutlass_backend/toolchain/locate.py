@@ -1,5 +1,6 @@
 """Finds compilers and headers. Each function raises ToolchainError, with the fix, if its part is missing."""
 
+import ctypes
 import importlib.util
 import os
 import shlex
@@ -48,11 +49,9 @@ def nvrtc() -> Path:
 
 @cache
 def nvrtc_version() -> str:
-    nvrtc()
-    from cuda.bindings import nvrtc as bindings
-
-    _, major, minor = bindings.nvrtcVersion()
-    return f"{major}.{minor}"
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    ctypes.CDLL(str(nvrtc())).nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+    return f"{major.value}.{minor.value}"
 
 
 def c_compiler() -> list[str]:

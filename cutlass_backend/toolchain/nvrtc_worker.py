@@ -1,35 +1,41 @@
 """A compiler command over NVRTC: `nvrtc_worker.py LIBRARY SOURCE CUBIN [FLAG...]`.
 
-NVRTC does not scale across threads, so each build is a process. This file imports nothing of ours.
+NVRTC does not scale across threads, so each build is a process. It uses the standard library alone,
+since importing CUDA's Python bindings would add a tenth to every build.
 """
 
 import ctypes
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 
-def main(library: str, source: str, cubin: str, *flags: str) -> int:
-    from cuda.bindings import nvrtc
+def main(library: str, source: str, cubin: str, *flags: str) -> None:
+    for builtins in Path(library).parent.glob("libnvrtc-builtins.so.*"):
+        ctypes.CDLL(str(builtins))  # some wheels of NVRTC cannot find their own
+    nvrtc = ctypes.CDLL(library)
+    nvrtc.nvrtcGetErrorString.restype = ctypes.c_char_p
+    program = ctypes.c_void_p()
 
-    # The bindings use a copy that is already loaded, so load the one that is in the cache key.
-    # Some wheels of it cannot find their own builtins.
-    for path in [*Path(library).parent.glob("libnvrtc-builtins.so.*"), library]:
-        ctypes.CDLL(str(path))
-    _, program = nvrtc.nvrtcCreateProgram(Path(source).read_bytes(), os.fsencode(source), 0, [], [])
-    (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), list(map(os.fsencode, flags)))
+    def check(status: int) -> None:
+        if status:
+            sys.exit(f"error: {nvrtc.nvrtcGetErrorString(status).decode()}")
 
-    log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
-    nvrtc.nvrtcGetProgramLog(program, log)
-    sys.stdout.buffer.write(log.rstrip(b"\0"))
-    if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-        return 1
+    def fetch(get_size: Callable[..., int], get: Callable[..., int]) -> bytes:
+        size = ctypes.c_size_t()
+        check(get_size(program, ctypes.byref(size)))
+        buffer = ctypes.create_string_buffer(size.value)
+        check(get(program, buffer))
+        return buffer.raw
 
-    image = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
-    nvrtc.nvrtcGetCUBIN(program, image)
-    Path(cubin).write_bytes(image)
-    return 0
+    text = Path(source).read_bytes()
+    check(nvrtc.nvrtcCreateProgram(ctypes.byref(program), text, os.fsencode(source), 0, None, None))
+    status = nvrtc.nvrtcCompileProgram(program, len(flags), (ctypes.c_char_p * len(flags))(*map(os.fsencode, flags)))
+    sys.stdout.buffer.write(fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).rstrip(b"\0"))
+    check(status)
+    Path(cubin).write_bytes(fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN))
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    main(*sys.argv[1:])
