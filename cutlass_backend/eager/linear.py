@@ -13,7 +13,7 @@ from cutlass_backend import log
 from cutlass_backend.eager.matmul import matmul
 from cutlass_backend.errors import SpecError, UnsupportedError
 from cutlass_backend.runtime.reference import FUNCTIONS
-from cutlass_backend.spec.epilogue import ACTIVATIONS
+from cutlass_backend.spec.epilogue import check_activation
 
 
 def linear(
@@ -24,8 +24,8 @@ def linear(
     The first call in each range of M builds and times a few kernels, and the winner is remembered on disk.
     What no kernel supports is computed by torch, with one warning that gives the reason.
     """
-    if activation is not None and activation not in ACTIVATIONS:
-        raise SpecError(f"unknown activation {activation!r}; expected one of {', '.join(ACTIVATIONS)}")
+    if activation is not None:
+        check_activation(activation)
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or get_proxy_mode():
         return _activate(functional.linear(x, weight, bias), activation)  # a tracer cannot see our launches
 

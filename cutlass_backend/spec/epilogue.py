@@ -30,8 +30,7 @@ class Epilogue:
         return Input(index, Broadcast(broadcast), DType(dtype))
 
     def apply(self, activation: str) -> Epilogue:
-        if activation not in ACTIVATIONS:
-            raise SpecError(f"unknown activation {activation!r}; expected one of {', '.join(ACTIVATIONS)}")
+        check_activation(activation)
         return Call(activation, (self,))
 
     def __add__(self, other: Epilogue | float) -> Epilogue:
@@ -112,6 +111,11 @@ class Call(Epilogue):
     def __post_init__(self) -> None:
         if FUNCTIONS.get(self.function) != len(self.operands):
             raise SpecError(f"there is no function {self.function!r} of {len(self.operands)} operands")
+
+
+def check_activation(activation: str) -> None:
+    if activation not in ACTIVATIONS:
+        raise SpecError(f"unknown activation {activation!r}; expected one of {', '.join(ACTIVATIONS)}")
 
 
 def _as_node(value: Epilogue | float) -> Epilogue:

@@ -1,7 +1,7 @@
 """A compiler command over NVRTC: `nvrtc_worker.py LIBRARY SOURCE CUBIN [FLAG...]`.
 
 NVRTC does not scale across threads, so each build is a process. It uses the standard library alone,
-since importing CUDA's Python bindings would add a tenth to every build.
+since importing CUDA's Python bindings would slow every build.
 """
 
 import ctypes

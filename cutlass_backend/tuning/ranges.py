@@ -49,11 +49,12 @@ class RangeTuning:
         # Builds start in the order of the races, so that the early races overlap the late builds.
         families.start_builds(families.candidates(self.spec, self.problems[0], self._gpu))
         self.pool = shared_candidates(self.spec, self.problems, self._gpu)
-        families.start_builds(kernel for problem in self.problems for kernel in self._entrants(problem) if kernel)
+        self._races = [(problem, self._entrants(problem)) for problem in self.problems]
+        families.start_builds(kernel for _, entrants in self._races for kernel in entrants if kernel)
 
     @cached_property
     def _times(self) -> list[tuner.Times]:
-        return [tuner.measure(self.spec, problem, self._entrants(problem), self.device) for problem in self.problems]
+        return [tuner.measure(self.spec, problem, entrants, self.device) for problem, entrants in self._races]
 
     def _entrants(self, problem: Problem) -> list[Kernel | None]:
         own = [kernel for kernel in families.candidates(self.spec, problem, self._gpu) if kernel in self.pool]
