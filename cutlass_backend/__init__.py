@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import wrapt
 
 from cutlass_backend.errors import CutlassBackendError, CutlassBackendWarning
-from cutlass_backend.spec import Epilogue, GemmSpec, Kernel, LeanConfig
+from cutlass_backend.spec import Epilogue, GemmSpec, Kernel, LeanConfig, WeightFormat
 
 if TYPE_CHECKING:
     from cutlass_backend.eager.kernels import run
@@ -25,6 +25,7 @@ __all__ = [
     "GemmSpec",
     "Kernel",
     "LeanConfig",
+    "WeightFormat",
     "build",
     "candidates",
     "linear",

@@ -31,7 +31,7 @@ class Case:
             self.a.new_full((self.a.shape[0], self.b.shape[1]), torch.nan)  # its memory becomes the next output
             self._reference.check(name, contender(self.a, self.b))
         calls = [partial(contender, self.a) for contender in contenders.values()]
-        laps = timer.race(calls, timer.weight_copies(self.b, self.a.shape[0]), self._rounds)
+        laps = timer.race(calls, timer.weight_copies([self.b], self.a.shape[0]), self._rounds)
         return dict(zip(contenders, map(median, laps), strict=True))
 
 

@@ -1,17 +1,15 @@
-"""An eager GEMM that tunes each range of M when it first sees it."""
+"""A dense GEMM on our kernels, from the tensors alone."""
 
-from bisect import bisect_left
 from functools import lru_cache
 
 import torch
 
 from cutlass_backend import families
-from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.runtime.dispatch import Dispatcher
 from cutlass_backend.runtime.operands import dtype_of, layout_of
-from cutlass_backend.spec import Broadcast, Epilogue, GemmSpec, Layout, Plan, Problem, Range
-from cutlass_backend.tuning import ranges, tuner
+from cutlass_backend.spec import Broadcast, Epilogue, GemmSpec, Layout, Problem
+from cutlass_backend.tuning import on_demand
 
 _Strided = tuple[tuple[int, ...], tuple[int, ...], int]  # size, stride, and misalignment in elements
 
@@ -42,18 +40,4 @@ def _prepare(
     families.check(GemmSpec(dtype_of(dtype)), Problem(m, n, k), gpu)
     layouts = layout_of("the left operand", *a, Layout.ROW), layout_of("the right operand", *b, Layout.COLUMN)
     spec = GemmSpec(dtype_of(dtype), a_layout=layouts[0], b_layout=layouts[1], epilogue=epilogue)
-
-    bounds = ranges.bounds(n)
-    tuned_m = bounds[bisect_left(bounds[:-1], m)]
-    # In a weight's gradient it is K that follows the batch, so it gets ranges too.
-    tuned_k = k if spec.a_is_k_major else 1 << (k - 1).bit_length()
-    return _tune(spec, Problem(tuned_m, n, tuned_k), device)
-
-
-@lru_cache(maxsize=4096)
-def _tune(spec: GemmSpec, problem: Problem, device: torch.device) -> Dispatcher:
-    kernels = families.candidates(spec, problem, gpu_of(device))
-    if torch.cuda.is_current_stream_capturing() and not tuner.recall(problem, kernels, device):
-        raise UnsupportedError("this shape was first seen during CUDA graph capture; run it once beforehand")
-    best = tuner.winner(tuner.measure(spec, problem, kernels, device))
-    return Dispatcher(Plan(spec, (Range(problem.m, best),)))
+    return on_demand.dispatcher(spec, Problem(m, n, k), device)

@@ -59,7 +59,7 @@ def _race(site: Site, arguments: AutotuneArgs, choices: Sequence[ChoiceCaller]) 
         contender = partial(_run_on_copy, _runner(choice), own_inputs, own_out, storage)
         if _starts(choice, partial(contender, storage)):
             contenders[choice] = contender
-    return timer.rank(contenders, timer.weight_copies(storage, site.problem.m))
+    return timer.rank(contenders, timer.weight_copies([storage], site.problem.m))
 
 
 def _runner(choice: Any) -> Callable[..., object]:

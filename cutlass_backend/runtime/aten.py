@@ -2,12 +2,15 @@
 
 import torch
 
-from cutlass_backend.runtime import reference
-from cutlass_backend.spec import Accumulator, Broadcast, Call, Constant, Epilogue, Input
+from cutlass_backend.runtime import quantized, reference
+from cutlass_backend.spec import Accumulator, Broadcast, Call, Constant, Epilogue, GemmSpec, Input
 
 
-def run(epilogue: Epilogue, a: torch.Tensor, b: torch.Tensor, *inputs: torch.Tensor, out: torch.Tensor) -> None:
-    match epilogue:
+def run(spec: GemmSpec, a: torch.Tensor, b: torch.Tensor, *inputs: torch.Tensor, out: torch.Tensor) -> None:
+    if spec.weights:
+        b = quantized.dequantize(spec.weights, a.shape[1], b, *inputs[: spec.side_operands], dtype=a.dtype)
+        inputs = inputs[spec.side_operands :]
+    match spec.epilogue:
         case Accumulator():
             torch.mm(a, b, out=out)
             return
@@ -19,7 +22,7 @@ def run(epilogue: Epilogue, a: torch.Tensor, b: torch.Tensor, *inputs: torch.Ten
                     bias = bias[0]  # only a 1-D bias is fused into the GEMM
                 torch.addmm(bias, a, b, alpha=alpha, beta=beta, out=out)
                 return
-    out.copy_(reference.evaluate(epilogue, torch.mm(a, b, out_dtype=torch.float32), inputs))
+    out.copy_(reference.evaluate(spec.epilogue, torch.mm(a, b, out_dtype=torch.float32), inputs))
 
 
 def _unscale(node: Epilogue) -> tuple[Epilogue, float]:

@@ -7,6 +7,8 @@ import torch
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.spec import Arch, Gpu
 
+_ARCHS = {8: Arch.SM80, 9: Arch.SM90}
+
 
 def gpu_of(device: torch.device) -> Gpu:
     """Raises UnsupportedError unless we have kernels for this device."""
@@ -22,7 +24,7 @@ def index_of(device: torch.device) -> int:
 @cache
 def _describe(index: int) -> Gpu:
     card = torch.cuda.get_device_properties(index)
-    if (card.major, card.minor) != (9, 0):
-        raise UnsupportedError(f"{card.name} is sm{card.major}{card.minor}, and our kernels need sm90 (Hopper)")
+    if card.major not in _ARCHS:
+        raise UnsupportedError(f"{card.name} is sm{card.major}{card.minor}, and our kernels need sm80 to sm90")
     transfers_per_us = 2 * card.memory_clock_rate / 1000
-    return Gpu(Arch.SM90, card.multi_processor_count, transfers_per_us * card.memory_bus_width / 8)
+    return Gpu(_ARCHS[card.major], card.multi_processor_count, transfers_per_us * card.memory_bus_width / 8)

@@ -32,7 +32,7 @@ class Dispatcher:
                 return launcher(a, b, *inputs, out=out)
             except UnsupportedError as reason:
                 log.warn_once(f"{reason}, so ATen runs this GEMM")
-        return aten.run(self._plan.spec.epilogue, a, b, *inputs, out=out)
+        return aten.run(self._plan.spec, a, b, *inputs, out=out)
 
     def _load(self, device: int) -> list[Launcher | None]:
         """Every range at once, so that a later M costs nothing, even under graph capture."""

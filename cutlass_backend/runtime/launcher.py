@@ -21,7 +21,9 @@ class Launcher:
         self._launch = self._library.launch
         self._device = device
         self._flags = FLAG_PDL if (settings.pdl() if pdl is None else pdl) else 0
-        self._varies = [node.broadcast.varies for node in kernel.spec.epilogue.inputs]
+        spec = kernel.spec
+        self._varies = [(bool(spec.weights and spec.weights.group_size), True)] * spec.side_operands
+        self._varies += [node.broadcast.varies for node in spec.epilogue.inputs]
         self._pack = args_format(2 + len(self._varies)).pack
 
     def __call__(self, a: torch.Tensor, b: torch.Tensor, *inputs: torch.Tensor, out: torch.Tensor) -> None:

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import torch
 
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.spec import Broadcast, DType, GemmSpec, Layout, Problem
+from cutlass_backend.runtime.quantized import CODE_DTYPES
+from cutlass_backend.spec import Broadcast, DType, GemmSpec, Layout, Problem, WeightFormat, WeightType, Zeros
 
 TORCH_DTYPES = {DType.BF16: torch.bfloat16, DType.FP16: torch.float16, DType.FP32: torch.float32}
-ALIGNMENT = 8  # TMA's 16 bytes, in elements
+ALIGNMENT_BYTES = 16  # TMA's
 
 
 def dtype_of(dtype: torch.dtype) -> DType:
@@ -18,17 +19,27 @@ def dtype_of(dtype: torch.dtype) -> DType:
     raise UnsupportedError(f"there are no kernels for {dtype}")
 
 
-def layout_of(name: str, size: Sequence[int], stride: Sequence[int], offset: int, preferred: Layout) -> Layout:
+def weight_type_of(dtype: torch.dtype) -> WeightType:
+    for ours, theirs in CODE_DTYPES.items():
+        if theirs == dtype:
+            return ours
+    raise UnsupportedError(f"there are no kernels for weights of {dtype}")
+
+
+def layout_of(
+    name: str, size: Sequence[int], stride: Sequence[int], offset: int, preferred: Layout, element_bytes: int = 2
+) -> Layout:
     """The layout in which TMA can read a matrix. Mirrors `tma_obstacle`, which has the last word at launch."""
-    if offset % ALIGNMENT:
+    unit = ALIGNMENT_BYTES // element_bytes
+    if offset % unit:
         raise UnsupportedError(f"{name} does not start on a 16-byte boundary")
     for layout in (preferred, *Layout):
         inner, outer = (1, 0) if layout is Layout.ROW else (0, 1)
         contiguous = size[inner] == 1 or stride[inner] == 1
-        if contiguous and (size[outer] == 1 or (stride[outer] % ALIGNMENT == 0 and stride[outer] >= size[inner])):
+        if contiguous and (size[outer] == 1 or (stride[outer] % unit == 0 and stride[outer] >= size[inner])):
             return layout
     raise UnsupportedError(
-        f"{name} has strides {tuple(stride)}; one must be 1, and the other a multiple of {ALIGNMENT} without overlap"
+        f"{name} has strides {tuple(stride)}; one must be 1, and the other a multiple of {unit} without overlap"
     )
 
 
@@ -45,19 +56,42 @@ class RandomOperands:
         self._generator = torch.Generator(device).manual_seed(0)
 
     def __call__(self, problem: Problem) -> list[torch.Tensor]:
-        """`a`, `b` and the epilogue's inputs."""
+        """`a`, `b`, its scales and zeros, and the epilogue's inputs."""
         m, n, k = problem
         spec = self._spec
-        operands = [self._aligned(m, k, spec.a_layout), self._aligned(k, n, spec.b_layout)]
+        operands = [self._aligned(m, k, spec.a_layout, spec.dtype)]
+        if spec.weights:
+            operands += self._quantized(spec.weights, k, n)
+        else:
+            operands.append(self._aligned(k, n, spec.b_layout, spec.dtype))
         for node in spec.epilogue.inputs:
             down, across = node.broadcast.varies
             operands.append(self._normal(m if down else 1, n if across else 1, node.dtype))
         return operands
 
-    def _aligned(self, rows: int, cols: int, layout: Layout) -> torch.Tensor:
+    def _quantized(self, weights: WeightFormat, k: int, n: int) -> list[torch.Tensor]:
+        """Integer codes are uniform over their whole range, and scales bring them to about the size of one."""
+        operands = [self._aligned(weights.code_bytes(k), n, self._spec.b_layout, weights.dtype)]
+        if weights.scale_dtype:
+            scales, zeros = (self._aligned(weights.groups(k), n, Layout.ROW, weights.scale_dtype) for _ in range(2))
+            scales /= 2 ** (weights.bits - 2)
+            if weights.zeros is Zeros.POINT:
+                zeros.mul_(2 ** (weights.bits - 2)).round_().clamp_(-(2 ** (weights.bits - 1)), 2 ** (weights.bits - 1))
+            operands += [scales, zeros][: weights.side_operands]
+        return operands
+
+    def _aligned(self, rows: int, cols: int, layout: Layout, dtype: DType | WeightType) -> torch.Tensor:
         if layout is Layout.COLUMN:
-            return self._aligned(cols, rows, Layout.ROW).t()
-        return self._normal(rows, cols + -cols % ALIGNMENT, self._spec.dtype)[:, :cols]
+            return self._aligned(cols, rows, Layout.ROW, dtype).t()
+        if isinstance(dtype, DType):
+            return self._normal(rows, cols + -cols % (ALIGNMENT_BYTES // dtype.bytes), dtype)[:, :cols]
+        return self._codes(rows, cols + -cols % ALIGNMENT_BYTES, dtype)[:, :cols]
+
+    def _codes(self, rows: int, cols: int, dtype: WeightType) -> torch.Tensor:
+        if dtype is WeightType.FP8:
+            return self._normal(rows, cols, DType.BF16).mul_(32).to(CODE_DTYPES[dtype])
+        codes = torch.empty(rows, cols, dtype=CODE_DTYPES[dtype], device=self._generator.device)
+        return codes.view(torch.uint8).random_(generator=self._generator).view(codes.dtype)
 
     def _normal(self, rows: int, cols: int, dtype: DType) -> torch.Tensor:
         generator = self._generator

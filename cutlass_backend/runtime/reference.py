@@ -7,6 +7,7 @@ import torch
 from torch.nn import functional
 
 from cutlass_backend.errors import MismatchError
+from cutlass_backend.runtime import quantized
 from cutlass_backend.spec import Call, Constant, Epilogue, GemmSpec, Input
 
 FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
@@ -38,7 +39,11 @@ class Reference:
     def __init__(self, spec: GemmSpec, a: torch.Tensor, b: torch.Tensor, *inputs: torch.Tensor) -> None:
         m, n = a.shape[0], b.shape[1]
         self._rows, self._cols = _sample(m, a.device)[:, None], _sample(n, a.device)
-        acc = a[self._rows[:, 0]].double() @ b[:, self._cols].double()
+        sides, inputs = inputs[: spec.side_operands], inputs[spec.side_operands :]
+        b, *sampled_sides = (x[..., self._cols] for x in (b, *sides))
+        if spec.weights:
+            b = quantized.dequantize(spec.weights, a.shape[1], b, *sampled_sides, dtype=torch.float64)
+        acc = a[self._rows[:, 0]].double() @ b.double()
         self._expected = evaluate(spec.epilogue, acc, [x.expand(m, n)[self._rows, self._cols] for x in inputs])
 
     def check(self, name: str, out: torch.Tensor) -> None:

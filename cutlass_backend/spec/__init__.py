@@ -5,7 +5,8 @@ from cutlass_backend.spec.epilogue import Accumulator, Call, Constant, Epilogue,
 from cutlass_backend.spec.gemm import GemmSpec, Gpu, Problem
 from cutlass_backend.spec.kernel import Kernel
 from cutlass_backend.spec.plan import Plan, Range
-from cutlass_backend.spec.tags import Arch, Broadcast, DType, Layout
+from cutlass_backend.spec.tags import Arch, Broadcast, DType, Layout, WeightType, Zeros
+from cutlass_backend.spec.weights import WeightFormat
 
 __all__ = [
     "Accumulator",
@@ -24,4 +25,7 @@ __all__ = [
     "Plan",
     "Problem",
     "Range",
+    "WeightFormat",
+    "WeightType",
+    "Zeros",
 ]

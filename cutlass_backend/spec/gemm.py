@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from cutlass_backend.errors import SpecError, require_type
-from cutlass_backend.spec.epilogue import Accumulator, Epilogue
+from cutlass_backend.spec.epilogue import MAX_INPUTS, Accumulator, Epilogue
 from cutlass_backend.spec.tags import Arch, DType, Layout
+from cutlass_backend.spec.weights import WeightFormat
 
 
 @dataclass(frozen=True, init=False)
@@ -15,12 +16,14 @@ class GemmSpec:
     """`out = epilogue(a[M, K] @ b[K, N], *inputs)`, with a row-major `out`.
 
     The default layouts are those of a linear layer, where `b` is `weight.T`.
+    With `weights`, `b` is quantised, and its scales and zeros come before the epilogue's inputs.
     """
 
     dtype: DType
     a_layout: Layout
     b_layout: Layout
     epilogue: Epilogue
+    weights: WeightFormat | None
 
     def __init__(
         self,
@@ -29,12 +32,23 @@ class GemmSpec:
         a_layout: Layout | str = Layout.ROW,
         b_layout: Layout | str = Layout.COLUMN,
         epilogue: Epilogue = Accumulator(),
+        weights: WeightFormat | None = None,
     ) -> None:
         require_type("epilogue", epilogue, Epilogue)
         indices = [node.index for node in epilogue.inputs]
         if indices != list(range(len(indices))):
             raise SpecError(f"epilogue inputs must be numbered from 0, each with one type; got {indices}")
-        vars(self).update(dtype=DType(dtype), a_layout=Layout(a_layout), b_layout=Layout(b_layout), epilogue=epilogue)
+        if weights is not None:
+            require_type("weights", weights, WeightFormat)
+            if weights.side_operands + len(indices) > MAX_INPUTS:
+                raise SpecError(f"scales, zeros and epilogue inputs must number at most {MAX_INPUTS}")
+        layouts = {"a_layout": Layout(a_layout), "b_layout": Layout(b_layout)}
+        vars(self).update(dtype=DType(dtype), **layouts, epilogue=epilogue, weights=weights)
+
+    @property
+    def side_operands(self) -> int:
+        """How many operands stand between `b` and the epilogue's inputs."""
+        return self.weights.side_operands if self.weights else 0
 
     @property
     def a_is_k_major(self) -> bool:
@@ -45,11 +59,13 @@ class GemmSpec:
         return self.b_layout is Layout.COLUMN
 
     def to_json(self) -> dict[str, Any]:
-        return {**vars(self), "epilogue": self.epilogue.to_json()}
+        data = {**vars(self), "epilogue": self.epilogue.to_json(), "weights": self.weights and vars(self.weights)}
+        return {key: value for key, value in data.items() if value is not None}
 
     @staticmethod
     def from_json(data: dict[str, Any]) -> GemmSpec:
-        return GemmSpec(**{**data, "epilogue": Epilogue.from_json(data["epilogue"])})
+        weights = WeightFormat(**data["weights"]) if "weights" in data else None
+        return GemmSpec(**{**data, "epilogue": Epilogue.from_json(data["epilogue"]), "weights": weights})
 
 
 class Problem(NamedTuple):

@@ -42,7 +42,8 @@ class Kernel:
 
 def name_of(spec: GemmSpec, arch: Arch, tile: str) -> str:
     layouts = spec.a_layout.value[0] + spec.b_layout.value[0]
-    return NAME_PREFIX + "_".join([arch, "dense", spec.dtype, layouts, tile, *_describe(spec.epilogue, spec.dtype)])
+    op = str(spec.weights or "dense")
+    return NAME_PREFIX + "_".join([arch, op, spec.dtype, layouts, tile, *_describe(spec.epilogue, spec.dtype)])
 
 
 def _describe(epilogue: Epilogue, dtype: DType) -> list[str]:

@@ -1,5 +1,6 @@
 """The small vocabularies that specs are written in."""
 
+import re
 from enum import Enum
 from typing import NoReturn
 
@@ -20,13 +21,32 @@ class Tag(str, Enum):
 
     @classmethod
     def _refuse(cls, value: object) -> NoReturn:
-        raise SpecError(f"unknown {cls.__name__.lower()} {str(value)!r}; expected one of {', '.join(cls)}")
+        kind = re.sub("(?<=[a-z])(?=[A-Z])", " ", cls.__name__).lower()
+        raise SpecError(f"unknown {kind} {str(value)!r}; expected one of {', '.join(cls)}")
 
 
 class DType(Tag):
     BF16 = "bf16"
     FP16 = "fp16"
     FP32 = "fp32"
+
+    @property
+    def bytes(self) -> int:
+        return 4 if self is DType.FP32 else 2
+
+
+class WeightType(Tag):
+    INT4 = "int4"
+    INT8 = "int8"
+    FP8 = "fp8"  # e4m3
+
+
+class Zeros(Tag):
+    """What shifts the range of a quantised weight."""
+
+    NONE = "none"
+    POINT = "point"  # a whole number within the range of the codes, or one above it, subtracted from each
+    OFFSET = "offset"  # any number, added after scaling
 
 
 class Layout(Tag):
@@ -58,6 +78,8 @@ _SYNONYMS = {
     "float16": "fp16",
     "half": "fp16",
     "float32": "fp32",
+    "e4m3": "fp8",
+    "float8_e4m3fn": "fp8",
     **{f"{prefix}80": "sm80" for prefix in ("", "sm_")},
     **{f"{prefix}90{suffix}": "sm90" for prefix in ("", "sm", "sm_") for suffix in ("", "a")},
 }

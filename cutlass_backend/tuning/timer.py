@@ -8,12 +8,14 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from itertools import cycle, islice
 from math import ceil
+from operator import mul
 from statistics import geometric_mean, median
 from typing import TypeVar
 
 import torch
 
-Contender = Callable[[torch.Tensor], object]  # runs once on the current stream, with this copy of the weight
+Weight = Sequence[torch.Tensor]  # the weight itself, then any scales and zeros
+Contender = Callable[..., object]  # runs once on the current stream, given the tensors of one copy of the weight
 Key = TypeVar("Key")
 
 # L2 keeps up to its own size of the weights from one lap to the next, whatever their total. That
@@ -21,24 +23,29 @@ Key = TypeVar("Key")
 _L2_MULTIPLE, _L2_MULTIPLE_AT_SMALL_M, _SMALL_M = 4, 32, 512
 _MAX_CALLS = 256
 _REPLAY_US = 1000  # long enough that the gap between replays does not count
+_MAX_REPLAY_US = 10_000  # a contender this slow gains nothing from L2, so it need not finish a lap
 _one_race_at_a_time = threading.Lock()
 
 
-def weight_copies(weight: torch.Tensor, m: int) -> list[torch.Tensor]:
+def weight_copies(weight: Weight, m: int) -> list[Weight]:
     """Copies with the same strides that overflow L2 many times, within a quarter of the free memory."""
-    span = 1 + sum((size - 1) * stride for size, stride in zip(weight.shape, weight.stride(), strict=True))
+    device = weight[0].device
+    spans = [x.as_strided((1 + sum(map(mul, x.shape, x.stride())) - sum(x.stride()),), (1,)) for x in weight]
     multiple = _L2_MULTIPLE_AT_SMALL_M if m <= _SMALL_M else _L2_MULTIPLE
-    wanted = multiple * torch.cuda.get_device_properties(weight.device).L2_cache_size
-    cached = torch.cuda.memory_reserved(weight.device) - torch.cuda.memory_allocated(weight.device)
-    affordable = (torch.cuda.mem_get_info(weight.device)[0] + cached) / 4
-    count = min(_MAX_CALLS, ceil(min(wanted, affordable) / (span * weight.element_size())))
-    memory = weight.as_strided((span,), (1,))
-    return [weight, *(memory.clone().as_strided(weight.shape, weight.stride()) for _ in range(count - 1))]
+    wanted = multiple * torch.cuda.get_device_properties(device).L2_cache_size
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    affordable = (torch.cuda.mem_get_info(device)[0] + cached) / 4
+    count = min(_MAX_CALLS, ceil(min(wanted, affordable) / sum(span.nbytes for span in spans)))
+
+    def copy() -> Weight:
+        return [span.clone().as_strided(x.shape, x.stride()) for span, x in zip(spans, weight, strict=True)]
+
+    return [weight, *(copy() for _ in range(count - 1))]
 
 
-def race(contenders: Sequence[Contender], weights: Sequence[torch.Tensor], rounds: int = 7) -> list[list[float]]:
+def race(contenders: Sequence[Contender], weights: Sequence[Weight], rounds: int = 7) -> list[list[float]]:
     """For each contender, its microseconds per call in each round. Contenders alternate within a round."""
-    device = weights[0].device
+    device = weights[0][0].device
     stream = _side_stream(device)
     with _one_race_at_a_time, torch.cuda.device(device):
         torch.cuda.current_stream().synchronize()
@@ -53,11 +60,11 @@ def race(contenders: Sequence[Contender], weights: Sequence[torch.Tensor], round
     return [[lap.us() / calls for lap in own[1:]] for own, (_, calls) in zip(laps, graphs, strict=True)]
 
 
-def rank(contenders: Mapping[Key, Contender], weights: Sequence[torch.Tensor]) -> dict[Key, float]:
+def rank(contenders: Mapping[Key, Contender], weights: Sequence[Weight]) -> dict[Key, float]:
     """Microseconds per call, for choosing a winner."""
     if not contenders:
         return {}
-    spacer = weights[0].new_empty(1).zero_
+    spacer = torch.empty(1, device=weights[0][0].device).zero_
     laps = race([_as_in_a_model(contender, spacer) for contender in contenders.values()], weights)
     return dict(zip(contenders, level(laps), strict=True))
 
@@ -66,10 +73,10 @@ def _as_in_a_model(contender: Contender, spacer: Callable[[], object]) -> Conten
     """Puts another kernel before every second call. Back to back, PDL would favour whichever leaves SMs idle."""
     is_spaced = cycle([True, False])
 
-    def call(weight: torch.Tensor) -> None:
+    def call(*weight: torch.Tensor) -> None:
         if next(is_spaced):
             spacer()
-        contender(weight)
+        contender(*weight)
 
     return call
 
@@ -96,18 +103,19 @@ class _Stopwatch:
 
 
 def _capture(
-    contender: Contender, weights: Sequence[torch.Tensor], pool: "torch.cuda._POOL_HANDLE"
+    contender: Contender, weights: Sequence[Weight], pool: "torch.cuda._POOL_HANDLE"
 ) -> tuple[torch.cuda.CUDAGraph, int]:
-    contender(weights[0])  # lazy set-up must stay out of the capture
-    rough_us = min(_Stopwatch(lambda: contender(weights[0])).us() for _ in range(2))
+    contender(*weights[0])  # lazy set-up must stay out of the capture
+    rough_us = min(_Stopwatch(lambda: contender(*weights[0])).us() for _ in range(2))
     calls = len(weights) * ceil(min(_MAX_CALLS, _REPLAY_US / max(rough_us, 1)) / len(weights))
+    calls = min(calls, ceil(_MAX_REPLAY_US / max(rough_us, 1)))
 
     # torch.cuda.graph would empty the allocator's cache each time, and forbid other threads' CUDA calls.
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin(pool, capture_error_mode="thread_local")
     try:
         for weight in islice(cycle(weights), calls):
-            contender(weight)
+            contender(*weight)
     finally:
         graph.capture_end()
     return graph, calls

@@ -53,13 +53,14 @@ def _record(problem: Problem, entrants: Sequence[Kernel | None], device: torch.d
 @torch.no_grad()
 def _race(spec: GemmSpec, problem: Problem, entrants: Sequence[Kernel | None], device: torch.device) -> Times:
     families.start_builds(filter(None, entrants))
-    a, b, *inputs = operands = RandomOperands(spec, device)(problem)
+    a, *rest = operands = RandomOperands(spec, device)(problem)
+    weight, inputs = rest[: 1 + spec.side_operands], rest[1 + spec.side_operands :]
     out = a.new_empty(problem.m, problem.n)
     trial = Trial(spec, operands, out)
 
     def contender(run: Callable[..., None]) -> timer.Contender:
-        return lambda weight: run(a, weight, *inputs, out=out)
+        return lambda *copy: run(a, *copy, *inputs, out=out)
 
-    runs = {kernel: trial.admit(kernel) if kernel else partial(aten.run, spec.epilogue) for kernel in entrants}
+    runs = {kernel: trial.admit(kernel) if kernel else partial(aten.run, spec) for kernel in entrants}
     admitted = {kernel: contender(run) for kernel, run in runs.items() if run}
-    return dict.fromkeys(entrants, inf) | timer.rank(admitted, timer.weight_copies(b, problem.m))
+    return dict.fromkeys(entrants, inf) | timer.rank(admitted, timer.weight_copies(weight, problem.m))

@@ -108,7 +108,7 @@ def test_other_gpus_are_declined(lowering, caplog):
     lowering.card.major = 8
     tensors = lowering.tensor(64, 64), lowering.tensor(64, 64)
     assert "extern_kernels.mm(" in lowering.compile(lambda a, b: a @ b, *tensors, options=ALONE)
-    assert "is sm80, and our kernels need sm90" in caplog.text
+    assert "no dense kernels for sm80" in caplog.text
 
 
 @pytest.mark.parametrize("options", [ALONE, ALL_THREE])

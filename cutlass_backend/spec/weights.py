@@ -1,0 +1,67 @@
+"""How a quantised weight is stored, and what its values mean."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from cutlass_backend.errors import SpecError
+from cutlass_backend.spec.tags import DType, WeightType, Zeros
+
+GROUP_SIZES = (32, 64, 128)
+INT4_CHUNK = 32  # values along K that share 16 bytes
+
+
+@dataclass(frozen=True, init=False)
+class WeightFormat:
+    """`b[K, N]` holds codes `q`, which stand for `q * scale`, `(q - point) * scale` or `q * scale + offset`.
+
+    After `b` come the scales, unless `scale_dtype` is None, and then the zeros, which are typed and laid out as
+    the scales are. Both are [ceil(K / group_size), N], or [1, N] without a `group_size`.
+    """
+
+    dtype: WeightType
+    scale_dtype: DType | None
+    group_size: int | None
+    zeros: Zeros
+
+    def __init__(
+        self,
+        dtype: WeightType | str,
+        *,
+        scale_dtype: DType | str | None = None,
+        group_size: int | None = None,
+        zeros: Zeros | str = Zeros.NONE,
+    ) -> None:
+        scales = None if scale_dtype is None else DType(scale_dtype)
+        vars(self).update(dtype=WeightType(dtype), scale_dtype=scales, group_size=group_size, zeros=Zeros(zeros))
+        if group_size is not None and (type(group_size) is not int or group_size not in GROUP_SIZES):
+            raise SpecError(f"group_size must be 32, 64, 128 or None, not {group_size!r}")
+        if scales is None and (group_size or self.zeros is not Zeros.NONE):
+            raise SpecError("groups and zeros need scales, so give a scale_dtype")
+        if self.dtype is WeightType.FP8 and self.zeros is not Zeros.NONE:
+            raise SpecError("fp8 weights have no zeros")
+
+    def __str__(self) -> str:
+        granularity = f"g{self.group_size}" if self.group_size else "ch"
+        scales = [f"{granularity}{self.scale_dtype}"] if self.scale_dtype else []
+        return "_".join([self.dtype, *scales, *([] if self.zeros is Zeros.NONE else [self.zeros])])
+
+    @property
+    def bits(self) -> int:
+        return 4 if self.dtype is WeightType.INT4 else 8
+
+    @property
+    def side_operands(self) -> int:
+        """How many of scales and zeros it has."""
+        return (self.scale_dtype is not None) + (self.zeros is not Zeros.NONE)
+
+    def groups(self, k: int) -> int:
+        return -(-k // self.group_size) if self.group_size else 1
+
+    def code_bytes(self, k: int) -> int:
+        """The bytes of `b` that hold one channel, which is its extent along K."""
+        return -(-k // INT4_CHUNK) * INT4_CHUNK // 2 if self.dtype is WeightType.INT4 else k
+
+    def side_bytes(self, k: int) -> int:
+        """The bytes of one channel's scales and zeros."""
+        return self.side_operands * self.groups(k) * self.scale_dtype.bytes if self.scale_dtype else 0

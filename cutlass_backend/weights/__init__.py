@@ -1,0 +1,1 @@
+"""Quantised weights: the packed tensor, the op that multiplies by it, and the ways to make one."""
