@@ -17,6 +17,14 @@ class SpecError(CutlassBackendError, ValueError):
     """An op, epilogue, config or set of operands is malformed."""
 
 
+class WeightError(CutlassBackendError, ValueError):
+    """A weight cannot be quantised or packed as asked."""
+
+
+class FormatError(CutlassBackendError, RuntimeError):
+    """A saved weight is damaged, or its format is unknown or not the one expected."""
+
+
 class UnsupportedError(CutlassBackendError):
     """The request is well formed, but no kernel of ours can serve it."""
 

@@ -1,0 +1,69 @@
+"""What the arguments of `mixed_mm` must be, and which format they spell."""
+
+import torch
+
+from cutlass_backend.errors import SpecError, UnsupportedError
+from cutlass_backend.runtime.operands import dtype_of, weight_type_of
+from cutlass_backend.spec import WeightFormat, Zeros
+
+ACTIVATION_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+def weight_format(
+    b_dtype: torch.dtype, scales_dtype: torch.dtype | None, has_points: bool, has_offsets: bool, group_size: int | None
+) -> WeightFormat:
+    """Raises SpecError."""
+    if has_points and has_offsets:
+        raise SpecError("a weight has zero points or offsets, not both")
+    try:
+        codes, scales = weight_type_of(b_dtype), None if scales_dtype is None else dtype_of(scales_dtype)
+    except UnsupportedError:
+        raise SpecError(
+            "codes must be uint8 (packed int4), int8 or float8_e4m3fn, and scales bf16, fp16 or fp32; "
+            f"got {b_dtype} and {scales_dtype}"
+        ) from None
+    zeros = Zeros.POINT if has_points else Zeros.OFFSET if has_offsets else Zeros.NONE
+    return WeightFormat(codes, scale_dtype=scales, group_size=group_size, zeros=zeros)
+
+
+def format_of(
+    b: torch.Tensor,
+    scales: torch.Tensor | None,
+    points: torch.Tensor | None,
+    offsets: torch.Tensor | None,
+    group_size: int | None,
+) -> WeightFormat:
+    scales_dtype = None if scales is None else scales.dtype
+    return weight_format(b.dtype, scales_dtype, points is not None, offsets is not None, group_size)
+
+
+def check_operands(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    scales: torch.Tensor | None,
+    points: torch.Tensor | None,
+    offsets: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    group_size: int | None,
+) -> WeightFormat:
+    """Raises SpecError. It reads no values, and sizes may be symbolic."""
+    weights = format_of(b, scales, points, offsets, group_size)
+    if a.dtype not in ACTIVATION_DTYPES:
+        raise SpecError(f"the activations must be floating point, not {a.dtype}")
+    if a.dim() != 2 or b.dim() != 2 or b.shape[0] != weights.code_bytes(a.shape[1]):
+        raise SpecError(f"cannot multiply {list(a.shape)} by {weights.dtype} codes of shape {list(b.shape)}")
+    groups, n = weights.groups(a.shape[1]), b.shape[1]
+    sides = {"scales": scales, "points": points, "offsets": offsets}
+    for name, side in sides.items():
+        if side is None or scales is None:
+            continue
+        if side.shape != (groups, n) and (group_size or side.shape != (n,)):
+            raise SpecError(f"{name} must be [{groups}, {n}], not {list(side.shape)}")
+        if side.dtype != scales.dtype:
+            raise SpecError(f"{name} must be {scales.dtype}, as the scales are, not {side.dtype}")
+    if bias is not None and (bias.shape != (n,) or bias.dtype not in ACTIVATION_DTYPES):
+        raise SpecError(f"bias must be [{n}] and floating point, not {list(bias.shape)} and {bias.dtype}")
+    for name, x in {"the weight": b, **sides, "bias": bias}.items():
+        if x is not None and x.device != a.device:
+            raise SpecError(f"the activations are on {a.device}, but {name} is on {x.device}")
+    return weights

@@ -1,0 +1,51 @@
+"""The plain tensors that hold a packed weight. They are saved as they are held, so this is a released format."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+
+from cutlass_backend.runtime.quantized import CODE_DTYPES
+from cutlass_backend.spec import WeightFormat, Zeros
+from cutlass_backend.weights.operands import weight_format
+
+PART_NAMES = ("codes", "scales", "points", "offsets", "order")
+CODE_PITCH = 16  # bytes, so that TMA can read each row
+SIDE_PITCH = 8  # scales or zeros, likewise
+
+Parts = dict[str, torch.Tensor]
+
+
+class Packing(NamedTuple):
+    """What the parts themselves do not tell."""
+
+    n: int
+    k: int
+    group_size: int | None
+
+    def format(self, parts: Mapping[str, torch.Tensor]) -> WeightFormat:
+        codes, scales = parts["codes"], parts["scales"]
+        return weight_format(codes.dtype, scales.dtype, "points" in parts, "offsets" in parts, self.group_size)
+
+    def allocate(self, weights: WeightFormat, scale_dtype: torch.dtype, device: torch.device) -> Parts:
+        """Codes [N, bytes], and scales and zeros [groups, N]: all zero, and each row padded to its pitch."""
+        width = weights.code_bytes(self.k)
+        codes = torch.zeros(self.n, width + -width % CODE_PITCH, dtype=CODE_DTYPES[weights.dtype], device=device)
+        sides = ["scales"] if weights.zeros is Zeros.NONE else ["scales", f"{weights.zeros}s"]
+        shape = weights.groups(self.k), self.n + -self.n % SIDE_PITCH
+        return {"codes": codes} | {name: torch.zeros(shape, dtype=scale_dtype, device=device) for name in sides}
+
+
+def write_rows(parts: Parts, first: int, codes: torch.Tensor, sides: Mapping[str, torch.Tensor]) -> None:
+    """Fills channels from `first` on, from stored codes and from scales and zeros given as [channels, groups]."""
+    rows = slice(first, first + codes.shape[0])
+    parts["codes"][rows, : codes.shape[1]] = codes
+    for name, side in sides.items():
+        parts[name][:, rows] = side.t()
+
+
+def row_chunks(n: int, k: int) -> list[slice]:
+    """Few enough rows at a time that several fp32 copies of them are small beside the layer."""
+    values = min(max(n * k // 16, 2**16), 2**22)
+    step = max(values // max(k, 1), 1)
+    return [slice(first, first + step) for first in range(0, n, step)]
