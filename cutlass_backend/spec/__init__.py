@@ -3,7 +3,8 @@
 from cutlass_backend.spec.config import LeanConfig
 from cutlass_backend.spec.epilogue import Accumulator, Call, Constant, Epilogue, Input
 from cutlass_backend.spec.gemm import GemmSpec, Gpu, Problem
-from cutlass_backend.spec.kernel import Kernel
+from cutlass_backend.spec.kernel import Config, Kernel
+from cutlass_backend.spec.mixed_config import DecodeConfig, MixedConfig
 from cutlass_backend.spec.plan import Plan, Range
 from cutlass_backend.spec.tags import Arch, Broadcast, DType, Layout, WeightType, Zeros
 from cutlass_backend.spec.weights import WeightFormat
@@ -13,8 +14,10 @@ __all__ = [
     "Arch",
     "Broadcast",
     "Call",
+    "Config",
     "Constant",
     "DType",
+    "DecodeConfig",
     "Epilogue",
     "GemmSpec",
     "Gpu",
@@ -22,6 +25,7 @@ __all__ = [
     "Kernel",
     "Layout",
     "LeanConfig",
+    "MixedConfig",
     "Plan",
     "Problem",
     "Range",

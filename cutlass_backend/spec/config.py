@@ -1,4 +1,4 @@
-"""How a lean kernel divides its work, what that costs in resources, and which choices are valid."""
+"""How a lean sm90 kernel divides its work, what that costs in resources, and which choices are valid."""
 
 from dataclasses import dataclass, fields
 from math import ceil
@@ -28,7 +28,7 @@ class LeanConfig:
     def __post_init__(self) -> None:
         for field in fields(self):
             value = getattr(self, field.name)
-            if type(value) is not field.type or (field.type is int and value < 1):
+            if field.type in (int, bool) and (type(value) is not field.type or (field.type is int and value < 1)):
                 wanted = "a positive integer" if field.type is int else "True or False"
                 raise SpecError(f"{field.name} must be {wanted}, not {value!r}")
         if flaw := self._flaw():

@@ -4,27 +4,35 @@ from __future__ import annotations
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
-from cutlass_backend.errors import require_type
+from cutlass_backend.errors import SpecError, require_type
 from cutlass_backend.spec.config import LeanConfig
 from cutlass_backend.spec.epilogue import Accumulator, Call, Epilogue, Input
 from cutlass_backend.spec.gemm import GemmSpec
+from cutlass_backend.spec.mixed_config import DecodeConfig, MixedConfig
 from cutlass_backend.spec.tags import Arch, Broadcast, DType
 
 NAME_PREFIX = "cutlass_plugin_"
+Config = LeanConfig | DecodeConfig
 
 
 @dataclass(frozen=True)
 class Kernel:
     spec: GemmSpec
-    config: LeanConfig
+    config: Config
     arch: Arch = Arch.SM90
 
     def __post_init__(self) -> None:
         require_type("spec", self.spec, GemmSpec)
-        require_type("config", self.config, LeanConfig)
+        if isinstance(self.config, DecodeConfig):
+            suits = self.spec.weights is not None
+        else:
+            require_type("config", self.config, LeanConfig)
+            suits = self.spec.weights == (self.config.weights if isinstance(self.config, MixedConfig) else None)
+        if not suits:
+            raise SpecError(f"config {self.config} is not for {self.spec.weights or 'dense'} weights; see `candidates`")
         vars(self).update(arch=Arch(self.arch))
 
     @property
@@ -33,11 +41,17 @@ class Kernel:
         return name_of(self.spec, self.arch, str(self.config))
 
     def to_json(self) -> dict[str, Any]:
-        return {"arch": self.arch, "spec": self.spec.to_json(), "lean": asdict(self.config)}
+        kind = "decode" if isinstance(self.config, DecodeConfig) else "lean"
+        config = {name: value for name, value in vars(self.config).items() if name != "weights"}
+        return {"arch": self.arch, "spec": self.spec.to_json(), kind: config}
 
     @staticmethod
     def from_json(data: dict[str, Any]) -> Kernel:
-        return Kernel(GemmSpec.from_json(data["spec"]), LeanConfig(**data["lean"]), data["arch"])
+        spec = GemmSpec.from_json(data["spec"])
+        if "decode" in data:
+            return Kernel(spec, DecodeConfig(**data["decode"]), data["arch"])
+        config = MixedConfig(**data["lean"], weights=spec.weights) if spec.weights else LeanConfig(**data["lean"])
+        return Kernel(spec, config, data["arch"])
 
 
 def name_of(spec: GemmSpec, arch: Arch, tile: str) -> str:

@@ -1,4 +1,4 @@
-"""A compiler command over NVRTC: `nvrtc_worker.py LIBRARY SOURCE CUBIN [FLAG...]`.
+"""A compiler command over NVRTC: `nvrtc_worker.py LIBRARY SOURCE CUBIN [FLAG...]`. The PTX goes beside the cubin.
 
 NVRTC does not scale across threads, so each build is a process. It uses the standard library alone,
 since importing CUDA's Python bindings would slow every build.
@@ -35,6 +35,7 @@ def main(library: str, source: str, cubin: str, *flags: str) -> None:
     sys.stdout.buffer.write(fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).rstrip(b"\0"))
     check(status)
     Path(cubin).write_bytes(fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN))
+    Path(cubin).with_suffix(".ptx").write_bytes(fetch(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX).rstrip(b"\0"))
 
 
 if __name__ == "__main__":

@@ -15,13 +15,19 @@ typedef struct {
 typedef struct {
   const char* name;
   const char* cubin;
+  const char* ptx;  // only in builds for sm80, so that later GPUs can run them
   int threads, shared_bytes;
   int tile_rows, tile_cols, tile_depth;
   int cluster_rows, cluster_cols, splits;
   int inputs;
+  int b_bits, sides, side_bytes, group_size;
   bool swapped, a_is_k_major, b_is_k_major;
-  LeanBox a_box, b_box, out_box;
+  LeanBox a_box, b_box, side_box, out_box;
 } LeanKernel;
+
+#define EMBED(symbol, file)                                                                                  \
+  __asm__(".pushsection .rodata\n.balign 64\n" #symbol ": .incbin \"" file "\"\n.byte 0\n.popsection"); \
+  extern const char symbol[] __attribute__((visibility("hidden")))
 
 static const LeanKernel kernel;  // defined by the rendered launcher
 
@@ -46,8 +52,12 @@ static CUlaunchConfig launch_config(int clusters) {
 
 static CutlassPluginStatus load_in_context(Module* module, CUdevice device) {
   CUmodule image;
-  TRY_DRIVER(cuModuleLoadData, &image, kernel.cubin);
+  CUresult loaded = driver.cuModuleLoadData(&image, kernel.cubin);
+  if (loaded == CUDA_ERROR_NO_BINARY_FOR_GPU && kernel.ptx) loaded = driver.cuModuleLoadData(&image, kernel.ptx);
+  TRY(check_driver(loaded, "cuModuleLoadData"));
   TRY_DRIVER(cuModuleGetFunction, &module->function, image, kernel.name);
+  if (!kernel.shared_bytes) return CUTLASS_PLUGIN_OK;  // it is not persistent, and wants its L1
+
   TRY_DRIVER(cuFuncSetAttribute, module->function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
              kernel.shared_bytes);
   // The full carve-out leaves room for the next kernel's CTA to start beside this one.

@@ -4,7 +4,7 @@
 // a x b, or its transpose when the operands are swapped. Everything here is in that frame.
 #pragma once
 
-enum { LEAN_MAX_INPUTS = 8 };
+enum { LEAN_MAX_INPUTS = 8, LEAN_MAX_SIDES = 2 };  // a quantised weight's sides are its scales and zeros
 
 typedef struct {
   alignas(64) char opaque[128];
@@ -16,7 +16,7 @@ typedef struct {
 } LeanMatrix;
 
 typedef struct {
-  LeanTensorMap lhs_map, rhs_map, out_map;
+  LeanTensorMap lhs_map, rhs_map, out_map, side_maps[LEAN_MAX_SIDES];
   int rows, cols;
   int last_row, last_col;        // no tile starts beyond these
   int steps;                     // tiles along the depth; at least one for each split
@@ -27,5 +27,11 @@ typedef struct {
   int is_memory_bound;           // whether M is also so small that the MMAs mostly wait
   int out_is_mapped;             // whether TMA can address the output
   LeanMatrix out;
-  LeanMatrix inputs[LEAN_MAX_INPUTS];
+  LeanMatrix sides[LEAN_MAX_SIDES], inputs[LEAN_MAX_INPUTS];
 } LeanParams;
+
+typedef struct {
+  int rows, cols, depth, tiles_across;
+  LeanMatrix codes, activations, out;
+  LeanMatrix sides[LEAN_MAX_SIDES], inputs[LEAN_MAX_INPUTS];
+} LeanDecodeParams;

@@ -6,7 +6,7 @@ Rates and latencies are least-squares fits to H100 timings, on shapes outside th
 from math import ceil
 from typing import NamedTuple
 
-from cutlass_backend.spec import Gpu, LeanConfig, Problem
+from cutlass_backend.spec import Config, Gpu, LeanConfig, Problem
 
 # Rates, per microsecond.
 _FMAS_PER_SM = 3.3e6
@@ -49,7 +49,9 @@ def grid(config: LeanConfig, problem: Problem, gpu: Gpu) -> Grid:
     return Grid(rows, cols, down, across, ceil(down * across / max(1, usable // config.cluster_size)))
 
 
-def estimate_us(config: LeanConfig, problem: Problem, gpu: Gpu) -> float:
+def estimate_us(config: Config, problem: Problem, gpu: Gpu) -> float:
+    if not isinstance(config, LeanConfig):
+        return problem.n * problem.k * ceil(problem.m / config.tile_n) / 1e6
     rows, cols, down, across, waves = grid(config, problem, gpu)
     is_split, ctas_per_sm = config.split_k > 1, config.ctas_per_sm
     sharing = min(ctas_per_sm, waves) if is_split else 1

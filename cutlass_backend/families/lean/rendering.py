@@ -5,41 +5,56 @@ from math import gcd
 from cutlass_backend import templates
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.families.lean import support
-from cutlass_backend.spec import Broadcast, DType, Input, Kernel
+from cutlass_backend.spec import Arch, Broadcast, DType, GemmSpec, Input, Kernel, LeanConfig
 from cutlass_backend.toolchain.build import Sources
 
 # CUTLASS keeps the atoms of other widths in a header that takes longer to parse.
 STANDARD_WIDTHS = (16, 32, 64, 96, 128, 192, 256)
 _ATOM_TYPES = {DType.BF16: "BF16", DType.FP16: "F16"}
+_TARGETS = {Arch.SM80: "sm_80", Arch.SM90: "sm_90a"}
+_LINE_BYTES = 128  # the widest swizzle
 
 
 def render(kernel: Kernel) -> Sources:
     spec, config = kernel.spec, kernel.config
     support.check_spec(spec, kernel.arch)
-    if obstacle := support.config_obstacle(spec, config):
+    if obstacle := support.config_obstacle(spec, config, kernel.arch):
         raise UnsupportedError(f"{kernel.name}: {obstacle}")
 
+    context = {"name": kernel.name, "spec": spec, "config": config, "has_ptx": kernel.arch is Arch.SM80}
+    if isinstance(config, LeanConfig):
+        directory, template = "sm90", "gemm"
+        context |= _gemm_context(spec, config)
+    else:
+        directory, template = "sm80", "decode"
+    return Sources(
+        device=templates.render(f"lean/{directory}/{template}.cu.jinja", **context),
+        host=templates.render("lean/launcher.c.jinja", directory=directory, **context),
+        target=_TARGETS[kernel.arch],
+    )
+
+
+def _gemm_context(spec: GemmSpec, config: LeanConfig) -> dict[str, object]:
     lhs, rhs = support.operands(spec, config)
-    box_width = gcd(config.tile_n, 64)
-    context = {
-        "name": kernel.name,
-        "config": config,
-        "element": spec.dtype,
-        "atom": f"MMA_64x{config.tile_n}x16_F32{_ATOM_TYPES[spec.dtype] * 2}_SS",
+    a, b = (rhs, lhs) if config.swap else (lhs, rhs)
+    out_width = gcd(config.tile_n, 64)
+    boxes = {
+        "a": (_LINE_BYTES // 2, a.box_lines),
+        "b": (_LINE_BYTES // 2, b.box_lines),
+        "out": (16, out_width) if config.swap else (out_width, 16),
+    }
+    if weights := spec.weights:
+        boxes["b"] = min(_LINE_BYTES, weights.code_bytes(b.depth) if b.k_major else b.extent), b.box_lines
+        boxes["side"] = b.extent, weights.groups(b.depth)
+    return {
+        "mainloop": "mixed" if weights else "dense",
+        "atom": f"MMA_64x{config.tile_n}x16_F32{_ATOM_TYPES[spec.dtype] * 2}_{'RS' if weights else 'SS'}",
         "extended_atom": config.tile_n not in STANDARD_WIDTHS,
         "lhs": lhs,
         "rhs": rhs,
-        "a": rhs if config.swap else lhs,
-        "b": lhs if config.swap else rhs,
-        "out_box": (16, box_width) if config.swap else (box_width, 16),
-        "epilogue": spec.epilogue,
+        "boxes": boxes,
         "inputs": [{"reader": _reader(x, config.swap), "element": x.dtype} for x in spec.epilogue.inputs],
     }
-    return Sources(
-        device=templates.render("lean/dense_sm90.cu.jinja", **context),
-        host=templates.render("lean/launcher.c.jinja", **context),
-        target="sm_90a",
-    )
 
 
 def _reader(node: Input, swap: bool) -> str:

@@ -2,32 +2,32 @@
 
 from functools import lru_cache
 
-from cutlass_backend.families.lean import cost, space, support
-from cutlass_backend.spec import GemmSpec, Gpu, LeanConfig, Problem
+from cutlass_backend.families.lean import cost, mixed_space, space, support
+from cutlass_backend.spec import Config, GemmSpec, Gpu, LeanConfig, Problem
 
 _SHORTLIST = 8  # times the number wanted
 
 
-def candidates(spec: GemmSpec, problem: Problem, gpu: Gpu, count: int) -> list[LeanConfig]:
+def candidates(spec: GemmSpec, problem: Problem, gpu: Gpu, count: int) -> list[Config]:
     return list(_search(spec, problem, gpu, count))
 
 
 @lru_cache(maxsize=1024)
-def _search(spec: GemmSpec, problem: Problem, gpu: Gpu, count: int) -> tuple[LeanConfig, ...]:
+def _search(spec: GemmSpec, problem: Problem, gpu: Gpu, count: int) -> tuple[Config, ...]:
     ranked = sorted(
         (
             (cost.estimate_us(config, problem, gpu), config)
-            for config in space.configs()
-            if _suits(config, problem, gpu)
+            for config in (mixed_space.configs(spec.weights) if spec.weights else space.configs())
+            if not isinstance(config, LeanConfig) or _suits(config, problem, gpu)
         ),
         key=lambda pair: pair[0],
     )
-    scores: dict[LeanConfig, float] = {}
+    scores: dict[Config, float] = {}
     for estimate, config in ranked:
-        if len(scores) < _SHORTLIST * count and not support.config_obstacle(spec, config):
+        if len(scores) < _SHORTLIST * count and not support.config_obstacle(spec, config, gpu.arch):
             scores[config] = estimate
 
-    chosen: list[LeanConfig] = []
+    chosen: list[Config] = []
     while scores and len(chosen) < count:
         chosen.append(min(scores, key=scores.__getitem__))
         del scores[chosen[-1]]
@@ -49,8 +49,10 @@ def _suits(config: LeanConfig, problem: Problem, gpu: Gpu) -> bool:
     )
 
 
-def _likeness(one: LeanConfig, other: LeanConfig) -> float:
+def _likeness(one: Config, other: Config) -> float:
     """A handicap for resembling a config that was already chosen, since the model errs alike on both."""
+    if not isinstance(one, LeanConfig) or not isinstance(other, LeanConfig):
+        return 0.02 * (type(one) is type(other))
     same_split = one.split_k == other.split_k
     same_tile = same_split and _output_tile(one) == _output_tile(other)
     return 0.01 * same_split + 0.01 * same_tile + 0.02 * (_schedule(one) == _schedule(other))

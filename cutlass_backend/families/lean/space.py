@@ -1,4 +1,4 @@
-"""Every config that could win on some shape."""
+"""Every dense config that could win on some shape."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -9,7 +9,8 @@ from itertools import product
 from cutlass_backend.errors import SpecError
 from cutlass_backend.spec import LeanConfig
 
-_MIN_STAGES, _MAX_STAGES = 3, 12
+TILES = tuple(product((64, 128, 256), range(16, 257, 16), (64, 128, 256)))
+MIN_STAGES, _MAX_STAGES = 3, 12
 _STAGE_BYTES = range(16 * 1024, 56 * 1024 + 1)  # smaller ones cost barriers, larger ones starve the ring
 # Multicast pairs, or splits of K. Larger multicast clusters strand more SMs than they save in traffic.
 _CLUSTERS = [(1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2), (1, 1, 3), (1, 1, 4), (1, 1, 8)]
@@ -17,18 +18,17 @@ _CLUSTERS = [(1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2), (1, 1, 3), (1, 1, 4), (
 
 @cache
 def configs() -> tuple[LeanConfig, ...]:
-    return tuple(deepened for config in _shallow_configs() for deepened in _deepen(config))
+    return tuple(deepened for config in _shallow_configs() for deepened in deepen(config))
 
 
 def _shallow_configs() -> Iterator[LeanConfig]:
-    tiles = product((64, 128, 256), range(16, 257, 16), (64, 128, 256))
-    for tile, cluster, pingpong, swap in product(tiles, _CLUSTERS, (False, True), (False, True)):
+    for tile, cluster, pingpong, swap in product(TILES, _CLUSTERS, (False, True), (False, True)):
         if (tile[0] + tile[1]) * tile[2] * 2 in _STAGE_BYTES:
             with suppress(SpecError):
-                yield LeanConfig(*tile, _MIN_STAGES, *cluster, pingpong=pingpong, swap=swap)
+                yield LeanConfig(*tile, MIN_STAGES, *cluster, pingpong=pingpong, swap=swap)
 
 
-def _deepen(config: LeanConfig) -> list[LeanConfig]:
+def deepen(config: LeanConfig) -> list[LeanConfig]:
     """The deepest ring that fits in a whole SM, and the deepest that fits in half of one."""
     deepest = {config.ctas_per_sm: config}
     with suppress(SpecError):

@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.spec import Arch, DType, GemmSpec, LeanConfig, Problem
+from cutlass_backend.spec import Arch, Config, DType, GemmSpec, LeanConfig, Problem, WeightType
 
-MAX_EXTENT = 2**31 - 1 - 4096  # as in launcher.h
+MAX_EXTENT = 2**31 - 1 - 4096  # as in entry.h
 
 
 class Operand(NamedTuple):
@@ -35,10 +35,14 @@ def operands(spec: GemmSpec, config: LeanConfig) -> tuple[Operand, Operand]:
 
 
 def check_spec(spec: GemmSpec, arch: Arch) -> None:
-    if arch is not Arch.SM90:
+    if arch is not Arch.SM90 and not spec.weights:
         raise UnsupportedError(f"there are no dense kernels for {arch}; they need sm90")
     if spec.dtype not in (DType.BF16, DType.FP16):
-        raise UnsupportedError(f"the operands are {spec.dtype}; dense kernels take bf16 or fp16")
+        raise UnsupportedError(f"the operands are {spec.dtype}; our kernels take bf16 or fp16")
+    if spec.weights and spec.weights.dtype is WeightType.INT4 and not spec.b_is_k_major:
+        raise UnsupportedError("int4 codes are packed along K, so b must be column-major")
+    if arch is Arch.SM80 and not (spec.a_is_k_major and spec.b_is_k_major):
+        raise UnsupportedError(f"on {arch}, both operands must be contiguous along K")
 
 
 def check_problem(problem: Problem) -> None:
@@ -48,7 +52,11 @@ def check_problem(problem: Problem) -> None:
         raise UnsupportedError(f"{problem} has an extent above {MAX_EXTENT}")
 
 
-def config_obstacle(spec: GemmSpec, config: LeanConfig) -> str | None:
+def config_obstacle(spec: GemmSpec, config: Config, arch: Arch) -> str | None:
+    if not isinstance(config, LeanConfig):
+        return None if spec.a_is_k_major and spec.b_is_k_major else "both operands must be contiguous along K"
+    if arch is not Arch.SM90:
+        return "it uses TMA and WGMMA, which need sm90"
     for operand in operands(spec, config):
         if not operand.k_major and operand.extent % 64:
             return "an operand that is not contiguous along K needs a tile extent that is a multiple of 64"

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "lean/sm90/operand.cuh"
-#include "lean/sm90/shapes.cuh"
+#include "lean/sm90/pipeline.cuh"
 
 namespace lean {
 
@@ -14,12 +14,14 @@ struct DenseMainloop {
   using Lhs = OperandTile<Tile::kRows, Tile::kDepth, LhsOrder, Cluster::kCols>;
   using Rhs = OperandTile<Tile::kCols, Tile::kDepth, RhsOrder, Cluster::kRows>;
   using Mma = Atom<LhsOrder, RhsOrder, cute::SM90::GMMA::ScaleIn::One, cute::SM90::GMMA::ScaleIn::One>;
+  using Ring = Pipeline<Tile, Cluster>;
 
   struct Stage {
     Lhs lhs;
     Rhs rhs;
   };
 
+  static constexpr int kSideMaps = 0;
   static constexpr int kWeightBytesPerStep = Tile::kSwapped ? sizeof(Lhs) : sizeof(Rhs);
 
   struct Loader {
@@ -30,9 +32,8 @@ struct DenseMainloop {
         : lhs{&params.lhs_map, origin.row, Cluster::col(), Cluster::same_row_mask(), hint(params, Tile::kSwapped)},
           rhs{&params.rhs_map, origin.col, Cluster::row(), Cluster::same_col_mask(), hint(params, !Tile::kSwapped)} {}
 
-    // A weight that is read once should not push the activations out of L2.
     static LEAN_INLINE CacheHint hint(const LeanParams& params, bool is_weight) {
-      return is_weight && params.streams_weight ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
+      return is_weight ? weight_hint(params) : CacheHint::EVICT_NORMAL;
     }
 
     LEAN_INLINE void load(Stage& stage, int step, uint64_t* landed) const {
@@ -48,6 +49,42 @@ struct DenseMainloop {
     }
   };
 
+  // One warp's part in one tile.
+  struct Multiplier {
+    const LeanParams& params;
+    int row;
+
+    LEAN_INLINE Multiplier(const LeanParams& params, Coord, int warp) : params(params), row(Tile::first_row_of_warpgroup(warp)) {}
+
+    // Keeps one stage's MMAs in flight behind the next. Returns the stage that is still being read.
+    LEAN_INLINE int issue(const Stage* stages, Ring& ring, typename Ring::Cursor& cursor, int steps,
+                          typename Tile::Accumulators& acc) const {
+      int previous = 0, step = 0;
+      _Pragma("unroll 1") do {
+        bool holding = step > 0;
+        if (params.is_memory_bound && holding) {
+          // The next stage is likely still in flight, so let the producer refill the last one meanwhile.
+          // Testing its barrier instead could split the warpgroup, which WGMMA's waits do not allow.
+          cute::warpgroup_wait<0>();
+          ring.release(previous);
+          holding = false;
+        }
+        ring.wait(cursor);
+        cute::warpgroup_arrive();
+        multiply(stages[cursor.stage], row, acc, step > 0);
+        cute::warpgroup_commit_batch();
+        cute::warpgroup_wait<1>();
+        if (holding) ring.release(previous);
+        previous = cursor.stage;
+        cursor.advance();
+      } while (++step < steps);
+      return previous;
+    }
+
+    LEAN_INLINE void finish(typename Tile::Accumulators&) const {}
+  };
+
+ private:
   // Issues one stage's MMAs for the warpgroup whose rows start at `row`.
   static LEAN_INLINE void multiply(const Stage& stage, int row, typename Tile::Accumulators& acc, bool accumulate) {
     const uint64_t lhs = stage.lhs.descriptor() + Lhs::offset(row, 0), rhs = stage.rhs.descriptor();
@@ -57,7 +94,6 @@ struct DenseMainloop {
             cute::make_index_sequence<Tile::kCols / 2>{});
   }
 
- private:
   template <size_t... I>
   static LEAN_INLINE void mma(uint64_t lhs, uint64_t rhs, float* acc, bool accumulate, cute::index_sequence<I...>) {
     Mma::fma(lhs, rhs, acc[I]..., cute::SM90::GMMA::ScaleOut(accumulate));

@@ -21,7 +21,10 @@ class Gemm {
   // A whole producer warpgroup is there only to give its registers to the consumers.
   static constexpr bool kDonatesRegisters = Threads == 32 * Tile::kConsumerWarps + 128;
   // About 32 KB. TMA works in order, so much more would hold up the first real loads.
-  static constexpr int kPrefetchedSteps = (32 * 1024 + Mainloop::kWeightBytesPerStep / 2) / Mainloop::kWeightBytesPerStep;
+#ifndef EXP_PREFETCH
+#define EXP_PREFETCH 32
+#endif
+  static constexpr int kPrefetchedSteps = (EXP_PREFETCH * 1024 + Mainloop::kWeightBytesPerStep / 2) / Mainloop::kWeightBytesPerStep;
   static_assert(!(kSplit && Tile::kPingPong), "a split-K cluster has a single tile");
 
  public:
@@ -44,8 +47,10 @@ class Gemm {
       shared.ring.init(lane_index());
       shared.reduction.init(lane_index());
       cutlass::arch::fence_barrier_init();
-    } else if (warp == 1 && lane_index() < 2 + params.out_is_mapped) {
-      cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(&params.lhs_map + lane_index()));
+    } else if (warp == 1 && lane_index() < Mainloop::kSideMaps + 2 + params.out_is_mapped) {
+      const int index = lane_index() - Mainloop::kSideMaps;
+      const LeanTensorMap* map = index < 0 ? params.side_maps + lane_index() : &params.lhs_map + index;
+      cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(map));
     }
     if constexpr (Cluster::kSize > 1)
       sync_cluster();
@@ -70,6 +75,9 @@ class Gemm {
 
     // Keep DRAM busy while the previous kernel finishes. This is safe even if that kernel is still
     // writing the weight: a prefetch delivers no value, and L2 is where its writes land.
+#ifdef EXP_EARLY
+    let_next_kernel_start();
+#endif
     if (params.streams_weight)
       for (int step = first; step < min(end, first + kPrefetchedSteps); step++) loader.prefetch_weight(step);
     wait_for_previous_kernel();
@@ -99,11 +107,12 @@ class Gemm {
          tile += (Tile::kPingPong ? 2 : 1) * schedule.stride()) {
       const Coord origin = schedule.origin(tile);
       const Output output(params, {origin.row + Tile::first_row_of_warp(warp), origin.col});
+      const typename Mainloop::Multiplier multiplier(params, origin, warp);
       typename Tile::Accumulators acc;
 
       // Taking turns also keeps a consumer from mistaking the other's lap of the ring for its own.
       if (Tile::kPingPong && tile != schedule.first()) cutlass::arch::NamedBarrier::sync(256, turn);
-      const int last_stage = issue_mmas(params, shared, cursor, steps, Tile::first_row_of_warpgroup(warp), acc);
+      const int last_stage = multiplier.issue(shared.stages, shared.ring, cursor, steps, acc);
       if constexpr (Tile::kPingPong) {
         if (tile + schedule.stride() < schedule.count()) cutlass::arch::NamedBarrier::arrive(256, turn ^ 1);
         cursor.skip(steps);
@@ -111,6 +120,7 @@ class Gemm {
       cute::warpgroup_wait<0>();
       fence(acc);
       shared.ring.release(last_stage);
+      multiplier.finish(acc);
 
       if constexpr (kSplit) {
         sync_cluster();  // every split has finished with its stages, which now become the inbox
@@ -121,31 +131,6 @@ class Gemm {
       }
     }
     writer.drain();
-  }
-
-  // Keeps one stage's MMAs in flight behind the next. Returns the stage that is still being read.
-  static LEAN_INLINE int issue_mmas(const LeanParams& params, Shared& shared, Cursor& cursor, int steps, int row,
-                                    typename Tile::Accumulators& acc) {
-    int previous = 0, step = 0;
-    _Pragma("unroll 1") do {
-      bool holding = step > 0;
-      if (params.is_memory_bound && holding) {
-        // The next stage is likely still in flight, so let the producer refill the last one meanwhile.
-        // Testing its barrier instead could split the warpgroup, which WGMMA's waits do not allow.
-        cute::warpgroup_wait<0>();
-        shared.ring.release(previous);
-        holding = false;
-      }
-      shared.ring.wait(cursor);
-      cute::warpgroup_arrive();
-      Mainloop::multiply(shared.stages[cursor.stage], row, acc, step > 0);
-      cute::warpgroup_commit_batch();
-      cute::warpgroup_wait<1>();
-      if (holding) shared.ring.release(previous);
-      previous = cursor.stage;
-      cursor.advance();
-    } while (++step < steps);
-    return previous;
   }
 
   // Stops the compiler from moving reads of the accumulators above the wait for the MMAs.

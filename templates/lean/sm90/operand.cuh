@@ -5,8 +5,6 @@
 
 namespace lean {
 
-using cute::SM90::GMMA::Major;
-
 // The tile is a row of panels, each made of swizzled 128-byte lines that run along the operand's
 // contiguous axis. `Sharers` CTAs need the same tile; each loads a slice of every panel for all.
 template <int Extent, int Depth, Major Order, int Sharers>

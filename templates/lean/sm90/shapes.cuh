@@ -5,10 +5,6 @@
 
 namespace lean {
 
-struct Coord {
-  int row, col;
-};
-
 // Cooperative consumers divide the rows of each tile. Ping-pong consumers take whole tiles in turn,
 // so that one's epilogue runs under the other's MMAs.
 template <int Rows, int Cols, int Depth, int Stages, int StoreBuffers, int Consumers, bool PingPong, bool Swapped>

@@ -1,0 +1,71 @@
+"""How the two kernels for quantised weights divide their work. In both, `tile_m` runs along N and `tile_n` along M."""
+
+from dataclasses import dataclass, field
+
+from cutlass_backend.errors import SpecError
+from cutlass_backend.spec.config import LeanConfig
+from cutlass_backend.spec.weights import WeightFormat
+
+_STAGE_ALIGNMENT = 1024
+_MAX_STATIC_SHARED_BYTES = 48 * 1024
+
+
+@dataclass(frozen=True)
+class MixedConfig(LeanConfig):
+    """The sm90 kernel, whose stages hold codes."""
+
+    swap: bool = True
+    warpgroups: int = 2
+    weights: WeightFormat = field(kw_only=True)
+
+    def _flaw(self) -> str | None:
+        if not self.swap or self.cluster_n > 1:
+            return "a quantised weight is always the MMA's left operand, and is not multicast"
+        return super()._flaw()
+
+    def __str__(self) -> str:
+        return super().__str__().removesuffix("_swap") + ("_w4" if self.warpgroups == 4 else "")
+
+    @property
+    def consumers(self) -> int:
+        return 4 if self.warpgroups == 4 else super().consumers
+
+    @property
+    def weight_bytes(self) -> int:
+        """What one stage holds of the codes, scales and zeros."""
+        sides = self.weights.side_bytes(self.tile_k) if self.weights.group_size else 0
+        return self.tile_m * (self.weights.code_bytes(self.tile_k) + sides)
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.tile_n * self.tile_k * 2 + self.weight_bytes + -self.weight_bytes % _STAGE_ALIGNMENT
+
+    @property
+    def ctas_per_sm(self) -> int:
+        fits = self.consumers == 1 or (self.consumers == 2 and self.accumulators <= 32)
+        return super().ctas_per_sm if fits else 1
+
+
+@dataclass(frozen=True)
+class DecodeConfig:
+    """The `mma.sync` kernel for a few tokens. Its `warps` divide K, and each loads `batch` steps at once."""
+
+    tile_m: int
+    tile_n: int
+    warps: int
+    batch: int
+
+    def __post_init__(self) -> None:
+        allowed = {"tile_m": (16, 32, 64), "tile_n": (8, 16, 32), "warps": (2, 4, 8, 16), "batch": (1, 2, 4, 8)}
+        for name, values in allowed.items():
+            if type(value := getattr(self, name)) is not int or value not in values:
+                raise SpecError(f"{name} must be one of {values}, not {value!r}")
+        if 4 * self.warps * self.tile_n * (self.tile_m + 4) > _MAX_STATIC_SHARED_BYTES:
+            raise SpecError(f"invalid config {self}: its partial sums do not fit in shared memory")
+
+    def __str__(self) -> str:
+        return f"decode_{self.tile_m}x{self.tile_n}_w{self.warps}_b{self.batch}"
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps

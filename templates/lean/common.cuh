@@ -1,0 +1,56 @@
+// What every lean kernel needs, on any arch.
+// Staying clear of cute/tensor.hpp and everything above it is what keeps builds short.
+#pragma once
+
+#include <cute/config.hpp>
+// Under NVRTC, CUTLASS 4.2 redeclares tuple_size in a way that CCCL 13.3 rejects.
+#undef CUTE_STL_NAMESPACE_IS_CUDA_STD
+
+#include <cutlass/bfloat16.h>
+#include <cutlass/half.h>
+#include <cute/util/type_traits.hpp>
+
+#include "lean/params.h"
+
+#define LEAN_INLINE __device__ __forceinline__
+#define LEAN_UNROLL _Pragma("unroll")
+
+namespace lean {
+
+using bf16 = cutlass::bfloat16_t;
+using fp16 = cutlass::half_t;
+using fp32 = float;
+
+struct Coord {
+  int row, col;
+};
+
+LEAN_INLINE int lane_index() { return threadIdx.x % 32; }
+// The shuffle tells the compiler that the value is uniform, which keeps descriptors in uniform registers.
+LEAN_INLINE int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+
+// Programmatic dependent launch: no value in global memory may be used or written before the wait.
+#if __CUDA_ARCH__ >= 900
+LEAN_INLINE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+LEAN_INLINE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+#else
+LEAN_INLINE void wait_for_previous_kernel() {}
+LEAN_INLINE void let_next_kernel_start() {}
+#endif
+
+template <class Element>
+LEAN_INLINE Element element_of(const LeanMatrix& matrix, int row, int col) {
+  return static_cast<const Element*>(matrix.data)[row * matrix.row_stride + col * matrix.col_stride];
+}
+
+template <class Element>
+LEAN_INLINE uint32_t round_pair(float low, float high) {
+  uint32_t pair;
+  if constexpr (cute::is_same_v<Element, bf16>)
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  else
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+}  // namespace lean

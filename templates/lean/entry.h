@@ -1,0 +1,48 @@
+// The entry points that all lean kernels share. Each kind of kernel supplies `launch_in_context`.
+#pragma once
+
+#include "lean/operands.h"
+
+// Coordinates are 32-bit, and a ragged cluster reaches a little past the edge.
+static const int64_t MAX_EXTENT = INT32_MAX - 4096;
+
+static CutlassPluginStatus launch_in_context(const CutlassPluginArgs* args, const Operands* operands, const Module* module);
+
+static CutlassPluginStatus enqueue(const CutlassPluginArgs* args, const Module* module, int clusters, void* params) {
+  CUlaunchAttribute pdl = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                           .value.programmaticStreamSerializationAllowed = 1};
+  CUlaunchConfig config = launch_config(clusters);
+  config.hStream = args->stream;
+  config.attrs = &pdl;
+  config.numAttrs = args->flags & CUTLASS_PLUGIN_PDL && !kernel.ptx;  // code for sm80 has no wait
+  TRY_DRIVER(cuLaunchKernelEx, &config, module->function, &params, NULL);
+  return CUTLASS_PLUGIN_OK;
+}
+
+CutlassPluginStatus cutlass_plugin_launch(const CutlassPluginArgs* args) {
+  if (args->m == 0 || args->n == 0) return CUTLASS_PLUGIN_OK;
+  if (args->k == 0) return fail(CUTLASS_PLUGIN_UNSUPPORTED, "K is zero");
+  if (args->m > MAX_EXTENT || args->n > MAX_EXTENT || args->k > MAX_EXTENT)
+    return fail(CUTLASS_PLUGIN_UNSUPPORTED, "an extent is above %lld", (long long)MAX_EXTENT);
+  Operands operands;
+  TRY(read_operands(args, &operands));
+
+  TRY(cutlass_plugin_load(args->device));
+  const Module* module = &modules[args->device];
+  CUcontext current;
+  TRY_DRIVER(cuCtxGetCurrent, &current);
+  if (current == module->context) return launch_in_context(args, &operands, module);
+
+  TRY_DRIVER(cuCtxPushCurrent, module->context);
+  CutlassPluginStatus status = launch_in_context(args, &operands, module);
+  driver.cuCtxPopCurrent(&current);
+  return status;
+}
+
+// Splits of K are summed in shared memory, so launches share no scratch.
+uint64_t cutlass_plugin_workspace_size(const CutlassPluginArgs* args) {
+  (void)args;
+  return 0;
+}
+
+const char* cutlass_plugin_last_error(void) { return last_error; }
