@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from cutlass_backend.eager.kernels import run
     from cutlass_backend.eager.linear import linear
     from cutlass_backend.offline import build, candidates, render
+    from cutlass_backend.weights.quantize import quantize_
 
 __version__ = "0.1.0"
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "build",
     "candidates",
     "linear",
+    "quantize_",
     "render",
     "run",
 ]
@@ -39,6 +41,7 @@ _LAZY = {
     "render": "offline",
     "run": "eager.kernels",
     "linear": "eager.linear",
+    "quantize_": "weights.quantize",
 }
 
 
@@ -50,3 +53,4 @@ def __getattr__(name: str) -> Any:
 
 
 wrapt.register_post_import_hook(f"{__name__}.inductor.entry:install", "torch._inductor.compile_fx")
+wrapt.register_post_import_hook(f"{__name__}.weights.pickling:allow", "torch.serialization")

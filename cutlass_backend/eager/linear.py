@@ -14,6 +14,9 @@ from cutlass_backend.eager.matmul import matmul
 from cutlass_backend.errors import SpecError, UnsupportedError
 from cutlass_backend.runtime.reference import FUNCTIONS
 from cutlass_backend.spec.epilogue import check_activation
+from cutlass_backend.weights import products
+from cutlass_backend.weights.op import autocast
+from cutlass_backend.weights.packed import PackedWeight
 
 
 def linear(
@@ -21,18 +24,21 @@ def linear(
 ) -> torch.Tensor:
     """`activation(x @ weight.T + bias)`, where `activation` is "relu", "gelu", "gelu_tanh", "silu" or None.
 
+    The weight is a plain tensor, or one that `quantize_` packed.
     The first call in each range of M builds and times a few kernels, and the winner is remembered on disk.
     What no kernel supports is computed by torch, with one warning that gives the reason.
     """
     if activation is not None:
         check_activation(activation)
+    if isinstance(weight, PackedWeight):
+        with torch._C.DisableTorchFunctionSubclass():  # or each look at its dtype is a call into Python
+            return products.linear(x, weight, bias, activation)
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or get_proxy_mode():
         return _activate(functional.linear(x, weight, bias), activation)  # a tracer cannot see our launches
 
     tensors = [x, weight] if bias is None else [x, weight, bias]
     if x.device.type in ("cuda", "cpu") and torch.is_autocast_enabled(x.device.type):
-        dtype = torch.get_autocast_dtype(x.device.type)
-        tensors = [t.to(dtype) if t.is_floating_point() and t.dtype != torch.float64 else t for t in tensors]
+        tensors = [autocast(t, x.device.type) for t in tensors]
         x, weight, bias = tensors[0], tensors[1], None if bias is None else tensors[2]
     _check(x, weight, bias)
 

@@ -1,14 +1,15 @@
 """Puts packed weights in the place of a model's own: all of them, or none."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import torch
 from torch import nn
 
-from cutlass_backend.errors import CutlassBackendError, CutlassBackendWarning, WeightError
+from cutlass_backend.errors import CutlassBackendWarning, WeightError
+from cutlass_backend.weights import saving
+from cutlass_backend.weights.naming import naming
 from cutlass_backend.weights.packed import PackedWeight
 
 
@@ -68,20 +69,12 @@ def replace_weights(
 
 
 def install(weight: PackedWeight, layers: Iterable[nn.Module]) -> None:
+    """Makes it the weight of each layer, whose state dict then holds plain tensors."""
     with torch.inference_mode(False):
         parameter = nn.Parameter(weight, requires_grad=False)
     for layer in layers:
         layer.weight = parameter
-
-
-@contextmanager
-def naming(layer: str) -> Iterator[None]:
-    """Puts the layer's name in front of any error of ours."""
-    try:
-        yield
-    except CutlassBackendError as error:
-        error.args = (f"layer {layer!r}: {error}" if layer else f"the top-level layer: {error}",)
-        raise
+        saving.add_hooks(layer)
 
 
 def warn_if_mostly_skipped(report: Report) -> None:

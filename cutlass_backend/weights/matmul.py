@@ -1,6 +1,7 @@
 """Multiplies by a quantised weight: on our kernels where they can, and otherwise in plain torch."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch.nn import functional
@@ -57,7 +58,7 @@ def warn_fallback(reason: object) -> None:
 def _try_tuning(
     weights: WeightFormat, a: torch.Tensor, n: int, bias: torch.Tensor | None, activation: str | None
 ) -> Dispatcher | None:
-    if a.is_cpu or a.numel() * n == 0:
+    if a.is_cpu or a.is_meta or a.numel() * n == 0:
         return None
     try:
         gpu_of(a.device)
@@ -69,10 +70,18 @@ def _try_tuning(
         if activation:
             epilogue = epilogue.apply(activation)
         spec = GemmSpec(dtype_of(a.dtype), epilogue=epilogue, weights=weights)
-        return on_demand.dispatcher(spec, Problem(a.shape[0], n, a.shape[1]), a.device)
+        return _tune(spec, Problem(a.shape[0], n, a.shape[1]), a.device)
     except UnsupportedError as reason:
         warn_fallback(reason)
         return None
+
+
+def _tune(spec: GemmSpec, problem: Problem, device: torch.device) -> Dispatcher:
+    """On a thread of its own: while Inductor warms up a CUDA graph, all that this one allocates stays reserved."""
+    if torch.cuda.is_current_stream_capturing():
+        return on_demand.dispatcher(spec, problem, device)
+    with ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(device,)) as thread:
+        return thread.submit(on_demand.dispatcher, spec, problem, device).result()
 
 
 def _readable(a: torch.Tensor) -> torch.Tensor:

@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, SupportsIndex, cast
 
 import torch
+from torch import nn
+from torch.nn import functional
 
 from cutlass_backend.errors import WeightError
 from cutlass_backend.runtime import quantized
 from cutlass_backend.spec import WeightFormat
+from cutlass_backend.weights import aten_ops, header, pickling, products
 from cutlass_backend.weights.codes import pack_codes
 from cutlass_backend.weights.operands import ACTIVATION_DTYPES
 from cutlass_backend.weights.packing import CODE_PITCH, PART_NAMES, SIDE_PITCH, Packing, Parts
 
 _Optional = torch.Tensor | None
+_MATMULS = (torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__)
+_SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 class PackedWeight(torch.Tensor):
@@ -30,12 +36,20 @@ class PackedWeight(torch.Tensor):
     transposed: bool
 
     @staticmethod
-    def __new__(cls, parts: Parts, packing: Packing, dtype: torch.dtype, transposed: bool = False) -> PackedWeight:
-        shape = (packing.k, packing.n) if transposed else (packing.n, packing.k)
-        return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=parts["codes"].device)
-
-    def __init__(self, parts: Parts, packing: Packing, dtype: torch.dtype, transposed: bool = False) -> None:
+    def __new__(
+        cls,
+        parts: Parts,
+        packing: Packing,
+        dtype: torch.dtype,
+        transposed: bool = False,
+        size: Sequence[int] | None = None,
+        stride: Sequence[int] | None = None,
+    ) -> PackedWeight:
+        """`size` and `stride` are for tracers, which may make them symbolic."""
+        size = size or ((packing.k, packing.n) if transposed else (packing.n, packing.k))
+        self = torch.Tensor._make_wrapper_subclass(cls, size, stride, dtype=dtype, device=parts["codes"].device)
         vars(self).update({name: parts.get(name) for name in PART_NAMES}, packing=packing, transposed=transposed)
+        return self
 
     @classmethod
     def from_codes(
@@ -97,10 +111,60 @@ class PackedWeight(torch.Tensor):
     def __repr__(self) -> str:
         return f"PackedWeight({self.format}, shape={list(self.shape)}, dtype={self.dtype}, device={self.device})"
 
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    def __deepcopy__(self, memo: dict[int, Any]) -> PackedWeight:
+        if id(self) not in memo:
+            parts = {name: copy.deepcopy(part, memo) for name, part in self.parts.items()}
+            twin = PackedWeight(parts, self.packing, self.dtype, self.transposed)
+            memo[id(self)] = nn.Parameter(twin, self.requires_grad) if isinstance(self, nn.Parameter) else twin
+        return cast(PackedWeight, memo[id(self)])
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        described = header.write(self.parts, self.packing, self.dtype)
+        return pickling.rebuild, (described, self.parts, self.transposed, isinstance(self, nn.Parameter))
+
+    def share_memory_(self) -> PackedWeight:
+        for part in self.parts.values():
+            part.share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return self.codes.is_shared()
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Packing, torch.dtype, bool]]:
+        return list(self.parts), (self.packing, self.dtype, self.transposed)
+
+    @staticmethod
+    def __tensor_unflatten__(parts: Parts, context: tuple[Packing, torch.dtype, bool], *outer: Any) -> PackedWeight:
+        return PackedWeight(parts, *context, *outer)
+
+    def _stable_hash_for_caching(self) -> str:
+        """For AOTAutograd's cache: the same in every process."""
+        layouts = [(name, x.shape, x.stride(), x.dtype, x.device) for name, x in self.parts.items()]
+        return hashlib.sha256(repr((layouts, self.__tensor_flatten__(), self.requires_grad)).encode()).hexdigest()
 
     @classmethod
-    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
-        if func is torch.ops.aten.detach.default:
-            return cls(args[0].parts, args[0].packing, args[0].dtype)
-        raise NotImplementedError(func)
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        """Products are caught whole, before autocast copies the weight or matmul expands it."""
+        with torch._C.DisableTorchFunctionSubclass():
+            if func is functional.linear:
+                x, weight, bias = _linear_arguments(*args, **(kwargs or {}))
+                if isinstance(weight, cls) and not isinstance(x, cls):
+                    return products.linear(x, weight, bias)
+            elif func in _MATMULS and len(args) == 2 and not kwargs:
+                if isinstance(args[1], cls) and not isinstance(args[0], cls):
+                    return products.matmul(*args)
+            elif func == _SET_DATA:
+                return aten_ops.set_data(*args)
+            return func(*args, **(kwargs or {}))
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: torch._ops.OpOverload, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        return aten_ops.dispatch(func, args, kwargs or {})
+
+
+def _linear_arguments(input: Any, weight: Any, bias: Any = None) -> tuple[Any, Any, Any]:
+    return input, weight, bias

@@ -1,0 +1,59 @@
+"""Keeps a quantised layer's state dict to plain tensors, which is all that safetensors can hold.
+
+`weight` is the header, as bytes, and `weight.codes` and the like are the parts. A dense layer cannot take the header
+for its weight, so it refuses such a state dict even with `strict=False`.
+Pickled models name the two hooks, so their names are a stored format.
+"""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from cutlass_backend.errors import FormatError
+from cutlass_backend.weights import aten_ops, header
+from cutlass_backend.weights.naming import naming
+from cutlass_backend.weights.packed import PackedWeight
+from cutlass_backend.weights.packing import PART_NAMES
+
+
+def add_hooks(layer: nn.Module) -> None:
+    if split_weight not in layer._state_dict_hooks.values():
+        layer.register_state_dict_post_hook(split_weight)
+        layer.register_load_state_dict_pre_hook(join_weight)
+
+
+def split_weight(layer: nn.Module, state: dict[str, Any], prefix: str, _metadata: object) -> None:
+    key = f"{prefix}weight"
+    weight = state.get(key)
+    if isinstance(weight, PackedWeight) and not isinstance(weight, nn.Parameter):  # tracers pass keep_vars=True
+        text = header.write(weight.parts, weight.packing, weight.dtype)
+        state[key] = torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
+        state.update({f"{key}.{name}": part for name, part in weight.parts.items()})
+
+
+def join_weight(layer: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: object) -> None:
+    """Raises FormatError. Torch then copies or assigns the weight as it would any other."""
+    key = f"{prefix}weight"
+    if key not in state:
+        return
+    with naming(prefix.removesuffix(".")):
+        parts = {name: state.pop(f"{key}.{name}") for name in PART_NAMES if f"{key}.{name}" in state}
+        if state[key].dim() == 1:
+            state[key] = PackedWeight(*header.read(_bytes_of(state[key]), parts))
+        if not metadata.get("assign_to_params_buffers"):
+            _make_room(layer.weight, state[key])
+
+
+def _bytes_of(saved: torch.Tensor) -> bytes:
+    if saved.dtype != torch.uint8 or saved.is_meta:
+        raise FormatError(f"the saved weight's header should be torch.uint8, but is {saved.dtype} on {saved.device}")
+    return bytes(saved.tolist())
+
+
+def _make_room(own: object, saved: torch.Tensor) -> None:
+    """Scales keep the dtype that they were saved in, which may differ when the model's dtype does."""
+    aten_ops.check_same_codes(own, saved)
+    if isinstance(own, PackedWeight) and isinstance(saved, PackedWeight) and own.format != saved.format:
+        with torch.inference_mode(False):
+            vars(own).update({name: torch.empty_like(x, device=own.device) for name, x in saved.parts.items()})
