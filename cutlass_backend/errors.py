@@ -25,6 +25,10 @@ class FormatError(CutlassBackendError, RuntimeError):
     """A saved weight is damaged, or its format is unknown or not the one expected."""
 
 
+class CheckpointError(CutlassBackendError, ValueError):
+    """Another library's checkpoint is incomplete, or contradicts its own config."""
+
+
 class UnsupportedError(CutlassBackendError):
     """The request is well formed, but no kernel of ours can serve it."""
 
