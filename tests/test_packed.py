@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
 import cutlass_backend
-from cutlass_backend.errors import FormatError, SpecError, UnsupportedError, WeightError
+from cutlass_backend.errors import CutlassBackendWarning, FormatError, SpecError, UnsupportedError, WeightError
 from cutlass_backend.weights.op import mixed_mm
 from cutlass_backend.weights.packed import PackedWeight
 from tests.weights import dense_twin, quantized_mlp, random_weight
@@ -255,20 +255,44 @@ def test_moves_and_casts_keep_the_scales():
     assert model(torch.empty(3, 64, device="meta")).shape == (3, 20)
 
 
-@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
-def test_modules_that_read_the_weight_themselves(mode):
-    model = nn.TransformerEncoderLayer(64, 4, 128, dropout=0, batch_first=True).eval()
+PADDING = torch.arange(5) >= torch.tensor([[5], [3]])
+CAUSAL = torch.ones(5, 5, dtype=torch.bool).triu(1)
+
+
+@pytest.mark.parametrize(
+    ("mode", "how", "masks"),
+    [
+        (torch.enable_grad, {}, ()),
+        (torch.no_grad, {"activation": "gelu"}, (None, PADDING)),
+        (torch.inference_mode, {"norm_first": True}, (CAUSAL, PADDING)),
+    ],
+)
+def test_an_encoder_layer_reads_the_weights_itself(mode, how, masks):
+    model = nn.TransformerEncoderLayer(64, 4, 128, dropout=0, batch_first=True, **how).eval()
+    for vector in (x for x in model.parameters() if x.dim() == 1):
+        nn.init.normal_(vector)
     cutlass_backend.quantize_(model, "int8")
     dense = dense_twin(model)
     x = torch.randn(2, 5, 64, requires_grad=True)
     with mode():
-        expected = dense(x)
+        expected = dense(x, *masks)
         for run in (model, torch.compile(model, backend="aot_eager", fullgraph=True)):
-            out = run(x)
+            out = run(x, *masks)
             torch.testing.assert_close(out, expected)
             if torch.is_grad_enabled():
                 gradients = (torch.autograd.grad(y[..., 0].sum(), x, retain_graph=True) for y in (out, expected))
                 torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize("how", [{}, {"need_weights": False}, {"attn_mask": CAUSAL, "average_attn_weights": False}])
+@torch.no_grad()
+def test_multi_head_attention_reads_the_weight_itself(how):
+    model, x = nn.MultiheadAttention(64, 4, batch_first=True).eval(), torch.randn(2, 5, 64)
+    with pytest.warns(CutlassBackendWarning, match="the largest are in_proj_weight"):
+        cutlass_backend.quantize_(model, "int4", group_size=32)
+    expected = dense_twin(model)(x, x, x, **how)
+    for run in (model, torch.compile(model, backend="aot_eager", fullgraph=True)):
+        torch.testing.assert_close(run(x, x, x, **how), expected)
 
 
 def test_a_model_exports_with_the_op():

@@ -14,7 +14,7 @@ from torch.nn import functional
 from cutlass_backend.errors import WeightError
 from cutlass_backend.runtime import quantized
 from cutlass_backend.spec import WeightFormat
-from cutlass_backend.weights import aten_ops, header, pickling, products
+from cutlass_backend.weights import aten_ops, attention, header, pickling, products
 from cutlass_backend.weights.codes import pack_codes
 from cutlass_backend.weights.operands import ACTIVATION_DTYPES
 from cutlass_backend.weights.packing import CODE_PITCH, PART_NAMES, SIDE_PITCH, Packing, Parts
@@ -108,7 +108,7 @@ class PackedWeight(torch.Tensor):
             dense = dense.index_select(1, self.order.argsort())
         return dense.t() if self.transposed else dense.contiguous()
 
-    def __repr__(self) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:
         return f"PackedWeight({self.format}, shape={list(self.shape)}, dtype={self.dtype}, device={self.device})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> PackedWeight:
@@ -128,7 +128,7 @@ class PackedWeight(torch.Tensor):
         return self
 
     def is_shared(self) -> bool:
-        return self.codes.is_shared()
+        return bool(self.codes.is_shared())
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Packing, torch.dtype, bool]]:
         return list(self.parts), (self.packing, self.dtype, self.transposed)
@@ -157,7 +157,7 @@ class PackedWeight(torch.Tensor):
                     return products.matmul(*args)
             elif func == _SET_DATA:
                 return aten_ops.set_data(*args)
-            return func(*args, **(kwargs or {}))
+            return attention.UNFUSED.get(func, func)(*args, **(kwargs or {}))
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
