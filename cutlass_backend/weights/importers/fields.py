@@ -1,0 +1,91 @@
+"""A checkpoint's JSON files, read so that a wrong value is reported with its place."""
+
+from __future__ import annotations
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from cutlass_backend.errors import FormatError, UnsupportedError
+
+T = TypeVar("T")
+_KINDS = {bool: "true or false", int: "an integer", str: "a string", list: "a list", dict: "an object"}
+
+
+@dataclass(frozen=True)
+class Fields:
+    """One JSON object. A null counts as absent, since that is how the libraries write an unused option."""
+
+    values: dict[str, Any]
+    place: str
+
+    @classmethod
+    def read(cls, path: Path) -> Fields:
+        try:
+            values = json.loads(path.read_text(encoding="utf-8"))
+        except OSError as error:
+            raise FormatError(f"cannot read {path}: {error.strerror}") from error
+        except (ValueError, RecursionError) as error:
+            raise FormatError(f"{path} is not valid JSON in UTF-8: {error}") from error
+        if not isinstance(values, dict):
+            raise FormatError(f"{path} must hold a JSON object")
+        return cls(values, str(path))
+
+    def __contains__(self, name: str) -> bool:
+        return self.values.get(name) is not None
+
+    def spelling(self, *names: str) -> str:
+        """Which of the names that a field has had is used here."""
+        return next((name for name in names if name in self), names[0])
+
+    def get(self, name: str, kind: type[T], default: T | None = None) -> T:
+        value = self.values[name] if name in self else default
+        if value is None:
+            raise FormatError(f"{self.place}: {name} is missing")
+        if type(value) is not kind:
+            raise FormatError(f"{self.place}: {name} must be {_KINDS[kind]}, not {value!r}")
+        return value
+
+    def list_of(self, name: str, kind: type[T]) -> list[T]:
+        items: list[T] = self.get(name, list)
+        if not items or any(type(item) is not kind for item in items):
+            raise FormatError(f"{self.place}: {name} must be a list of items, each {_KINDS[kind]}, not {items!r}")
+        return items
+
+    def child(self, name: str) -> Fields:
+        """The object under `name`, which is empty if absent."""
+        return Fields(self.get(name, dict, {}), f"{self.place}: {name}")
+
+    def choice(self, name: str, *supported: T, default: T | None = None) -> T:
+        value = self.get(name, type(supported[0]), default)
+        for option in supported:
+            if str(option).lower() == str(value).lower():
+                return option
+        options = ", ".join(map(repr, supported))
+        raise UnsupportedError(f"{self.place}: {name} {value!r} is not supported (supported: {options})")
+
+    def refuse(self, *names: str) -> None:
+        for name in names:
+            if self.values.get(name):
+                raise UnsupportedError(f"{self.place}: checkpoints with {name} are not supported")
+
+    def pattern(self, text: str) -> re.Pattern[str]:
+        try:
+            return re.compile(text)
+        except re.error as error:
+            raise FormatError(f"{self.place}: {text!r} is not a regular expression: {error}") from error
+
+    def group_size(self, name: str) -> int | None:
+        """None for one group per channel, which is written as -1."""
+        size = self.get(name, int)
+        if size < 1 and size != -1:
+            raise FormatError(f"{self.place}: {name} must be positive or -1, not {size}")
+        return None if size == -1 else size
+
+    def block(self, name: str) -> tuple[int, int]:
+        sizes = self.list_of(name, int)
+        if len(sizes) != 2 or min(sizes) < 1:
+            raise FormatError(f"{self.place}: {name} must be two positive integers, not {sizes}")
+        return sizes[0], sizes[1]

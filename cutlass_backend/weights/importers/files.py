@@ -1,0 +1,57 @@
+"""The tensors in a checkpoint folder."""
+
+from pathlib import Path
+
+import torch
+
+from cutlass_backend.errors import FormatError
+from cutlass_backend.weights.importers.fields import Fields
+
+
+def map_tensors(folder: Path) -> dict[str, torch.Tensor]:
+    """Every tensor by name, backed by its file, so that nothing is read before it is used."""
+    entry = _entry_file(folder)
+    return _map_shards(entry) if entry.suffix == ".json" else _map_file(entry)
+
+
+def _entry_file(folder: Path) -> Path:
+    # AutoGPTQ names its file after the settings, as in gptq_model-4bit-128g.safetensors.
+    for pattern in ("model.safetensors", "model.safetensors.index.json", "*.safetensors.index.json", "*.safetensors"):
+        found = sorted(folder.glob(pattern))
+        if len(found) == 1:
+            return found[0]
+        if found:
+            names = ", ".join(path.name for path in found)
+            raise FormatError(f"{folder} has no model.safetensors.index.json to choose among {names}")
+    raise FormatError(f"{folder} has no .safetensors file; other weight files are not read")
+
+
+def _map_shards(index: Path) -> dict[str, torch.Tensor]:
+    weight_map = Fields.read(index).child("weight_map")
+    shard_of = {name: weight_map.get(name, str) for name in weight_map.values}
+    if not shard_of:
+        raise FormatError(f"{index} has no weight_map")
+
+    tensors: dict[str, torch.Tensor] = {}
+    for shard in sorted(set(shard_of.values())):
+        # The name is checked, not where it resolves: the files of a Hugging Face cache are links out of the folder.
+        if Path(shard).name != shard or not shard.endswith(".safetensors"):
+            raise FormatError(f"{index} lists {shard!r}, which is not the name of a .safetensors file beside it")
+        found = _map_file(index.parent / shard)
+        if repeated := found.keys() & tensors.keys():
+            raise FormatError(f"{index}: {min(repeated)} is in both {shard} and another shard")
+        tensors |= found
+    if absent := shard_of.keys() - tensors.keys():
+        raise FormatError(f"{index} lists {min(absent)}, which {shard_of[min(absent)]} does not hold")
+    return tensors
+
+
+def _map_file(path: Path) -> dict[str, torch.Tensor]:
+    import safetensors.torch
+
+    try:
+        return safetensors.torch.load_file(path)
+    except OSError as error:
+        raise FormatError(f"cannot read {path}: {error}") from error
+    except safetensors.SafetensorError as error:
+        raise FormatError(f"{path} is truncated, or is not a safetensors file: {error}") from error

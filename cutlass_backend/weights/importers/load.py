@@ -1,0 +1,85 @@
+"""`cutlass_backend.load_quantized`."""
+
+import os
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from cutlass_backend.errors import FormatError, SpecError
+from cutlass_backend.weights.convert import install
+from cutlass_backend.weights.importers import activations
+from cutlass_backend.weights.importers.fields import Fields
+from cutlass_backend.weights.importers.files import map_tensors
+from cutlass_backend.weights.importers.formats import find_format
+from cutlass_backend.weights.importers.layer import Format, StoredLayer
+from cutlass_backend.weights.naming import naming
+from cutlass_backend.weights.operands import ACTIVATION_DTYPES
+from cutlass_backend.weights.packed import PackedWeight
+
+
+def load_quantized(
+    folder: str | os.PathLike[str], *, dtype: torch.dtype | None = None, device: torch.device | str | int | None = None
+) -> nn.Module:
+    """The transformers model in a GPTQ, AWQ, compressed-tensors or FP8 checkpoint, with its weights repacked.
+
+    `dtype` is that of the activations and the unquantised tensors, and is the checkpoint's by default. Scales keep
+    their own. Raises FormatError, UnsupportedError or WeightError.
+    """
+    from cutlass_backend.weights.importers.skeleton import Skeleton  # transformers is optional
+
+    if dtype is not None and dtype not in ACTIVATION_DTYPES:
+        raise SpecError(f"dtype must be torch.bfloat16, float16, float32 or float64, not {dtype!r}")
+    device = torch.get_default_device() if device is None else torch.device(device)
+    path = Path(folder).expanduser()
+    if not path.is_dir():
+        raise FormatError(f"{path} is not a folder; huggingface_hub.snapshot_download gives one for a model's name")
+    config = Fields.read(path / "config.json")
+    stored_as = find_format(path, config)
+    skeleton = Skeleton(path, config)
+    unread = {
+        key: tensor
+        for key, tensor in map_tensors(path).items()
+        if not skeleton.ignores(key) and key.rpartition(".")[2] not in stored_as.activation_parts
+    }
+    dtype = dtype or skeleton.dtype or _commonest_dtype(unread)
+
+    weights: dict[str, PackedWeight] = {}
+    stand_ins: dict[str, torch.Tensor] = {}
+    for stored_name in _quantized_layers(path, unread, stored_as):
+        with naming(stored_name):
+            name, linear = skeleton.find_linear(stored_name)
+            layer = StoredLayer(stored_name, name, linear, unread, device)
+            weights[name] = stored_as.read(layer).pack(skeleton.dtype_of(name, dtype))
+            if layer.peek("weight") is not None:
+                raise FormatError("it has both a quantised weight and a dense one")
+        # One value with the layer's shape satisfies transformers, and takes no memory.
+        stand_ins[f"{stored_name}.weight"] = torch.zeros((), dtype=weights[name].dtype, device="cpu").expand(
+            layer.shape
+        )
+
+    model = skeleton.fill(_dense_tensors(unread) | stand_ins, dtype, quantized=weights)
+    for name, weight in weights.items():
+        install(weight, [model.get_submodule(name)])
+    if stored_as.activation_parts:
+        activations.warn_not_quantized(str(path))
+    return model.to(device)
+
+
+def _quantized_layers(folder: Path, tensors: dict[str, torch.Tensor], stored_as: Format) -> list[str]:
+    names = {name for name, _, part in (key.rpartition(".") for key in tensors) if part in stored_as.markers}
+    if not names:
+        raise FormatError(f"{folder} has no {' or '.join(stored_as.markers)} tensor, which its config calls for")
+    return sorted(names)
+
+
+def _dense_tensors(unread: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Copies, so that the model outlives its files. transformers would cast stray codes, and use them unscaled."""
+    for key, tensor in unread.items():
+        if tensor.dtype.itemsize == 1 and tensor.dtype.is_signed:
+            raise FormatError(f"{key} is stored as {tensor.dtype}, but is not a linear layer's weight with a scale")
+    return {key: tensor.clone() for key, tensor in unread.items()}
+
+
+def _commonest_dtype(tensors: dict[str, torch.Tensor]) -> torch.dtype:
+    return max(ACTIVATION_DTYPES, key=lambda dtype: sum(x.numel() for x in tensors.values() if x.dtype == dtype))

@@ -1,0 +1,126 @@
+"""The transformers model that a checkpoint is for. All that we know of transformers is here."""
+
+import copy
+import re
+import warnings
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+import transformers
+from torch import nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+from cutlass_backend.errors import CutlassBackendWarning, FormatError, UnsupportedError
+from cutlass_backend.weights.importers.fields import Fields
+from cutlass_backend.weights.importers.formats import CONFIG_FIELDS
+
+
+class Skeleton:
+    """The model on the meta device. It tells which layer a stored name means, and then makes the real model."""
+
+    def __init__(self, folder: Path, config: Fields) -> None:
+        self._folder = folder
+        self._class = _model_class(config)
+        try:
+            self._config = _dense_config(self._class, folder)
+            with torch.device("meta"):
+                self._model = self._class(copy.deepcopy(self._config))
+        except Exception as error:  # transformers raises many kinds for a wrong value
+            raise FormatError(f"{config.place} does not describe a {self._class.__name__}: {error}") from error
+        self._state = self._model.state_dict()
+        transforms = get_model_conversion_mapping(self._model)
+        self._renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
+        self._converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        return cast(torch.dtype | None, self._config.dtype or self._config.get_text_config().dtype)
+
+    def ignores(self, key: str) -> bool:
+        """Some checkpoints hold more than the model, such as a head for speculative decoding."""
+        patterns = self._model._keys_to_ignore_on_load_unexpected or ()
+        return key not in self._state and any(re.search(pattern, key) for pattern in patterns)
+
+    def find_linear(self, stored_name: str) -> tuple[str, nn.Linear]:
+        """Its name in the model, which may differ, and the layer."""
+        key, prefix = f"{stored_name}.weight", self._model.base_model_prefix
+        renamed, converter = rename_source_key(key, self._renamings, self._converters, prefix, self._state)
+        if renamed in self._state or key not in self._state:
+            if converter is not None:
+                raise UnsupportedError(f"transformers merges or reshapes it into {renamed}, which is not supported")
+            key = renamed
+        if key not in self._state:
+            raise FormatError(f"a {self._class.__name__} with this config has no such layer")
+        name = key.rpartition(".")[0]
+        layer = self._model.get_submodule(name)
+        if not isinstance(layer, nn.Linear):
+            raise UnsupportedError(f"it is a quantised {type(layer).__name__}, and only nn.Linear is supported")
+        return name, layer
+
+    def dtype_of(self, name: str, dtype: torch.dtype) -> torch.dtype:
+        """Some models keep a few layers in fp32."""
+        plan = self._model._get_dtype_plan(dtype)
+        return next(
+            (kept for glob, kept in plan.items() if re.search(glob.replace("*", ".*"), f"{name}.weight")), dtype
+        )
+
+    def fill(self, tensors: dict[str, torch.Tensor], dtype: torch.dtype, quantized: Collection[str]) -> nn.Module:
+        """A model on the CPU that holds `tensors`, uncopied, with its buffers made and its weights tied."""
+        with torch.device("cpu"):
+            model, outcome = self._class.from_pretrained(
+                None,
+                config=self._config,
+                state_dict=tensors,
+                dtype=dtype,
+                generation_config=self._generation_config(),
+                ignore_mismatched_sizes=True,  # to name them below
+                output_loading_info=True,
+            )
+        self._check(outcome, quantized)
+        model.name_or_path = model.config.name_or_path = str(self._folder)
+        return cast(nn.Module, model)
+
+    def _generation_config(self) -> Any:
+        path = self._folder / "generation_config.json"
+        if not path.exists():
+            return None
+        return transformers.GenerationConfig.from_dict(Fields.read(path).values)
+
+    def _check(self, outcome: dict[str, Any], quantized: Collection[str]) -> None:
+        if mismatched := outcome["mismatched_keys"]:
+            key, found, wanted = min(mismatched)
+            raise FormatError(f"{self._folder}: {key} has shape {list(found)}, but the config implies {list(wanted)}")
+        if missing := outcome["missing_keys"]:
+            raise FormatError(f"{self._folder} lacks {_some_of(missing)}")
+        unused = outcome["unexpected_keys"]
+        # Without these the model would compute something else. AWQ scales the activation functions of some models.
+        if needed := [key for key in unused if key.rpartition(".")[0] in quantized or "scale" in key]:
+            raise UnsupportedError(f"{self._folder} holds {_some_of(needed)}, which this model cannot apply")
+        if unused:
+            message = f"cutlass_backend: {self._folder} holds {_some_of(unused)}, which the model does not use"
+            warnings.warn(message, CutlassBackendWarning, stacklevel=4)
+
+
+def _model_class(config: Fields) -> Any:
+    name = config.list_of("architectures", str)[0]
+    found = getattr(transformers, name, None)
+    if not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
+        version = transformers.__version__
+        raise UnsupportedError(f"{config.place}: transformers {version} has no {name}, and a folder's code is not run")
+    return found
+
+
+def _dense_config(model_class: Any, folder: Path) -> Any:
+    """Otherwise transformers would call on the library that made the checkpoint."""
+    config = model_class.config_class.from_pretrained(folder)
+    for holder in (config, config.get_text_config(decoder=True)):
+        for name in CONFIG_FIELDS:
+            vars(holder).pop(name, None)
+    return config
+
+
+def _some_of(keys: Collection[str]) -> str:
+    return min(keys) + (f" and {len(keys) - 1} more tensors" if len(keys) > 1 else "")
