@@ -31,5 +31,5 @@ class Awq:
 
 def _unpack_channels(words: torch.Tensor) -> torch.Tensor:
     """A word holds eight output channels: the even ones in its low half, and the odd ones in its high half."""
-    halves = unpack_words(words, 4, 8 * words.shape[1]).unflatten(1, (-1, 2, 4))
+    halves: torch.Tensor = unpack_words(words, 4, 8 * words.shape[1]).unflatten(1, (-1, 2, 4))
     return halves.permute(1, 3, 2, 0).flatten(0, 2)

@@ -63,7 +63,7 @@ def _bytes(weight: Any) -> Unpacked:
 
 
 def _intx(weight: Any) -> Unpacked:
-    bits = 4 if weight.target_dtype in (torch.int1, torch.int2, torch.int3, torch.int4) else 8
+    bits = 4 if int(str(weight.target_dtype).removeprefix("torch.int")) <= 4 else 8
     return _plain(weight, weight.qdata, weight.scale, weight.zero_point, bits)
 
 

@@ -62,4 +62,4 @@ def unpack_words(words: torch.Tensor, bits: int, columns: int) -> torch.Tensor:
     fields = words.contiguous().flatten().view(torch.uint8)
     if bits == 4:
         fields = torch.stack([fields & 15, fields >> 4], 1)
-    return (fields.view(len(words), -1)[:, :columns] - 2 ** (bits - 1)).view(torch.int8)
+    return fields.view(len(words), -1)[:, :columns].sub(1 << bits - 1).view(torch.int8)
