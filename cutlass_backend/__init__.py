@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from cutlass_backend.eager.kernels import run
     from cutlass_backend.eager.linear import linear
     from cutlass_backend.offline import build, candidates, render
+    from cutlass_backend.weights.importers import load_quantized, repack_
     from cutlass_backend.weights.quantize import quantize_
 
 __version__ = "0.1.0"
@@ -30,8 +31,10 @@ __all__ = [
     "build",
     "candidates",
     "linear",
+    "load_quantized",
     "quantize_",
     "render",
+    "repack_",
     "run",
 ]
 
@@ -42,6 +45,8 @@ _LAZY = {
     "run": "eager.kernels",
     "linear": "eager.linear",
     "quantize_": "weights.quantize",
+    "load_quantized": "weights.importers",
+    "repack_": "weights.importers",
 }
 
 

@@ -43,3 +43,8 @@ def dense_twin(model):
         if isinstance(getattr(layer, "weight", None), PackedWeight):
             layer.weight = nn.Parameter(layer.weight.dequantize())
     return twin
+
+
+def stack(depth, width, device="cpu"):
+    layers = (nn.Linear(width, width, bias=False, dtype=torch.bfloat16, device=device) for _ in range(depth))
+    return nn.Sequential(*layers)

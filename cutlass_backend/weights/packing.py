@@ -45,7 +45,7 @@ def write_rows(parts: Parts, first: int, codes: torch.Tensor, sides: Mapping[str
 
 
 def row_chunks(n: int, k: int) -> list[slice]:
-    """Few enough rows at a time that several fp32 copies of them are small beside the layer."""
-    values = min(max(n * k // 16, 2**16), 2**22)
+    """Few enough rows at a time that several fp32 copies of them take no more memory than the layer."""
+    values = min(max(n * k // 8, 2**16), 2**22)
     step = max(values // max(k, 1), 1)
     return [slice(first, first + step) for first in range(0, n, step)]

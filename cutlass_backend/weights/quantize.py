@@ -35,7 +35,7 @@ def quantize_(
     require_type("model", model, nn.Module)
     kind = WeightType(weights)
     if activations is not None:
-        raise UnsupportedError(f"activations={activations!r} is not supported: only weights are quantised; pass None")
+        raise UnsupportedError(f"activations={activations!r} is not supported yet; pass None to keep them in 16 bits")
     if filter_fn is not None and not callable(filter_fn):
         raise SpecError(f"filter_fn must be a function of a module and its name, not {type(filter_fn).__name__}")
     size = _DEFAULT_GROUP_SIZES[kind] if group_size is None else group_size

@@ -10,6 +10,8 @@ from cutlass_backend.weights.packing import Packing, Parts, row_chunks, write_ro
 
 _LARGEST_CODE = {WeightType.INT8: 127, WeightType.FP8: 448}
 _INT4_LOW, _INT4_HIGH = -8, 7
+_RANGE_SHARES = (1.0, 0.98, 0.96, 0.94, 0.92, 0.9, 0.87)  # a narrower range has finer steps, but clips
+_ERROR_POWER = 4  # squares would clip the outliers, which matter more to a model than their size suggests
 
 
 def round_to_nearest(weight: torch.Tensor, kind: WeightType, group_size: int | None) -> PackedWeight:
@@ -38,19 +40,30 @@ def _symmetric(groups: torch.Tensor, scale_dtype: torch.dtype, kind: WeightType)
 
 
 def _asymmetric(groups: torch.Tensor, scale_dtype: torch.dtype) -> tuple[torch.Tensor, Parts]:
-    """The range takes in zero, so that the zero point is one of the codes."""
-    steps = _INT4_HIGH - _INT4_LOW
-    low, high = groups.amin(2).clamp_(max=0), groups.amax(2).clamp_(min=0)
-    scales = _round_up(high / steps - low / steps, scale_dtype)  # high - low may overflow
-    points = _INT4_LOW - (low / scales).round_()
-    finite = (torch.finfo(scale_dtype).max / scales.double()).floor_().clamp_(max=steps).float().unsqueeze(2)
-    codes = (groups / scales.unsqueeze(2)).round_().clamp_(-finite, finite)
-    codes = codes.add_(points.unsqueeze(2)).clamp_(_INT4_LOW, _INT4_HIGH)
-    return pack_int4(codes.flatten(1).to(torch.int8)), {"scales": scales, "points": points}
+    """Tries a few ranges for each group, and keeps the best. Each takes in zero, so the zero point is a code."""
+    low, high = groups.amin(2, keepdim=True).clamp_(max=0), groups.amax(2, keepdim=True).clamp_(min=0)
+    middle, radius = high / 2 + low / 2, high / 2 - low / 2  # high - low may overflow
+    full_scale = radius / ((_INT4_HIGH - _INT4_LOW) / 2)
+    scales = _round_up(torch.stack([full_scale * share for share in _RANGE_SHARES]), scale_dtype).float()
+    points = ((_INT4_HIGH + _INT4_LOW) / 2 - middle / scales).round_().clamp_(_INT4_LOW, _INT4_HIGH)
+    finite = (torch.finfo(scale_dtype).max / scales).floor_()  # the most steps that do not overflow
+    down, up = (_INT4_LOW - points).maximum(-finite), (_INT4_HIGH - points).minimum(finite)
+
+    errors = torch.stack([_error(groups, *grid) for grid in zip(scales, down, up, strict=True)])
+    best = (errors * (scales / scales[0]) ** _ERROR_POWER).argmin(0, keepdim=True)
+    scales, points, down, up = (x.gather(0, best)[0] for x in (scales, points, down, up))
+    codes = (groups / scales).round_().clamp_(down, up).add_(points)
+    return pack_int4(codes.flatten(1).to(torch.int8)), {"scales": scales.squeeze(2), "points": points.squeeze(2)}
+
+
+def _error(groups: torch.Tensor, scales: torch.Tensor, down: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+    """In units of each scale, where it can neither overflow nor vanish."""
+    exact = groups / scales
+    return exact.round().clamp_(down, up).sub_(exact).pow_(_ERROR_POWER).sum(2, keepdim=True)
 
 
 def _round_up(exact: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """So nothing is clipped, and a tiny scale does not become zero. A group of zeros gets a scale of one."""
+    """So rounding clips nothing, and a tiny scale does not become zero. A group of zeros gets a scale of one."""
     nearest = exact.to(dtype)
     return torch.where(nearest < exact, _next(nearest, 1), nearest).masked_fill_(exact == 0, 1)
 

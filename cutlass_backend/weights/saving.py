@@ -32,14 +32,26 @@ def split_weight(layer: nn.Module, state: dict[str, Any], prefix: str, _metadata
         state.update({f"{key}.{name}": part for name, part in weight.parts.items()})
 
 
-def join_weight(layer: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: object) -> None:
+def join_weight(
+    layer: nn.Module,
+    state: dict[str, Any],
+    prefix: str,
+    metadata: dict[str, Any],
+    _strict: bool,
+    missing: list[str],
+    *_: object,
+) -> None:
     """Raises FormatError. Torch then copies or assigns the weight as it would any other."""
     key = f"{prefix}weight"
     if key not in state:
         return
     with naming(prefix.removesuffix(".")):
         parts = {name: state.pop(f"{key}.{name}") for name in PART_NAMES if f"{key}.{name}" in state}
-        if state[key].dim() == 1:
+        if state[key].dim() == 1 and not parts and isinstance(layer.weight, PackedWeight):
+            # Safetensors saves the parts of a shared weight under one name, and expects the others to be missed.
+            missing.extend(f"{key}.{name}" for name in layer.weight.parts)
+            state[key] = layer.weight
+        elif state[key].dim() == 1:
             state[key] = PackedWeight(*header.read(_bytes_of(state[key]), parts))
         if not metadata.get("assign_to_params_buffers"):
             _make_room(layer.weight, state[key])
