@@ -6,6 +6,7 @@ from torch._inductor import config
 
 from cutlass_backend import log
 from cutlass_backend.inductor import decompositions, patterns, selector, tokens
+from cutlass_backend.inductor.mixed import rewrite
 from cutlass_backend.tuning.records import fingerprint
 
 
@@ -18,6 +19,7 @@ def activate(patches: dict[str, Any]) -> dict[str, Any]:
                 'Use mode="max-autotune", options={"max_autotune_gemm": True} or backend="cutlass".'
             )
             return patches
+        rewrite.install()  # first, so that it gets the single rows before `decompositions` gives up on them
         decompositions.install()
         patterns.install()
         selector.install()

@@ -5,34 +5,30 @@ from math import isfinite
 from typing import Any
 
 import torch
-from torch._inductor import ir
+from torch._inductor import config, ir
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+from torch._inductor.kernel.mm import aten_mm
 from torch._inductor.select_algorithm import ExternKernelCaller
 
-from cutlass_backend import cache, log
+from cutlass_backend import cache, families, log
 from cutlass_backend.inductor.site import Site
 from cutlass_backend.runtime import dispatch
+from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.spec import Kernel, Plan
 from cutlass_backend.spec.kernel import name_of
-from cutlass_backend.tuning.ranges import RangeTuning
+from cutlass_backend.tuning import ranges
 
 
-class Choice(ExternKernelCaller):
+class Row(ExternKernelCaller):
     """Inductor treats only this base class as a library call, with no fusion and no template."""
+
+    is_spare = False  # a spare is not timed, and runs only if all else fails
 
     def __init__(self, name: str, site: Site) -> None:
         # The base's own __init__ needs a function registered in `extern_kernels`, which a new process would lack.
-        ir.ChoiceCaller.__init__(self, name, site.aten.input_nodes, site.aten.layout, description="")
+        ir.ChoiceCaller.__init__(self, name, site.inputs, site.layout, description="")
         self.site = site
-        self.choice, self.kwargs, self.has_out_variant, self.gm, self.bmreq = site.aten.choice, {}, True, None, None
-
-    @property
-    def plan(self) -> Plan:
-        raise NotImplementedError
-
-    def finished(self, time: float) -> bool:
-        """Whether nothing failed on the way to this time."""
-        return isfinite(time)
+        self.choice, self.kwargs, self.has_out_variant, self.gm, self.bmreq = aten_mm, {}, True, None, None
 
     def __str__(self) -> str:
         return self.name
@@ -47,11 +43,27 @@ class Choice(ExternKernelCaller):
         return {"backend": "cutlass_plugin", "kernel_call_name": self.name}
 
     def to_callable(self) -> Callable[..., None]:
-        dispatcher = dispatch.Dispatcher(self.plan)
-        return lambda *inputs, out: dispatcher(*self.site.operands(inputs), out=out)
+        """A function of `(*inputs, out)` that does the whole job once, on the current stream."""
+        raise NotImplementedError
 
     def benchmark(self, *inputs: Any, out: torch.Tensor) -> float:
         return ir.ChoiceCaller.benchmark(self, *inputs, out=out)
+
+
+class Choice(Row):
+    """A row that runs our kernels."""
+
+    @property
+    def plan(self) -> Plan:
+        raise NotImplementedError
+
+    def finished(self, time: float) -> bool:
+        """Whether nothing failed on the way to this time."""
+        return isfinite(time)
+
+    def to_callable(self) -> Callable[..., None]:
+        dispatcher = dispatch.Dispatcher(self.plan)
+        return lambda *inputs, out: dispatcher(*self.site.operands(inputs), out=out)
 
     def output_node(self) -> ir.TensorBox:
         return ir.TensorBox.create(_PlanCall(self))
@@ -70,7 +82,7 @@ class KernelChoice(Choice):
 class RangeChoice(Choice):
     """For a symbolic M: one row that stands for a winner in each range."""
 
-    def __init__(self, site: Site, tuning: RangeTuning) -> None:
+    def __init__(self, site: Site, tuning: ranges.RangeTuning) -> None:
         identity = cache.digest(tuning.problems, tuning.with_aten, [kernel.name for kernel in tuning.pool])
         super().__init__(name_of(site.spec, tuning.pool[0].arch, f"by_m_{identity[:8]}"), site)
         self.tuning = tuning
@@ -81,6 +93,18 @@ class RangeChoice(Choice):
 
     def finished(self, time: float) -> bool:
         return self.tuning.is_whole
+
+
+def entrants(site: Site, with_aten: bool) -> list[Choice]:
+    """Starts their builds. `with_aten` lets ATen win ranges of a symbolic M."""
+    if site.max_m is not None and not config.deterministic:
+        problems = [site.problem._replace(m=m) for m in ranges.bounds(site.problem.n, site.max_m)]
+        return [RangeChoice(site, ranges.RangeTuning(site.spec, problems, site.device, with_aten))]
+    kernels = families.candidates(site.spec, site.problem, gpu_of(site.device))
+    if config.deterministic:
+        return [KernelChoice(site, kernels[0])]
+    families.start_builds(kernels)  # they overlap the rest of lowering, and Triton's compiles
+    return [KernelChoice(site, kernel) for kernel in kernels]
 
 
 class _PlanCall(ir.ExternKernelOut):

@@ -6,11 +6,15 @@ from typing import Any
 
 import torch
 from torch._inductor import config, decomposition
+from torch._inductor.pattern_matcher import Arg, CallFunction, Match
+from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from cutlass_backend import log
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.inductor import tokens, traced
+from cutlass_backend.inductor import patterns, tokens, traced
+from cutlass_backend.inductor.mixed.weight import is_quantised
+
+_PRODUCTS = [torch.ops.aten.mm.default, torch.ops.aten.bmm.default]
 
 
 @cache
@@ -18,11 +22,12 @@ def install() -> None:
     """Amends Inductor's own table. Passing a table to `compile_fx` would turn off the FX cache in torch 2.14."""
     table = decomposition.decompositions
     amendments: dict[Any, Callable[..., Any]] = {
-        torch.ops.aten.mm.default: _keep_single_rows,
+        **dict.fromkeys(_PRODUCTS, _keep_single_rows),
         torch.ops.aten.addmm.default: _give_bias_a_dimension,
     }
     table.update({op: partial(_if_selected, amend, table[op]) for op, amend in amendments.items() if op in table})
     decomposition.fast_random_decomps.cache_clear()  # it keeps a copy of the table
+    patterns.register(CallFunction(_PRODUCTS, Arg(), Arg()), _is_kept_in_vain, _decompose_after_all)
 
 
 def _if_selected(amend: Callable[..., Any], decompose: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -30,15 +35,47 @@ def _if_selected(amend: Callable[..., Any], decompose: Callable[..., Any], *args
 
 
 def _keep_single_rows(decompose: Callable[..., Any], a: torch.Tensor, b: torch.Tensor) -> Any:
-    """Inductor would turn an mm with M = 1 into a multiply and a sum, before any GEMM backend is asked."""
-    if config.coordinate_descent_tuning and statically_known_true(a.shape[0] == 1):
+    """Inductor would turn a product with M = 1 into a multiply and a sum, before any GEMM backend is asked.
+
+    Whether we want it depends on where the weight comes from, which only the finished graph tells.
+    """
+    if _is_single_row(a, b):
         try:
-            traced.check_mm(a, b)
+            traced.check_activations(a)
         except UnsupportedError as reason:
-            log.info(f"declined mm(1x{b.shape[0]}, {b.shape[0]}x{b.shape[1]}): {reason}")
+            traced.log_declined("mm", (a, b), reason)
         else:
             return NotImplemented
     return decompose(a, b)
+
+
+def _is_single_row(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """A bmm counts when its whole batch shares one matrix, as when `linear` is given `x[:, -1:]`."""
+    has_one_matrix = b.dim() == 2 or statically_known_true(b.stride(0) == 0) or statically_known_true(b.shape[0] == 1)
+    return config.coordinate_descent_tuning and has_one_matrix and statically_known_true(a.shape[-2] == 1)
+
+
+def _is_kept_in_vain(match: Match) -> bool:
+    a, b = (traced.value(node) for node in match.args)
+    if not tokens.is_selected() or not _is_single_row(a, b):
+        return False
+    if is_quantised(match.args[1]):  # and declined; a dense kernel would need it dequantised to memory
+        return True
+    try:
+        if a.dim() == 3:
+            raise UnsupportedError("only mm and addmm have kernels")
+        traced.check_mm(a, b)
+    except UnsupportedError as reason:
+        traced.log_declined("mm" if a.dim() == 2 else "bmm", (a, b), reason)
+        return True
+    return False
+
+
+def _decompose_after_all(match: Match, a: Node, b: Node) -> None:
+    def reduction(*operands: Any) -> Any:
+        return (decomposition.mm if operands[0].dim() == 2 else decomposition.bmm)(*operands)
+
+    match.replace_by_example(reduction, [a, b])
 
 
 def _give_bias_a_dimension(decompose: Callable[..., Any], bias: torch.Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -1,14 +1,19 @@
-"""Stops Inductor's own patterns from hiding GEMMs that we can run."""
+"""Adds to Inductor's patterns, and stops its own from hiding GEMMs that we can run."""
 
 from collections.abc import Callable
 from functools import cache, partial
 from itertools import chain
 
 from torch._inductor.fx_passes import post_grad
-from torch._inductor.pattern_matcher import Match
+from torch._inductor.pattern_matcher import GraphPatternEntry, Match, PatternExpr
 
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor import tokens, traced
+
+
+def register(pattern: PatternExpr, check: Callable[[Match], bool], handler: Callable[..., None]) -> None:
+    """In the first round after autograd, which follows the user's pre-pass and precedes Inductor's GEMM patterns."""
+    GraphPatternEntry(pattern=pattern, extra_check=check, handler=handler).register(post_grad.pass_patterns[0])
 
 
 @cache

@@ -9,12 +9,10 @@ from torch._inductor import config
 from torch._inductor.ir import ChoiceCaller
 from torch._inductor.select_algorithm import ExternKernelCaller, get_algorithm_selector_cache
 
-from cutlass_backend import families, log
+from cutlass_backend import log
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor import graph_cache, site, timing, tokens
-from cutlass_backend.inductor.choices import Choice, KernelChoice, RangeChoice
-from cutlass_backend.runtime.device import gpu_of
-from cutlass_backend.tuning import ranges
+from cutlass_backend.inductor.choices import Choice, RangeChoice, Row, entrants
 from cutlass_backend.tuning.records import fingerprint
 
 # By the names of their ATen choices.
@@ -48,20 +46,14 @@ def _add_choices(choices: list[ChoiceCaller]) -> list[ChoiceCaller]:
 
 
 def _enter(gemm: site.Site, choices: list[ChoiceCaller], atens: Sequence[ChoiceCaller]) -> list[ChoiceCaller]:
-    if config.deterministic and tokens.aten_competes():
-        raise UnsupportedError("deterministic mode times nothing, and takes ATen when it is listed")
-    if gemm.max_m is not None and not config.deterministic:
-        if len(choices) > len(atens):
-            log.info(f"M is symbolic in {gemm.problem}, so templates that are tuned for a single M are left out")
-        problems = [gemm.problem._replace(m=m) for m in ranges.bounds(gemm.problem.n, gemm.max_m)]
-        tuning = ranges.RangeTuning(gemm.spec, problems, gemm.device, with_aten=tokens.aten_competes())
-        return [*atens, RangeChoice(gemm, tuning)]
-
-    kernels = families.candidates(gemm.spec, gemm.problem, gpu_of(gemm.device))
+    ours = entrants(gemm, tokens.aten_competes())
     if config.deterministic:
-        return [KernelChoice(gemm, kernels[0])]
-    families.start_builds(kernels)  # they overlap the rest of lowering, and Triton's compiles
-    return [*choices, *(KernelChoice(gemm, kernel) for kernel in kernels)]
+        return [*ours]
+    if gemm.max_m is None:
+        return [*choices, *ours]
+    if len(choices) > len(atens):
+        log.info(f"M is symbolic in {gemm.problem}, so templates that are tuned for a single M are left out")
+    return [*atens, *ours]
 
 
 def _has_ours(choices: Sequence[ChoiceCaller]) -> bool:
@@ -106,7 +98,11 @@ def _lookup(
     except _NotWorthKeeping as escape:
         timings = escape.args[0]
         graph_cache.skip_this_graph()
-    if tokens.aten_competes():
-        return timings
-    listed = {choice: time for choice, time in timings.items() if type(choice) is not ExternKernelCaller}
+    listed = {choice: time for choice, time in timings.items() if not _is_spare(choice)}
     return listed if any(map(isfinite, listed.values())) else timings
+
+
+def _is_spare(choice: ChoiceCaller) -> bool:
+    if isinstance(choice, Row):
+        return choice.is_spare
+    return type(choice) is ExternKernelCaller and not tokens.aten_competes()

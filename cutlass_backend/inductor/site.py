@@ -1,4 +1,4 @@
-"""Reads one mm or addmm out of Inductor's IR."""
+"""One GEMM in Inductor's IR, and how to read an mm or addmm as one."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +13,7 @@ from torch._inductor.virtualized import V
 
 from cutlass_backend import families
 from cutlass_backend.errors import SpecError, UnsupportedError
+from cutlass_backend.inductor import tokens
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.runtime.operands import broadcast_of, dtype_of, layout_of
 from cutlass_backend.spec import Epilogue, GemmSpec, Layout, Problem
@@ -23,30 +24,41 @@ _UNSUPPORTED_MODES = ("pipeline_max_autotune_gemm", "distributed_max_autotune_ge
 
 @dataclass(frozen=True)
 class Site:
-    """A GEMM that we can run. Our choices take the same inputs, and fill the same layout, as ATen's."""
+    """A GEMM that we can run. Every choice in its race takes these inputs, and fills this layout."""
 
-    aten: ExternKernelCaller
+    inputs: list[Any]
+    layout: ir.Layout
     spec: GemmSpec
     problem: Problem  # at Inductor's hints
     max_m: float | None  # None unless M is symbolic
 
     @property
     def device(self) -> torch.device:
-        return self.aten.layout.device
+        return self.layout.device
 
     def operands(self, inputs: Sequence[T]) -> list[T]:
-        """From ATen's order, ([bias,] a, b), to ours."""
-        return [*inputs[-2:], *inputs[: len(self.spec.epilogue.inputs)]]
+        """In our order. A dense race has ATen's, which is ([bias,] a, b)."""
+        return list(inputs) if self.spec.weights else [*inputs[-2:], *inputs[: len(self.spec.epilogue.inputs)]]
 
 
-def read(aten: ExternKernelCaller) -> Site:
-    """Raises UnsupportedError with the reason."""
-    if V.graph.cpp_wrapper or V.graph.fx_wrapper:
+def check_mode(owner: Any) -> None:
+    """Raises UnsupportedError unless our kernels fit this kind of compile. `owner` is the graph, or the config."""
+    if owner.cpp_wrapper or owner.fx_wrapper:
         raise UnsupportedError("our kernels are called from Python, and this graph has a C++ or FX wrapper")
     for mode in _UNSUPPORTED_MODES:
         if getattr(config, mode, False):
             raise UnsupportedError(f"{mode} times choices in other processes")
 
+
+def check_timed() -> None:
+    if config.deterministic and tokens.aten_competes():
+        raise UnsupportedError("deterministic mode times nothing, and takes ATen when it is listed")
+
+
+def read(aten: ExternKernelCaller) -> Site:
+    """Raises UnsupportedError with the reason."""
+    check_mode(V.graph)
+    check_timed()
     gpu = gpu_of(aten.layout.device)
     *bias, a, b = nodes = aten.input_nodes
     if any(node.get_dtype() != aten.layout.dtype for node in nodes):
@@ -58,25 +70,27 @@ def read(aten: ExternKernelCaller) -> Site:
 
     spec = GemmSpec(
         dtype,
-        a_layout=_layout("a", a, Layout.ROW),
-        b_layout=_layout("b", b, Layout.COLUMN),
+        a_layout=read_layout("a", a, Layout.ROW),
+        b_layout=read_layout("b", b, Layout.COLUMN),
         epilogue=_epilogue(bias, **aten.kwargs),
     )
-    return Site(aten, spec, problem, _upper_bound(m))
+    return Site(nodes, aten.layout, spec, problem, upper_bound(m))
 
 
 def hints(expressions: Sequence[Any]) -> list[int]:
     return [int(hint) for hint in V.graph.sizevars.optimization_hints(expressions)]
 
 
-def _layout(name: str, node: ir.IRNode, preferred: Layout) -> Layout:
+def read_layout(name: str, node: ir.IRNode, preferred: Layout) -> Layout:
+    """Raises UnsupportedError unless TMA can read the matrix."""
     if node.get_name() in V.graph.unaligned_buffers:
         raise UnsupportedError(f"{name} does not start on a 16-byte boundary")
     if isinstance(node.get_layout(), ir.FlexibleLayout):
         node.freeze_layout()  # a kernel is built for one order of strides
     # Symbolic strides are judged by their hints here, and by their values at each launch.
     (offset,) = hints([node.get_layout().offset])
-    return layout_of(name, hints(node.get_size()), hints(node.get_stride()), offset, preferred)
+    size, stride = hints(node.get_size()), hints(node.get_stride())
+    return layout_of(name, size, stride, offset, preferred, node.get_dtype().itemsize)
 
 
 def _epilogue(bias: Sequence[ir.IRNode], alpha: Any = 1, beta: Any = 1) -> Epilogue:
@@ -94,7 +108,7 @@ def _epilogue(bias: Sequence[ir.IRNode], alpha: Any = 1, beta: Any = 1) -> Epilo
         raise UnsupportedError(f"alpha and beta must be finite constants: {error}") from None
 
 
-def _upper_bound(m: Any) -> float | None:
+def upper_bound(m: Any) -> float | None:
     m = V.graph.sizevars.simplify(sympy.sympify(m))
     if m.is_number:
         return None

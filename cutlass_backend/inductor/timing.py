@@ -10,9 +10,10 @@ from torch._inductor.ir import ChoiceCaller
 from torch._inductor.select_algorithm import AlgorithmSelectorCache, AutotuneArgs, ExternKernelCaller
 
 from cutlass_backend import families, log
-from cutlass_backend.inductor.choices import Choice, KernelChoice, RangeChoice
+from cutlass_backend.inductor.choices import Choice, KernelChoice, RangeChoice, Row
 from cutlass_backend.inductor.site import Site
 from cutlass_backend.runtime.device import gpu_of
+from cutlass_backend.runtime.operands import RandomOperands
 from cutlass_backend.tuning import timer, tuner
 from cutlass_backend.tuning.trial import Trial
 
@@ -40,47 +41,67 @@ def _untimed(site: Site, choices: Sequence[ChoiceCaller]) -> dict[ChoiceCaller, 
     """Hands the GEMM to ATen. Inductor wants a time to weigh fusions against, so it gets the cost model's."""
     gpu = gpu_of(site.device)
     estimate = families.estimate_us(families.candidates(site.spec, site.problem, gpu)[0], site.problem, gpu)
-    return {next((choice for choice in choices if type(choice) is ExternKernelCaller), choices[0]): estimate}
+    atens = (choice for choice in choices if isinstance(choice, ExternKernelCaller) and not isinstance(choice, Choice))
+    return {next(atens, choices[0]): estimate}
 
 
 def _race(site: Site, arguments: AutotuneArgs, choices: Sequence[ChoiceCaller]) -> dict[ChoiceCaller, float]:
     inputs, out = arguments.extern.unpack()
+    inputs = [x.view(node.get_dtype()) for x, node in zip(inputs, site.inputs, strict=True)]  # 2.11 loses dtype views
     operands = site.operands(inputs)
+    weight = operands[1 : 2 + site.spec.side_operands]
+    if site.spec.weights:
+        _fill_with_valid_values(site, weight)
     trial = Trial(site.spec, operands, out)
     # Triton's choices take whole buffers and the others take views, so it is the storage that rotates.
-    weight = operands[1]
-    storage = weight.as_strided((weight.untyped_storage().nbytes() // weight.element_size(),), (1,), 0)
+    storages = list({storage.data_ptr(): storage for storage in map(_whole_storage, weight)}.values())
 
     contenders = {}
     for choice in choices:
+        if isinstance(choice, Row) and choice.is_spare:
+            continue
         if isinstance(choice, KernelChoice) and not trial.admit(choice.kernel):
             continue
-        own_inputs, own_out = arguments.get_benchmark_tensors(AlgorithmSelectorCache._is_extern(choice)).unpack()
-        contender = partial(_run_on_copy, _runner(choice), own_inputs, own_out, storage)
-        if _starts(choice, partial(contender, storage)):
+        own_inputs, own_out = (inputs, out) if AlgorithmSelectorCache._is_extern(choice) else arguments.triton.unpack()
+        contender = partial(_run_on_copies, _runner(choice), own_inputs, own_out, storages)
+        if _starts(choice, partial(contender, *storages)):
             contenders[choice] = contender
-    return timer.rank(contenders, timer.weight_copies([storage], site.problem.m))
+    return timer.rank(contenders, timer.weight_copies(storages, site.problem.m))
+
+
+def _fill_with_valid_values(site: Site, weight: Sequence[torch.Tensor]) -> None:
+    """Inductor's integers are all zero, which would let a wrong kernel pass, and its zero points are not whole."""
+    _, *valid = RandomOperands(site.spec, weight[0].device)(site.problem._replace(m=1))
+    for x, values in zip(weight, valid, strict=False):
+        distinct = tuple(slice(None if step else 1) for step in x.stride())
+        x[distinct] = values[distinct]
+
+
+def _whole_storage(x: torch.Tensor) -> torch.Tensor:
+    return x.as_strided((x.untyped_storage().nbytes() // x.element_size(),), (1,), 0)
 
 
 def _runner(choice: Any) -> Callable[..., object]:
     """A function of `(*inputs, out)` that launches the choice once, on the current stream."""
-    if isinstance(choice, Choice):
+    if isinstance(choice, Row):
         return choice.to_callable()
     if AlgorithmSelectorCache._is_extern(choice):
         return lambda *inputs, out: choice.benchmark_collective(*inputs, out=out)
     return lambda *inputs, out: choice.bmreq.make_run_fn(*inputs, out=out)()
 
 
-def _run_on_copy(
+def _run_on_copies(
     run: Callable[..., object],
     inputs: Sequence[torch.Tensor],
     out: torch.Tensor,
-    storage: torch.Tensor,
-    copy: torch.Tensor,
+    storages: Sequence[torch.Tensor],
+    *copies: torch.Tensor,
 ) -> None:
+    copy_of = {storage.data_ptr(): copy for storage, copy in zip(storages, copies, strict=True)}
+
     def moved(x: torch.Tensor) -> torch.Tensor:
-        is_weight = x.untyped_storage().data_ptr() == storage.data_ptr()
-        return copy.as_strided(x.shape, x.stride(), x.storage_offset()) if is_weight else x
+        copy = copy_of.get(x.untyped_storage().data_ptr())
+        return x if copy is None else copy.view(x.dtype).as_strided(x.shape, x.stride(), x.storage_offset())
 
     run(*map(moved, inputs), out=out)
 

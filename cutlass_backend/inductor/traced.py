@@ -1,8 +1,12 @@
-"""Judges a GEMM from its traced tensors, before lowering has fixed their strides."""
+"""Judges a GEMM from its traced tensors, before lowering has fixed their strides. Nothing here adds a guard."""
+
+from collections.abc import Sequence
+from typing import Any, cast
 
 import torch
 
-from cutlass_backend import families
+from cutlass_backend import families, log
+from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.runtime.operands import dtype_of, layout_of
 from cutlass_backend.spec import GemmSpec, Layout, Problem
@@ -10,13 +14,35 @@ from cutlass_backend.spec import GemmSpec, Layout, Problem
 _UNKNOWN = 4096  # stands in for a size that depends on data
 
 
+def value(node: Any) -> torch.Tensor:
+    return cast(torch.Tensor, node.meta["val"])
+
+
+def check_activations(a: torch.Tensor) -> None:
+    """Raises UnsupportedError if we could multiply these by no kind of weight."""
+    gpu_of(a.device)
+    if dtype_of(a.dtype).bytes != 2:
+        raise UnsupportedError(f"the activations are {a.dtype}; our kernels take bf16 or fp16")
+
+
 def check_mm(a: torch.Tensor, b: torch.Tensor) -> None:
-    """Raises UnsupportedError, with the reason, if lowering is going to decline `a @ b`. Adds no guards."""
-    (m, k), (_, n) = _hints(a.shape), _hints(b.shape)
+    """Raises UnsupportedError, with the reason, if lowering is going to decline `a @ b`."""
+    (m, k), (_, n) = hints(a.shape), hints(b.shape)
     families.check(GemmSpec(dtype_of(a.dtype)), Problem(m, n, k), gpu_of(a.device))
     for name, x in (("a", a), ("b", b)):
-        layout_of(name, _hints(x.shape), _hints(x.stride()), 0, Layout.ROW)
+        layout_of(name, hints(x.shape), hints(x.stride()), 0, Layout.ROW)
 
 
-def _hints(numbers: tuple[int | torch.SymInt, ...]) -> list[int]:
+def read_layout(name: str, x: torch.Tensor, preferred: Layout) -> Layout:
+    """Raises UnsupportedError unless TMA can read the matrix."""
+    (offset,) = hints([x.storage_offset()])
+    return layout_of(name, hints(x.shape), hints(x.stride()), offset, preferred, x.element_size())
+
+
+def log_declined(op: str, operands: Sequence[torch.Tensor], reason: object) -> None:
+    shapes = ", ".join("x".join(map(str, x.shape)) for x in operands)
+    log.info(f"declined {op}({shapes}): {reason}")
+
+
+def hints(numbers: Sequence[int | torch.SymInt]) -> list[int]:
     return [(x.node.hint or _UNKNOWN) if isinstance(x, torch.SymInt) else x for x in numbers]

@@ -1,0 +1,104 @@
+"""The op that stands for a recognised product, and the race that it is lowered to."""
+
+import json
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor import config, ir
+from torch._inductor.lowering import expand, register_lowering, view
+from torch._inductor.select_algorithm import autotune_select_algorithm
+from torch._inductor.virtualized import V
+
+from cutlass_backend.errors import UnsupportedError
+from cutlass_backend.inductor import tokens
+from cutlass_backend.inductor.choices import entrants
+from cutlass_backend.inductor.mixed import rivals, template
+from cutlass_backend.inductor.mixed.product import Origin
+from cutlass_backend.inductor.site import Site, hints, read_layout, upper_bound
+from cutlass_backend.runtime.device import gpu_of
+from cutlass_backend.runtime.operands import ALIGNMENT_BYTES
+from cutlass_backend.spec import Arch, GemmSpec, Layout, Problem
+
+# An op of its own leaves `mixed_mm` alone in compiles that did not select us. It exists only to be lowered.
+torch.library.define(
+    "cutlass_backend::raced_mm", "(Tensor a, Tensor b, Tensor[] inputs, str spec, str origin) -> Tensor"
+)
+raced_mm = torch.ops.cutlass_backend.raced_mm.default
+
+
+def _fake(a: torch.Tensor, b: torch.Tensor, *_: Any) -> torch.Tensor:
+    return a.new_empty((*a.shape[:-1], b.shape[1]))
+
+
+def _lower(a: Any, b: Any, inputs: list[Any], spec: str, origin: str) -> Any:
+    *rows, k = a.get_size()
+    site = _site(GemmSpec.from_json(json.loads(spec)), view(a, [sympy.prod(rows), k]), b, inputs)
+    return view(_race(site, Origin(origin)), [*rows, b.get_size()[1]])
+
+
+torch.library.register_fake(raced_mm, _fake)
+register_lowering(raced_mm, type_promotion_kind=None)(_lower)
+
+
+def _race(site: Site, origin: Origin) -> Any:
+    # A packed weight is dequantised to memory only where we have no kernel for a large M.
+    with_aten = gpu_of(site.device).arch is Arch.SM80 if origin is Origin.PACKED else tokens.aten_competes()
+    ours = entrants(site, with_aten)
+    if config.deterministic:
+        return ours[0].output_node()
+    templates = template.choices(site) if origin is not Origin.PACKED and site.max_m is None else []
+    choices = [*rivals.choices(site, origin, with_aten), *templates, *ours]
+    selected = autotune_select_algorithm("mixed_mm", choices, site.inputs, site.layout)
+    result = selected[0] if isinstance(selected, tuple) else selected  # torch 2.14 returns the choice too
+
+    # Inductor may put the choice off until it can weigh fusions, but by then a winner must be a single call.
+    deferred = getattr(result.data, "data", None)
+    if isinstance(deferred, ir.MultiTemplateBuffer):
+        winner, _ = deferred.get_min_choice()
+        if isinstance(winner, rivals.Rival):
+            return winner.output_node()
+    return result
+
+
+def _site(spec: GemmSpec, a: Any, b: Any, inputs: list[Any]) -> Site:
+    (m, k), (_, n) = a.get_size(), b.get_size()
+    sides, rest = inputs[: spec.side_operands], inputs[spec.side_operands :]
+    if spec.weights and spec.weights.group_size:
+        sides = [_readable(side, Layout.ROW) for side in sides]
+    else:
+        sides = [_in_memory(expand(ir.TensorBox(_in_memory(side)), [1, n])) for side in sides]
+    nodes = [_readable(a, spec.a_layout), _readable(b, spec.b_layout), *sides, *map(_in_memory, rest)]
+    layout = ir.FixedLayout(a.get_device(), a.get_dtype(), [m, n])
+    return Site(nodes, layout, spec, Problem(*hints([m, n, k])), upper_bound(m))
+
+
+def _in_memory(x: Any) -> Any:
+    node = ir.ExternKernel.realize_input(x)
+    if isinstance(node.get_layout(), ir.FlexibleLayout):
+        node.freeze_layout()
+    return node
+
+
+def _readable(x: Any, layout: Layout) -> Any:
+    """The matrix, or a copy, with lines that are contiguous and start on 16 bytes."""
+    inner = 1 if layout is Layout.ROW else 0
+    unit = ALIGNMENT_BYTES // x.get_dtype().itemsize
+    pitch = ir.FloorDiv(x.get_size()[inner] + unit - 1, unit) * unit
+    node = ir.ExternKernel.realize_input(x)
+    if not _is_readable(node, layout, inner, unit):
+        strides = [pitch, 1] if layout is Layout.ROW else [1, pitch]
+        node = ir.ExternKernel.require_exact_strides(ir.ExternKernel.copy_input(node), strides)
+    return _in_memory(node)
+
+
+def _is_readable(node: Any, layout: Layout, inner: int, unit: int) -> bool:
+    try:
+        if read_layout("it", node, layout) is not layout:
+            return False
+    except UnsupportedError:
+        return False
+    if not sympy.sympify(node.get_size()[inner]).is_number:  # the weight's stride is symbolic too, and cannot be helped
+        return True
+    steps = [node.get_layout().offset, 0 if node.get_size()[1 - inner] == 1 else node.get_stride()[1 - inner]]
+    return all(V.graph.sizevars.statically_known_multiple_of(sympy.sympify(step), unit) for step in steps)

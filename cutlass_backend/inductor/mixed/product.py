@@ -1,0 +1,165 @@
+"""Recognises a product with a quantised weight, together with the scale and the bias that follow it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from enum import Enum
+from math import prod
+from typing import Any
+
+import torch
+from torch._inductor import config
+from torch.fx import Node
+
+from cutlass_backend import families
+from cutlass_backend.errors import SpecError, UnsupportedError
+from cutlass_backend.inductor import site, traced
+from cutlass_backend.inductor.mixed.views import CAST, RESHAPES, View, aten, same_sizes
+from cutlass_backend.inductor.mixed.weight import is_quantised, read_weight
+from cutlass_backend.inductor.traced import value
+from cutlass_backend.runtime.device import gpu_of
+from cutlass_backend.runtime.operands import TORCH_DTYPES, broadcast_of, dtype_of, weight_type_of
+from cutlass_backend.spec import Epilogue, GemmSpec, Layout, Problem, WeightFormat, Zeros
+from cutlass_backend.weights.op import mixed_mm
+
+INT8PACK_MM = aten._weight_int8pack_mm.default
+GEMMS = [aten.mm.default, aten.addmm.default, aten.bmm.default, INT8PACK_MM, mixed_mm]
+
+
+class Origin(Enum):
+    """How the product was written, which decides what Inductor would have run."""
+
+    PACKED = "packed"
+    SCALED_BEFORE = "scaled_before"
+    SCALED_AFTER = "scaled_after"  # or not at all
+    INT8PACK = "int8pack"
+
+
+@dataclass(frozen=True)
+class Product:
+    origin: Origin
+    result: Node  # the last node that it stands for
+    a: Node  # [..., K]
+    codes: View
+    scales: View | None = None
+    group_size: int | None = None
+    bias: View | None = None
+    zeros: View | None = None
+    kind_of_zeros: Zeros = Zeros.NONE
+    shape: Any = None  # the argument of the last reshape on the way to `result`
+
+    @property
+    def inputs(self) -> list[View]:
+        """The operands that follow `a` and `b`."""
+        return [view for view in (self.scales, self.zeros, self.bias) if view]
+
+    @property
+    def problem(self) -> Problem:
+        *rows, k, n = traced.hints([*value(self.a).shape, self.codes.value.shape[1]])
+        return Problem(prod(rows), n, k)
+
+    def spec(self) -> GemmSpec:
+        """Raises UnsupportedError with the reason. Activations in any layout will do, since they can be copied."""
+        a = value(self.a)
+        traced.check_activations(a)
+        if any(view.value.device != a.device for view in self.inputs):
+            raise UnsupportedError("the scales or the bias are on another device")
+        epilogue = Epilogue.acc()
+        if self.bias:
+            bias = self.bias.value
+            broadcast = broadcast_of(traced.hints(bias.shape), traced.hints(bias.stride()))
+            epilogue += Epilogue.input(0, broadcast, dtype_of(bias.dtype))
+        weights = self._weight_format()
+        b_layout = traced.read_layout("b", self.codes.value, Layout.COLUMN)
+        spec = GemmSpec(dtype_of(a.dtype), b_layout=b_layout, epilogue=epilogue, weights=weights)
+        families.check(spec, self.problem, gpu_of(a.device))
+        for side in self.inputs[: weights.side_operands] if self.group_size else []:
+            is_whole = same_sizes(side.value.shape[1:], self.codes.value.shape[1:])
+            if not is_whole or traced.read_layout("the matrix of scales", side.value, Layout.ROW) is not Layout.ROW:
+                raise UnsupportedError("grouped scales must be stored as [groups, N], contiguous along N")
+        return spec
+
+    def _weight_format(self) -> WeightFormat:
+        dtype = self.codes.value.dtype
+        if dtype == torch.uint8 and self.origin is not Origin.PACKED:  # only there does it mean two int4 codes
+            raise UnsupportedError(f"there are no kernels for weights of {dtype}")
+        scale_dtype = dtype_of(self.scales.value.dtype) if self.scales else None
+        try:
+            return WeightFormat(
+                weight_type_of(dtype), scale_dtype=scale_dtype, group_size=self.group_size, zeros=self.kind_of_zeros
+            )
+        except SpecError as error:
+            raise UnsupportedError(str(error)) from None
+
+
+def is_mixed(gemm: Node) -> bool:
+    weight: Any = gemm.args[-1]
+    return gemm.target in (INT8PACK_MM, mixed_mm) or is_quantised(weight)
+
+
+def read_product(gemm: Node) -> Product:
+    """Of a node for which `is_mixed` holds. Raises UnsupportedError with the reason."""
+    site.check_mode(config)
+    if gemm.target is mixed_mm:
+        return _read_packed(gemm)
+    site.check_timed()
+    if config.emulate_precision_casts:
+        raise UnsupportedError("emulate_precision_casts asks for eager's roundings, and our kernels round only once")
+    return _with_epilogue(_read_int8pack(gemm) if gemm.target is INT8PACK_MM else _read_cast(gemm))
+
+
+def _read_packed(gemm: Any) -> Product:
+    a, codes, *optional, group_size = gemm.args
+    scales, points, offsets, bias = (node and View(node) for node in optional)
+    kind = Zeros.POINT if points else Zeros.OFFSET if offsets else Zeros.NONE
+    return Product(Origin.PACKED, gemm, a, View(codes), scales, group_size, bias, points or offsets, kind)
+
+
+def _read_int8pack(gemm: Any) -> Product:
+    a, codes, scales = gemm.args
+    return Product(Origin.INT8PACK, gemm, a, View(codes).then(aten.permute.default, [1, 0]), View(scales))
+
+
+def _read_cast(gemm: Any) -> Product:
+    *bias, a, b = gemm.args
+    if any(factor != 1 for factor in gemm.kwargs.values()):
+        raise UnsupportedError("with a quantised weight, alpha and beta must be 1")
+    weight = read_weight(b)
+    origin = Origin.SCALED_BEFORE if weight.scales else Origin.SCALED_AFTER
+    return Product(origin, gemm, a, *weight, bias=View.without_casts(bias[0]) if bias else None)
+
+
+def _with_epilogue(product: Product) -> Product:
+    """Takes in as many of the following nodes as leaves a result in the activations' dtype."""
+    longest = product
+    while len(product.result.users) == 1 and (longer := _with_next(product, *product.result.users)):
+        product = longer
+        if value(product.result).dtype == value(product.a).dtype:
+            longest = product
+    return longest
+
+
+def _with_next(product: Product, node: Node) -> Product | None:
+    before, longer = value(product.result), replace(product, result=node)
+    if node.target in RESHAPES and same_sizes(value(node).shape[-1:], before.shape[-1:]):
+        return replace(longer, shape=node.args[1])
+    if node.target is CAST and value(node).dtype in (value(product.a).dtype, torch.float32):
+        return longer
+    if node.target not in (aten.mul.Tensor, aten.add.Tensor) or node.kwargs or product.bias:
+        return None
+    vector = _per_channel_operand(node, product.result)
+    if vector and node.target is aten.add.Tensor:
+        return replace(longer, bias=vector)
+    return replace(longer, scales=vector) if vector and not product.scales else None
+
+
+def _per_channel_operand(node: Node, result: Node) -> View | None:
+    """One that is computed in the graph is left alone, since Inductor can fuse its computation with its use."""
+    others = [x for x in node.all_input_nodes if x is not result and torch.is_tensor(value(x))]
+    if len(others) != 1 or not same_sizes(value(node).shape, value(result).shape):
+        return None
+    view = View.without_casts(others[0])
+    x = view.value
+    is_readable = view.is_stored and x.dtype in TORCH_DTYPES.values() and x.device == value(result).device
+    is_vector = same_sizes([prod(x.shape[:-1])], [1])
+    return view.then(aten.reshape.default, [-1]) if is_readable and is_vector else None

@@ -1,0 +1,218 @@
+"""Compiled graphs with quantised weights, raced and run on the CPU. The float64 reference stands in for our kernels."""
+
+import os
+import re
+import subprocess
+import sys
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.utils import counters
+
+from cutlass_backend import CutlassBackendWarning, families, quantize_
+from cutlass_backend.errors import UnsupportedError
+from cutlass_backend.inductor import activation  # noqa: F401  # loads every module that `pretend` patches
+from cutlass_backend.runtime import dispatch, quantized, reference
+from cutlass_backend.runtime.operands import TORCH_DTYPES, layout_of
+from cutlass_backend.spec import Gpu
+from cutlass_backend.tuning import timer, trial
+from tests.lowering.quantised import BF16, FORMS, FP8, K, M, N, gpt_fast, spec
+from tests.lowering.test_mixed import SINGLE_ROWS_REDUCE, WITH_ATEN
+from tests.lowering.test_selection import ALONE
+
+
+@dataclass
+class Cpu:
+    """Names that match `winner` win."""
+
+    winner: str = "cutlass_plugin_"
+    spoil: bool = False
+    launches: list = field(default_factory=list)  # of (spec, operands)
+    timed: list = field(default_factory=list)
+
+    def launcher(self, kernel, _device):
+        def launch(a, b, *inputs, out):
+            spec = kernel.spec
+            self.launches.append((spec, [a, b, *inputs]))
+            sides, inputs = inputs[: spec.side_operands], inputs[spec.side_operands :]
+            for x, layout in [(a, spec.a_layout), (b, spec.b_layout)]:
+                if layout_of("it", x.shape, x.stride(), x.storage_offset(), layout, x.element_size()) is not layout:
+                    raise UnsupportedError("it has another layout")
+            assert [x.dtype for x in inputs] == [TORCH_DTYPES[node.dtype] for node in spec.epilogue.inputs]
+            assert all(x.shape == (spec.weights.groups(a.shape[1]), b.shape[1]) for x in sides)
+            if spec.weights:
+                assert b.dtype == quantized.CODE_DTYPES[spec.weights.dtype]
+                assert all(x.dtype == TORCH_DTYPES[spec.weights.scale_dtype] for x in sides)
+                b = quantized.dequantize(spec.weights, a.shape[1], b, *sides, dtype=torch.float64)
+            out.copy_(reference.evaluate(spec.epilogue, a.double() @ b.double(), inputs) * (-1 if self.spoil else 1))
+
+        return launch
+
+    def rank(self, contenders, weights):
+        names = {key: key.name if key else "aten" for key in contenders}
+        self.timed += names.values()
+        for contender in contenders.values():
+            for weight in weights:
+                contender(*weight)
+        return {key: 1.0 if re.match(self.winner, name) else 2.0 for key, name in names.items()}
+
+    def specs_in(self, work):
+        """Its result, and the spec of each kernel that it launches."""
+        self.launches.clear()
+        return work(), [spec for spec, _ in self.launches]
+
+
+def pretend(monkeypatch):
+    state = Cpu()
+    for name, module in list(sys.modules.items()):
+        if name.startswith(("cutlass_backend.inductor", "cutlass_backend.tuning")) and hasattr(module, "gpu_of"):
+            monkeypatch.setattr(module, "gpu_of", lambda _: Gpu())
+    for module in (dispatch, trial):
+        monkeypatch.setattr(module, "Launcher", state.launcher)
+    monkeypatch.setattr(timer, "rank", state.rank)
+    monkeypatch.setattr(timer, "weight_copies", lambda weight, _m: [weight, [x.clone() for x in weight]])
+    monkeypatch.setattr(families, "start_builds", lambda _: {})
+    monkeypatch.setattr(torch.cuda, "device", lambda _: torch.no_grad())
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda *_: "CPU")
+    monkeypatch.setenv("CUTLASS_BACKEND_CANDIDATES", "2")
+    torch.manual_seed(0)
+    return state
+
+
+@pytest.fixture
+def cpu(monkeypatch, fresh_inductor, empty_cache):
+    return pretend(monkeypatch)
+
+
+def operands_of(form):
+    def random(dtype, *size):
+        if dtype == torch.int8:
+            return torch.randint(-128, 128, size, dtype=dtype)
+        return torch.randn(size).to(FP8).view(dtype) if dtype == torch.uint8 else torch.randn(size).to(dtype)
+
+    return [random(*operand) for operand in form.operands]
+
+
+def assert_like_eager(out, eager):
+    assert (out.dtype, out.shape) == (eager.dtype, eager.shape)
+    assert (out.double() - eager.double()).norm() < 0.01 * eager.double().norm()
+
+
+def run(cpu, function, inputs, options=ALONE):
+    """Checks the result, and returns the specs that it took."""
+    compiled = torch.compile(function, options=options, fullgraph=True)
+    compiled(*inputs)
+    out, specs = cpu.specs_in(lambda: compiled(*inputs))
+    assert_like_eager(out, function(*inputs))
+    return specs
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_values(cpu, name):
+    form = FORMS[name]
+    assert run(cpu, form.function, operands_of(form)) == [form.spec]
+
+
+@pytest.mark.parametrize(
+    ("name", "winner"),
+    [
+        ("torchao", "cast_mm"),
+        ("cast, residual in addmm", "cast_mm"),
+        ("grouped", "dequantize_mm"),
+        ("int8pack, bias", "weight_int8pack_mm"),
+        ("gpt-fast, one row", "cast_reduction"),
+    ],
+)
+def test_rivals_are_timed_and_right(cpu, name, winner):
+    cpu.winner = f"{winner}|mm|addmm"
+    form = FORMS[name]
+    assert run(cpu, form.function, operands_of(form), ALONE | WITH_ATEN | SINGLE_ROWS_REDUCE) == []
+    assert winner in cpu.timed
+
+
+def small_model(kind="int4"):
+    model = nn.Sequential(nn.Linear(K, N, dtype=BF16))
+    quantize_(model, kind)
+    return model.requires_grad_(False)
+
+
+def test_tuning_uses_valid_codes_and_rotates_the_scales_with_them(cpu):
+    def with_points(x, b, scales, points):
+        return torch.ops.cutlass_backend.mixed_mm(x, b.T, scales, points, None, None, 32)
+
+    sides = torch.ones(2, K // 32, N, dtype=BF16)
+    inputs = torch.randn(M, K, dtype=BF16), torch.zeros(N, K // 2, dtype=torch.uint8), *map(torch.clone, sides)
+    torch.compile(with_points, options=ALONE)(*inputs)
+    *tuning, _ = (operands for _, operands in cpu.launches)
+    for _, b, scales, points in tuning:
+        assert b.unique().numel() > 200
+        assert scales.unique().numel() > 50
+        assert torch.equal(points, points.round().clamp(-8, 8))
+    assert [len({x.data_ptr() for x in operand}) for operand in zip(*tuning, strict=True)] == [1, 2, 2, 2]
+    assert all(name.startswith("cutlass_plugin_") for name in cpu.timed)
+
+
+def test_a_wrong_kernel_is_dropped_and_a_packed_weight_is_still_right(cpu):
+    cpu.spoil = True
+    model, x = small_model(), torch.randn(M, K, dtype=BF16)
+    with pytest.warns(CutlassBackendWarning, match="was dropped"):
+        assert_like_eager(torch.compile(model, options=ALONE)(x), model(x))
+
+
+@pytest.mark.parametrize("kind", ["int4", "int8", "fp8"])
+def test_a_quantised_model_serves_every_m_without_recompiling(cpu, kind):
+    model, x = small_model(kind), torch.randn(1, 60, K, dtype=BF16)
+    torch._dynamo.mark_dynamic(x, 1, min=2, max=64)
+    compiled = torch.compile(model, options=ALONE, fullgraph=True)
+    compiled(x)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for x in (torch.randn(1, m, K, dtype=BF16) for m in (2, 17)):
+            out, specs = cpu.specs_in(lambda x=x: compiled(x))
+            assert [spec.weights for spec in specs] == [model[0].weight.format]
+            assert_like_eager(out, model(x))
+
+
+@pytest.mark.parametrize("name", ["gpt-fast", "before", "packed"])
+def test_training(cpu, name):
+    if name == "packed":
+        function, inputs = small_model(), [torch.randn(M, K, dtype=BF16)]
+    else:
+        function, inputs = FORMS[name].function, operands_of(FORMS[name])
+    leaves = [x.requires_grad_() for x in inputs if x.is_floating_point()]
+    out, eager = torch.compile(function, options=ALONE, fullgraph=True)(*inputs), function(*inputs)
+    grad = torch.randn_like(eager)
+    found, expected = ([y, *torch.autograd.grad(y, leaves, grad)] for y in (out, eager))
+    for pair in zip(found, expected, strict=True):
+        assert_like_eager(*pair)
+    assert name != "packed" or any(spec.weights for spec, _ in cpu.launches)
+
+
+def test_a_weight_that_the_graph_then_overwrites(cpu):
+    def step(x, w, scales):
+        y = gpt_fast(x, w, scales)
+        w.neg_()
+        scales.add_(1)
+        return y
+
+    inputs = operands_of(FORMS["gpt-fast"])
+    twins = [x.clone() for x in inputs]
+    assert_like_eager(torch.compile(step, options=ALONE)(*inputs), step(*twins))
+    assert all(map(torch.equal, inputs, twins))
+    assert cpu.launches[-1][0] == spec(scales="bf16")
+
+
+def report_on_the_cache():
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        cpu = pretend(monkeypatch)
+        (spec,) = run(cpu, gpt_fast, operands_of(FORMS["gpt-fast"]))
+    print(spec.weights, counters["inductor"]["fxgraph_cache_hit"], len(cpu.timed))
+
+
+def test_a_cached_wrapper_runs_in_a_new_process(cpu, capsys):
+    counters.clear()
+    report_on_the_cache()
+    script = f"from {__name__} import report_on_the_cache; report_on_the_cache()"
+    second = subprocess.check_output([sys.executable, "-c", script], env=os.environ, text=True)
+    assert [capsys.readouterr().out.split(), second.split()] == [["int8_chbf16", "0", "2"], ["int8_chbf16", "1", "0"]]
