@@ -118,7 +118,10 @@ SCHEMES = {
 
 @pytest.mark.parametrize("weights", SCHEMES)
 def test_compressed_tensors(weights, tmp_path):
-    references = compress(llama(torch.bfloat16), tmp_path, {"group_0": SCHEMES[weights]})
+    dense = llama(torch.bfloat16)
+    for parameter in dense.parameters():
+        parameter.data += 0.02  # off centre, so that no asymmetric scheme finds a zero point of 0
+    references = compress(dense, tmp_path, {"group_0": SCHEMES[weights]})
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         model = load_quantized(tmp_path)

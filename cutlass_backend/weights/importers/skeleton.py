@@ -76,6 +76,7 @@ class Skeleton:
                 state_dict=tensors,
                 dtype=dtype,
                 generation_config=self._generation_config(),
+                use_kernels=False,  # newer releases would fetch them from the Hub, and they expect dense weights
                 ignore_mismatched_sizes=True,  # to name them below
                 output_loading_info=True,
             )
