@@ -275,12 +275,11 @@ def test_an_encoder_layer_reads_the_weights_itself(mode, how, masks):
     dense = dense_twin(model)
     x = torch.randn(2, 5, 64, requires_grad=True)
     with mode():
-        expected = dense(x, *masks)
         for run in (model, torch.compile(model, backend="aot_eager", fullgraph=True)):
-            out = run(x, *masks)
+            out, expected = run(x, *masks), dense(x, *masks)
             torch.testing.assert_close(out, expected)
             if torch.is_grad_enabled():
-                gradients = (torch.autograd.grad(y[..., 0].sum(), x, retain_graph=True) for y in (out, expected))
+                gradients = (torch.autograd.grad(y[..., 0].sum(), x) for y in (out, expected))
                 torch.testing.assert_close(*gradients)
 
 

@@ -108,7 +108,7 @@ class PackedWeight(torch.Tensor):
             dense = dense.index_select(1, self.order.argsort())
         return dense.t() if self.transposed else dense.contiguous()
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"PackedWeight({self.format}, shape={list(self.shape)}, dtype={self.dtype}, device={self.device})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> PackedWeight:
