@@ -54,9 +54,8 @@ def load_quantized(
             if layer.peek("weight") is not None:
                 raise FormatError("it has both a quantised weight and a dense one")
         # One value with the layer's shape satisfies transformers, and takes no memory.
-        stand_ins[f"{stored_name}.weight"] = torch.zeros((), dtype=weights[name].dtype, device="cpu").expand(
-            layer.shape
-        )
+        zero = torch.zeros((), dtype=weights[name].dtype, device="cpu")
+        stand_ins[f"{stored_name}.weight"] = zero.expand(layer.shape)
 
     model = skeleton.fill(_dense_tensors(unread) | stand_ins, dtype, quantized=weights)
     for name, weight in weights.items():

@@ -29,7 +29,8 @@ class Skeleton:
             with torch.device("meta"):
                 self._model = self._class(copy.deepcopy(self._config))
         except Exception as error:  # transformers raises many kinds for a wrong value
-            raise FormatError(f"{config.place} does not describe a {self._class.__name__}: {error}") from error
+            cause = f"{type(error).__name__}: {error}"
+            raise FormatError(f"{config.place} does not describe a {self._class.__name__}: {cause}") from error
         self._state = self._model.state_dict()
         transforms = get_model_conversion_mapping(self._model)
         self._renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
