@@ -15,7 +15,6 @@ class MixedConfig(LeanConfig):
     """The sm90 kernel, whose stages hold codes."""
 
     swap: bool = True
-    warpgroups: int = 2
     weights: WeightFormat = field(kw_only=True)
 
     def _flaw(self) -> str | None:
@@ -24,11 +23,7 @@ class MixedConfig(LeanConfig):
         return super()._flaw()
 
     def __str__(self) -> str:
-        return super().__str__().removesuffix("_swap") + ("_w4" if self.warpgroups == 4 else "")
-
-    @property
-    def consumers(self) -> int:
-        return 4 if self.warpgroups == 4 else super().consumers
+        return super().__str__().removesuffix("_swap")
 
     @property
     def weight_bytes(self) -> int:
@@ -42,29 +37,35 @@ class MixedConfig(LeanConfig):
 
     @property
     def ctas_per_sm(self) -> int:
-        fits = self.consumers == 1 or (self.consumers == 2 and self.accumulators <= 32)
+        fits = self.consumers == 1 or self.accumulators <= 32
         return super().ctas_per_sm if fits else 1
+
+    @property
+    def slice_k(self) -> int:
+        """How much of K a warp dequantises at once. Longer slices wait less often, but need more registers."""
+        has_one_block = self.accumulators == self.tile_n // 2
+        return self.tile_k // 2 if has_one_block and self.consumers * self.ctas_per_sm <= 2 else 32
 
 
 @dataclass(frozen=True)
 class DecodeConfig:
-    """The `mma.sync` kernel for a few tokens. Its `warps` divide K, and each loads `batch` steps at once."""
+    """The `mma.sync` kernel for a few tokens. Its `warps` divide K, and each keeps `stages` steps in flight."""
 
     tile_m: int
     tile_n: int
     warps: int
-    batch: int
+    stages: int
 
     def __post_init__(self) -> None:
-        allowed = {"tile_m": (16, 32, 64), "tile_n": (8, 16, 32), "warps": (2, 4, 8, 16), "batch": (1, 2, 4, 8)}
+        allowed = {"tile_m": (16, 32), "tile_n": (4, 8, 16, 32), "warps": (4, 8, 16), "stages": (1, 2, 3, 4)}
         for name, values in allowed.items():
             if type(value := getattr(self, name)) is not int or value not in values:
                 raise SpecError(f"{name} must be one of {values}, not {value!r}")
-        if 4 * self.warps * self.tile_n * (self.tile_m + 4) > _MAX_STATIC_SHARED_BYTES:
+        if 4 * self.warps * max(self.tile_n, 8) * (self.tile_m + 4) > _MAX_STATIC_SHARED_BYTES:
             raise SpecError(f"invalid config {self}: its partial sums do not fit in shared memory")
 
     def __str__(self) -> str:
-        return f"decode_{self.tile_m}x{self.tile_n}_w{self.warps}_b{self.batch}"
+        return f"decode_{self.tile_m}x{self.tile_n}_w{self.warps}_s{self.stages}"
 
     @property
     def threads(self) -> int:

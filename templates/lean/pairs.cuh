@@ -8,9 +8,9 @@ namespace lean {
 template <class Element>
 struct Pairs {
   static constexpr bool kIsBf16 = cute::is_same_v<Element, bf16>;
-  static constexpr uint32_t kMinusZero = 0x80008000, kOne = kIsBf16 ? 0x3f803f80 : 0x3c003c00, kMinusOne = kOne | kMinusZero;
-  // 128 or 1024: a number whose last bit is worth one, so that OR adds a small integer to it.
-  static constexpr uint32_t kMagic = kIsBf16 ? 0x43004300 : 0x64006400;
+  static constexpr uint32_t kMinusZero = 0x80008000, kOne = kIsBf16 ? 0x3f803f80 : 0x3c003c00;
+
+  static constexpr uint32_t power_of_two(int exponent) { return kOne + exponent * (kIsBf16 ? 0x00800080 : 0x04000400); }
 
   // The only bf16 arithmetic that sm80 has, and as fast as any.
   static LEAN_INLINE uint32_t fma(uint32_t a, uint32_t b, uint32_t c) {
@@ -21,7 +21,6 @@ struct Pairs {
       asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
     return result;
   }
-  static LEAN_INLINE uint32_t sub(uint32_t a, uint32_t b) { return fma(b, kMinusOne, a); }
   static LEAN_INLINE uint32_t mul(uint32_t a, uint32_t b) { return fma(a, b, kMinusZero); }
 
   static LEAN_INLINE float2 widen(uint32_t pair) {
@@ -40,18 +39,7 @@ struct Pairs {
     }
   }
 
-  // kMagic plus the low nibble of each half. Written with & and |, it would take two instructions.
-  static LEAN_INLINE uint32_t magic_plus_nibbles(uint32_t word) { return and_xor(word, 0x000f000f, kMagic); }
-
-  // The following take bytes `low` and `high` of a word.
-
-  static LEAN_INLINE uint32_t from_int8(uint32_t word, int low, int high) {
-    const uint32_t spread = __byte_perm(word, kMagic, 0x5050 | high << 8 | low);
-    // bf16 has room for seven bits. The sign lands in its exponent, and doubles the 128 that is subtracted.
-    if constexpr (kIsBf16) return sub(spread & 0xff7fff7f, spread & 0xff80ff80);
-    return sub(spread ^ 0x00800080, kMagic | 0x00800080);
-  }
-
+  // Bytes `low` and `high` of a word.
   static LEAN_INLINE uint32_t from_e4m3(uint32_t word, int low, int high) {
 #if __CUDA_ARCH__ >= 890
     const uint16_t bytes = high == 1 ? word : __byte_perm(word, 0, high << 4 | low);
@@ -69,13 +57,13 @@ struct Pairs {
     return fma(mul(value, kIsBf16 ? 0x7b0c7b0c : 0x58605860), 0, value);
 #endif
   }
-
- private:
-  static LEAN_INLINE uint32_t and_xor(uint32_t word, uint32_t mask, uint32_t bits) {
-    uint32_t result;
-    asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(result) : "r"(word), "r"(mask), "r"(bits));
-    return result;
-  }
 };
+
+// (word & mask) | bits. Written that way with two constants, it would take two instructions.
+LEAN_INLINE uint32_t and_or(uint32_t word, uint32_t mask, uint32_t bits) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(word), "r"(mask), "r"(bits));
+  return result;
+}
 
 }  // namespace lean

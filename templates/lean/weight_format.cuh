@@ -15,56 +15,81 @@ struct WeightFormat {
   using Scale = cute::conditional_t<cute::is_void_v<Scale_>, Element, Scale_>;
 
   static constexpr int kBits = kCode == Code::int4 ? 4 : 8, kGroupSize = GroupSize;
+  static constexpr bool kIsFloat = kCode == Code::fp8;
   static constexpr int kSides = cute::is_void_v<Scale_> ? 0 : kZeros == Zeros::none ? 1 : 2;
   // A row's only scale waits for the fp32 sum, which is cheaper and rounds nothing.
   static constexpr bool kScalesSums = kSides && !GroupSize && kZeros != Zeros::offset;
+
+  // An integer becomes a float by taking the low byte of a carrier. fp16's is 1024, whose last bit is worth one.
+  // bf16 lacks the bits for that, so its carrier is zero and the integer is a subnormal, in units of 2^-133.
+  // No one bf16 can undo that unit, so weights stay 2^kShrink too small until their sum is in fp32.
+  // This leaves room for scales up to 2^42, and for weights and sums down to 2^-78.
+  using P = Pairs<Element>;
+  static constexpr uint32_t kCarrier = P::kIsBf16 ? 0 : P::power_of_two(10);
+  static constexpr int kShrink = P::kIsBf16 && !kIsFloat ? 48 : 0;
+  static constexpr float kUnshrink = 1ull << kShrink;
 
   struct Sides {
     Scale scale, zero;
   };
 
-  // `sides` are the scales and the zeros, as [rows, groups].
-  static LEAN_INLINE Sides read_sides(const LeanMatrix* sides, int row, int group) {
+  // A row's only scale and zero. Grouped ones are read along with their codes.
+  static LEAN_INLINE Sides read_sides(const LeanMatrix* sides, int row) {
     Sides read = {};
-    if constexpr (kSides > 0) read.scale = element_of<Scale>(sides[0], row, group);
-    if constexpr (kSides > 1) read.zero = element_of<Scale>(sides[1], row, group);
+    if constexpr (!GroupSize && kSides > 0) read.scale = element_of<Scale>(sides[0], row, 0);
+    if constexpr (!GroupSize && kSides > 1) read.zero = element_of<Scale>(sides[1], row, 0);
     return read;
   }
+
+  // What a sum of products must still be multiplied by.
+  static LEAN_INLINE float sum_factor(Sides row) { return (kScalesSums ? float(row.scale) : 1.f) * kUnshrink; }
 
   // Dequantises the codes of one row in one group. Each weight is rounded once, and never passes through a
   // value that is larger than both itself and its code, so fp16 overflows only where the weight would.
   class Dequantizer {
-    using P = Pairs<Element>;
-
    public:
     LEAN_INLINE Dequantizer(Sides sides) : sides_(sides) {}
 
-    // Nibbles `index` and `index + 4`, as `pack_int4` pairs them.
+    // Nibbles `index` and `index + 4`, as `pack_int4` pairs them. Odd ones stay where they are, worth 16 times more.
     LEAN_INLINE uint32_t nibbles(uint32_t word, int index) const {
-      constexpr uint32_t kMinusBias = P::kMagic | 0x00080008 | P::kMinusZero;
-      const uint32_t shift = kZeros == Zeros::point ? P::sub(kMinusBias, P::twice(sides_.zero)) : kMinusBias;
-      return scaled(P::fma(P::magic_plus_nibbles(word >> 4 * index), P::kOne, shift));
+      const int place = index % 2 * 4;
+      return from_integers(and_or(word >> index / 2 * 8, 0x000f000f << place, kCarrier), place);
     }
 
     LEAN_INLINE uint32_t bytes(uint32_t word, int low, int high) const {
-      const uint32_t codes = kCode == Code::fp8 ? P::from_e4m3(word, low, high) : P::from_int8(word, low, high);
-      return scaled(kZeros == Zeros::point ? P::sub(codes, P::twice(sides_.zero)) : codes);
+      if constexpr (kIsFloat) return scaled(P::from_e4m3(word, low, high));
+      else return from_integers(__byte_perm(word ^ 0x80808080, kCarrier, 0x5050 | high << 8 | low), 0);
     }
 
    private:
+    // The low byte of each half holds a code plus 2^(kBits - 1), shifted left by `place`.
+    LEAN_INLINE uint32_t from_integers(uint32_t carried, int place) const {
+      const uint32_t unit = P::power_of_two((P::kIsBf16 ? 133 : 0) - place - kShrink);
+      uint32_t shift = P::power_of_two(kBits - 1 - kShrink) | P::kMinusZero;
+      if constexpr (!P::kIsBf16) shift = (P::power_of_two(10 - place) | P::kMinusZero) + (0x00010001 << (kBits - 1 + place));
+      if constexpr (kZeros == Zeros::point) shift = P::fma(P::twice(sides_.zero), P::power_of_two(-kShrink) | P::kMinusZero, shift);
+
+      // Both factors are powers of two here, so they take the scale without rounding it.
+      if constexpr (P::kIsBf16 && kGroupSize && kZeros == Zeros::none && cute::is_same_v<Scale, Element>)
+        return P::fma(carried, scaled(unit), scaled(shift));
+      else
+        return scaled(P::fma(carried, unit, shift));
+    }
+
     LEAN_INLINE uint32_t scaled(uint32_t codes) const {
       constexpr bool kHasOffset = kZeros == Zeros::offset;
       if constexpr (!kSides || kScalesSums) {
         return codes;
       } else if constexpr (cute::is_same_v<Scale, Element>) {
-        return P::fma(codes, P::twice(sides_.scale), kHasOffset ? P::twice(sides_.zero) : P::kMinusZero);
+        const uint32_t offset = kHasOffset ? P::mul(P::twice(sides_.zero), P::power_of_two(-kShrink)) : P::kMinusZero;
+        return P::fma(codes, P::twice(sides_.scale), offset);
       } else if constexpr (P::kIsBf16 && !kHasOffset) {
         // Two bf16 hold 16 bits of a wider scale, for one more instruction. fp16 lacks the range for this.
         const uint32_t head = P::twice(sides_.scale), tail = P::twice(float(sides_.scale) - P::widen(head).x);
         return P::fma(codes, head, P::mul(codes, tail));
       } else {
         const float2 wide = P::widen(codes);
-        const float scale = float(sides_.scale), offset = kHasOffset ? float(sides_.zero) : -0.f;
+        const float scale = float(sides_.scale), offset = kHasOffset ? float(sides_.zero) / kUnshrink : -0.f;
         return round_pair<Element>(fmaf(wide.x, scale, offset), fmaf(wide.y, scale, offset));
       }
     }

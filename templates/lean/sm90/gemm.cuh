@@ -21,10 +21,7 @@ class Gemm {
   // A whole producer warpgroup is there only to give its registers to the consumers.
   static constexpr bool kDonatesRegisters = Threads == 32 * Tile::kConsumerWarps + 128;
   // About 32 KB. TMA works in order, so much more would hold up the first real loads.
-#ifndef EXP_PREFETCH
-#define EXP_PREFETCH 32
-#endif
-  static constexpr int kPrefetchedSteps = (EXP_PREFETCH * 1024 + Mainloop::kWeightBytesPerStep / 2) / Mainloop::kWeightBytesPerStep;
+  static constexpr int kPrefetchedSteps = (32 * 1024 + Mainloop::kWeightBytesPerStep / 2) / Mainloop::kWeightBytesPerStep;
   static_assert(!(kSplit && Tile::kPingPong), "a split-K cluster has a single tile");
 
  public:
@@ -75,9 +72,6 @@ class Gemm {
 
     // Keep DRAM busy while the previous kernel finishes. This is safe even if that kernel is still
     // writing the weight: a prefetch delivers no value, and L2 is where its writes land.
-#ifdef EXP_EARLY
-    let_next_kernel_start();
-#endif
     if (params.streams_weight)
       for (int step = first; step < min(end, first + kPrefetchedSteps); step++) loader.prefetch_weight(step);
     wait_for_previous_kernel();

@@ -16,11 +16,9 @@ static CutlassPluginStatus encode(LeanTensorMap* map, Lines view, LeanBox box, b
                                    : view.element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
                                                              : CU_TENSOR_MAP_DATA_TYPE_UINT32;
   // Fetching ahead along a line delays the first stage, which only a long line pays back.
-#ifndef EXP_LONG
-#define EXP_LONG LONG_LINE_BYTES
-#endif
   const CUtensorMapL2promotion promotion =
-      swizzled && view.width * view.element_bytes >= (view.element_bytes == 1 ? EXP_LONG : LONG_LINE_BYTES) ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
+      swizzled && view.width * view.element_bytes >= LONG_LINE_BYTES ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
+                                                                     : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
   const cuuint64_t extents[] = {view.width, view.lines}, pitch[] = {view.pitch * view.element_bytes};
   const cuuint32_t box_extents[] = {box.width, box.lines}, dense[] = {1, 1};
   TRY_DRIVER(cuTensorMapEncodeTiled, (CUtensorMap*)map, type, 2, view.data, extents,

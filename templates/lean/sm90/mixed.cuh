@@ -8,9 +8,10 @@
 
 namespace lean {
 
+// A slice is the part of K that is dequantised while the MMAs of the one before it run.
 template <class Tile, class Cluster,
           template <Major, Major, cute::SM90::GMMA::ScaleIn, cute::SM90::GMMA::ScaleIn> class Atom,
-          Major CodeOrder, Major RhsOrder, class Format>
+          Major CodeOrder, Major RhsOrder, class Format, int SliceDepth>
 struct MixedMainloop {
   static_assert(Tile::kSwapped && Cluster::kCols == 1, "the weight is on the left, and too small to be worth sharing");
   using Codes = CodeTile<Tile::kRows, Tile::kDepth, Format::kBits, CodeOrder>;
@@ -63,13 +64,8 @@ struct MixedMainloop {
 
   // One warp's part in one tile.
   class Multiplier {
-    // A slice is what is dequantised while the MMAs of the one before it run. A step has an even number.
-#ifdef EXP_CHUNKS
-    static constexpr int kChunks = EXP_CHUNKS;
-#else
-    static constexpr int kChunks = Tile::kBlocks == 1 && Tile::kDepth > 64 ? 2 : 1;
-#endif
-    static constexpr int kSliceDepth = 32 * kChunks, kSlices = Tile::kDepth / kSliceDepth;
+    static constexpr int kChunks = SliceDepth / 32, kSlices = Tile::kDepth / SliceDepth;
+    static_assert(kSlices % 2 == 0, "the two sets of fragments alternate");
 
     struct Slice {
       typename Codes::Chunk chunks[kChunks][Tile::kBlocks];
@@ -79,10 +75,9 @@ struct MixedMainloop {
 
    public:
     LEAN_INLINE Multiplier(const LeanParams& params, Coord origin, int warp) : row_(Tile::first_row_of_warp(warp)) {
-      if constexpr (!kIsGrouped)
-        LEAN_UNROLL for (int block = 0; block < Tile::kBlocks; block++)
-          LEAN_UNROLL for (int half = 0; half < 2; half++)
-            row_sides_[block][half] = Format::read_sides(params.sides, min(origin.row + row(block, half), params.rows - 1), 0);
+      LEAN_UNROLL for (int block = 0; block < Tile::kBlocks; block++)
+        LEAN_UNROLL for (int half = 0; half < 2; half++)
+          row_sides_[block][half] = Format::read_sides(params.sides, min(origin.row + row(block, half), params.rows - 1));
     }
 
     // Returns the stage that the last MMAs are still reading.
@@ -98,9 +93,9 @@ struct MixedMainloop {
         read(stage, start, 0, slice);
         LEAN_UNROLL for (int i = 0; i < kSlices; i++) {
           const Slice current = slice;
-          if (i + 1 < kSlices) read(stage, start, (i + 1) * kSliceDepth, slice);
+          if (i + 1 < kSlices) read(stage, start, (i + 1) * SliceDepth, slice);
           dequantize(current, fragments[i % 2]);
-          multiply(fragments[i % 2], stage.rhs.descriptor(), i * kSliceDepth, acc, step > 0 || i);
+          multiply(fragments[i % 2], stage.rhs.descriptor(), i * SliceDepth, acc, step > 0 || i);
           cute::warpgroup_wait<1>();  // frees the other fragments
           if (i == 0 && step > 0) ring.release(previous);
         }
@@ -114,7 +109,7 @@ struct MixedMainloop {
       LEAN_UNROLL for (int block = 0; block < Tile::kBlocks; block++)
         LEAN_UNROLL for (int i = 0; i < Tile::kCols / 4; i++) {
           float &upper = acc[block][i / 2 * 4 + i % 2], &lower = (&upper)[2];
-          if constexpr (Format::kScalesSums) upper *= float(row_sides_[block][0].scale), lower *= float(row_sides_[block][1].scale);
+          upper *= Format::sum_factor(row_sides_[block][0]), lower *= Format::sum_factor(row_sides_[block][1]);
           Codes::restore_rows(upper, lower);
         }
     }

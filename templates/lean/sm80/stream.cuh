@@ -1,0 +1,136 @@
+// How a thread of the decode kernel walks along K: its share of the codes, their scales and zeros, and the activations.
+#pragma once
+
+#include "lean/weight_format.cuh"
+
+namespace lean {
+
+// A step is 64 bytes of each row, 16 for each lane of a quad. That is not the order of K which the MMA assumes,
+// but the activations are read in the same one. A warp takes every `Warps`th step.
+template <int Rows, int Cols, int Warps, class Format>
+class Stream {
+  using Element = typename Format::Element;
+  using Sides = typename Format::Sides;
+  using Scale = typename Format::Scale;
+
+  struct alignas(16) Words {
+    uint32_t at[4];
+  };
+
+ public:
+  static constexpr int kThreadRows = Rows / 8, kThreadCols = (Cols + 7) / 8;
+  static constexpr int kLaneDepth = 128 / Format::kBits, kStepDepth = 4 * kLaneDepth, kStride = Warps * kStepDepth;
+
+  // With fewer than eight tokens, the MMA's spare columns hold the same tokens further along K, which saves
+  // loads and registers. Each such fold has its own accumulators, in which only its own columns mean anything.
+  static constexpr int kFolds = 8 * kThreadCols / Cols, kTokenLoads = kLaneDepth / 8 / kFolds;
+
+  // A quad's rows are adjacent, so that one load brings their scales.
+  static LEAN_INLINE int row_of_thread(int r) { return lane_index() / 4 * kThreadRows + r; }
+
+  // Held as whole words: the compiler would repack 16-bit members at once, and so wait for their load.
+  struct alignas(kThreadRows * sizeof(Scale) < 16 ? kThreadRows * sizeof(Scale) : 16) Side {
+    uint32_t words[kThreadRows * sizeof(Scale) / 4];
+
+    LEAN_INLINE Scale of_row(int r) const {
+      if constexpr (sizeof(Scale) == 4) return __uint_as_float(words[r]);
+      else return Scale::bitcast(uint16_t(words[r / 2] >> r % 2 * 16));
+    }
+  };
+
+  struct Step {
+    Words codes[kThreadRows], tokens[kThreadCols][kTokenLoads];
+    Side sides[2];
+  };
+
+  // Rows past the edge repeat earlier ones.
+  LEAN_INLINE Stream(const LeanDecodeParams& params, Coord origin, int first_step) : params_(params) {
+    const int k = first_step * kStepDepth + lane_index() % 4 * kLaneDepth;
+    depth_left_ = params.depth - first_step * kStepDepth;
+    first_row_ = min(origin.row + row_of_thread(0), (params.rows - 1) / kThreadRows * kThreadRows);
+    LEAN_UNROLL for (int r = 0; r < kThreadRows; r++)
+      codes_[r] = static_cast<const Words*>(params.codes.data) + row(r) * (params.codes.row_stride / 16) + k / kLaneDepth;
+    const int token = origin.col + lane_index() / 4 % Cols;
+    tokens_left_ = params.cols - token;
+    tokens_ = static_cast<const Element*>(params.activations.data) + token * params.activations.col_stride + k + 8 * fold();
+    if constexpr (kIsGrouped)
+      LEAN_UNROLL for (int i = 0; i < Format::kSides; i++)
+        sides_[i] = static_cast<const Scale*>(params.sides[i].data) + first_row_ + k / Format::kGroupSize * params.sides[i].col_stride;
+    LEAN_UNROLL for (int r = 0; r < kThreadRows; r++) row_sides_[r] = Format::read_sides(params_.sides, row(r));
+  }
+
+  // `ahead` counts the warp's own steps.
+  LEAN_INLINE bool is_whole(int ahead) const { return depth_left_ >= ahead * kStride + kStepDepth; }
+
+  LEAN_INLINE void advance(int steps) {
+    depth_left_ -= steps * kStride;
+    LEAN_UNROLL for (int r = 0; r < kThreadRows; r++) codes_[r] += steps * kStride / kLaneDepth;
+    tokens_ += steps * kStride;
+    if constexpr (kIsGrouped) LEAN_UNROLL for (int i = 0; i < Format::kSides; i++) sides_[i] = side(i, steps);
+  }
+
+  // Leaves alone what belongs to no token or lies wholly past K, so `step` should start as zeros.
+  template <bool Ragged>
+  LEAN_INLINE void read(int ahead, Step& step) const {
+    const int left = lane_depth_left() - ahead * kStride;
+    if (Ragged && left <= 0) return;
+    LEAN_UNROLL for (int r = 0; r < kThreadRows; r++) {
+      step.codes[r] = load_once(codes_[r] + ahead * kStride / kLaneDepth);
+      if (Ragged && Format::kIsFloat) keep_bytes(step.codes[r], min(left, 16));  // only a NaN would outlive a zero activation
+    }
+    if constexpr (kIsGrouped)
+      LEAN_UNROLL for (int i = 0; i < Format::kSides; i++) step.sides[i] = *reinterpret_cast<const Side*>(side(i, ahead));
+    LEAN_UNROLL for (int c = 0; c < kThreadCols; c++) {
+      if (8 * c >= tokens_left_) continue;
+      const Words* token = reinterpret_cast<const Words*>(tokens_ + 8 * c * params_.activations.col_stride + ahead * kStride);
+      LEAN_UNROLL for (int i = 0; i < kTokenLoads; i++) {
+        const int count = left - 8 * (i * kFolds + fold());
+        if (!Ragged || count > 0) step.tokens[c][i] = token[i * kFolds];
+        if (Ragged) keep_bytes(step.tokens[c][i], 2 * min(count, 8));
+      }
+    }
+  }
+
+  // Pair `index` of a lane's share of a step, counting along K.
+  LEAN_INLINE uint32_t weights(const Step& step, int r, int index) const {
+    const typename Format::Dequantizer dequantize(kIsGrouped ? Sides{step.sides[0].of_row(r), step.sides[1].of_row(r)} : row_sides_[r]);
+    if constexpr (Format::kBits == 4) return dequantize.nibbles(step.codes[r].at[index % 4], index / 4);
+    else return dequantize.bytes(step.codes[r].at[index / 2], index % 2 * 2, index % 2 * 2 + 1);
+  }
+
+  static LEAN_INLINE uint32_t activations(const Step& step, int c, int index) {
+    return step.tokens[c][index / 4 / kFolds].at[index % 4];
+  }
+
+ private:
+  static constexpr bool kIsGrouped = Format::kGroupSize > 0;
+
+  static LEAN_INLINE int fold() { return lane_index() / 4 / Cols; }
+  LEAN_INLINE int lane_depth_left() const { return depth_left_ - lane_index() % 4 * kLaneDepth; }
+  LEAN_INLINE int row(int r) const { return min(first_row_ + r, params_.rows - 1); }
+
+  LEAN_INLINE const Scale* side(int index, int ahead) const {
+    return sides_[index] + ahead * kStride / Format::kGroupSize * params_.sides[index].col_stride;
+  }
+
+  // Leaves L1 to the activations.
+  static LEAN_INLINE Words load_once(const Words* from) {
+    Words words;
+    asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3]) : "l"(from));
+    return words;
+  }
+
+  static LEAN_INLINE void keep_bytes(Words& words, int count) {
+    LEAN_UNROLL for (int i = 0; i < 4; i++) words.at[i] &= __funnelshift_lc(~0u, 0, 8 * max(count - 4 * i, 0));
+  }
+
+  const LeanDecodeParams& params_;
+  const Words* codes_[kThreadRows];
+  const Element* tokens_;
+  const Scale* sides_[2];
+  Sides row_sides_[kThreadRows];
+  int first_row_, tokens_left_, depth_left_;
+};
+
+}  // namespace lean
