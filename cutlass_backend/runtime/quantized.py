@@ -34,7 +34,8 @@ def dequantize(
     codes = unpack_int4(b.t(), k) if weights.dtype is WeightType.INT4 else b.t()
     if not sides:
         return codes.to(dtype).t()
-    values = codes.to(torch.promote_types(dtype, torch.float32))
+    # Codes are exact in any dtype, and a lone product is rounded once in any, so only zeros need the wider copy.
+    values = codes.to(dtype if weights.zeros is Zeros.NONE else torch.promote_types(dtype, torch.float32))
     size = weights.group_size or k
     if ragged := -k % max(size, 1):
         values = functional.pad(values, (0, ragged))
