@@ -311,6 +311,12 @@ def test_aten_takes_over_when_all_of_ours_fail_and_that_is_not_remembered(loweri
     assert launches(lowering) == ["cutlass_plugin_"]
 
 
+def test_a_packed_weight_that_is_declined_runs_as_an_op(lowering, caplog):
+    lowering.compile(packed_linear, lowering.tensor(16, 256, dtype=FP32), *packed_int4(lowering), options=ALONE)
+    assert launches(lowering) == ["torch.ops.cutlass_backend.mixed_mm"]
+    assert re.search("declined quantised mixed_mm.*take bf16 or fp16", caplog.text)
+
+
 def test_compiles_without_the_token_are_untouched(lowering):
     def both(x, w, scales, *packed):
         return gpt_fast(x, w, scales), packed_linear(x, *packed)

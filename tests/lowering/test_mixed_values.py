@@ -1,6 +1,5 @@
 """Compiled graphs with quantised weights, raced and run on the CPU. The float64 reference stands in for our kernels."""
 
-import os
 import re
 import subprocess
 import sys
@@ -10,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch._dynamo.utils import counters
+from torch._inductor import config, graph, utils
 
 from cutlass_backend import CutlassBackendWarning, families, quantize_
 from cutlass_backend.errors import UnsupportedError
@@ -71,6 +71,7 @@ def pretend(monkeypatch):
             monkeypatch.setattr(module, "gpu_of", lambda _: Gpu())
     for module in (dispatch, trial):
         monkeypatch.setattr(module, "Launcher", state.launcher)
+    monkeypatch.setattr(graph, "should_assume_input_aligned", utils.tensor_is_aligned)  # as on a GPU
     monkeypatch.setattr(timer, "rank", state.rank)
     monkeypatch.setattr(timer, "weight_copies", lambda weight, _m: [weight, [x.clone() for x in weight]])
     monkeypatch.setattr(families, "start_builds", lambda _: {})
@@ -83,7 +84,8 @@ def pretend(monkeypatch):
 
 @pytest.fixture
 def cpu(monkeypatch, fresh_inductor, empty_cache):
-    return pretend(monkeypatch)
+    with config.patch({"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}):  # each costs seconds
+        yield pretend(monkeypatch)
 
 
 def operands_of(form):
@@ -132,9 +134,19 @@ def test_rivals_are_timed_and_right(cpu, name, winner):
     assert winner in cpu.timed
 
 
-def small_model(kind="int4"):
+@pytest.mark.parametrize(("recipe", "codes"), [("Int8WeightOnlyConfig", "int8"), ("Float8WeightOnlyConfig", "fp8")])
+def test_torchao(cpu, recipe, codes):
+    torchao = pytest.importorskip("torchao.quantization")
+    model = nn.Sequential(nn.Linear(K, N, dtype=BF16)).requires_grad_(False)
+    torchao.quantize_(model, getattr(torchao, recipe)(set_inductor_config=False))
+    (found,) = run(cpu, model, [torch.randn(2, M, K, dtype=BF16)])
+    assert found.weights.dtype == codes
+    assert found.side_operands == len(found.epilogue.inputs) == 1
+
+
+def small_model():
     model = nn.Sequential(nn.Linear(K, N, dtype=BF16))
-    quantize_(model, kind)
+    quantize_(model, "int4")
     return model.requires_grad_(False)
 
 
@@ -161,14 +173,13 @@ def test_a_wrong_kernel_is_dropped_and_a_packed_weight_is_still_right(cpu):
         assert_like_eager(torch.compile(model, options=ALONE)(x), model(x))
 
 
-@pytest.mark.parametrize("kind", ["int4", "int8", "fp8"])
-def test_a_quantised_model_serves_every_m_without_recompiling(cpu, kind):
-    model, x = small_model(kind), torch.randn(1, 60, K, dtype=BF16)
-    torch._dynamo.mark_dynamic(x, 1, min=2, max=64)
+def test_a_quantised_model_serves_every_m_without_recompiling(cpu):
+    model, x = small_model(), torch.randn(1, 60, K, dtype=BF16)
+    torch._dynamo.decorators.mark_unbacked(x, 1)  # or Dynamo itself would recompile for a size of 1
     compiled = torch.compile(model, options=ALONE, fullgraph=True)
     compiled(x)
     with torch.compiler.set_stance("fail_on_recompile"):
-        for x in (torch.randn(1, m, K, dtype=BF16) for m in (2, 17)):
+        for x in (torch.randn(1, m, K, dtype=BF16) for m in (1, 17)):
             out, specs = cpu.specs_in(lambda x=x: compiled(x))
             assert [spec.weights for spec in specs] == [model[0].weight.format]
             assert_like_eager(out, model(x))
@@ -187,6 +198,20 @@ def test_training(cpu, name):
     for pair in zip(found, expected, strict=True):
         assert_like_eager(*pair)
     assert name != "packed" or any(spec.weights for spec, _ in cpu.launches)
+
+
+@pytest.mark.parametrize("size", [(N,), ()])
+def test_frozen_weights(cpu, size):
+    layer = nn.Linear(K, N, dtype=BF16).eval()
+    layer.register_buffer("codes", torch.randint(-128, 128, (N, K), dtype=torch.int8))
+    layer.bias, layer.scales = (nn.Parameter(torch.randn(size, dtype=BF16)) for _ in range(2))
+
+    def forward(x):
+        return gpt_fast(x, layer.codes, layer.scales) + layer.bias
+
+    with torch.no_grad(), config.patch(freezing=True):
+        (found,) = run(cpu, forward, [torch.randn(M, K, dtype=BF16)])
+    assert found == spec(scales="bf16", bias="bf16", broadcast="row" if size else "scalar")
 
 
 def test_a_weight_that_the_graph_then_overwrites(cpu):
@@ -210,9 +235,9 @@ def report_on_the_cache():
     print(spec.weights, counters["inductor"]["fxgraph_cache_hit"], len(cpu.timed))
 
 
-def test_a_cached_wrapper_runs_in_a_new_process(cpu, capsys):
+def test_a_cached_wrapper_runs_in_a_new_process(fresh_inductor, empty_cache, capsys):
     counters.clear()
     report_on_the_cache()
     script = f"from {__name__} import report_on_the_cache; report_on_the_cache()"
-    second = subprocess.check_output([sys.executable, "-c", script], env=os.environ, text=True)
+    second = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert [capsys.readouterr().out.split(), second.split()] == [["int8_chbf16", "0", "2"], ["int8_chbf16", "1", "0"]]

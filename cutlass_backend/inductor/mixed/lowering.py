@@ -75,6 +75,8 @@ def _site(spec: GemmSpec, a: Any, b: Any, inputs: list[Any]) -> Site:
 
 def _in_memory(x: Any) -> Any:
     node = ir.ExternKernel.realize_input(x)
+    if isinstance(node, ir.TensorBox):  # a number, which has just become a constant buffer
+        node = node.data
     if isinstance(node.get_layout(), ir.FlexibleLayout):
         node.freeze_layout()
     return node
@@ -85,7 +87,7 @@ def _readable(x: Any, layout: Layout) -> Any:
     inner = 1 if layout is Layout.ROW else 0
     unit = ALIGNMENT_BYTES // x.get_dtype().itemsize
     pitch = ir.FloorDiv(x.get_size()[inner] + unit - 1, unit) * unit
-    node = ir.ExternKernel.realize_input(x)
+    node = _in_memory(x)
     if not _is_readable(node, layout, inner, unit):
         strides = [pitch, 1] if layout is Layout.ROW else [1, pitch]
         node = ir.ExternKernel.require_exact_strides(ir.ExternKernel.copy_input(node), strides)

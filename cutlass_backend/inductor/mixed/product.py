@@ -162,4 +162,4 @@ def _per_channel_operand(node: Node, result: Node) -> View | None:
     x = view.value
     is_readable = view.is_stored and x.dtype in TORCH_DTYPES.values() and x.device == value(result).device
     is_vector = same_sizes([prod(x.shape[:-1])], [1])
-    return view.then(aten.reshape.default, [-1]) if is_readable and is_vector else None
+    return view.arranged([*range(x.dim())], [-1]) if is_readable and is_vector else None

@@ -40,6 +40,10 @@ class View:
     def then(self, op: Any, *args: Any) -> View:
         return View(self.source, (*self.steps, (op, args)))
 
+    def arranged(self, order: Sequence[int], shape: Sequence[int]) -> View:
+        """Permuted, then reshaped. A scalar stays one, since Inductor may lower it to a number, which has no views."""
+        return self.then(aten.permute.default, order).then(aten.reshape.default, shape) if order else self
+
     @property
     def is_stored(self) -> bool:
         """Whether it is in memory before the graph runs."""

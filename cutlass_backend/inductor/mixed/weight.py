@@ -19,7 +19,7 @@ _REARRANGEMENTS = (CAST, aten.cat.default, aten.constant_pad_nd.default)
 
 class Weight(NamedTuple):
     codes: View  # [K, N]
-    scales: View | None = None  # [groups, N], where either may be 1
+    scales: View | None = None  # broadcasts to [groups, N]
     group_size: int | None = None
 
 
@@ -91,8 +91,8 @@ def _read_scales(at: _Labelled, k: Any) -> tuple[View, int | None]:
     except UnsupportedError:
         raise UnsupportedError("the scales are neither per channel nor per group along K") from None
     groups = _static(at.extent("g"))
-    scales = View.without_casts(at.node).then(aten.permute.default, at.order("bkgin"))
-    return scales.then(aten.reshape.default, [groups, -1]), _static(k) // groups if groups > 1 else None
+    scales = View.without_casts(at.node).arranged(at.order("bkgin"), [groups, -1])
+    return scales, _static(k) // groups if groups > 1 else None
 
 
 def _step_back(at: _Labelled) -> _Labelled:
