@@ -173,14 +173,15 @@ def test_each_row_can_win(lowering, options, winner, expected):
     assert re.fullmatch(expected, " ".join(launches(lowering)))
 
 
-@pytest.mark.parametrize("name", ["cast, bias", "after, one scale", "before", "grouped"])
+@pytest.mark.parametrize("name", ["cast, bias", "after, one scale", "before", "grouped", "grouped, repeated"])
 def test_when_atens_row_wins_the_graph_goes_on_as_it_was_written(lowering, name):
     lowering.winner = "(cast_|dequantize_|add)?mm"
     form = FORMS[name]
     found = []
     for backends in (WITH_ATEN, WITHOUT_US):
-        lower(lowering, form.function, form.operands, UNTIMED_FUSION | backends)
-        found.append(launches(lowering))
+        code = lower(lowering, form.function, form.operands, UNTIMED_FUSION | backends)
+        is_k_major = f"({K}, {N}), (1, {K})" in code.partition("def call(")[2].partition("return (")[0]
+        found.append((launches(lowering), is_k_major))
     assert found[0] == found[1]
 
 

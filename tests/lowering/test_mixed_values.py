@@ -235,9 +235,7 @@ def report_on_the_cache():
     print(spec.weights, counters["inductor"]["fxgraph_cache_hit"], len(cpu.timed))
 
 
-def test_a_cached_wrapper_runs_in_a_new_process(fresh_inductor, empty_cache, capsys):
-    counters.clear()
-    report_on_the_cache()
+def test_a_cached_wrapper_runs_in_a_new_process(fresh_inductor, empty_cache):
     script = f"from {__name__} import report_on_the_cache; report_on_the_cache()"
-    second = subprocess.check_output([sys.executable, "-c", script], text=True)
-    assert [capsys.readouterr().out.split(), second.split()] == [["int8_chbf16", "0", "2"], ["int8_chbf16", "1", "0"]]
+    lines = [subprocess.check_output([sys.executable, "-c", script], text=True).split() for _ in range(2)]
+    assert lines == [["int8_chbf16", "0", "2"], ["int8_chbf16", "1", "0"]]

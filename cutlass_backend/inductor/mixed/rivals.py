@@ -82,14 +82,20 @@ def _fits_int8pack(site: Site) -> bool:
 def _scaled_before(multiply: Callable[..., Tensor], spec: GemmSpec, a: Tensor, b: Tensor, *inputs: Tensor) -> Tensor:
     assert spec.weights
     sides, bias = inputs[: spec.side_operands], inputs[spec.side_operands :]
-    return multiply(a, dequantize(spec.weights, a.shape[1], b, *sides, dtype=a.dtype), *bias)
+    exact = dequantize(spec.weights, a.shape[1], b, *sides, dtype=torch.float32)
+    return multiply(a, _cast(spec, exact, a.dtype), *bias)
 
 
 def _scaled_after(multiply: Callable[..., Tensor], spec: GemmSpec, a: Tensor, b: Tensor, *inputs: Tensor) -> Tensor:
     if not spec.side_operands:
-        return multiply(a, b.to(a.dtype), *inputs)
+        return multiply(a, _cast(spec, b, a.dtype), *inputs)
     scales, *bias = inputs
-    return _finish(multiply(a, b.to(a.dtype)) * scales, a.dtype, *bias)
+    return _finish(multiply(a, _cast(spec, b, a.dtype)) * scales, a.dtype, *bias)
+
+
+def _cast(spec: GemmSpec, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Inductor writes the result in row-major order, which must be that of the codes, or the cast would transpose."""
+    return weight.t().to(dtype).t() if spec.b_is_k_major else weight.to(dtype)
 
 
 def _int8pack_mm(a: Tensor, b: Tensor, scales: Tensor, *bias: Tensor) -> Tensor:
