@@ -1,13 +1,14 @@
 """Kernels that between them use every feature of the family. CI builds them, and the GPU suite runs them."""
 
-from cutlass_backend import Epilogue, GemmSpec, Kernel, LeanConfig
+from cutlass_backend import Epilogue, GemmSpec, Kernel, LeanConfig, WeightFormat
+from cutlass_backend.spec import DecodeConfig, MixedConfig
 
 ACC = Epilogue.acc()
 
 
-def _kernel(config, dtype="bf16", layouts="rc", epilogue=ACC):
+def _kernel(config, dtype="bf16", layouts="rc", epilogue=ACC, weights=None):
     a_layout, b_layout = ({"r": "row", "c": "column"}[letter] for letter in layouts)
-    return Kernel(GemmSpec(dtype, a_layout=a_layout, b_layout=b_layout, epilogue=epilogue), config)
+    return Kernel(GemmSpec(dtype, a_layout=a_layout, b_layout=b_layout, epilogue=epilogue, weights=weights), config)
 
 
 def _input(broadcast, dtype="bf16", index=0):
@@ -28,4 +29,41 @@ KERNELS = [
         LeanConfig(64, 96, 64, 6, cluster_n=4),
         epilogue=(ACC * _input("row", "fp32") + _input("column", index=1)).apply("gelu_tanh"),
     ),
+]
+
+
+def _format(codes, scales=None, group_size=None, zeros="none"):
+    return WeightFormat(codes, scale_dtype=scales, group_size=group_size, zeros=zeros)
+
+
+def _wgmma(weights, *tile, dtype="bf16", layouts="rc", epilogue=ACC, **options):
+    return _kernel(MixedConfig(*tile, weights=weights, **options), dtype, layouts, epilogue, weights)
+
+
+def _decode(weights, *config, dtype="bf16", epilogue=ACC, arch="sm90"):
+    return Kernel(GemmSpec(dtype, epilogue=epilogue, weights=weights), DecodeConfig(*config), arch)
+
+
+BIAS, BIAS_FP16 = ACC + _input("row"), ACC + _input("row", "fp16")
+MIXED_KERNELS = [
+    _wgmma(_format("int4", "bf16", 128, "point"), 64, 16, 256, 6, split_k=2, epilogue=BIAS),
+    _wgmma(_format("int4", "bf16", 128), 128, 256, 64, 5, cluster_m=2),
+    _wgmma(_format("int4", "bf16", 32, "offset"), 128, 16, 256, 3, split_k=4),
+    _wgmma(_format("int4", "fp16", 64, "point"), 64, 80, 128, 6, pingpong=True, epilogue=BIAS.apply("silu")),
+    _wgmma(_format("int4", "fp16", 64), 128, 64, 256, 4, dtype="fp16", epilogue=BIAS_FP16),
+    _wgmma(_format("int4", "fp32", None, "offset"), 64, 32, 128, 4, dtype="fp16"),
+    _wgmma(_format("int8", "bf16"), 128, 208, 64, 5, epilogue=BIAS),
+    _wgmma(_format("int8"), 128, 64, 128, 4, layouts="rr", split_k=3, epilogue=ACC * _input("full")),
+    _wgmma(_format("int8", "fp16", 32, "point"), 64, 64, 64, 6, dtype="fp16", layouts="cr"),
+    _wgmma(_format("fp8", "fp32", 128), 128, 128, 128, 4),
+    _wgmma(_format("fp8", "fp32"), 64, 48, 256, 4, dtype="fp16", layouts="rr"),
+    _decode(_format("int4", "bf16", 128, "point"), 16, 4, 8, 2, epilogue=BIAS),
+    _decode(_format("int4", "bf16", 32), 32, 8, 16, 1),
+    _decode(_format("int4", "fp16", None, "point"), 16, 16, 4, 3, dtype="fp16", epilogue=BIAS_FP16.apply("relu")),
+    _decode(_format("int8", "bf16"), 16, 4, 4, 4),
+    _decode(_format("fp8", "fp32", 128), 32, 16, 8, 2, dtype="fp16"),
+    _decode(_format("int4", "fp32", 64, "offset"), 32, 32, 8, 1, arch="sm80", epilogue=ACC + _input("full")),
+    _decode(_format("int8", "fp16", 64, "point"), 16, 4, 8, 2, dtype="fp16", arch="sm80"),
+    _decode(_format("fp8", "bf16", 32), 16, 8, 8, 2, arch="sm80"),
+    _decode(_format("fp8"), 16, 4, 8, 1, dtype="fp16", arch="sm80"),
 ]

@@ -15,13 +15,13 @@ from cutlass_backend import families, templates
 from cutlass_backend.errors import BuildError, ToolchainError, UnsupportedError
 from cutlass_backend.runtime.library import Library, Status, args_format
 from cutlass_backend.toolchain import build, includes, locate
-from tests.kernels import KERNELS
+from tests.kernels import KERNELS, MIXED_KERNELS
 
 
-@pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.name)
+@pytest.mark.parametrize("kernel", KERNELS + MIXED_KERNELS, ids=lambda kernel: kernel.name)
 def test_kernels_build_with_unserialised_mmas_and_accumulators_in_registers(kernel):
     log = (cutlass_backend.build(kernel).parent / "build.log").read_text()
-    assert f"Compiling entry function '{kernel.name}' for 'sm_90a'" in log
+    assert f"Compiling entry function '{kernel.name}' for '{families.render(kernel).target}'" in log
     assert int(re.search(r"(\d+) bytes spill stores", log)[1]) <= 32  # a few addresses, but no accumulators
     assert "(C75" not in log
     assert "warning" not in log
@@ -55,6 +55,13 @@ def test_the_library_checks_operands_before_it_touches_the_driver(k, a, b, reaso
     library = Library(cutlass_backend.build(KERNELS[0]))
     assert library.launch(args_format(2).pack(64, 64, k, 0, 0, 0, 0, 0, 16384, 64, 1, *a, *b)) == Status.UNSUPPORTED
     assert reason in library.last_error()
+
+
+def test_the_library_checks_grouped_scales():
+    library = Library(cutlass_backend.build(MIXED_KERNELS[1]))
+    matrices = 16384, 64, 1, 4096, 256, 1, 8192, 1, 128, 12288, 1, 2
+    assert library.launch(args_format(3).pack(64, 64, 256, 0, 0, 0, 0, 0, *matrices)) == Status.UNSUPPORTED
+    assert "the matrix of scales does not have the layout" in library.last_error()
 
 
 def test_a_config_that_the_layout_rules_out_is_refused_before_compiling():

@@ -30,6 +30,20 @@ def test_render_accepts_the_usual_spellings(cli):
     assert cli("render --shape 16X4096,4096 --dtype torch.bfloat16 --arch SM_90a --bias")[1] == out
 
 
+@pytest.mark.parametrize(
+    ("options", "name"),
+    [
+        ("--op int4 --shape 1x512x4096 --arch sm80", "sm80_int4_g128bf16_point_bf16_rc_decode_"),
+        ("--op INT8 --shape 512x4096x4096 --dtype fp16", "sm90_int8_chfp16_fp16_rc_"),
+        ("--op fp8 --shape 64x4096x4096 --bias", "sm90_fp8_chbf16_bf16_rc_"),
+    ],
+)
+def test_render_takes_a_weight_type(cli, options, name):
+    status, out, _ = cli(f"render {options}")
+    assert status == 0
+    assert f"void cutlass_plugin_{name}" in out
+
+
 def test_build_prints_the_library_last(cli):
     status, out, _ = cli("build --shape 512x512x512 --dtype fp16")
     assert status == 0
@@ -47,7 +61,8 @@ def test_build_prints_the_library_last(cli):
         ("build --shape 8x8x8 --arch sm75", "'sm75' is not one of sm80, sm90"),
         ("build --shape 8x8x8 --arch sm80", "they need sm90"),
         ("build --shape 8x8x8 --op conv", "'conv' is not one of"),
-        ("build --shape 8x8x8 --op int4", "no int4 kernels"),
+        ("build --shape 8x8x8 --op sparse", "no sparse kernels"),
+        ("build --shape 8x8x8 --op int8 --activations int8", "no kernels for int8 activations"),
         ("build --shape 8x8x8 --family stock", "no stock kernels"),
         ("render --shape 8x8x8 --activations fp8", "needs --op fp8"),
         ("bench --rounds 3", "--rounds"),

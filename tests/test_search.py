@@ -3,8 +3,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cutlass_backend
-from cutlass_backend import GemmSpec
+from cutlass_backend import GemmSpec, WeightFormat
 from cutlass_backend.errors import SettingError, UnsupportedError
+from cutlass_backend.spec import DecodeConfig
 
 extents = st.integers(1, 300) | st.integers(1, 200_000)
 layouts = st.sampled_from(["row", "column"])
@@ -21,6 +22,35 @@ def test_every_problem_has_distinct_candidates_that_render(m, n, k, a_layout, b_
     assert 2 <= len(set(kernels)) == len(kernels) <= 8
     for kernel in kernels:
         assert f"void {kernel.name}(" in cutlass_backend.render(kernel)["kernel.cu"]
+
+
+formats = st.builds(
+    WeightFormat,
+    st.sampled_from(["int4", "int8"]),
+    scale_dtype=st.sampled_from(["bf16", "fp16", "fp32"]),
+    group_size=st.sampled_from([None, 32, 64, 128]),
+    zeros=st.sampled_from(["none", "point", "offset"]),
+)
+
+
+@settings(deadline=None, derandomize=True, max_examples=60)
+@given(extents, extents, extents, formats, layouts, st.sampled_from(["sm80", "sm90"]))
+def test_every_quantised_problem_has_candidates_that_render(m, n, k, weights, a_layout, arch):
+    spec = GemmSpec("bf16", a_layout=a_layout if arch == "sm90" else "row", weights=weights)
+    kernels = cutlass_backend.candidates(spec, m, n, k, arch=arch)
+    assert 2 <= len(set(kernels)) == len(kernels) <= 8
+    for kernel in kernels:
+        assert f"void {kernel.name}(" in cutlass_backend.render(kernel)["kernel.cu"]
+
+
+def test_both_quantised_kernels_race_for_a_few_tokens():
+    spec = GemmSpec("bf16", weights=WeightFormat("int4", scale_dtype="bf16", group_size=128))
+
+    def decodes(m):
+        return {isinstance(kernel.config, DecodeConfig) for kernel in cutlass_backend.candidates(spec, m, 5120, 5120)}
+
+    assert decodes(1) == decodes(8) == {True, False}
+    assert decodes(200) == {False}
 
 
 def test_the_cost_model_follows_the_shape():

@@ -5,13 +5,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cutlass_backend
-from cutlass_backend import Epilogue, GemmSpec, Kernel, LeanConfig
+from cutlass_backend import Epilogue, GemmSpec, Kernel, LeanConfig, WeightFormat
 from cutlass_backend.errors import SpecError
-from cutlass_backend.spec import Plan, Range
+from cutlass_backend.spec import DecodeConfig, MixedConfig, Plan, Range
 from cutlass_backend.spec.epilogue import ACTIVATIONS
+from tests.kernels import MIXED_KERNELS
 
 CONFIG = LeanConfig(128, 256, 64, 4, cluster_m=2)
 BIAS = Epilogue.input(0, "row", "bf16")
+INT8 = WeightFormat("int8")
 
 epilogues = st.recursive(
     st.sampled_from([Epilogue.acc(), BIAS]),
@@ -37,6 +39,11 @@ def test_kernels_survive_json(epilogue):
 def test_names_tell_kernels_apart(one, other):
     assert kernel(one).name.isidentifier()
     assert (kernel(one).name == kernel(other).name) == (one == other)
+
+
+def test_quantised_kernels_survive_json():
+    for each in MIXED_KERNELS:
+        assert Plan.loads(Plan.single(each).dumps()).kernels == [each]
 
 
 def test_a_name_spells_out_the_kernel():
@@ -75,6 +82,13 @@ def test_a_version_1_plan_loads():
         (lambda: LeanConfig(256, 256, 64, 2), "would spill"),
         (lambda: LeanConfig(64, 64, 64, 4, cluster_m=4, split_k=4), "at most 8"),
         (lambda: LeanConfig(64, 64, 64, 4, pingpong=True, split_k=2), "ping-pong"),
+        (lambda: WeightFormat("int4", scale_dtype="bf16", group_size=100), "32, 64, 128 or None"),
+        (lambda: WeightFormat("int4", group_size=32), "give a scale_dtype"),
+        (lambda: WeightFormat("fp8", scale_dtype="bf16", zeros="point"), "no zeros"),
+        (lambda: Kernel(GemmSpec("bf16", weights=INT8), CONFIG), "not for int8 weights"),
+        (lambda: Kernel(GemmSpec("bf16"), DecodeConfig(16, 8, 8, 2)), "not for dense weights"),
+        (lambda: MixedConfig(256, 64, 64, 4, weights=INT8), "at most 128"),
+        (lambda: DecodeConfig(16, 8, 5, 2), "warps must be one of"),
         (lambda: Plan.loads('{"version": 2}'), "upgrade"),
     ],
 )

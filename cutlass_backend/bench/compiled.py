@@ -2,11 +2,13 @@
 
 import torch
 
-from cutlass_backend.bench.harness import Case, compiled_matmul, describe_speedups
+from cutlass_backend.bench.harness import Case, Matmul, compiled, dense_matmul, describe_speedups, median_us
 from cutlass_backend.bench.report import Options, Report
 from cutlass_backend.inductor.tokens import TOKEN
 from cutlass_backend.runtime.profiling import our_launches
-from cutlass_backend.spec import Problem
+from cutlass_backend.spec import Problem, WeightFormat, WeightType
+from cutlass_backend.spec.weights import INT4_GROUP_SIZE, usual_format
+from cutlass_backend.weights.op import mixed_mm
 
 _ALL_BACKENDS = f"ATEN,TRITON,{TOKEN}"
 _FIRST_M, _LATER_M = 2048, 8
@@ -17,9 +19,9 @@ def against_eager(options: Options) -> Report:
     speedups = []
     for problem in options.problems:
         options.announce(f"compiling {problem}")
-        case, compiled = Case(problem, options), compiled_matmul(_ALL_BACKENDS)
-        eager_us, compiled_us = case.time({"eager": torch.mm, "compiled": compiled}).values()
-        _, ours = our_launches(lambda: compiled(case.a, case.b))  # noqa: B023
+        case, matmul = Case(problem, options), compiled(dense_matmul, _ALL_BACKENDS)
+        eager_us, compiled_us = median_us(case.enter({"eager": torch.mm, "compiled": matmul}), options).values()
+        _, ours = our_launches(lambda: matmul(case.a, *case.weight))  # noqa: B023
         speedups.append(eager_us / compiled_us)
         times = f"{eager_us:.1f}", f"{compiled_us:.1f}", f"{speedups[-1]:.3f}"
         report.rows.append([str(problem), "ours" if ours else "ATen or Triton", *times])
@@ -27,19 +29,28 @@ def against_eager(options: Options) -> Report:
     return report
 
 
-def symbolic_m(options: Options) -> Report:
-    title = f"A graph first seen at M = {_FIRST_M}, against one tuned for M = {_LATER_M}"
+def symbolic_m(options: Options, matmul: Matmul = dense_matmul, weights: WeightFormat | None = None) -> Report:
+    title = f"A graph first seen at M = {_FIRST_M}, against one tuned for M = {_LATER_M} ({weights or 'dense'})"
     report = Report(title, ["M x N x K", "static us", "dynamic us", "dynamic / static"])
     for n, k in dict.fromkeys(problem[1:] for problem in options.problems):
         problem = Problem(_LATER_M, n, k)
         options.announce(f"compiling {problem}")
-        first, dynamic = Case(Problem(_FIRST_M, n, k), options), compiled_matmul(_ALL_BACKENDS)
+        first, dynamic = Case(Problem(_FIRST_M, n, k), options, weights), compiled(matmul, _ALL_BACKENDS)
         torch._dynamo.mark_dynamic(first.a, 0)
-        dynamic(first.a, first.b)
+        dynamic(first.a, *first.weight)
 
-        case, static = Case(problem, options), compiled_matmul(_ALL_BACKENDS)
-        static(case.a, case.b)
+        case, static = Case(problem, options, weights), compiled(matmul, _ALL_BACKENDS)
+        static(case.a, *case.weight)
         with torch.compiler.set_stance("fail_on_recompile"):
-            static_us, dynamic_us = case.time({"static": static, "dynamic": dynamic}).values()
+            static_us, dynamic_us = median_us(case.enter({"static": static, "dynamic": dynamic}), options).values()
         report.rows.append([str(problem), f"{static_us:.1f}", f"{dynamic_us:.1f}", f"{dynamic_us / static_us:.3f}"])
     return report
+
+
+def symbolic_m_int4(options: Options) -> Report:
+    return symbolic_m(options, _int4_matmul, usual_format(WeightType.INT4, options.dtype))
+
+
+def _int4_matmul(a: torch.Tensor, b: torch.Tensor, scales: torch.Tensor, points: torch.Tensor) -> torch.Tensor:
+    out: torch.Tensor = mixed_mm(a, b, scales, points, None, None, INT4_GROUP_SIZE)
+    return out

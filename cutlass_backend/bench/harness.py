@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from statistics import geometric_mean, median
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -10,41 +11,45 @@ import torch
 from cutlass_backend.bench.report import Options
 from cutlass_backend.runtime.operands import RandomOperands
 from cutlass_backend.runtime.reference import Reference
-from cutlass_backend.spec import GemmSpec, Problem
+from cutlass_backend.spec import GemmSpec, Problem, WeightFormat
 from cutlass_backend.tuning import timer
 
-Matmul = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+Matmul = Callable[..., torch.Tensor]  # of the activations, then the weight's tensors
 DEVICE = torch.device("cuda")
 QUIET: dict[str, Any] = {"autotune_num_choices_displayed": 0, "max_autotune_report_choices_stats": False}
 
 
 class Case:
-    def __init__(self, problem: Problem, options: Options) -> None:
-        spec = GemmSpec(options.dtype)
-        self.a, self.b = RandomOperands(spec, DEVICE)(problem)
-        self._reference = Reference(spec, self.a, self.b)
-        self._rounds = options.rounds
+    def __init__(self, problem: Problem, options: Options, weights: WeightFormat | None = None) -> None:
+        spec = GemmSpec(options.dtype, weights=weights)
+        self.a, *self.weight = RandomOperands(spec, DEVICE)(problem)
+        self._reference = Reference(spec, self.a, *self.weight)
+        self._problem = problem
 
-    def time(self, contenders: dict[str, Matmul]) -> dict[str, float]:
-        """Median microseconds per call."""
+    def enter(self, contenders: dict[str, Matmul], repacked: timer.Weight | None = None) -> dict[str, timer.Entrant]:
+        """Checks each. They take the case's weight, or the same values `repacked` in a layout of their own."""
+        weight = repacked or self.weight
         for name, contender in contenders.items():
-            self.a.new_full((self.a.shape[0], self.b.shape[1]), torch.nan)  # its memory becomes the next output
-            self._reference.check(name, contender(self.a, self.b))
-        calls = [partial(contender, self.a) for contender in contenders.values()]
-        laps = timer.race(calls, timer.weight_copies([self.b], self.a.shape[0]), self._rounds)
-        return dict(zip(contenders, map(median, laps), strict=True))
+            self.a.new_full(self._problem[:2], torch.nan)  # its memory becomes the next output
+            self._reference.check(name, contender(self.a, *weight))
+        copies = timer.weight_copies(weight, self._problem.m)
+        return {name: (partial(contender, self.a), copies) for name, contender in contenders.items()}
 
 
-def compiled_matmul(backends: str, **options: Any) -> Matmul:
-    """`a @ b` under max-autotune. The timer brings its own CUDA graph."""
+def median_us(entrants: dict[str, timer.Entrant], options: Options) -> dict[str, float]:
+    return dict(zip(entrants, map(median, timer.race(list(entrants.values()), options.rounds)), strict=True))
+
+
+def dense_matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    return a @ b
+
+
+def compiled(matmul: Matmul, backends: str) -> Matmul:
+    """Under max-autotune. The timer brings its own CUDA graph."""
     mode = torch._inductor.list_mode_options("max-autotune-no-cudagraphs")
-    options = {**mode, **QUIET, "max_autotune_gemm_backends": backends, **options}
-
-    def matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-        return a @ b
-
-    matmul.__code__ = matmul.__code__.replace()  # Dynamo shares graphs, and counts recompiles, by code object
-    return torch.compile(matmul, options=options, dynamic=False)
+    # Dynamo shares graphs, and counts recompiles, by code object.
+    fresh = FunctionType(matmul.__code__.replace(), matmul.__globals__)
+    return torch.compile(fresh, options={**mode, **QUIET, "max_autotune_gemm_backends": backends}, dynamic=False)
 
 
 def describe_speedups(label: str, speedups: Sequence[float]) -> str:

@@ -19,7 +19,7 @@ _LAUNCHES = 512  # per measurement; few enough to fit the driver's queue
 def run(options: Options) -> Report:
     report = Report("Host time per GEMM", ["GEMMs in the graph", "ATen us", "ours us", "ours / ATen"])
     case = Case(_PROBLEM, options)
-    b = case.b / _PROBLEM.k**0.5
+    b = case.weight[0] / _PROBLEM.k**0.5
     for length in (1, 32):
         options.announce(f"compiling a chain of {length}")
         patches = [{**QUIET, "max_autotune_gemm": True, "max_autotune_gemm_backends": x} for x in ("ATEN", TOKEN)]

@@ -14,8 +14,12 @@ from cutlass_backend.spec import DType, Problem
 
 _SECTIONS = {
     "kernels": "kernels:run",
+    "int4": "mixed:int4",
+    "int8": "mixed:int8",
+    "fp8": "mixed:fp8",
     "compiled": "compiled:against_eager",
     "dynamic": "compiled:symbolic_m",
+    "dynamic-int4": "compiled:symbolic_m_int4",
     "host": "host:run",
     "startup": "startup:run",
     "model": "model:run",
@@ -27,22 +31,25 @@ _SECTIONS = {
 @click.option("--shape", "shapes", type=Shape(), multiple=True, help="Repeatable. Default: Llama-3-8B's linears.")
 @dtype_option
 @click.option("--rounds", type=click.IntRange(7, 1000), default=31, show_default=True, help="Rounds in a median.")
-def bench(sections: tuple[str, ...], shapes: tuple[Problem, ...], dtype: DType, rounds: int) -> None:
+@click.option("--peers/--no-peers", default=True, help="Time PyTorch's quantised kernels too. They compile slowly.")
+def bench(sections: tuple[str, ...], shapes: tuple[Problem, ...], dtype: DType, rounds: int, peers: bool) -> None:
     """Measure speed on this GPU.
 
     \b
-    kernels   our kernels against cuBLAS (the default)
-    compiled  max-autotune with all three backends, against eager
-    dynamic   a graph with symbolic M, against a static one
-    host      host time per GEMM, against ATen
-    startup   build time, and cold and warm compile time
-    model     BERT-base's accuracy, and the kernels in its profile
+    kernels          our dense kernels against cuBLAS (the default)
+    int4, int8, fp8  those for quantised weights, against dense cuBLAS
+    compiled         max-autotune with all three backends, against eager
+    dynamic          a graph with symbolic M, against a static one
+    dynamic-int4     the same with int4 weights
+    host             host time per GEMM, against ATen
+    startup          build time, and cold and warm compile time
+    model            BERT-base's accuracy, and the kernels in its profile
     """
-    click.echo(f"{require_gpu()}, {dtype}")
+    click.echo(f"{require_gpu(dense=False)}, {dtype}")
     for section in _SECTIONS if "all" in sections else sections or ["kernels"]:
         run = pkgutil.resolve_name(f"cutlass_backend.bench.{_SECTIONS[section]}")
         with progress() as announce:
-            report = run(Options(shapes or SUITE, dtype, rounds, announce))
+            report = run(Options(shapes or SUITE, dtype, rounds, announce, peers))
         show_table(report.title, report.columns, report.rows)
         for line in report.summary:
             click.echo(line)

@@ -9,7 +9,8 @@ from cutlass_backend import families
 from cutlass_backend.cli.display import progress
 from cutlass_backend.cli.params import Shape, TagChoice
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.spec import Arch, Broadcast, DType, Epilogue, GemmSpec, Gpu, Kernel, Problem
+from cutlass_backend.spec import Arch, Broadcast, DType, Epilogue, GemmSpec, Gpu, Kernel, Problem, WeightType
+from cutlass_backend.spec.weights import usual_format
 
 dtype_option = click.option("--dtype", type=TagChoice(DType.BF16, DType.FP16), default="bf16", show_default=True)
 
@@ -32,14 +33,19 @@ def _kernel_options(command: Callable[[Kernel], None]) -> Callable[..., None]:
     def with_kernel(
         op: str, shape: Problem, dtype: DType, arch: Arch, bias: bool, family: str, activations: str | None
     ) -> None:
-        if op != "dense":
-            raise UnsupportedError(f"this release has no {op} kernels; use --op dense")
-        if activations:
+        if op == "sparse":
+            raise UnsupportedError("this release has no sparse kernels")
+        if activations and activations != op:
             raise UnsupportedError(f"--activations {activations} needs --op {activations}")
+        if activations:
+            raise UnsupportedError(
+                f"this release has no kernels for {activations} activations; leave out --activations"
+            )
         if family != "lean":
             raise UnsupportedError(f"this release has no {family} kernels; use --family lean")
         epilogue = Epilogue.acc() + Epilogue.input(0, Broadcast.ROW, dtype) if bias else Epilogue.acc()
-        command(families.candidates(GemmSpec(dtype, epilogue=epilogue), shape, Gpu(arch))[0])
+        weights = None if op == "dense" else usual_format(WeightType(op), dtype)
+        command(families.candidates(GemmSpec(dtype, epilogue=epilogue, weights=weights), shape, Gpu(arch))[0])
 
     return with_kernel
 

@@ -6,36 +6,51 @@ from cutlass_backend.errors import SpecError, require_type
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.runtime.launcher import Launcher
 from cutlass_backend.runtime.operands import TORCH_DTYPES
-from cutlass_backend.spec import Kernel
+from cutlass_backend.runtime.quantized import CODE_DTYPES
+from cutlass_backend.spec import DType, GemmSpec, Kernel
 
 
 def run(kernel: Kernel, a: torch.Tensor, b: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
-    """`epilogue(a @ b, *inputs)` on exactly this kernel, without autograd. It never falls back."""
+    """`epilogue(a @ b, *inputs)` on exactly this kernel, without autograd. It never falls back.
+
+    A quantised `b` is followed by its scales and zeros.
+    """
     require_type("kernel", kernel, Kernel)
-    spec = kernel.spec
-    nodes = spec.epilogue.inputs
-    if len(inputs) != len(nodes):
-        raise SpecError(f"the epilogue takes {len(nodes)} inputs, and {len(inputs)} were given")
-    if a.dim() != 2 or b.dim() != 2 or a.shape[1] != b.shape[0]:
+    spec, weights = kernel.spec, kernel.spec.weights
+    if len(inputs) != spec.side_operands + len(spec.epilogue.inputs):
+        sides = f"the weight takes {spec.side_operands} of scales and zeros, " if weights else ""
+        raise SpecError(f"{sides}the epilogue takes {len(spec.epilogue.inputs)} inputs, and {len(inputs)} were given")
+    if a.dim() != 2 or b.dim() != 2 or b.shape[0] != (weights.code_bytes(a.shape[1]) if weights else a.shape[1]):
         raise SpecError(f"cannot multiply {list(a.shape)} by {list(b.shape)}")
-    m, n = a.shape[0], b.shape[1]
+    (m, k), n = a.shape, b.shape[1]
 
-    expected = {"a": (a, spec.dtype), "b": (b, spec.dtype)}
-    expected |= {f"input {node.index}": (x, node.dtype) for x, node in zip(inputs, nodes, strict=True)}
-    for name, (x, dtype) in expected.items():
-        if x.dtype != TORCH_DTYPES[dtype] or x.device != a.device:
-            raise SpecError(f"{name} is {x.dtype} on {x.device}; the kernel takes {dtype} on {a.device}")
-
+    _check_type("a", a, TORCH_DTYPES[spec.dtype], a.device)
+    _check_type("b", b, CODE_DTYPES[weights.dtype] if weights else a.dtype, a.device)
     broadcast = []
-    for x, node in zip(inputs, nodes, strict=True):
-        down, across = node.broadcast.varies
-        shape = [m if down else 1, n if across else 1]
+    for x, (name, dtype, shape) in zip(inputs, _expected_inputs(spec, m, n, k), strict=True):
+        _check_type(name, x, TORCH_DTYPES[dtype], a.device)
         try:
             broadcast.append(x.expand(shape))
         except RuntimeError:
-            raise SpecError(f"input {node.index} is {list(x.shape)}, which does not broadcast to {shape}") from None
+            raise SpecError(f"{name} is {list(x.shape)}, which does not broadcast to {shape}") from None
 
     gpu_of(a.device)
     out = a.new_empty(m, n)
     Launcher(kernel, a.get_device())(a, b, *broadcast, out=out)
     return out
+
+
+def _expected_inputs(spec: GemmSpec, m: int, n: int, k: int) -> list[tuple[str, DType, list[int]]]:
+    expected = []
+    if (weights := spec.weights) and weights.scale_dtype:
+        names = ("the matrix of scales", "the matrix of zeros")[: weights.side_operands]
+        expected += [(name, weights.scale_dtype, [weights.groups(k), n]) for name in names]
+    for node in spec.epilogue.inputs:
+        down, across = node.broadcast.varies
+        expected.append((f"input {node.index}", node.dtype, [m if down else 1, n if across else 1]))
+    return expected
+
+
+def _check_type(name: str, x: torch.Tensor, dtype: torch.dtype, device: torch.device) -> None:
+    if x.dtype != dtype or x.device != device:
+        raise SpecError(f"{name} is {x.dtype} on {x.device}; the kernel takes {dtype} on {device}")

@@ -29,7 +29,7 @@ def candidates(spec: GemmSpec, problem: Problem, gpu: Gpu, count: int | None = N
 
 
 def estimate_us(kernel: Kernel, problem: Problem, gpu: Gpu) -> float:
-    return lean.estimate_us(kernel.config, problem, gpu)
+    return lean.estimate_us(kernel.spec, kernel.config, problem, gpu)
 
 
 def render(kernel: Kernel) -> toolchain.Sources:

@@ -98,7 +98,7 @@ class RangeChoice(Choice):
 def entrants(site: Site, with_aten: bool) -> list[Choice]:
     """Starts their builds. `with_aten` lets ATen win ranges of a symbolic M."""
     if site.max_m is not None and not config.deterministic:
-        problems = [site.problem._replace(m=m) for m in ranges.bounds(site.problem.n, site.max_m)]
+        problems = [site.problem._replace(m=m) for m in ranges.bounds(site.spec, site.problem.n, site.max_m)]
         return [RangeChoice(site, ranges.RangeTuning(site.spec, problems, site.device, with_aten))]
     kernels = families.candidates(site.spec, site.problem, gpu_of(site.device))
     if config.deterministic:

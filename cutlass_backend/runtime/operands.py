@@ -29,7 +29,7 @@ def weight_type_of(dtype: torch.dtype) -> WeightType:
 def layout_of(
     name: str, size: Sequence[int], stride: Sequence[int], offset: int, preferred: Layout, element_bytes: int = 2
 ) -> Layout:
-    """The layout in which TMA can read a matrix. Mirrors `obstacle` in operands.h, which has the last word at launch."""
+    """The layout in which TMA can read a matrix. Mirrors `obstacle` in operands.h, which decides at launch."""
     unit = ALIGNMENT_BYTES // element_bytes
     if offset % unit:
         raise UnsupportedError(f"{name} does not start on a 16-byte boundary")

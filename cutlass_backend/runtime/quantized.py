@@ -18,7 +18,7 @@ def pack_int4(codes: torch.Tensor) -> torch.Tensor:
     """
     nibbles = (functional.pad(codes, (0, -codes.shape[1] % INT4_CHUNK)) + _INT4_BIAS).to(torch.uint8)
     low, high = nibbles.unflatten(1, (-1, 2, 2, 8)).unbind(3)
-    return (low | high << 4).transpose(2, 3).flatten(1).contiguous()
+    return torch.bitwise_or(low, high << 4).transpose(2, 3).flatten(1).contiguous()
 
 
 def unpack_int4(packed: torch.Tensor, k: int) -> torch.Tensor:
@@ -39,7 +39,7 @@ def dequantize(
     size = weights.group_size or k
     if ragged := -k % max(size, 1):
         values = functional.pad(values, (0, ragged))
-    values = values.unflatten(1, (weights.groups(k), size))
+    values = torch.unflatten(values, 1, (weights.groups(k), size))
     scales, *zeros = (torch.atleast_2d(side).t().unsqueeze(2) for side in sides)
     if weights.zeros is Zeros.POINT:
         values -= zeros[0]

@@ -1,12 +1,14 @@
 """How the two kernels for quantised weights divide their work. In both, `tile_m` runs along N and `tile_n` along M."""
 
 from dataclasses import dataclass, field
+from math import ceil
 
 from cutlass_backend.errors import SpecError
 from cutlass_backend.spec.config import LeanConfig
 from cutlass_backend.spec.weights import WeightFormat
 
 _STAGE_ALIGNMENT = 1024
+_REGISTERS_PER_SM = 65536
 _MAX_STATIC_SHARED_BYTES = 48 * 1024
 
 
@@ -20,6 +22,8 @@ class MixedConfig(LeanConfig):
     def _flaw(self) -> str | None:
         if not self.swap or self.cluster_n > 1:
             return "a quantised weight is always the MMA's left operand, and is not multicast"
+        if self.tile_m > (64 if self.pingpong else 128):
+            return "a warpgroup dequantises 64 rows, so tile_m is at most 128, or 64 with ping-pong"
         return super()._flaw()
 
     def __str__(self) -> str:
@@ -43,8 +47,7 @@ class MixedConfig(LeanConfig):
     @property
     def slice_k(self) -> int:
         """How much of K a warp dequantises at once. Longer slices wait less often, but need more registers."""
-        has_one_block = self.accumulators == self.tile_n // 2
-        return self.tile_k // 2 if has_one_block and self.consumers * self.ctas_per_sm <= 2 else 32
+        return self.tile_k // 2 if self.consumers * self.ctas_per_sm <= 2 else 32
 
 
 @dataclass(frozen=True)
@@ -70,3 +73,14 @@ class DecodeConfig:
     @property
     def threads(self) -> int:
         return 32 * self.warps
+
+    def registers(self, weights: WeightFormat) -> int:
+        """About what a thread needs. Left alone, the compiler takes more, and fewer loads are in flight."""
+        rows = self.tile_m // 8
+        sides = rows * weights.side_bytes(1) // 4 if weights.group_size else 0
+        step = 4 * rows + sides + self.tile_n * 8 // weights.bits
+        registers = 20 + rows * (8 + 4 * ceil(self.tile_n / 8)) + self.stages * step
+        return registers + -registers % 8
+
+    def ctas_per_sm(self, weights: WeightFormat) -> int:
+        return max(1, _REGISTERS_PER_SM // (self.threads * self.registers(weights)))

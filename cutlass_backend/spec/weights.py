@@ -8,6 +8,7 @@ from cutlass_backend.errors import SpecError
 from cutlass_backend.spec.tags import DType, WeightType, Zeros
 
 GROUP_SIZES = (32, 64, 128)
+INT4_GROUP_SIZE = 128  # unless the user asks for another
 INT4_CHUNK = 32  # values along K that share 16 bytes
 
 
@@ -65,3 +66,10 @@ class WeightFormat:
     def side_bytes(self, k: int) -> int:
         """The bytes of one channel's scales and zeros."""
         return self.side_operands * self.groups(k) * self.scale_dtype.bytes if self.scale_dtype else 0
+
+
+def usual_format(codes: WeightType, scale_dtype: DType) -> WeightFormat:
+    """What a weight type's name alone stands for, in `quantize_` and on the command line."""
+    if codes is WeightType.INT4:
+        return WeightFormat(codes, scale_dtype=scale_dtype, group_size=INT4_GROUP_SIZE, zeros=Zeros.POINT)
+    return WeightFormat(codes, scale_dtype=scale_dtype)

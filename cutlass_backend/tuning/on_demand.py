@@ -17,7 +17,7 @@ def dispatcher(spec: GemmSpec, problem: Problem, device: torch.device) -> Dispat
     """Raises UnsupportedError, having run nothing."""
     m, n, k = problem
     families.check(spec, problem, gpu_of(device))
-    bounds = ranges.bounds(n)
+    bounds = ranges.bounds(spec, n)
     # In a weight's gradient it is K that follows the batch, so it gets ranges too.
     tuned_k = k if spec.a_is_k_major else 1 << (k - 1).bit_length()
     return _tune(spec, Problem(bounds[bisect_left(bounds[:-1], m)], n, tuned_k), device)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby
+from itertools import chain, groupby
 from math import inf
 from statistics import geometric_mean
 
@@ -20,15 +20,17 @@ _BOUNDS = (
     *(8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 640, 768),
     *(1024, 1280, 1536, 2048, 2560, 3072, 4096, 6144, 8192),
 )
+_NARROWEST_TILE = 4  # which only quantised weights have
+_DECODING_M = 16
 _MANY_WAVES = 2**26  # output elements
 _POOL_MULTIPLE = 3
 _ENTRANTS_PER_RANGE = 4
 
 
-def bounds(n: int, max_m: float = inf) -> list[int]:
+def bounds(spec: GemmSpec, n: int, max_m: float = inf) -> list[int]:
     """The upper ends of the ranges. They stop where a larger M would have the same winner."""
     kept = []
-    for bound in _BOUNDS:
+    for bound in (_NARROWEST_TILE, *_BOUNDS) if spec.weights else _BOUNDS:
         kept.append(bound)
         if bound >= max_m or (bound >= 1024 and bound * n >= _MANY_WAVES):
             break
@@ -90,10 +92,11 @@ class RangeTuning:
 def shared_candidates(spec: GemmSpec, problems: Sequence[Problem], gpu: Gpu) -> list[Kernel]:
     """Gives each problem one of its own candidates, then a second, and so on until the pool is full.
 
-    The first problem gets all of its own: that is decoding, which runs most often and is hardest to predict.
+    Decoding runs most often and is hardest to predict, so it starts with more: the first problem has all its own.
     """
     wishes = [families.candidates(spec, problem, gpu) for problem in problems]
-    pool = list(wishes[0])
+    decoding = [wished for wished, problem in zip(wishes, problems, strict=True) if problem.m <= _DECODING_M]
+    pool = list(dict.fromkeys(chain(wishes[0], *(wished[:_ENTRANTS_PER_RANGE] for wished in decoding))))
     for served in range(_ENTRANTS_PER_RANGE):
         for wished in wishes:
             missing = [kernel for kernel in wished if kernel not in pool]

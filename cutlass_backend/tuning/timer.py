@@ -16,6 +16,7 @@ import torch
 
 Weight = Sequence[torch.Tensor]  # the weight itself, then any scales and zeros
 Contender = Callable[..., object]  # runs once on the current stream, given the tensors of one copy of the weight
+Entrant = tuple[Contender, Sequence[Weight]]  # with the copies that it rotates through
 Key = TypeVar("Key")
 
 # L2 keeps up to its own size of the weights from one lap to the next, whatever their total. That
@@ -43,15 +44,16 @@ def weight_copies(weight: Weight, m: int) -> list[Weight]:
     return [weight, *(copy() for _ in range(count - 1))]
 
 
-def race(contenders: Sequence[Contender], weights: Sequence[Weight], rounds: int = 7) -> list[list[float]]:
-    """For each contender, its microseconds per call in each round. Contenders alternate within a round."""
-    device = weights[0][0].device
+def race(entrants: Sequence[Entrant], rounds: int = 7) -> list[list[float]]:
+    """For each entrant, its microseconds per call in each round. They alternate within a round."""
+    _, copies = entrants[0]
+    device = copies[0][0].device
     stream = _side_stream(device)
     with _one_race_at_a_time, torch.cuda.device(device):
         torch.cuda.current_stream().synchronize()
         with torch.cuda.stream(stream):
             pool = torch.cuda.graph_pool_handle()
-            graphs = [_capture(contender, weights, pool) for contender in contenders]
+            graphs = [_capture(contender, weights, pool) for contender, weights in entrants]
             laps: list[list[_Stopwatch]] = [[] for _ in graphs]
             for turn in range(rounds + 1):
                 for index in _rotated(len(graphs), turn):
@@ -65,7 +67,7 @@ def rank(contenders: Mapping[Key, Contender], weights: Sequence[Weight]) -> dict
     if not contenders:
         return {}
     spacer = torch.empty(1, device=weights[0][0].device).zero_
-    laps = race([_as_in_a_model(contender, spacer) for contender in contenders.values()], weights)
+    laps = race([(_as_in_a_model(contender, spacer), weights) for contender in contenders.values()])
     return dict(zip(contenders, level(laps), strict=True))
 
 

@@ -7,15 +7,14 @@ from torch import nn
 
 from cutlass_backend.errors import SpecError, UnsupportedError, WeightError, require_type
 from cutlass_backend.runtime.operands import TORCH_DTYPES
-from cutlass_backend.spec import WeightType
-from cutlass_backend.spec.weights import GROUP_SIZES
+from cutlass_backend.spec import DType, WeightType
+from cutlass_backend.spec.weights import GROUP_SIZES, usual_format
 from cutlass_backend.weights.convert import Report, replace_weights, warn_if_mostly_skipped
 from cutlass_backend.weights.packed import PackedWeight
 from cutlass_backend.weights.packing import row_chunks
 from cutlass_backend.weights.rounding import round_to_nearest
 
 _PER_CHANNEL = -1
-_DEFAULT_GROUP_SIZES = {WeightType.INT4: 128, WeightType.INT8: _PER_CHANNEL, WeightType.FP8: _PER_CHANNEL}
 _OR_FILTER = "or leave it out with filter_fn"
 
 
@@ -38,7 +37,7 @@ def quantize_(
         raise UnsupportedError(f"activations={activations!r} is not supported yet; pass None to keep them in 16 bits")
     if filter_fn is not None and not callable(filter_fn):
         raise SpecError(f"filter_fn must be a function of a module and its name, not {type(filter_fn).__name__}")
-    size = _DEFAULT_GROUP_SIZES[kind] if group_size is None else group_size
+    size = (usual_format(kind, DType.BF16).group_size or _PER_CHANNEL) if group_size is None else group_size
 
     def check(_name: str, layer: nn.Module) -> None:
         weight = _dense_weight(layer)

@@ -32,6 +32,7 @@ typedef struct {
 
 typedef struct {
   int rows, cols, depth, tiles_across;
+  unsigned side_pitches[LEAN_MAX_SIDES];  // in bytes, from one group to the next
   LeanMatrix codes, activations, out;
   LeanMatrix sides[LEAN_MAX_SIDES], inputs[LEAN_MAX_INPUTS];
 } LeanDecodeParams;

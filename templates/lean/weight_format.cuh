@@ -17,8 +17,12 @@ struct WeightFormat {
   static constexpr int kBits = kCode == Code::int4 ? 4 : 8, kGroupSize = GroupSize;
   static constexpr bool kIsFloat = kCode == Code::fp8;
   static constexpr int kSides = cute::is_void_v<Scale_> ? 0 : kZeros == Zeros::none ? 1 : 2;
-  // A row's only scale waits for the fp32 sum, which is cheaper and rounds nothing.
-  static constexpr bool kScalesSums = kSides && !GroupSize && kZeros != Zeros::offset;
+  // Whether the FMA that removes an integer code's bias can scale it too. Its two constants are powers of two,
+  // so they take the scale without rounding it.
+  static constexpr bool kScaleIsFree = !kIsFloat && kZeros == Zeros::none && cute::is_same_v<Element, bf16> && cute::is_same_v<Scale, bf16>;
+  // Otherwise a scale had better wait for an fp32 sum, which is cheaper and rounds nothing. A row's only scale does.
+  static constexpr bool kScaleCanWait = kSides && kZeros != Zeros::offset;
+  static constexpr bool kScalesSums = kScaleCanWait && !GroupSize;
 
   // An integer becomes a float by taking the low byte of a carrier. fp16's is 1024, whose last bit is worth one.
   // bf16 lacks the bits for that, so its carrier is zero and the integer is a subnormal, in units of 2^-133.
@@ -46,6 +50,7 @@ struct WeightFormat {
 
   // Dequantises the codes of one row in one group. Each weight is rounded once, and never passes through a
   // value that is larger than both itself and its code, so fp16 overflows only where the weight would.
+  template <bool Scales = kSides && !kScalesSums>
   class Dequantizer {
    public:
     LEAN_INLINE Dequantizer(Sides sides) : sides_(sides) {}
@@ -68,17 +73,12 @@ struct WeightFormat {
       uint32_t shift = P::power_of_two(kBits - 1 - kShrink) | P::kMinusZero;
       if constexpr (!P::kIsBf16) shift = (P::power_of_two(10 - place) | P::kMinusZero) + (0x00010001 << (kBits - 1 + place));
       if constexpr (kZeros == Zeros::point) shift = P::fma(P::twice(sides_.zero), P::power_of_two(-kShrink) | P::kMinusZero, shift);
-
-      // Both factors are powers of two here, so they take the scale without rounding it.
-      if constexpr (P::kIsBf16 && kGroupSize && kZeros == Zeros::none && cute::is_same_v<Scale, Element>)
-        return P::fma(carried, scaled(unit), scaled(shift));
-      else
-        return scaled(P::fma(carried, unit, shift));
+      return kScaleIsFree ? P::fma(carried, scaled(unit), scaled(shift)) : scaled(P::fma(carried, unit, shift));
     }
 
     LEAN_INLINE uint32_t scaled(uint32_t codes) const {
       constexpr bool kHasOffset = kZeros == Zeros::offset;
-      if constexpr (!kSides || kScalesSums) {
+      if constexpr (!Scales) {
         return codes;
       } else if constexpr (cute::is_same_v<Scale, Element>) {
         const uint32_t offset = kHasOffset ? P::mul(P::twice(sides_.zero), P::power_of_two(-kShrink)) : P::kMinusZero;

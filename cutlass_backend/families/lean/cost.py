@@ -6,7 +6,7 @@ Rates and latencies are least-squares fits to H100 timings, on shapes outside th
 from math import ceil
 from typing import NamedTuple
 
-from cutlass_backend.spec import Config, Gpu, LeanConfig, Problem
+from cutlass_backend.spec import Gpu, LeanConfig, Problem
 
 # Rates, per microsecond.
 _FMAS_PER_SM = 3.3e6
@@ -49,9 +49,7 @@ def grid(config: LeanConfig, problem: Problem, gpu: Gpu) -> Grid:
     return Grid(rows, cols, down, across, ceil(down * across / max(1, usable // config.cluster_size)))
 
 
-def estimate_us(config: Config, problem: Problem, gpu: Gpu) -> float:
-    if not isinstance(config, LeanConfig):
-        return problem.n * problem.k * ceil(problem.m / config.tile_n) / 1e6
+def dense_us(config: LeanConfig, problem: Problem, gpu: Gpu) -> float:
     rows, cols, down, across, waves = grid(config, problem, gpu)
     is_split, ctas_per_sm = config.split_k > 1, config.ctas_per_sm
     sharing = min(ctas_per_sm, waves) if is_split else 1
@@ -66,7 +64,7 @@ def estimate_us(config: Config, problem: Problem, gpu: Gpu) -> float:
 
     line_bytes = 2 * problem.k
     lines_per_cluster = config.tile_m * config.cluster_m + config.tile_n * config.cluster_n
-    busy = _bottleneck(
+    busy = bottleneck(
         4,
         steps * _step_us(config, sharing) + between_tiles,
         line_bytes * down * across * lines_per_cluster / _L2_BYTES,
@@ -80,7 +78,7 @@ def estimate_us(config: Config, problem: Problem, gpu: Gpu) -> float:
 def _step_us(config: LeanConfig, sharing: int) -> float:
     """One stage of the mainloop, on one SM."""
     operand_bytes = config.tile_m // 64 * (64 + config.tile_n) * config.tile_k * 2  # each WGMMA reads both sides
-    step = _bottleneck(
+    step = bottleneck(
         3,
         config.tile_m * config.tile_n * config.tile_k / _FMAS_PER_SM,
         operand_bytes / _SHARED_BYTES_PER_SM,
@@ -90,6 +88,6 @@ def _step_us(config: LeanConfig, sharing: int) -> float:
     return step + _MULTICAST_STEP * (config.cluster_m * config.cluster_n > 1)
 
 
-def _bottleneck(sharpness: int, *times: float) -> float:
+def bottleneck(sharpness: int, *times: float) -> float:
     """A soft maximum: work overlaps, but never perfectly."""
     return float(sum(time**sharpness for time in times) ** (1 / sharpness))

@@ -9,24 +9,28 @@ from cutlass_backend.errors import SpecError
 from cutlass_backend.families.lean import space
 from cutlass_backend.spec import Config, DecodeConfig, LeanConfig, MixedConfig, WeightFormat
 
-_STAGE_BYTES = range(10 * 1024, 56 * 1024 + 1)
-_CLUSTERS = [(1, 1, 1), (2, 1, 1), (1, 1, 2), (1, 1, 3), (1, 1, 4), (1, 1, 8)]
+_STAGE_BYTES = range(11 * 1024, 58 * 1024 + 1)
+_SPLITS = (1, 2, 3, 4, 8)
+_MAX_REGISTERS = {4: 208, 8: 208, 16: 104}  # by warps; with more, the estimate's error would spill
+_DECODE_TILES = ((16, 4), (16, 8), (32, 8), (16, 16), (32, 16), (32, 32))
 
 
 @cache
 def configs(weights: WeightFormat) -> tuple[Config, ...]:
-    return *(deep for config in _shallow_configs(weights) for deep in space.deepen(config)), *_decode_configs()
+    return *(deep for config in _shallow_configs(weights) for deep in space.deepen(config)), *_decode_configs(weights)
 
 
 def _shallow_configs(weights: WeightFormat) -> Iterator[LeanConfig]:
-    for tile, cluster, pingpong in product(space.TILES, _CLUSTERS, (False, True)):
+    for tile, split_k, pingpong in product(space.TILES, _SPLITS, (False, True)):
         with suppress(SpecError):
-            config = MixedConfig(*tile, space.MIN_STAGES, *cluster, pingpong=pingpong, weights=weights)
+            config = MixedConfig(*tile, space.MIN_STAGES, split_k=split_k, pingpong=pingpong, weights=weights)
             if config.stage_bytes in _STAGE_BYTES:
                 yield config
 
 
-def _decode_configs() -> Iterator[DecodeConfig]:
-    for choice in product((16, 32, 64), (8, 16, 32), (4, 8, 16), (1, 2, 4)):
+def _decode_configs(weights: WeightFormat) -> Iterator[DecodeConfig]:
+    for tile, warps, stages in product(_DECODE_TILES, (4, 8, 16), (1, 2, 3, 4)):
         with suppress(SpecError):
-            yield DecodeConfig(*choice)
+            config = DecodeConfig(*tile, warps, stages)
+            if 8 <= warps * stages <= 32 and config.registers(weights) <= _MAX_REGISTERS[warps]:
+                yield config

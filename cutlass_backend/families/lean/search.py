@@ -2,8 +2,8 @@
 
 from functools import lru_cache
 
-from cutlass_backend.families.lean import cost, mixed_space, space, support
-from cutlass_backend.spec import Config, GemmSpec, Gpu, LeanConfig, Problem
+from cutlass_backend.families.lean import cost, mixed_cost, mixed_space, space, support
+from cutlass_backend.spec import Config, DecodeConfig, GemmSpec, Gpu, LeanConfig, MixedConfig, Problem
 
 _SHORTLIST = 8  # times the number wanted
 
@@ -12,13 +12,22 @@ def candidates(spec: GemmSpec, problem: Problem, gpu: Gpu, count: int) -> list[C
     return list(_search(spec, problem, gpu, count))
 
 
+def estimate_us(spec: GemmSpec, config: Config, problem: Problem, gpu: Gpu) -> float:
+    if isinstance(config, DecodeConfig):
+        assert spec.weights
+        return mixed_cost.decode_us(config, spec.weights, problem, gpu)
+    if isinstance(config, MixedConfig):
+        return mixed_cost.wgmma_us(config, problem, gpu)
+    return cost.dense_us(config, problem, gpu)
+
+
 @lru_cache(maxsize=1024)
 def _search(spec: GemmSpec, problem: Problem, gpu: Gpu, count: int) -> tuple[Config, ...]:
     ranked = sorted(
         (
-            (cost.estimate_us(config, problem, gpu), config)
+            (estimate_us(spec, config, problem, gpu), config)
             for config in (mixed_space.configs(spec.weights) if spec.weights else space.configs())
-            if not isinstance(config, LeanConfig) or _suits(config, problem, gpu)
+            if not isinstance(config, LeanConfig) or _suits(spec, config, problem, gpu)
         ),
         key=lambda pair: pair[0],
     )
@@ -35,15 +44,17 @@ def _search(spec: GemmSpec, problem: Problem, gpu: Gpu, count: int) -> tuple[Con
     return tuple(chosen)
 
 
-def _suits(config: LeanConfig, problem: Problem, gpu: Gpu) -> bool:
+def _suits(spec: GemmSpec, config: LeanConfig, problem: Problem, gpu: Gpu) -> bool:
     """Rules out features that would have nothing to work on."""
-    rows, cols, _, _, waves = cost.grid(config, problem, gpu)
+    rows, cols, _, across, waves = cost.grid(config, problem, gpu)
     shares_activations = (config.cluster_m if config.swap else config.cluster_n) > 1
     return not (
         (config.pingpong and waves == 1)
         or (config.cluster_m > 1 and rows <= config.tile_m)
         or (config.cluster_n > 1 and cols <= config.tile_n)
         or (config.split_k - 1) * config.tile_k >= problem.k
+        # Where dequantising is the limit, tiles that are wider than they need be would fill the list.
+        or (spec.weights and spec.a_is_k_major and (config.tile_n - 16) * across >= cols)
         # The launcher cannot trim a shared tile to M, and TMA is slow to pad it.
         or (shares_activations and problem.m < _output_tile(config)[0])
     )

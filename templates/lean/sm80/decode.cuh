@@ -10,7 +10,7 @@
 
 namespace lean {
 
-// A CTA computes Rows of the weight by Cols tokens. Each warp keeps Stages steps of the weight in flight.
+// A CTA computes Rows of the weight by Cols tokens. Each warp keeps Stages steps in flight.
 template <int Rows, int Cols, int Warps, int Stages, class Format, class Expression, class... Inputs>
 class Decode {
   using Element = typename Format::Element;
@@ -22,7 +22,9 @@ class Decode {
   static constexpr int kThreadRows = Reader::kThreadRows, kThreadCols = Reader::kThreadCols, kFolds = Reader::kFolds;
   static constexpr int kThreads = 32 * Warps, kOutputs = (Rows * Cols + kThreads - 1) / kThreads;
 
-  using Accumulators = float[kFolds][Rows / 16][kThreadCols][4];
+  // Of every eight columns of the MMA, a thread holds `first_col()` and the next.
+  using Sums = float[kThreadRows][kThreadCols][2];
+  static LEAN_INLINE unsigned first_col() { return lane_index() % 4 * 2; }
 
   // An output's scale and epilogue inputs, read ahead of the mainloop.
   struct Extras {
@@ -39,7 +41,7 @@ class Decode {
     Extras extras[kOutputs];
     LEAN_UNROLL for (int i = 0; i < kOutputs; i++) extras[i] = read_extras(params, origin, output_of_thread(i), kInputs);
 
-    Accumulators acc = {};
+    Sums acc = {};
     multiply_whole_steps(Reader(params, origin, warp), acc);
     if (params.depth % Reader::kStepDepth && warp == Warps - 1) {
       const Reader reader(params, origin, params.depth / Reader::kStepDepth);
@@ -47,14 +49,13 @@ class Decode {
       reader.template read<true>(0, last);
       multiply(reader, last, acc);
     }
+    // Any earlier, and the next kernel's CTAs would crowd onto whichever SMs happen to have room.
     let_next_kernel_start();
 
     __shared__ float partial[Warps * kFolds][Cols][Rows + 4];  // the padding spreads a quad's columns over the banks
-    LEAN_UNROLL for (int fold = 0; fold < kFolds; fold++)
-      LEAN_UNROLL for (int r = 0; r < kThreadRows; r++)
-        LEAN_UNROLL for (int c = 0; c < 2 * kThreadCols; c++)
-          if (const unsigned col = c / 2 * 8 + lane_index() % 4 * 2 + c % 2; col / Cols == fold)
-            partial[warp * kFolds + fold][col % Cols][Reader::row_of_thread(r)] = acc[fold][r / 2][c / 2][r % 2 * 2 + c % 2];
+    for_each_sum([&](int r, int c, int i) {
+      partial[warp * kFolds + first_col() / Cols][8 * c + first_col() % Cols + i][Reader::row_of_thread(r)] = acc[r][c][i];
+    });
     __syncthreads();
 
     LEAN_UNROLL for (int i = 0; i < kOutputs; i++) {
@@ -67,7 +68,7 @@ class Decode {
   }
 
  private:
-  static LEAN_INLINE void multiply_whole_steps(Reader reader, Accumulators& acc) {
+  static LEAN_INLINE void multiply_whole_steps(Reader reader, Sums& acc) {
     Step in_flight[Stages] = {};
     const auto load = [&](int ahead) {
       if (reader.is_whole(ahead)) reader.template read<false>(ahead, in_flight[ahead % Stages]);
@@ -81,17 +82,39 @@ class Decode {
       }
   }
 
-  static LEAN_INLINE void multiply(const Reader& reader, const Step& step, Accumulators& acc) {
+  static LEAN_INLINE void multiply(const Reader& reader, const Step& step, Sums& acc) {
+    if constexpr (kFolds == 1 && !Reader::kScalesSteps) {
+      add_products(reader, step, 0, acc);
+    } else {
+      LEAN_UNROLL for (int fold = 0; fold < kFolds; fold++) {
+        Sums sums = {};
+        add_products(reader, step, fold, sums);
+        for_each_sum([&](int r, int c, int i) {
+          const float scale = Reader::kScalesSteps ? float(step.sides[0].of_row(r)) : 1.f;
+          if (first_col() / Cols == fold) acc[r][c][i] += scale * sums[r][c][i];
+        });
+      }
+    }
+  }
+
+  static LEAN_INLINE void add_products(const Reader& reader, const Step& step, int fold, Sums& sums) {
     LEAN_UNROLL for (int p = 0; p < Reader::kLaneDepth / 2; p += 2)
       LEAN_UNROLL for (int r = 0; r < kThreadRows; r += 2) {
+        if (Reader::fold_of_pair(p) != fold) continue;
         uint32_t w[4];
         LEAN_UNROLL for (int i = 0; i < 4; i++) w[i] = reader.weights(step, r + i % 2, p + i / 2);
         LEAN_UNROLL for (int c = 0; c < kThreadCols; c++) {
-          float* d = acc[p / 4 % kFolds][r / 2][c];
-          Mma::fma(d[0], d[1], d[2], d[3], w[0], w[1], w[2], w[3], Reader::activations(step, c, p),
-                   Reader::activations(step, c, p + 1), d[0], d[1], d[2], d[3]);
+          float *upper = sums[r][c], *lower = sums[r + 1][c];
+          Mma::fma(upper[0], upper[1], lower[0], lower[1], w[0], w[1], w[2], w[3], Reader::activations(step, c, p),
+                   Reader::activations(step, c, p + 1), upper[0], upper[1], lower[0], lower[1]);
         }
       }
+  }
+
+  template <class Visit>
+  static LEAN_INLINE void for_each_sum(Visit visit) {
+    LEAN_UNROLL for (int r = 0; r < kThreadRows; r++)
+      LEAN_UNROLL for (int c = 0; c < kThreadCols; c++) visit(r, c, 0), visit(r, c, 1);
   }
 
   static LEAN_INLINE Coord output_of_thread(int i) {
@@ -102,8 +125,7 @@ class Decode {
   template <size_t... I>
   static LEAN_INLINE Extras read_extras(const LeanDecodeParams& params, Coord origin, Coord at, cute::index_sequence<I...>) {
     const int row = min(origin.row + at.row, params.rows - 1), col = min(origin.col + at.col, params.cols - 1);
-    const float scale = Format::sum_factor(Format::read_sides(params.sides, row));
-    return {scale, {float(element_of<Inputs>(params.inputs[I], row, col))...}};
+    return {Format::sum_factor(Format::read_sides(params.sides, row)), {float(element_of<Inputs>(params.inputs[I], row, col))...}};
   }
 
   template <size_t... I>

@@ -20,10 +20,13 @@ class Stream {
  public:
   static constexpr int kThreadRows = Rows / 8, kThreadCols = (Cols + 7) / 8;
   static constexpr int kLaneDepth = 128 / Format::kBits, kStepDepth = 4 * kLaneDepth, kStride = Warps * kStepDepth;
+  // A step that lies within one group can scale its sums instead of its weights.
+  static constexpr bool kScalesSteps = Format::kGroupSize >= kStepDepth && Format::kScaleCanWait;
 
   // With fewer than eight tokens, the MMA's spare columns hold the same tokens further along K, which saves
-  // loads and registers. Each such fold has its own accumulators, in which only its own columns mean anything.
+  // loads and registers. Each such fold has its own MMAs, of which only its own columns mean anything.
   static constexpr int kFolds = 8 * kThreadCols / Cols, kTokenLoads = kLaneDepth / 8 / kFolds;
+  static LEAN_INLINE int fold_of_pair(int index) { return index / 4 % kFolds; }
 
   // A quad's rows are adjacent, so that one load brings their scales.
   static LEAN_INLINE int row_of_thread(int r) { return lane_index() / 4 * kThreadRows + r; }
@@ -45,8 +48,8 @@ class Stream {
 
   // Rows past the edge repeat earlier ones.
   LEAN_INLINE Stream(const LeanDecodeParams& params, Coord origin, int first_step) : params_(params) {
-    const int k = first_step * kStepDepth + lane_index() % 4 * kLaneDepth;
-    depth_left_ = params.depth - first_step * kStepDepth;
+    k_ = first_step * kStepDepth;
+    const unsigned k = lane_k(0);
     first_row_ = min(origin.row + row_of_thread(0), (params.rows - 1) / kThreadRows * kThreadRows);
     LEAN_UNROLL for (int r = 0; r < kThreadRows; r++)
       codes_[r] = static_cast<const Words*>(params.codes.data) + row(r) * (params.codes.row_stride / 16) + k / kLaneDepth;
@@ -54,32 +57,31 @@ class Stream {
     tokens_left_ = params.cols - token;
     tokens_ = static_cast<const Element*>(params.activations.data) + token * params.activations.col_stride + k + 8 * fold();
     if constexpr (kIsGrouped)
-      LEAN_UNROLL for (int i = 0; i < Format::kSides; i++)
-        sides_[i] = static_cast<const Scale*>(params.sides[i].data) + first_row_ + k / Format::kGroupSize * params.sides[i].col_stride;
+      LEAN_UNROLL for (int i = 0; i < Format::kSides; i++) sides_[i] = static_cast<const Scale*>(params.sides[i].data) + first_row_;
     LEAN_UNROLL for (int r = 0; r < kThreadRows; r++) row_sides_[r] = Format::read_sides(params_.sides, row(r));
   }
 
   // `ahead` counts the warp's own steps.
-  LEAN_INLINE bool is_whole(int ahead) const { return depth_left_ >= ahead * kStride + kStepDepth; }
+  LEAN_INLINE bool is_whole(int ahead) const { return k_ <= params_.depth - (ahead * kStride + kStepDepth); }
 
   LEAN_INLINE void advance(int steps) {
-    depth_left_ -= steps * kStride;
+    k_ += steps * kStride;
     LEAN_UNROLL for (int r = 0; r < kThreadRows; r++) codes_[r] += steps * kStride / kLaneDepth;
     tokens_ += steps * kStride;
-    if constexpr (kIsGrouped) LEAN_UNROLL for (int i = 0; i < Format::kSides; i++) sides_[i] = side(i, steps);
   }
 
   // Leaves alone what belongs to no token or lies wholly past K, so `step` should start as zeros.
   template <bool Ragged>
   LEAN_INLINE void read(int ahead, Step& step) const {
-    const int left = lane_depth_left() - ahead * kStride;
+    const int left = params_.depth - lane_k(ahead);
+    if constexpr (kIsGrouped)
+      if (!Ragged || kScalesSteps || left > 0)
+        LEAN_UNROLL for (int i = 0; i < Format::kSides; i++) step.sides[i] = *reinterpret_cast<const Side*>(side(i, ahead));
     if (Ragged && left <= 0) return;
     LEAN_UNROLL for (int r = 0; r < kThreadRows; r++) {
       step.codes[r] = load_once(codes_[r] + ahead * kStride / kLaneDepth);
       if (Ragged && Format::kIsFloat) keep_bytes(step.codes[r], min(left, 16));  // only a NaN would outlive a zero activation
     }
-    if constexpr (kIsGrouped)
-      LEAN_UNROLL for (int i = 0; i < Format::kSides; i++) step.sides[i] = *reinterpret_cast<const Side*>(side(i, ahead));
     LEAN_UNROLL for (int c = 0; c < kThreadCols; c++) {
       if (8 * c >= tokens_left_) continue;
       const Words* token = reinterpret_cast<const Words*>(tokens_ + 8 * c * params_.activations.col_stride + ahead * kStride);
@@ -93,7 +95,8 @@ class Stream {
 
   // Pair `index` of a lane's share of a step, counting along K.
   LEAN_INLINE uint32_t weights(const Step& step, int r, int index) const {
-    const typename Format::Dequantizer dequantize(kIsGrouped ? Sides{step.sides[0].of_row(r), step.sides[1].of_row(r)} : row_sides_[r]);
+    using Dequantizer = typename Format::template Dequantizer<Format::kSides && !Format::kScalesSums && !kScalesSteps>;
+    const Dequantizer dequantize(kIsGrouped ? Sides{step.sides[0].of_row(r), step.sides[1].of_row(r)} : row_sides_[r]);
     if constexpr (Format::kBits == 4) return dequantize.nibbles(step.codes[r].at[index % 4], index / 4);
     else return dequantize.bytes(step.codes[r].at[index / 2], index % 2 * 2, index % 2 * 2 + 1);
   }
@@ -106,11 +109,15 @@ class Stream {
   static constexpr bool kIsGrouped = Format::kGroupSize > 0;
 
   static LEAN_INLINE int fold() { return lane_index() / 4 / Cols; }
-  LEAN_INLINE int lane_depth_left() const { return depth_left_ - lane_index() % 4 * kLaneDepth; }
+  LEAN_INLINE unsigned lane_k(int ahead) const { return k_ + ahead * kStride + lane_index() % 4 * kLaneDepth; }
   LEAN_INLINE int row(int r) const { return min(first_row_ + r, params_.rows - 1); }
 
   LEAN_INLINE const Scale* side(int index, int ahead) const {
-    return sides_[index] + ahead * kStride / Format::kGroupSize * params_.sides[index].col_stride;
+    // Left to itself, the compiler would hold a 64-bit multiple of the pitch for each stage.
+    const unsigned group = (Format::kGroupSize < kStepDepth ? lane_k(ahead) : k_ + ahead * kStride) / Format::kGroupSize;
+    const Scale* at;
+    asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(at) : "r"(group), "r"(params_.side_pitches[index]), "l"(sides_[index]));
+    return at;
   }
 
   // Leaves L1 to the activations.
@@ -130,7 +137,7 @@ class Stream {
   const Element* tokens_;
   const Scale* sides_[2];
   Sides row_sides_[kThreadRows];
-  int first_row_, tokens_left_, depth_left_;
+  int first_row_, tokens_left_, k_;
 };
 
 }  // namespace lean

@@ -56,17 +56,17 @@ struct CodeTile {
     else return offset(lane, row);
   }
 
-  // The chunk that is `down` rows and `k` further on. Both are constants, and end up in the instructions.
-  LEAN_INLINE Chunk read(unsigned start, int down, int k) const {
+  // The chunk that is `k` further on. That is a constant, and ends up in the instructions.
+  LEAN_INLINE Chunk read(unsigned start, int k) const {
     Chunk chunk;
     uint32_t* w = chunk.words;
     if constexpr (Bits == 4) {
-      cute::SM75_U32x2_LDSM_N::copy(at<cute::uint128_t>(start, down, k / 2), w[0], w[1]);
+      cute::SM75_U32x2_LDSM_N::copy(at<cute::uint128_t>(start, 0, k / 2), w[0], w[1]);
     } else if constexpr (kIsKMajor) {
       // ldmatrix would give a thread four adjacent codes, and WGMMA fixes the order of K.
-      LEAN_UNROLL for (int i = 0; i < 8; i++) w[i] = at<uint16_t>(start, down + i % 2 * 8, k + i / 2 * 8);
+      LEAN_UNROLL for (int i = 0; i < 8; i++) w[i] = at<uint16_t>(start, i % 2 * 8, k + i / 2 * 8);
     } else {
-      cute::SM75_U16x8_LDSM_T::copy(at<cute::uint128_t>(start, k, down), w[0], w[1], w[2], w[3]);
+      cute::SM75_U16x8_LDSM_T::copy(at<cute::uint128_t>(start, k, 0), w[0], w[1], w[2], w[3]);
     }
     return chunk;
   }

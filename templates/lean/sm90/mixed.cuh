@@ -14,6 +14,7 @@ template <class Tile, class Cluster,
           Major CodeOrder, Major RhsOrder, class Format, int SliceDepth>
 struct MixedMainloop {
   static_assert(Tile::kSwapped && Cluster::kCols == 1, "the weight is on the left, and too small to be worth sharing");
+  static_assert(Tile::kBlocks == 1, "a second block's fragments make ptxas serialise the MMAs");
   using Codes = CodeTile<Tile::kRows, Tile::kDepth, Format::kBits, CodeOrder>;
   using Rhs = OperandTile<Tile::kCols, Tile::kDepth, RhsOrder, Cluster::kRows>;
   using Mma = Atom<Major::K, RhsOrder, cute::SM90::GMMA::ScaleIn::One, cute::SM90::GMMA::ScaleIn::One>;
@@ -68,16 +69,15 @@ struct MixedMainloop {
     static_assert(kSlices % 2 == 0, "the two sets of fragments alternate");
 
     struct Slice {
-      typename Codes::Chunk chunks[kChunks][Tile::kBlocks];
-      typename Format::Sides sides[kChunks][Tile::kBlocks][2];
+      typename Codes::Chunk chunks[kChunks];
+      typename Format::Sides sides[kChunks][2];
     };
-    using Fragments = uint32_t[2 * kChunks][Tile::kBlocks][4];
+    using Fragments = uint32_t[2 * kChunks][4];
 
    public:
     LEAN_INLINE Multiplier(const LeanParams& params, Coord origin, int warp) : row_(Tile::first_row_of_warp(warp)) {
-      LEAN_UNROLL for (int block = 0; block < Tile::kBlocks; block++)
-        LEAN_UNROLL for (int half = 0; half < 2; half++)
-          row_sides_[block][half] = Format::read_sides(params.sides, min(origin.row + row(block, half), params.rows - 1));
+      LEAN_UNROLL for (int half = 0; half < 2; half++)
+        row_sides_[half] = Format::read_sides(params.sides, min(origin.row + row(half), params.rows - 1));
     }
 
     // Returns the stage that the last MMAs are still reading.
@@ -95,7 +95,7 @@ struct MixedMainloop {
           const Slice current = slice;
           if (i + 1 < kSlices) read(stage, start, (i + 1) * SliceDepth, slice);
           dequantize(current, fragments[i % 2]);
-          multiply(fragments[i % 2], stage.rhs.descriptor(), i * SliceDepth, acc, step > 0 || i);
+          multiply(fragments[i % 2], stage.rhs.descriptor(), i * SliceDepth, acc[0], step > 0 || i);
           cute::warpgroup_wait<1>();  // frees the other fragments
           if (i == 0 && step > 0) ring.release(previous);
         }
@@ -106,53 +106,46 @@ struct MixedMainloop {
     }
 
     LEAN_INLINE void finish(typename Tile::Accumulators& acc) const {
-      LEAN_UNROLL for (int block = 0; block < Tile::kBlocks; block++)
-        LEAN_UNROLL for (int i = 0; i < Tile::kCols / 4; i++) {
-          float &upper = acc[block][i / 2 * 4 + i % 2], &lower = (&upper)[2];
-          upper *= Format::sum_factor(row_sides_[block][0]), lower *= Format::sum_factor(row_sides_[block][1]);
-          Codes::restore_rows(upper, lower);
-        }
+      LEAN_UNROLL for (int i = 0; i < Tile::kCols / 4; i++) {
+        float &upper = acc[0][i / 2 * 4 + i % 2], &lower = (&upper)[2];
+        upper *= Format::sum_factor(row_sides_[0]), lower *= Format::sum_factor(row_sides_[1]);
+        Codes::restore_rows(upper, lower);
+      }
     }
 
    private:
-    LEAN_INLINE int row(int block, int half) const { return row_ + 64 * block + Codes::row_of_thread(half); }
+    LEAN_INLINE int row(int half) const { return row_ + Codes::row_of_thread(half); }
 
     // `slice` holds the one before, whose last scales may still apply.
     LEAN_INLINE void read(const Stage& stage, unsigned start, int first_k, Slice& slice) const {
-      LEAN_UNROLL for (int chunk = 0; chunk < kChunks; chunk++)
-        LEAN_UNROLL for (int block = 0; block < Tile::kBlocks; block++) {
-          const int k = first_k + 32 * chunk;
-          slice.chunks[chunk][block] = stage.codes.read(start, 64 * block, k);
-          LEAN_UNROLL for (int half = 0; half < 2; half++)
-            slice.sides[chunk][block][half] = k % kGroupSize ? slice.sides[(chunk + kChunks - 1) % kChunks][block][half]
-                                                             : read_sides(stage, k / kGroupSize, block, half);
-        }
+      LEAN_UNROLL for (int chunk = 0; chunk < kChunks; chunk++) {
+        const int k = first_k + 32 * chunk;
+        slice.chunks[chunk] = stage.codes.read(start, k);
+        LEAN_UNROLL for (int half = 0; half < 2; half++)
+          slice.sides[chunk][half] = k % kGroupSize ? slice.sides[(chunk + kChunks - 1) % kChunks][half]
+                                                    : read_sides(stage, k / kGroupSize, half);
+      }
     }
 
-    LEAN_INLINE typename Format::Sides read_sides(const Stage& stage, int group, int block, int half) const {
-      if constexpr (kIsGrouped)
-        return {stage.sides[0][group][row(block, half)], stage.sides[kSideMaps - 1][group][row(block, half)]};
-      else
-        return row_sides_[block][half];
+    LEAN_INLINE typename Format::Sides read_sides(const Stage& stage, int group, int half) const {
+      if constexpr (kIsGrouped) return {stage.sides[0][group][row(half)], stage.sides[kSideMaps - 1][group][row(half)]};
+      else return row_sides_[half];
     }
 
     static LEAN_INLINE void dequantize(const Slice& slice, Fragments& fragments) {
       LEAN_UNROLL for (int k16 = 0; k16 < 2 * kChunks; k16++)
-        LEAN_UNROLL for (int block = 0; block < Tile::kBlocks; block++)
-          LEAN_UNROLL for (int i = 0; i < 4; i++) {
-            const typename Format::Dequantizer dequantizer(slice.sides[k16 / 2][block][i % 2]);
-            fragments[k16][block][i] = slice.chunks[k16 / 2][block].pair(dequantizer, i % 2, k16 % 2 * 2 + i / 2);
-            cute::warpgroup_fence_operand(fragments[k16][block][i]);
-          }
+        LEAN_UNROLL for (int i = 0; i < 4; i++) {
+          const typename Format::template Dequantizer<> dequantizer(slice.sides[k16 / 2][i % 2]);
+          fragments[k16][i] = slice.chunks[k16 / 2].pair(dequantizer, i % 2, k16 % 2 * 2 + i / 2);
+          cute::warpgroup_fence_operand(fragments[k16][i]);
+        }
     }
 
-    static LEAN_INLINE void multiply(const Fragments& fragments, uint64_t rhs, int first_k,
-                                     typename Tile::Accumulators& acc, bool accumulate) {
+    static LEAN_INLINE void multiply(const Fragments& fragments, uint64_t rhs, int first_k, float* acc, bool accumulate) {
       cute::warpgroup_arrive();
       LEAN_UNROLL for (int k16 = 0; k16 < 2 * kChunks; k16++)
-        LEAN_UNROLL for (int block = 0; block < Tile::kBlocks; block++)
-          mma(fragments[k16][block], rhs + Rhs::offset(0, first_k + 16 * k16), acc[block], accumulate || k16,
-              cute::make_index_sequence<Tile::kCols / 2>{});
+        mma(fragments[k16], rhs + Rhs::offset(0, first_k + 16 * k16), acc, accumulate || k16,
+            cute::make_index_sequence<Tile::kCols / 2>{});
       cute::warpgroup_commit_batch();
     }
 
@@ -162,7 +155,7 @@ struct MixedMainloop {
     }
 
     int row_;
-    typename Format::Sides row_sides_[Tile::kBlocks][2];
+    typename Format::Sides row_sides_[2];
   };
 };
 
