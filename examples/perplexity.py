@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.pytorch_utils import Conv1D
 
 import cutlass_backend
 
@@ -39,6 +40,15 @@ def read_windows(arguments: argparse.Namespace) -> torch.Tensor:
     return torch.tensor(tokens[: count * arguments.window], device=arguments.device).view(count, 1, -1)
 
 
+def use_linear_layers(model: torch.nn.Module) -> None:
+    """GPT-2's layers are linear in all but their class and the order of their weight's axes."""
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, Conv1D):
+            linear = torch.nn.Linear(*layer.weight.shape, device="meta")
+            linear.weight, linear.bias = torch.nn.Parameter(layer.weight.T.contiguous()), layer.bias
+            model.set_submodule(name, linear)
+
+
 @torch.inference_mode()
 def perplexity(model: torch.nn.Module, windows: torch.Tensor) -> float:
     losses = [model(window, labels=window, use_cache=False).loss.item() for window in windows]
@@ -49,6 +59,7 @@ def main() -> None:
     arguments = parse_arguments()
     windows = read_windows(arguments)
     dense = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=arguments.dtype).to(arguments.device)
+    use_linear_layers(dense)
     print(f"{len(windows)} windows of {arguments.window} tokens on {arguments.device}")
     print(f"{arguments.dtype:10} {perplexity(dense, windows):8.2f}", flush=True)
     for weights, group_size in [("int8", None), ("fp8", None), *(("int4", size) for size in arguments.group_sizes)]:

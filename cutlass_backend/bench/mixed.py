@@ -64,5 +64,8 @@ def _cast_and_scale(a: torch.Tensor, b: torch.Tensor, scales: torch.Tensor) -> t
 
 
 def _copy_bytes_per_us(options: Options) -> float:
+    """The faster of a memcpy and a pointwise kernel."""
     source = torch.randn(_COPY_BYTES // 4, device=DEVICE)
-    return 2 * _COPY_BYTES / median_us({"copy": (torch.empty_like(source).copy_, [[source]])}, options)["copy"]
+    out = torch.empty_like(source)
+    us = median_us({"memcpy": (out.copy_, [[source]]), "kernel": (partial(torch.neg, out=out), [[source]])}, options)
+    return 2 * _COPY_BYTES / min(us.values())
