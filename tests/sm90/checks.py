@@ -17,6 +17,18 @@ def assert_rounded_once(out, exact):
     assert not wrong.any(), f"{int(wrong.sum())} wrong values, the first at {wrong.nonzero()[0].tolist()}"
 
 
+def assert_pdl_changes_nothing(chain, launches):
+    """`chain(settle)` calls `settle` between kernels. Synchronising there must give the same bits as a tight replay."""
+    expected = chain(torch.cuda.synchronize)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = chain(lambda: None)
+    _, ours = our_launches(lambda: [graph.replay() for _ in range(5)])
+    assert len(ours) == 5 * launches
+    assert expected.abs().max() > 0
+    assert torch.equal(result, expected)
+
+
 def poisoned(work):
     """Runs `work` with NaN in the memory that its outputs will get. Returns its result and our launches."""
     torch.cuda.empty_cache()

@@ -12,7 +12,7 @@ from cutlass_backend.runtime.profiling import our_launches
 from cutlass_backend.runtime.reference import evaluate
 from cutlass_backend.spec import Problem
 from tests.kernels import KERNELS
-from tests.sm90.checks import assert_rounded_once, randn
+from tests.sm90.checks import assert_pdl_changes_nothing, assert_rounded_once, randn
 
 PLAIN = KERNELS[0]
 SPLIT = Kernel(GemmSpec("bf16"), LeanConfig(64, 16, 128, 5, split_k=3, swap=True))
@@ -83,14 +83,7 @@ def test_operands_that_the_previous_kernel_has_just_written(kernel):
             settle()
         return x
 
-    expected = chain(torch.cuda.synchronize)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = chain(lambda: None)
-    _, ours = our_launches(lambda: [graph.replay() for _ in range(5)])
-    assert len(ours) == 60
-    assert expected.abs().max() > 0
-    assert torch.equal(result, expected)
+    assert_pdl_changes_nothing(chain, launches=12)
 
 
 def test_the_stream_is_read_at_each_launch():

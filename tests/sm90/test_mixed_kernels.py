@@ -11,7 +11,7 @@ from cutlass_backend.runtime.quantized import dequantize
 from cutlass_backend.runtime.reference import evaluate
 from cutlass_backend.spec import Accumulator, DType, Problem, WeightType, Zeros
 from tests.kernels import MIXED_KERNELS
-from tests.sm90.checks import assert_rounded_once, randn
+from tests.sm90.checks import assert_pdl_changes_nothing, assert_rounded_once, randn
 
 WGMMA_INT4, DECODE_INT4, WGMMA_INT8, DECODE_INT8 = (MIXED_KERNELS[index] for index in (0, 11, 6, 14))
 PROBLEMS = [
@@ -147,14 +147,7 @@ def test_operands_that_the_previous_kernel_has_just_written(kernel):
             x.clamp_(-0.1, 0.1)
         return x
 
-    expected = chain(torch.cuda.synchronize)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = chain(lambda: None)
-    _, ours = our_launches(lambda: [graph.replay() for _ in range(5)])
-    assert len(ours) == 60
-    assert expected.abs().max() > 0
-    assert torch.equal(result, expected)
+    assert_pdl_changes_nothing(chain, launches=12)
 
 
 def test_a_weight_above_4_gb():

@@ -3,18 +3,25 @@
 Rates and latencies are least-squares fits to H100 timings, on shapes outside the benchmark suite.
 """
 
+from functools import partial
 from math import ceil
 
-from cutlass_backend.families.lean.cost import bottleneck, grid
+from cutlass_backend.families.lean.waves import Latencies, bottleneck, grid, total_us
 from cutlass_backend.spec import DecodeConfig, DType, Gpu, MixedConfig, Problem, WeightFormat, WeightType, Zeros
 
 _DRAM_EFFICIENCY = 0.878
 
 # The WGMMA kernel, in microseconds. An MMA is 64 rows by 16 of K.
-_LAUNCH = 0.727
-_CLUSTER_LAUNCH = 0.547
-_UNHIDDEN_PROLOGUE = 0.351  # when there is no room to start beside the previous kernel
-_CROWDING = 0.672  # when two CTAs of one launch share an SM
+_LATENCIES = Latencies(
+    launch=0.727,
+    cluster_launch=0.547,
+    unhidden_prologue=0.351,
+    crowding=0.672,
+    epilogue=1.47,
+    epilogue_per_accumulator=1.46e-3,
+    reduction_per_element=1.09e-4,
+    next_split_wave=1.55,
+)
 _MMA_PER_COLUMN = 2.86e-4
 _ISSUE_PER_INSTRUCTION = 9.78e-4
 _ISSUE_PER_COLUMN = 1.11e-4
@@ -22,10 +29,6 @@ _STEP = 0.0563  # this and the next are waits, which other warpgroups on the SM 
 _SLICE = 0.0195
 _LOAD = 0.65
 _L2_BYTES = 1.59e7  # per microsecond
-_EPILOGUE = 1.47
-_EPILOGUE_PER_ACCUMULATOR = 1.46e-3
-_REDUCTION_PER_ELEMENT = 1.09e-4
-_NEXT_SPLIT_WAVE = 1.55
 
 # The decode kernel. A step is one warp's, over 16 rows.
 _DECODE_LAUNCH = 0.975
@@ -40,34 +43,17 @@ _STEP_PER_TOKEN_BYTE = 1.40e-5
 
 def wgmma_us(config: MixedConfig, problem: Problem, gpu: Gpu) -> float:
     _, _, down, across, waves = grid(config, problem, gpu)
-    is_split, ctas_per_sm = config.split_k > 1, config.ctas_per_sm
-    sharing = min(ctas_per_sm, waves) if is_split else 1
-
-    epilogue = _EPILOGUE + _EPILOGUE_PER_ACCUMULATOR * config.accumulators
-    if is_split:
-        epilogue += _REDUCTION_PER_ELEMENT * config.tile_m * config.tile_n
-        between_tiles = (epilogue + _NEXT_SPLIT_WAVE) * (ceil(waves / sharing) - 1)
-    else:
-        between_tiles = 0 if config.pingpong else epilogue * (waves - 1)
-    steps = waves * ceil(problem.k / (config.tile_k * config.split_k))
-
-    busy = bottleneck(
-        4,
-        steps * _step_us(config, sharing) + between_tiles,
-        down * across * config.stage_bytes * problem.k / config.tile_k / _L2_BYTES,
-        _dram_us(config.weights, problem, gpu),
-    )
-    start = _LAUNCH + _CLUSTER_LAUNCH * (config.cluster_size > 1) + _UNHIDDEN_PROLOGUE * (ctas_per_sm == 1)
-    return start + _CROWDING * (sharing > 1) + busy + epilogue
+    l2_us = down * across * config.stage_bytes * problem.k / config.tile_k / _L2_BYTES
+    dram_us = _dram_us(config.weights, problem, gpu)
+    return total_us(config, problem, waves, _LATENCIES, partial(_step_us, config), l2_us, dram_us)
 
 
 def _step_us(config: MixedConfig, sharing: int) -> float:
     """One stage of the mainloop, on one SM."""
     warpgroups = config.tile_m // 64
     mmas = warpgroups * config.tile_k // 16
-    instructions = _instructions(config.weights) + 4 * (
-        config.weights.bits == 8
-    )  # bytes come in pairs, not by ldmatrix
+    reads = 4 if config.weights.bits == 8 else 0  # bytes come in pairs, not by ldmatrix
+    instructions = _instructions(config.weights) + reads
     issue = _ISSUE_PER_INSTRUCTION * instructions + _ISSUE_PER_COLUMN * config.tile_n
     waits = (_STEP + _SLICE * config.tile_k / config.slice_k) / (warpgroups * sharing)
     return bottleneck(

@@ -3,6 +3,7 @@
 from functools import lru_cache
 
 from cutlass_backend.families.lean import cost, mixed_cost, mixed_space, space, support
+from cutlass_backend.families.lean.waves import grid
 from cutlass_backend.spec import Config, DecodeConfig, GemmSpec, Gpu, LeanConfig, MixedConfig, Problem
 
 _SHORTLIST = 8  # times the number wanted
@@ -46,7 +47,7 @@ def _search(spec: GemmSpec, problem: Problem, gpu: Gpu, count: int) -> tuple[Con
 
 def _suits(spec: GemmSpec, config: LeanConfig, problem: Problem, gpu: Gpu) -> bool:
     """Rules out features that would have nothing to work on."""
-    rows, cols, _, across, waves = cost.grid(config, problem, gpu)
+    rows, cols, _, across, waves = grid(config, problem, gpu)
     shares_activations = (config.cluster_m if config.swap else config.cluster_n) > 1
     return not (
         (config.pingpong and waves == 1)
