@@ -34,8 +34,9 @@ typedef struct {
   int32_t device;
   uint32_t flags;
   CutlassPluginMatrix out;  // [m, n]
-  // a [m, k] and b [k, n]; the scales and zeros of a quantised b, as [groups, n]; then the epilogue's
-  // inputs, each seen as [m, n]. The elements of an int4 b are its bytes.
+  // a [m, k] and b [k, n]; the scales and zeros of a quantised b, as [groups, n], or the metadata of a
+  // sparse one; then the epilogue's inputs, each seen as [m, n]. The elements of an int4 b are its bytes,
+  // and those of a sparse one the values that it keeps.
   CutlassPluginMatrix operands[CUTLASS_PLUGIN_MAX_OPERANDS];
 } CutlassPluginArgs;
 

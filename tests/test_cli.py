@@ -35,6 +35,7 @@ def test_render_accepts_the_usual_spellings(cli):
     [
         ("--op int4 --shape 1x512x4096 --arch sm80", "sm80_int4_g128bf16_point_bf16_rc_decode_"),
         ("--op INT8 --shape 512x4096x4096 --dtype fp16", "sm90_int8_chfp16_fp16_rc_"),
+        ("--op sparse --shape 64x4096x4096 --bias", "sm90_sparse_bf16_rc_"),
         ("--op fp8 --shape 64x4096x4096 --bias", "sm90_fp8_chbf16_bf16_rc_"),
     ],
 )
@@ -61,7 +62,7 @@ def test_build_prints_the_library_last(cli):
         ("build --shape 8x8x8 --arch sm75", "'sm75' is not one of sm80, sm90"),
         ("build --shape 8x8x8 --arch sm80", "they need sm90"),
         ("build --shape 8x8x8 --op conv", "'conv' is not one of"),
-        ("build --shape 8x8x8 --op sparse", "no sparse kernels"),
+        ("build --shape 8x8x8 --op sparse --arch sm80", "no sparse kernels for sm80"),
         ("build --shape 8x8x8 --op int8 --activations int8", "no kernels for int8 activations"),
         ("build --shape 8x8x8 --family stock", "no stock kernels"),
         ("render --shape 8x8x8 --activations fp8", "needs --op fp8"),

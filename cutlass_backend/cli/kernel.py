@@ -33,8 +33,6 @@ def _kernel_options(command: Callable[[Kernel], None]) -> Callable[..., None]:
     def with_kernel(
         op: str, shape: Problem, dtype: DType, arch: Arch, bias: bool, family: str, activations: str | None
     ) -> None:
-        if op == "sparse":
-            raise UnsupportedError("this release has no sparse kernels")
         if activations and activations != op:
             raise UnsupportedError(f"--activations {activations} needs --op {activations}")
         if activations:
@@ -44,8 +42,9 @@ def _kernel_options(command: Callable[[Kernel], None]) -> Callable[..., None]:
         if family != "lean":
             raise UnsupportedError(f"this release has no {family} kernels; use --family lean")
         epilogue = Epilogue.acc() + Epilogue.input(0, Broadcast.ROW, dtype) if bias else Epilogue.acc()
-        weights = None if op == "dense" else usual_format(WeightType(op), dtype)
-        command(families.candidates(GemmSpec(dtype, epilogue=epilogue, weights=weights), shape, Gpu(arch))[0])
+        weights = None if op in ("dense", "sparse") else usual_format(WeightType(op), dtype)
+        spec = GemmSpec(dtype, epilogue=epilogue, weights=weights, sparse=op == "sparse")
+        command(families.candidates(spec, shape, Gpu(arch))[0])
 
     return with_kernel
 

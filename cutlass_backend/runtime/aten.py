@@ -2,14 +2,16 @@
 
 import torch
 
-from cutlass_backend.runtime import quantized, reference
+from cutlass_backend.runtime import quantized, reference, sparse
 from cutlass_backend.spec import Accumulator, Broadcast, Call, Constant, Epilogue, GemmSpec, Input
 
 
 def run(spec: GemmSpec, a: torch.Tensor, b: torch.Tensor, *inputs: torch.Tensor, out: torch.Tensor) -> None:
     if spec.weights:
         b = quantized.dequantize(spec.weights, a.shape[1], b, *inputs[: spec.side_operands], dtype=a.dtype)
-        inputs = inputs[spec.side_operands :]
+    elif spec.sparse:
+        a, b = a.to(out.dtype), sparse.to_dense(a.shape[1], b, inputs[0]).to(out.dtype)  # e4m3 widens exactly
+    inputs = inputs[spec.side_operands :]
     match spec.epilogue:
         case Accumulator():
             torch.mm(a, b, out=out)

@@ -22,7 +22,7 @@ class Launcher:
         self._device = device
         self._flags = FLAG_PDL if (settings.pdl() if pdl is None else pdl) else 0
         spec = kernel.spec
-        self._varies = [(bool(spec.weights and spec.weights.group_size), True)] * spec.side_operands
+        self._varies = [(spec.sparse or bool(spec.weights and spec.weights.group_size), True)] * spec.side_operands
         self._varies += [node.broadcast.varies for node in spec.epilogue.inputs]
         self._pack = args_format(2 + len(self._varies)).pack
 

@@ -7,6 +7,7 @@ import torch
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.runtime.quantized import CODE_DTYPES
 from cutlass_backend.spec import Broadcast, DType, GemmSpec, Layout, Problem, WeightFormat, WeightType, Zeros
+from cutlass_backend.spec.sparsity import metadata_shape
 
 TORCH_DTYPES = {DType.BF16: torch.bfloat16, DType.FP16: torch.float16, DType.FP32: torch.float32}
 ALIGNMENT_BYTES = 16  # TMA's
@@ -56,14 +57,17 @@ class RandomOperands:
         self._generator = torch.Generator(device).manual_seed(0)
 
     def __call__(self, problem: Problem) -> list[torch.Tensor]:
-        """`a`, `b`, its scales and zeros, and the epilogue's inputs."""
+        """`a`, `b`, its scales and zeros or its metadata, and the epilogue's inputs."""
         m, n, k = problem
         spec = self._spec
-        operands = [self._aligned(m, k, spec.a_layout, spec.dtype)]
+        dtype = spec.operands or spec.dtype
+        operands = [self._aligned(m, k, spec.a_layout, dtype)]
         if spec.weights:
             operands += self._quantized(spec.weights, k, n)
         else:
-            operands.append(self._aligned(k, n, spec.b_layout, spec.dtype))
+            operands.append(self._aligned(spec.b_rows(k), n, spec.b_layout, dtype))
+        if spec.sparse:
+            operands.append(self._metadata(n, k))
         for node in spec.epilogue.inputs:
             down, across = node.broadcast.varies
             operands.append(self._normal(m if down else 1, n if across else 1, node.dtype))
@@ -80,6 +84,15 @@ class RandomOperands:
             operands += [scales, zeros][: weights.side_operands]
         return operands
 
+    def _metadata(self, n: int, k: int) -> torch.Tensor:
+        """Any of the six pairs of places, in every group. The layout therefore does not matter."""
+        generator = self._generator
+        pairs = torch.randint(
+            6, (*metadata_shape(n, k), 2), generator=generator, device=generator.device, dtype=torch.uint8
+        )
+        low, high = (4 + pairs + 3 * (pairs >= 1).byte() + 2 * (pairs >= 3).byte()).unbind(2)  # 4, 8, 9, 12, 13, 14
+        return torch.bitwise_or(low, high << 4)
+
     def _aligned(self, rows: int, cols: int, layout: Layout, dtype: DType | WeightType) -> torch.Tensor:
         if layout is Layout.COLUMN:
             return self._aligned(cols, rows, Layout.ROW, dtype).t()
@@ -89,7 +102,7 @@ class RandomOperands:
 
     def _codes(self, rows: int, cols: int, dtype: WeightType) -> torch.Tensor:
         if dtype is WeightType.FP8:
-            return self._normal(rows, cols, DType.BF16).mul_(32).to(CODE_DTYPES[dtype])
+            return self._normal(rows, cols, DType.BF16).mul_(1 if self._spec.operands else 32).to(CODE_DTYPES[dtype])
         codes = torch.empty(rows, cols, dtype=CODE_DTYPES[dtype], device=self._generator.device)
         return codes.view(torch.uint8).random_(generator=self._generator).view(codes.dtype)
 

@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 from cutlass_backend.errors import MismatchError
-from cutlass_backend.runtime import quantized
+from cutlass_backend.runtime import quantized, sparse
 from cutlass_backend.spec import Call, Constant, Epilogue, GemmSpec, Input
 
 FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
@@ -40,9 +40,12 @@ class Reference:
         m, n = a.shape[0], b.shape[1]
         self._rows, self._cols = _sample(m, a.device)[:, None], _sample(n, a.device)
         sides, inputs = inputs[: spec.side_operands], inputs[spec.side_operands :]
-        b, *sampled_sides = (x[..., self._cols] for x in (b, *sides))
+        k, b = a.shape[1], b[:, self._cols]
         if spec.weights:
-            b = quantized.dequantize(spec.weights, a.shape[1], b, *sampled_sides, dtype=torch.float64)
+            b = quantized.dequantize(spec.weights, k, b, *(x[..., self._cols] for x in sides), dtype=torch.float64)
+        elif spec.sparse:
+            b = sparse.decompress(b.t(), sparse.to_positions(sides[0], b.element_size(), n, k)[self._cols], k).t()
+        self._least_eps = 2**-7 if spec.fast_accumulation else 0
         acc = a[self._rows[:, 0]].double() @ b.double()
         self._expected = evaluate(spec.epilogue, acc, [x.expand(m, n)[self._rows, self._cols] for x in inputs])
 
@@ -50,7 +53,7 @@ class Reference:
         """Raises MismatchError. Allows a few roundings, since peers round partial sums too."""
         precision = torch.finfo(out.dtype)
         size = self._expected.abs()
-        allowed = 4 * precision.eps * (size + size.mean()) + precision.tiny
+        allowed = 4 * max(precision.eps, self._least_eps) * (size + size.mean()) + precision.tiny
         wrong = ~((out[self._rows, self._cols] - self._expected).abs() <= allowed)
         wrong &= size + allowed < precision.max  # where the output may overflow, any answer passes
         if count := int(wrong.sum()):

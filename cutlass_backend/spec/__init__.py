@@ -6,6 +6,7 @@ from cutlass_backend.spec.gemm import GemmSpec, Gpu, Problem
 from cutlass_backend.spec.kernel import Config, Kernel
 from cutlass_backend.spec.mixed_config import DecodeConfig, MixedConfig
 from cutlass_backend.spec.plan import Plan, Range
+from cutlass_backend.spec.sparse_config import SparseConfig
 from cutlass_backend.spec.tags import Arch, Broadcast, DType, Layout, WeightType, Zeros
 from cutlass_backend.spec.weights import WeightFormat
 
@@ -29,6 +30,7 @@ __all__ = [
     "Plan",
     "Problem",
     "Range",
+    "SparseConfig",
     "WeightFormat",
     "WeightType",
     "Zeros",

@@ -45,8 +45,8 @@ class LeanConfig:
             return "a cluster holds at most 8 CTAs, splits of K included"
         if self.pingpong and self.split_k > 1:
             return "ping-pong needs several tiles for each CTA, and split-K has one"
-        if self.accumulators > _MAX_ACCUMULATORS:
-            return f"{self.accumulators} accumulators for each thread would spill"
+        if self.held_floats > _MAX_ACCUMULATORS:
+            return f"{self.held_floats} accumulators for each thread would spill"
         if self.shared_bytes > MAX_SHARED_BYTES:
             return f"it needs {self.shared_bytes} bytes of shared memory, and an SM has {MAX_SHARED_BYTES}"
         return None
@@ -76,9 +76,14 @@ class LeanConfig:
         return self.tile_m * self.tile_n // (128 if self.pingpong else 128 * self.consumers)
 
     @property
+    def held_floats(self) -> int:
+        """What each consumer thread holds through the mainloop."""
+        return self.accumulators
+
+    @property
     def threads(self) -> int:
         """The producer is one warp, or a whole warpgroup when the consumers need its registers."""
-        return 128 * self.consumers + (128 if self.consumers == 2 and self.accumulators > 96 else 32)
+        return 128 * self.consumers + (128 if self.consumers == 2 and self.held_floats > 96 else 32)
 
     @property
     def stage_bytes(self) -> int:
@@ -105,5 +110,5 @@ class LeanConfig:
     @property
     def ctas_per_sm(self) -> int:
         """A second slot lets the next kernel start its prologue beside this one."""
-        few_registers = self.accumulators <= (48 if self.consumers == 2 else 128)
+        few_registers = self.held_floats <= (48 if self.consumers == 2 else 128)
         return 2 if few_registers and self._shared_bytes(1) <= HALF_SM_SHARED_BYTES else 1

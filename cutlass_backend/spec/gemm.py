@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from cutlass_backend.errors import SpecError, require_type
 from cutlass_backend.spec.epilogue import MAX_INPUTS, Accumulator, Epilogue
-from cutlass_backend.spec.tags import Arch, DType, Layout
+from cutlass_backend.spec.sparsity import kept_values
+from cutlass_backend.spec.tags import Arch, DType, Layout, WeightType
 from cutlass_backend.spec.weights import WeightFormat
 
 
@@ -17,6 +18,9 @@ class GemmSpec:
 
     The default layouts are those of a linear layer, where `b` is `weight.T`.
     With `weights`, `b` is quantised, and its scales and zeros come before the epilogue's inputs.
+    A `sparse` one holds two of every four values along K, and its metadata comes there.
+    With `operands`, `a` and `b` are both of that 8-bit type, and only `out` is of `dtype`. Their products are summed
+    in fp32, or with `fast_accumulation` in the tensor cores' 14 bits or so.
     """
 
     dtype: DType
@@ -24,6 +28,9 @@ class GemmSpec:
     b_layout: Layout
     epilogue: Epilogue
     weights: WeightFormat | None
+    sparse: bool
+    operands: WeightType | None
+    fast_accumulation: bool
 
     def __init__(
         self,
@@ -33,6 +40,9 @@ class GemmSpec:
         b_layout: Layout | str = Layout.COLUMN,
         epilogue: Epilogue = Accumulator(),
         weights: WeightFormat | None = None,
+        sparse: bool = False,
+        operands: WeightType | str | None = None,
+        fast_accumulation: bool = False,
     ) -> None:
         require_type("epilogue", epilogue, Epilogue)
         indices = [node.index for node in epilogue.inputs]
@@ -40,15 +50,31 @@ class GemmSpec:
             raise SpecError(f"epilogue inputs must be numbered from 0, each with one type; got {indices}")
         if weights is not None:
             require_type("weights", weights, WeightFormat)
-            if weights.side_operands + len(indices) > MAX_INPUTS:
-                raise SpecError(f"scales, zeros and epilogue inputs must number at most {MAX_INPUTS}")
+            if sparse or operands:
+                raise SpecError("`weights` cannot be combined with `sparse` or `operands`")
+        require_type("sparse", sparse, bool)
+        require_type("fast_accumulation", fast_accumulation, bool)
+        if fast_accumulation and not operands:
+            raise SpecError("fast_accumulation is for 8-bit operands")
         layouts = {"a_layout": Layout(a_layout), "b_layout": Layout(b_layout)}
-        vars(self).update(dtype=DType(dtype), **layouts, epilogue=epilogue, weights=weights)
+        vars(self).update(dtype=DType(dtype), **layouts, epilogue=epilogue, weights=weights, sparse=sparse)
+        vars(self).update(operands=WeightType(operands) if operands else None, fast_accumulation=fast_accumulation)
+        if self.side_operands + len(indices) > MAX_INPUTS:
+            raise SpecError(f"scales, zeros, metadata and epilogue inputs must number at most {MAX_INPUTS}")
 
     @property
     def side_operands(self) -> int:
         """How many operands stand between `b` and the epilogue's inputs."""
-        return self.weights.side_operands if self.weights else 0
+        return self.weights.side_operands if self.weights else int(self.sparse)
+
+    @property
+    def operand_bytes(self) -> int:
+        """Of an element of `a`."""
+        return 1 if self.operands else self.dtype.bytes
+
+    def b_rows(self, k: int) -> int:
+        """The extent of `b` along K, as it is stored."""
+        return self.weights.code_bytes(k) if self.weights else kept_values(k) if self.sparse else k
 
     @property
     def a_is_k_major(self) -> bool:
@@ -60,7 +86,7 @@ class GemmSpec:
 
     def to_json(self) -> dict[str, Any]:
         data = {**vars(self), "epilogue": self.epilogue.to_json(), "weights": self.weights and vars(self.weights)}
-        return {key: value for key, value in data.items() if value is not None}
+        return {key: value for key, value in data.items() if value not in (None, False)}
 
     @staticmethod
     def from_json(data: dict[str, Any]) -> GemmSpec:

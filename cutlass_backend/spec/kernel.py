@@ -12,6 +12,7 @@ from cutlass_backend.spec.config import LeanConfig
 from cutlass_backend.spec.epilogue import Accumulator, Call, Epilogue, Input
 from cutlass_backend.spec.gemm import GemmSpec
 from cutlass_backend.spec.mixed_config import DecodeConfig, MixedConfig
+from cutlass_backend.spec.sparse_config import SparseConfig
 from cutlass_backend.spec.tags import Arch, Broadcast, DType
 
 NAME_PREFIX = "cutlass_plugin_"
@@ -30,9 +31,10 @@ class Kernel:
             suits = self.spec.weights is not None
         else:
             require_type("config", self.config, LeanConfig)
-            suits = self.spec.weights == (self.config.weights if isinstance(self.config, MixedConfig) else None)
+            kind, fixed = config_kind(self.spec)
+            suits = type(self.config) is kind and fixed.items() <= vars(self.config).items()
         if not suits:
-            raise SpecError(f"config {self.config} is not for {self.spec.weights or 'dense'} weights; see `candidates`")
+            raise SpecError(f"config {self.config} is not for {_op_name(self.spec)} weights; see `candidates`")
         vars(self).update(arch=Arch(self.arch))
 
     @property
@@ -42,7 +44,8 @@ class Kernel:
 
     def to_json(self) -> dict[str, Any]:
         kind = "decode" if isinstance(self.config, DecodeConfig) else "lean"
-        config = {name: value for name, value in vars(self.config).items() if name != "weights"}
+        _, fixed = config_kind(self.spec)
+        config = {name: value for name, value in vars(self.config).items() if name not in fixed}
         return {"arch": self.arch, "spec": self.spec.to_json(), kind: config}
 
     @staticmethod
@@ -50,14 +53,29 @@ class Kernel:
         spec = GemmSpec.from_json(data["spec"])
         if "decode" in data:
             return Kernel(spec, DecodeConfig(**data["decode"]), data["arch"])
-        config = MixedConfig(**data["lean"], weights=spec.weights) if spec.weights else LeanConfig(**data["lean"])
-        return Kernel(spec, config, data["arch"])
+        kind, fixed = config_kind(spec)
+        return Kernel(spec, kind(**data["lean"], **fixed), data["arch"])
+
+
+def config_kind(spec: GemmSpec) -> tuple[type[LeanConfig], dict[str, Any]]:
+    """The class of a spec's WGMMA configs, and those of their fields that the spec decides."""
+    if spec.weights:
+        return MixedConfig, {"weights": spec.weights}
+    if spec.sparse:
+        promotes = bool(spec.operands) and not spec.fast_accumulation
+        return SparseConfig, {"element_bytes": spec.operand_bytes, "promotes": promotes}
+    return LeanConfig, {}
 
 
 def name_of(spec: GemmSpec, arch: Arch, tile: str) -> str:
     layouts = spec.a_layout.value[0] + spec.b_layout.value[0]
-    op = str(spec.weights or "dense")
-    return NAME_PREFIX + "_".join([arch, op, spec.dtype, layouts, tile, *_describe(spec.epilogue, spec.dtype)])
+    parts = [arch, _op_name(spec), spec.dtype, layouts, tile, *_describe(spec.epilogue, spec.dtype)]
+    return NAME_PREFIX + "_".join(parts)
+
+
+def _op_name(spec: GemmSpec) -> str:
+    op = "sparse" if spec.sparse else str(spec.weights or "dense")
+    return "_".join(filter(None, [op, spec.operands, "fast" * spec.fast_accumulation]))
 
 
 def _describe(epilogue: Epilogue, dtype: DType) -> list[str]:

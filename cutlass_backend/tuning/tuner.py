@@ -8,7 +8,7 @@ import torch
 
 from cutlass_backend import families, log
 from cutlass_backend.runtime import aten
-from cutlass_backend.runtime.operands import RandomOperands
+from cutlass_backend.runtime.operands import TORCH_DTYPES, RandomOperands
 from cutlass_backend.spec import GemmSpec, Kernel, Problem
 from cutlass_backend.tuning import timer
 from cutlass_backend.tuning.records import Record
@@ -55,7 +55,7 @@ def _race(spec: GemmSpec, problem: Problem, entrants: Sequence[Kernel | None], d
     families.start_builds(filter(None, entrants))
     a, *rest = operands = RandomOperands(spec, device)(problem)
     weight, inputs = rest[: 1 + spec.side_operands], rest[1 + spec.side_operands :]
-    out = a.new_empty(problem.m, problem.n)
+    out = a.new_empty(problem.m, problem.n, dtype=TORCH_DTYPES[spec.dtype])
     trial = Trial(spec, operands, out)
 
     def contender(run: Callable[..., None]) -> timer.Contender:

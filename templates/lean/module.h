@@ -20,8 +20,8 @@ typedef struct {
   int tile_rows, tile_cols, tile_depth;
   int cluster_rows, cluster_cols, splits;
   int inputs;
-  int b_bits, sides, side_bytes, group_size;
-  bool swapped, a_is_k_major, b_is_k_major;
+  int a_bytes, b_bits, sides, side_bytes, group_size;
+  bool swapped, is_sparse, a_is_k_major, b_is_k_major;
   LeanBox a_box, b_box, side_box, out_box;
 } LeanKernel;
 

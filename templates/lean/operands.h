@@ -6,7 +6,8 @@
 #include "lean/module.h"
 #include "lean/params.h"
 
-enum { ALIGNMENT = 16, ELEMENT_BYTES = 2, INT4_CHUNK = 32 };
+enum { ALIGNMENT = 16, OUT_BYTES = 2, INT4_CHUNK = 32 };
+enum { ATOM_ROWS = 64, ATOM_DEPTH = 128, ATOM_ROW_BYTES = 16 };  // of a sparse weight's metadata
 
 // `lines` runs of `width` elements, `pitch` elements apart.
 typedef struct {
@@ -16,7 +17,7 @@ typedef struct {
 } Lines;
 
 typedef struct {
-  Lines a, b, sides[LEAN_MAX_SIDES];  // sides only when they are grouped
+  Lines a, b, sides[LEAN_MAX_SIDES];  // sides only when they vary along K
 } Operands;
 
 static int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
@@ -44,11 +45,18 @@ static CutlassPluginStatus check_lines(const char* name, Lines view) {
 }
 
 static CutlassPluginStatus read_operands(const CutlassPluginArgs* args, Operands* operands) {
-  const int64_t b_rows = kernel.b_bits == 4 ? ceil_div(args->k, INT4_CHUNK) * INT4_CHUNK / 2 : args->k;
-  operands->a = lines_of(args->operands[0], args->m, args->k, kernel.a_is_k_major, ELEMENT_BYTES);
+  const int64_t b_rows = kernel.is_sparse     ? ceil_div(args->k, 4) * 2
+                         : kernel.b_bits == 4 ? ceil_div(args->k, INT4_CHUNK) * INT4_CHUNK / 2
+                                              : args->k;
+  operands->a = lines_of(args->operands[0], args->m, args->k, kernel.a_is_k_major, kernel.a_bytes);
   operands->b = lines_of(args->operands[1], b_rows, args->n, !kernel.b_is_k_major, ceil_div(kernel.b_bits, 8));
   TRY(check_lines("a", operands->a));
   TRY(check_lines("b", operands->b));
+  if (kernel.is_sparse) {
+    const int64_t width = ceil_div(args->n, ATOM_ROWS) * ATOM_ROWS * ATOM_ROW_BYTES;
+    operands->sides[0] = lines_of(args->operands[2], ceil_div(args->k, ATOM_DEPTH), width, true, 1);
+    TRY(check_lines("the metadata", operands->sides[0]));
+  }
   for (int i = 0; kernel.group_size && i < kernel.sides; i++) {
     operands->sides[i] = lines_of(args->operands[2 + i], ceil_div(args->k, kernel.group_size), args->n, true, kernel.side_bytes);
     TRY(check_lines(i ? "the matrix of zeros" : "the matrix of scales", operands->sides[i]));

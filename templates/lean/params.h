@@ -4,7 +4,7 @@
 // a x b, or its transpose when the operands are swapped. Everything here is in that frame.
 #pragma once
 
-enum { LEAN_MAX_INPUTS = 8, LEAN_MAX_SIDES = 2 };  // a quantised weight's sides are its scales and zeros
+enum { LEAN_MAX_INPUTS = 8, LEAN_MAX_SIDES = 2 };  // a quantised weight's sides are its scales and zeros, and a sparse one's its metadata
 
 typedef struct {
   alignas(64) char opaque[128];
@@ -26,6 +26,7 @@ typedef struct {
   int streams_weight;            // whether each part of b is read once
   int is_memory_bound;           // whether M is also so small that the MMAs mostly wait
   int out_is_mapped;             // whether TMA can address the output
+  int last_atom, atom_bytes;     // of a sparse weight's metadata: along the depth, and for one tile's rows
   LeanMatrix out;
   LeanMatrix sides[LEAN_MAX_SIDES], inputs[LEAN_MAX_INPUTS];
 } LeanParams;

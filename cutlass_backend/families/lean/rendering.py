@@ -37,24 +37,35 @@ def render(kernel: Kernel) -> Sources:
 def _gemm_context(spec: GemmSpec, config: LeanConfig) -> dict[str, object]:
     lhs, rhs = support.operands(spec, config)
     a, b = (rhs, lhs) if config.swap else (lhs, rhs)
-    out_width = gcd(config.tile_n, 64)
+    line, out_width = _LINE_BYTES // spec.operand_bytes, gcd(config.tile_n, 64)
     boxes = {
-        "a": (_LINE_BYTES // 2, a.box_lines),
-        "b": (_LINE_BYTES // 2, b.box_lines),
+        "a": (line, a.box_lines),
+        "b": (min(line, b.depth // 2) if spec.sparse else line, b.box_lines),
         "out": (16, out_width) if config.swap else (out_width, 16),
     }
     if weights := spec.weights:
         boxes["b"] = min(_LINE_BYTES, weights.code_bytes(b.depth) if b.k_major else b.extent), b.box_lines
         boxes["side"] = b.extent, weights.groups(b.depth)
     return {
-        "mainloop": "mixed" if weights else "dense",
-        "atom": f"MMA_64x{config.tile_n}x16_F32{_ATOM_TYPES[spec.dtype] * 2}_{'RS' if weights else 'SS'}",
+        "mainloop": "mixed" if weights else "sparse" if spec.sparse else "dense",
+        "atom": _atom(spec, config.tile_n),
         "extended_atom": config.tile_n not in STANDARD_WIDTHS,
         "lhs": lhs,
         "rhs": rhs,
         "boxes": boxes,
         "inputs": [{"reader": _reader(x, config.swap), "element": x.dtype} for x in spec.epilogue.inputs],
     }
+
+
+def _atom(spec: GemmSpec, width: int) -> str:
+    if spec.operands:
+        return f"GMMA_64x{width}x64_F32E4M3E4M3_SS_TN"
+    types = f"F32{_ATOM_TYPES[spec.dtype] * 2}"
+    return (
+        f"GMMA_64x{width}x32_{types}_SS"
+        if spec.sparse
+        else f"MMA_64x{width}x16_{types}_{'RS' if spec.weights else 'SS'}"
+    )
 
 
 def _reader(node: Input, swap: bool) -> str:

@@ -2,9 +2,10 @@
 
 from functools import lru_cache
 
-from cutlass_backend.families.lean import cost, mixed_cost, mixed_space, space, support
+from cutlass_backend.families.lean import cost, mixed_cost, mixed_space, space, sparse_cost, sparse_space, support
 from cutlass_backend.families.lean.waves import grid
-from cutlass_backend.spec import Config, DecodeConfig, GemmSpec, Gpu, LeanConfig, MixedConfig, Problem
+from cutlass_backend.spec import Config, DecodeConfig, GemmSpec, Gpu, LeanConfig, MixedConfig, Problem, SparseConfig
+from cutlass_backend.spec.kernel import config_kind
 
 _SHORTLIST = 8  # times the number wanted
 
@@ -19,6 +20,8 @@ def estimate_us(spec: GemmSpec, config: Config, problem: Problem, gpu: Gpu) -> f
         return mixed_cost.decode_us(config, spec.weights, problem, gpu)
     if isinstance(config, MixedConfig):
         return mixed_cost.wgmma_us(config, problem, gpu)
+    if isinstance(config, SparseConfig):
+        return sparse_cost.sparse_us(config, problem, gpu)
     return cost.dense_us(config, problem, gpu)
 
 
@@ -27,7 +30,7 @@ def _search(spec: GemmSpec, problem: Problem, gpu: Gpu, count: int) -> tuple[Con
     ranked = sorted(
         (
             (estimate_us(spec, config, problem, gpu), config)
-            for config in (mixed_space.configs(spec.weights) if spec.weights else space.configs())
+            for config in _space(spec)
             if not isinstance(config, LeanConfig) or _suits(spec, config, problem, gpu)
         ),
         key=lambda pair: pair[0],
@@ -45,6 +48,12 @@ def _search(spec: GemmSpec, problem: Problem, gpu: Gpu, count: int) -> tuple[Con
     return tuple(chosen)
 
 
+def _space(spec: GemmSpec) -> tuple[Config, ...]:
+    if spec.weights:
+        return mixed_space.configs(spec.weights)
+    return sparse_space.configs(**config_kind(spec)[1]) if spec.sparse else space.configs()
+
+
 def _suits(spec: GemmSpec, config: LeanConfig, problem: Problem, gpu: Gpu) -> bool:
     """Rules out features that would have nothing to work on."""
     rows, cols, _, across, waves = grid(config, problem, gpu)
@@ -54,8 +63,8 @@ def _suits(spec: GemmSpec, config: LeanConfig, problem: Problem, gpu: Gpu) -> bo
         or (config.cluster_m > 1 and rows <= config.tile_m)
         or (config.cluster_n > 1 and cols <= config.tile_n)
         or (config.split_k - 1) * config.tile_k >= problem.k
-        # Where dequantising is the limit, tiles that are wider than they need be would fill the list.
-        or (spec.weights and spec.a_is_k_major and (config.tile_n - 16) * across >= cols)
+        # With a compressed weight, tiles that are wider than they need be cost so little that they would fill the list.
+        or ((spec.weights or spec.sparse) and spec.a_is_k_major and (config.tile_n - 16) * across >= cols)
         # The launcher cannot trim a shared tile to M, and TMA is slow to pad it.
         or (shares_activations and problem.m < _output_tile(config)[0])
     )

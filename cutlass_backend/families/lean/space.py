@@ -13,7 +13,7 @@ TILES = tuple(product((64, 128, 256), range(16, 257, 16), (64, 128, 256)))
 MIN_STAGES, _MAX_STAGES = 3, 12
 _STAGE_BYTES = range(16 * 1024, 56 * 1024 + 1)  # smaller ones cost barriers, larger ones starve the ring
 # Multicast pairs, or splits of K. Larger multicast clusters strand more SMs than they save in traffic.
-_CLUSTERS = [(1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2), (1, 1, 3), (1, 1, 4), (1, 1, 8)]
+CLUSTERS = [(1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2), (1, 1, 3), (1, 1, 4), (1, 1, 8)]
 
 
 @cache
@@ -22,7 +22,7 @@ def configs() -> tuple[LeanConfig, ...]:
 
 
 def _shallow_configs() -> Iterator[LeanConfig]:
-    for tile, cluster, pingpong, swap in product(TILES, _CLUSTERS, (False, True), (False, True)):
+    for tile, cluster, pingpong, swap in product(TILES, CLUSTERS, (False, True), (False, True)):
         if (tile[0] + tile[1]) * tile[2] * 2 in _STAGE_BYTES:
             with suppress(SpecError):
                 yield LeanConfig(*tile, MIN_STAGES, *cluster, pingpong=pingpong, swap=swap)

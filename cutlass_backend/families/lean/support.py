@@ -36,7 +36,13 @@ def operands(spec: GemmSpec, config: LeanConfig) -> tuple[Operand, Operand]:
 
 def check_spec(spec: GemmSpec, arch: Arch) -> None:
     if arch is not Arch.SM90 and not spec.weights:
-        raise UnsupportedError(f"there are no dense kernels for {arch}; they need sm90")
+        raise UnsupportedError(
+            f"there are no {'sparse' if spec.sparse else 'dense'} kernels for {arch}; they need sm90"
+        )
+    if spec.operands and not (spec.sparse and spec.operands is WeightType.FP8):
+        raise UnsupportedError("the only kernels for 8-bit operands are sparse, and take fp8")
+    if spec.sparse and not (spec.a_is_k_major and spec.b_is_k_major):
+        raise UnsupportedError("with a sparse weight, both operands must be contiguous along K")
     if spec.dtype not in (DType.BF16, DType.FP16):
         raise UnsupportedError(f"the operands are {spec.dtype}; our kernels take bf16 or fp16")
     if spec.weights and spec.weights.dtype is WeightType.INT4 and not spec.b_is_k_major:

@@ -36,6 +36,17 @@ LEAN_INLINE void prefetch_box(const LeanTensorMap* map, int x, int y, CacheHint 
                "l"(map), "r"(x), "r"(y), "l"(uint64_t(hint)) : "memory");
 }
 
+// TMA without a tensor map, for one run of bytes.
+LEAN_INLINE void load_bytes(void* to, const void* from, int count, CacheHint hint, uint64_t* landed) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+               "r"(cute::cast_smem_ptr_to_uint(to)), "l"(from), "r"(count), "r"(cute::cast_smem_ptr_to_uint(landed)),
+               "l"(uint64_t(hint)) : "memory");
+}
+
+LEAN_INLINE void prefetch_bytes(const void* from, int count, CacheHint hint) {
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" :: "l"(from), "r"(count), "l"(uint64_t(hint)) : "memory");
+}
+
 // Stores to a peer's shared memory, counting the bytes on its barrier. Pointers name our own copies.
 LEAN_INLINE void send_to_peer(int rank, float4* slot, ByteBarrier* barrier, const float* values) {
   asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];" ::

@@ -31,8 +31,9 @@ static CutlassPluginStatus encode(LeanTensorMap* map, Lines view, LeanBox box, b
 // Where it overlaps its neighbour, both write the same bits. Along a line, it moves by 16-byte units.
 static int last_origin(int64_t extent, int tile, bool is_b) {
   const bool k_major = is_b ? kernel.b_is_k_major : kernel.a_is_k_major;
-  const int element_bits = is_b ? kernel.b_bits : 8 * ELEMENT_BYTES;
-  const int unit = !k_major ? ALIGNMENT * 8 / element_bits : is_b && kernel.group_size ? ALIGNMENT / kernel.side_bytes : 1;
+  const int element_bits = is_b ? kernel.b_bits : 8 * kernel.a_bytes;
+  const int side_unit = kernel.is_sparse ? ATOM_ROWS : kernel.group_size ? ALIGNMENT / kernel.side_bytes : 1;
+  const int unit = !k_major ? ALIGNMENT * 8 / element_bits : is_b ? side_unit : 1;
   return extent > tile ? ceil_div(extent - tile, unit) * unit : 0;
 }
 
@@ -72,16 +73,22 @@ static CutlassPluginStatus launch_in_context(const CutlassPluginArgs* args, cons
   const int tile_m = kernel.swapped ? kernel.tile_cols : kernel.tile_rows;
   if (kernel.a_is_k_major && a_box.lines == tile_m && args->m < tile_m) a_box.lines = args->m;
   const int a_lines = tile_m - (kernel.a_box.lines - a_box.lines), b_lines = kernel.tile_rows + kernel.tile_cols - tile_m;
-  params.stage_bytes = (a_lines * 8 * ELEMENT_BYTES + b_lines * kernel.b_bits) * kernel.tile_depth / 8;
+  params.stage_bytes = (a_lines * 8 * kernel.a_bytes + b_lines * kernel.b_bits / (1 + kernel.is_sparse)) * kernel.tile_depth / 8;
   TRY(encode(kernel.swapped ? &params.rhs_map : &params.lhs_map, operands->a, a_box, true));
   TRY(encode(kernel.swapped ? &params.lhs_map : &params.rhs_map, operands->b, kernel.b_box, true));
   for (int i = 0; kernel.group_size && i < kernel.sides; i++) {
     TRY(encode(&params.side_maps[i], operands->sides[i], kernel.side_box, false));
     params.stage_bytes += kernel.side_box.width * kernel.side_box.lines * kernel.side_bytes;
   }
+  if (kernel.is_sparse) {
+    const Lines metadata = operands->sides[0];
+    params.last_atom = metadata.lines - 1;
+    params.atom_bytes = metadata.width < kernel.tile_rows * ATOM_ROW_BYTES ? metadata.width : kernel.tile_rows * ATOM_ROW_BYTES;
+    params.stage_bytes += ceil_div(kernel.tile_depth, ATOM_DEPTH) * params.atom_bytes;
+  }
 
-  const Lines out = lines_of(args->out, args->m, args->n, true, ELEMENT_BYTES);
-  params.out_is_mapped = !obstacle(out) && out.width * ELEMENT_BYTES % ALIGNMENT == 0;
+  const Lines out = lines_of(args->out, args->m, args->n, true, OUT_BYTES);
+  params.out_is_mapped = !obstacle(out) && out.width * OUT_BYTES % ALIGNMENT == 0;
   if (params.out_is_mapped) TRY(encode(&params.out_map, out, kernel.out_box, true));
 
   return enqueue(args, module, schedule(&params, args->k, module->resident_clusters), &params);

@@ -1,16 +1,16 @@
-// A 16-bit operand tile in shared memory: how TMA fills it and how WGMMA finds it.
+// An operand tile in shared memory: how TMA fills it and how WGMMA finds it.
 #pragma once
 
 #include "lean/sm90/atoms.cuh"
 
 namespace lean {
 
-// The tile is a row of panels, each made of swizzled 128-byte lines that run along the operand's
-// contiguous axis. `Sharers` CTAs need the same tile; each loads a slice of every panel for all.
-template <int Extent, int Depth, Major Order, int Sharers>
+// The tile is a row of panels, each made of swizzled lines of 128 or 64 bytes that run along the
+// operand's contiguous axis. `Sharers` CTAs need the same tile; each loads a slice of every panel for all.
+template <int Extent, int Depth, Major Order, int Sharers, int Bytes = 2>
 struct OperandTile {
   static constexpr bool kIsKMajor = Order == Major::K;
-  static constexpr int kLineBytes = 128, kLineElements = 64;
+  static constexpr int kLineBytes = kIsKMajor && Depth * Bytes < 128 ? 64 : 128, kLineElements = kLineBytes / Bytes;
   static constexpr int kLines = kIsKMajor ? Extent : Depth;
   static constexpr int kPanels = (kIsKMajor ? Depth : Extent) / kLineElements;
   static constexpr int kPanelBytes = kLines * kLineBytes, kSliceLines = kLines / Sharers;
@@ -46,7 +46,8 @@ struct OperandTile {
 
   LEAN_INLINE uint64_t descriptor() const {
     cute::GmmaDescriptor descriptor;
-    descriptor.bitfield.layout_type_ = uint8_t(cute::SM90::GMMA::LayoutType::B128);
+    using cute::SM90::GMMA::LayoutType;
+    descriptor.bitfield.layout_type_ = uint8_t(kLineBytes == 128 ? LayoutType::B128 : LayoutType::B64);
     descriptor.bitfield.stride_byte_offset_ = 8 * kLineBytes >> 4;
     descriptor.bitfield.leading_byte_offset_ = kIsKMajor ? 1 : kPanelBytes >> 4;
     return descriptor.desc_ | (cute::cast_smem_ptr_to_uint(panels) >> 4 & 0x3fff);
@@ -55,7 +56,7 @@ struct OperandTile {
   // What to add to the descriptor to start at (index, k). `index` is a multiple of 64, `k` of 16.
   static LEAN_INLINE uint32_t offset(uint32_t index, uint32_t k) {
     const uint32_t along = kIsKMajor ? k : index, line = kIsKMajor ? index : k;
-    return (along / kLineElements * kPanelBytes + line * kLineBytes + along % kLineElements * 2) >> 4;
+    return (along / kLineElements * kPanelBytes + line * kLineBytes + along % kLineElements * Bytes) >> 4;
   }
 };
 

@@ -1,0 +1,170 @@
+// The 2:4 mainloop. The weight is the MMA's left operand, and WGMMA reads its kept values from shared memory.
+// Their places come from registers, as metadata in CUTLASS's layout: see runtime/sparse.py.
+#pragma once
+
+#include "lean/sm90/operand.cuh"
+#include "lean/sm90/pipeline.cuh"
+#include "lean/sm90/scheduler.cuh"
+
+#include <cute/arch/mma_sm90_gmma_sparse.hpp>
+
+namespace lean {
+
+// The metadata of one stage, in atoms of 64 rows by 128 of K. A shallower stage brings a whole atom, and uses half.
+template <int Rows, int Depth, int Bytes>
+struct MetadataTile {
+  static constexpr int kAtomDepth = 128, kRowBytes = 16, kAtoms = (Depth + kAtomDepth - 1) / kAtomDepth;
+  static constexpr int kMmaDepth = 64 / Bytes;
+
+  char atoms[kAtoms][Rows * kRowBytes];
+
+  // Past K, the last atom serves again: the values there are zeros, but their places must still be valid.
+  static LEAN_INLINE const char* source(const LeanParams& params, int row, int step, int atom) {
+    const int depth = min(unsigned(step) * Depth / kAtomDepth + atom, params.last_atom);
+    return static_cast<const char*>(params.sides[0].data) + depth * params.sides[0].col_stride + row * size_t(kRowBytes);
+  }
+
+  LEAN_INLINE void load(const LeanParams& params, int row, int step, CacheHint hint, uint64_t* landed) {
+    LEAN_UNROLL for (int i = 0; i < kAtoms; i++) load_bytes(atoms[i], source(params, row, step, i), params.atom_bytes, hint, landed);
+  }
+
+  static LEAN_INLINE void prefetch_to_l2(const LeanParams& params, int row, int step, CacheHint hint) {
+    LEAN_UNROLL for (int i = 0; i < kAtoms; i++) prefetch_bytes(source(params, row, step, i), params.atom_bytes, hint);
+  }
+
+  // Where a thread's first word is, for the warp whose rows start at `row`. With 16-bit values, two lanes of each
+  // quad supply half of K for both of its rows. With 8-bit ones, each lane supplies half of K for one row.
+  static LEAN_INLINE int start_of_thread(int row) {
+    const int lane = lane_index();
+    return (row + lane / 4 + lane % 2 * 8) * kRowBytes + (Bytes == 1 ? lane / 2 % 2 * 4 : 0);
+  }
+
+  // The words for Count MMAs in a row, from the one `down` rows on that starts at `k`.
+  template <int Count>
+  LEAN_INLINE void read(int start, int down, int k, uint32_t (&words)[Count]) const {
+    constexpr int kPitch = Bytes == 1 ? 8 : 4;
+    const char* first = atoms[Depth > kAtomDepth ? k / kAtomDepth : 0] + start + down * kRowBytes;
+    first = static_cast<const char*>(__builtin_assume_aligned(first + k % kAtomDepth / kMmaDepth * kPitch, Bytes == 1 ? 4 : 4 * Count));
+    LEAN_UNROLL for (int i = 0; i < Count; i++) words[i] = *reinterpret_cast<const uint32_t*>(first + i * kPitch);
+  }
+};
+
+// WGMMA keeps only about 14 bits while it sums 8-bit products. With Promotes, each stage starts its sums afresh.
+template <class Tile, class Cluster, class Mma, int Bytes, bool Promotes>
+struct SparseMainloop {
+  static_assert(Tile::kSwapped, "the weight is on the left");
+  using Values = OperandTile<Tile::kRows, Tile::kDepth / 2, Major::K, Cluster::kCols, Bytes>;
+  using Rhs = OperandTile<Tile::kCols, Tile::kDepth, Major::K, Cluster::kRows, Bytes>;
+  using Metadata = MetadataTile<Tile::kRows, Tile::kDepth, Bytes>;
+  using Ring = Pipeline<Tile, Cluster>;
+  using Accumulators = typename Tile::Accumulators;
+
+  struct Stage {
+    Values values;
+    Rhs rhs;
+    Metadata metadata;
+  };
+
+  static constexpr int kSideMaps = 0;
+  static constexpr int kWeightBytesPerStep = sizeof(Values) + sizeof(Metadata);
+
+  struct Loader {
+    const LeanParams* params;
+    typename Values::Source values;
+    typename Rhs::Source rhs;
+
+    LEAN_INLINE Loader(const LeanParams& params, Coord origin)
+        : params(&params),
+          values{&params.lhs_map, origin.row, Cluster::col(), Cluster::same_row_mask(), weight_hint(params)},
+          rhs{&params.rhs_map, origin.col, Cluster::row(), Cluster::same_col_mask(), CacheHint::EVICT_NORMAL} {}
+
+    LEAN_INLINE void load(Stage& stage, int step, uint64_t* landed) const {
+      stage.values.load(values, step, landed);
+      stage.metadata.load(*params, values.origin, step, values.hint, landed);
+      stage.rhs.load(rhs, step, landed);
+    }
+
+    LEAN_INLINE void prefetch_weight(int step) const {
+      Values::prefetch_to_l2(values, step);
+      Metadata::prefetch_to_l2(*params, values.origin, step, values.hint);
+    }
+  };
+
+  // One warp's part in one tile. An MMA owns its metadata until it ends, so a stage is issued in two halves,
+  // and the metadata of one is read while the other runs.
+  class Multiplier {
+    static constexpr int kHalfDepth = Tile::kDepth / 2, kMmas = kHalfDepth / Metadata::kMmaDepth;
+    using Words = uint32_t[Tile::kBlocks][kMmas];
+
+   public:
+    LEAN_INLINE Multiplier(const LeanParams& params, Coord, int warp)
+        : params_(params), row_(Tile::first_row_of_warpgroup(warp)), start_(Metadata::start_of_thread(Tile::first_row_of_warp(warp))) {}
+
+    // Returns the stage that the last MMAs are still reading.
+    LEAN_INLINE int issue(const Stage* stages, Ring& ring, typename Ring::Cursor& cursor, int steps, Accumulators& acc) const {
+      const int first = Scheduler<Tile, Cluster>{params_}.first_step();
+      Words words[2];
+      Accumulators sums;
+      if constexpr (Promotes) each(acc, acc, [](float& total, float&) { total = 0; });
+      int previous = 0, step = 0;
+      _Pragma("unroll 1") do {
+        bool holding = step > 0;
+        if ((Promotes || params_.is_memory_bound) && holding) {  // as in dense.cuh
+          cute::warpgroup_wait<0>();
+          ring.release(previous);
+          holding = false;
+        }
+        const Stage& stage = stages[cursor.stage];
+        const int atom_k = Tile::kDepth < Metadata::kAtomDepth ? (first + step) % 2 * Tile::kDepth : 0;
+        ring.wait(cursor);
+        LEAN_UNROLL for (int half = 0; half < 2; half++) {
+          LEAN_UNROLL for (int block = 0; block < Tile::kBlocks; block++)
+            stage.metadata.read(start_, 64 * block, atom_k + half * kHalfDepth, words[half][block]);
+          multiply(stage, half * kHalfDepth, words[half], Promotes ? sums : acc, half || (!Promotes && step > 0));
+          if (!Promotes) cute::warpgroup_wait<1>();
+          if (half == 0 && holding) ring.release(previous);
+        }
+        if constexpr (Promotes) {
+          cute::warpgroup_wait<0>();
+          each(acc, sums, [](float& total, float& sum) { cute::warpgroup_fence_operand(sum), total += sum; });
+        }
+        previous = cursor.stage;
+        cursor.advance();
+      } while (++step < steps);
+      return previous;
+    }
+
+    LEAN_INLINE void finish(Accumulators&) const {}
+
+   private:
+    LEAN_INLINE void multiply(const Stage& stage, int first_k, Words& words, Accumulators& acc, bool accumulate) const {
+      const uint64_t values = stage.values.descriptor() + Values::offset(row_, 0), rhs = stage.rhs.descriptor();
+      LEAN_UNROLL for (int block = 0; block < Tile::kBlocks; block++)
+        LEAN_UNROLL for (int i = 0; i < kMmas; i++) cute::warpgroup_fence_operand(words[block][i]);
+      cute::warpgroup_arrive();
+      LEAN_UNROLL for (int i = 0; i < kMmas; i++)
+        LEAN_UNROLL for (int block = 0; block < Tile::kBlocks; block++) {
+          const int k = first_k + i * Metadata::kMmaDepth;
+          mma(values + Values::offset(64 * block, k / 2), rhs + Rhs::offset(0, k), words[block][i], acc[block], accumulate || i,
+              cute::make_index_sequence<Tile::kCols / 2>{});
+        }
+      cute::warpgroup_commit_batch();
+    }
+
+    template <size_t... I>
+    static LEAN_INLINE void mma(uint64_t values, uint64_t rhs, uint32_t word, float* acc, bool accumulate, cute::index_sequence<I...>) {
+      Mma::fma(values, rhs, acc[I]..., word, cute::SM90::GMMA::ScaleOut(accumulate));
+    }
+
+    template <class Visit>
+    static LEAN_INLINE void each(Accumulators& one, Accumulators& other, Visit visit) {
+      LEAN_UNROLL for (int block = 0; block < Tile::kBlocks; block++)
+        LEAN_UNROLL for (int i = 0; i < Tile::kCols / 2; i++) visit(one[block][i], other[block][i]);
+    }
+
+    const LeanParams& params_;
+    int row_, start_;
+  };
+};
+
+}  // namespace lean
