@@ -10,10 +10,10 @@ from cutlass_backend.runtime.quantized import dequantize
 from cutlass_backend.weights.matmul import matmul
 from cutlass_backend.weights.operands import check_operands, format_of, weight_format
 
-__all__ = ["autocast", "mixed_mm", "weight_format"]
+__all__ = ["AUTOCAST_KEYS", "autocast", "mixed_mm", "weight_format"]
 
 _NAME = "cutlass_backend::mixed_mm"
-_AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
+AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
 
 torch.library.define(
     _NAME,
@@ -60,5 +60,5 @@ def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
 torch.library.impl(_NAME, "default", matmul)
 torch.library.register_fake(mixed_mm, _fake)
 torch.library.register_autograd(mixed_mm, _backward, setup_context=_save_for_backward)
-for _device_type, _key in _AUTOCAST_KEYS.items():
+for _device_type, _key in AUTOCAST_KEYS.items():
     torch.library.impl(_NAME, _key, partial(_under_autocast, _device_type))

@@ -1,10 +1,11 @@
-"""What the arguments of `mixed_mm` must be, and which format they spell."""
+"""What the arguments of `mixed_mm` and `sparse_mm` must be, and which format they spell."""
 
 import torch
 
 from cutlass_backend.errors import SpecError, UnsupportedError
 from cutlass_backend.runtime.operands import dtype_of, weight_type_of
 from cutlass_backend.spec import WeightFormat, Zeros
+from cutlass_backend.spec.sparsity import kept_values, metadata_shape
 
 ACTIVATION_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
@@ -61,9 +62,27 @@ def check_operands(
             raise SpecError(f"{name} must be [{groups}, {n}], not {list(side.shape)}")
         if side.dtype != scales.dtype:
             raise SpecError(f"{name} must be {scales.dtype}, as the scales are, not {side.dtype}")
+    _check_bias_and_devices(a, n, bias, {"the weight": b, **sides})
+    return weights
+
+
+def check_sparse_operands(a: torch.Tensor, b: torch.Tensor, metadata: torch.Tensor, bias: torch.Tensor | None) -> None:
+    """Raises SpecError. It reads no values, and sizes may be symbolic."""
+    if a.dtype not in ACTIVATION_DTYPES or b.dtype != a.dtype:
+        raise SpecError(f"the activations and the values must have one floating dtype, not {a.dtype} and {b.dtype}")
+    if a.dim() != 2 or b.dim() != 2 or b.shape[0] != kept_values(a.shape[1]):
+        raise SpecError(f"cannot multiply {list(a.shape)} by 2:4 values of shape {list(b.shape)}")
+    shape = metadata_shape(b.shape[1], a.shape[1])
+    if metadata.dtype != torch.uint8 or metadata.shape != shape:
+        raise SpecError(f"the metadata must be torch.uint8 {list(shape)}, not {metadata.dtype} {list(metadata.shape)}")
+    _check_bias_and_devices(a, b.shape[1], bias, {"the weight": b, "the metadata": metadata})
+
+
+def _check_bias_and_devices(
+    a: torch.Tensor, n: int, bias: torch.Tensor | None, weight: dict[str, torch.Tensor | None]
+) -> None:
     if bias is not None and (bias.shape != (n,) or bias.dtype not in ACTIVATION_DTYPES):
         raise SpecError(f"bias must be [{n}] and floating point, not {list(bias.shape)} and {bias.dtype}")
-    for name, x in {"the weight": b, **sides, "bias": bias}.items():
+    for name, x in {**weight, "bias": bias}.items():
         if x is not None and x.device != a.device:
             raise SpecError(f"the activations are on {a.device}, but {name} is on {x.device}")
-    return weights

@@ -11,6 +11,7 @@ from torch.nn import functional
 from cutlass_backend.errors import SpecError, UnsupportedError
 from cutlass_backend.runtime.reference import FUNCTIONS
 from cutlass_backend.weights import matmul as implementation
+from cutlass_backend.weights.launching import warn_fallback
 from cutlass_backend.weights.op import autocast, mixed_mm
 
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ def _product(
     if sums_over_k and not _is_transformed():
         return _on_codes(x, weight, bias, activation)
     if x.is_cuda and sums_over_k and not torch.compiler.is_compiling():
-        implementation.warn_fallback("it is under a function transform, or forward-mode autograd")
+        warn_fallback("it is under a function transform, or forward-mode autograd")
     dense = weight.dequantize(dtype)
     out = functional.linear(x, dense.t() if sums_over_k == weight.transposed else dense, bias)
     return FUNCTIONS[activation](out) if activation else out

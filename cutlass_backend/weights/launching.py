@@ -1,0 +1,88 @@
+"""What eager products by quantised and 2:4 weights share: finding a kernel, feeding it, and doing without one."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch.nn import functional
+
+from cutlass_backend import log
+from cutlass_backend.errors import UnsupportedError
+from cutlass_backend.runtime.device import gpu_of
+from cutlass_backend.runtime.dispatch import Dispatcher
+from cutlass_backend.runtime.operands import ALIGNMENT_BYTES, dtype_of
+from cutlass_backend.runtime.reference import FUNCTIONS
+from cutlass_backend.spec import Broadcast, Epilogue, GemmSpec, Problem, WeightFormat
+from cutlass_backend.tuning import on_demand
+
+_ROW_UNIT = ALIGNMENT_BYTES // 2  # in 16-bit activations
+_MAX_REMEMBERED = 16384
+
+
+class Dispatchers(dict[tuple[object, ...], Dispatcher]):
+    """The kernels of calls that were already checked, by a description of their arguments."""
+
+    def remember(self, key: tuple[object, ...], dispatcher: Dispatcher) -> None:
+        if len(self) >= _MAX_REMEMBERED:
+            self.clear()
+        self[key] = dispatcher
+
+
+def try_tuning(
+    a: torch.Tensor,
+    n: int,
+    bias: torch.Tensor | None,
+    activation: str | None,
+    *,
+    weights: WeightFormat | None = None,
+    sparse: bool = False,
+) -> Dispatcher | None:
+    """None if torch must multiply. On a GPU, a warning then says why."""
+    if a.is_cpu or a.is_meta or a.numel() * n == 0:
+        return None
+    try:
+        gpu_of(a.device)
+        if a.element_size() != 2:
+            raise UnsupportedError(f"the activations are {a.dtype}, and our kernels need bf16 or fp16")
+        epilogue = Epilogue.acc()
+        if bias is not None:
+            epilogue += Epilogue.input(0, Broadcast.ROW, dtype_of(bias.dtype))
+        if activation:
+            epilogue = epilogue.apply(activation)
+        spec = GemmSpec(dtype_of(a.dtype), epilogue=epilogue, weights=weights, sparse=sparse)
+        return _tune(spec, Problem(a.shape[0], n, a.shape[1]), a.device)
+    except UnsupportedError as reason:
+        warn_fallback(reason, sparse)
+        return None
+
+
+def warn_fallback(reason: object, sparse: bool = False) -> None:
+    what = "a 2:4 weight is made dense" if sparse else "a quantised weight is dequantised"
+    message = f"{what} and multiplied by torch, because {reason}"
+    log.warn_once(message, topic=re.sub(r"\d+", "", message))
+
+
+def readable(a: torch.Tensor) -> torch.Tensor:
+    """`a`, or a copy whose rows are contiguous and start on 16 bytes. It is small beside the weight."""
+    pitch, step = a.stride()
+    m, k = a.shape
+    if step == 1 and pitch >= k and pitch % _ROW_UNIT == 0 and a.data_ptr() % ALIGNMENT_BYTES == 0:
+        return a
+    return a.new_empty((m, k + -k % _ROW_UNIT))[:, :k].copy_(a)
+
+
+def in_torch(a: torch.Tensor, dense: torch.Tensor, bias: torch.Tensor | None, activation: str | None) -> torch.Tensor:
+    """`activation(a @ dense + bias)`, where the bias may have another dtype."""
+    if bias is None or bias.dtype == a.dtype:
+        out = functional.linear(a, dense.t(), bias)
+    else:
+        out = (a @ dense + bias).to(a.dtype)
+    return FUNCTIONS[activation](out) if activation else out
+
+
+def _tune(spec: GemmSpec, problem: Problem, device: torch.device) -> Dispatcher:
+    """On a thread of its own: while Inductor warms up a CUDA graph, all that this one allocates stays reserved."""
+    if torch.cuda.is_current_stream_capturing():
+        return on_demand.dispatcher(spec, problem, device)
+    with ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(device,)) as thread:
+        return thread.submit(on_demand.dispatcher, spec, problem, device).result()

@@ -1,0 +1,27 @@
+"""Multiplies by a 2:4 weight: on our kernels where they can, and otherwise in plain torch."""
+
+import torch
+
+from cutlass_backend.runtime.sparse import to_dense
+from cutlass_backend.weights.launching import Dispatchers, in_torch, readable, try_tuning
+from cutlass_backend.weights.operands import check_sparse_operands
+
+_dispatchers = Dispatchers()
+
+
+def matmul(
+    a: torch.Tensor, b: torch.Tensor, metadata: torch.Tensor, bias: torch.Tensor | None, activation: str | None = None
+) -> torch.Tensor:
+    """`sparse_mm` and then an activation, without autograd. Eager decoding is bound by the time spent here."""
+    inputs = (metadata,) if bias is None else (metadata, bias)
+    key = (*[(x.shape, x.dtype, x.device) for x in (a, b, *inputs)], activation)
+    dispatcher = _dispatchers.get(key)
+    if dispatcher is None:
+        check_sparse_operands(a, b, metadata, bias)
+        dispatcher = try_tuning(a, b.shape[1], bias, activation, sparse=True)
+        if dispatcher is None:
+            return in_torch(a, to_dense(a.shape[1], b, metadata), bias, activation)
+        _dispatchers.remember(key, dispatcher)
+    out = a.new_empty((a.shape[0], b.shape[1]))
+    dispatcher(readable(a), b, *inputs, out=out)
+    return out
