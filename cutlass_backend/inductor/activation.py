@@ -6,7 +6,7 @@ from torch._inductor import config
 
 from cutlass_backend import log
 from cutlass_backend.inductor import decompositions, patterns, selector, tokens
-from cutlass_backend.inductor.mixed import rewrite
+from cutlass_backend.inductor.compressed import rewrite
 from cutlass_backend.tuning.records import fingerprint
 
 

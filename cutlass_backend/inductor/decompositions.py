@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor import patterns, tokens, traced
-from cutlass_backend.inductor.mixed.weight import is_quantised
+from cutlass_backend.inductor.compressed.quantised_weight import is_quantised
 
 _PRODUCTS = [torch.ops.aten.mm.default, torch.ops.aten.bmm.default]
 

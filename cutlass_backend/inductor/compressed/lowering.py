@@ -13,8 +13,8 @@ from torch._inductor.virtualized import V
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor import tokens
 from cutlass_backend.inductor.choices import entrants
-from cutlass_backend.inductor.mixed import rivals, template
-from cutlass_backend.inductor.mixed.product import Origin
+from cutlass_backend.inductor.compressed import cast_template, rivals
+from cutlass_backend.inductor.compressed.product import Origin
 from cutlass_backend.inductor.site import Site, hints, read_layout, upper_bound
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.runtime.operands import ALIGNMENT_BYTES
@@ -47,7 +47,7 @@ def _race(site: Site, origin: Origin) -> Any:
     ours = entrants(site, with_aten)
     if config.deterministic:
         return ours[0].output_node()
-    templates = template.choices(site) if origin is not Origin.PACKED and site.max_m is None else []
+    templates = cast_template.choices(site) if origin is not Origin.PACKED and site.max_m is None else []
     choices = [*rivals.choices(site, origin, with_aten), *templates, *ours]
     selected = autotune_select_algorithm("mixed_mm", choices, site.inputs, site.layout)
     result = selected[0] if isinstance(selected, tuple) else selected  # torch 2.14 returns the choice too

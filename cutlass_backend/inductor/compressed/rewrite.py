@@ -15,9 +15,9 @@ from torch.fx.experimental.symbolic_shapes import has_free_symbols
 from cutlass_backend import families
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor import patterns, tokens, traced
-from cutlass_backend.inductor.mixed import lowering
-from cutlass_backend.inductor.mixed.product import GEMMS, Product, is_mixed, read_product
-from cutlass_backend.inductor.mixed.views import add_call, aten
+from cutlass_backend.inductor.compressed import lowering
+from cutlass_backend.inductor.compressed.product import GEMMS, Product, is_mixed, read_product
+from cutlass_backend.inductor.compressed.views import add_call, aten
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.spec import Arch, GemmSpec
 

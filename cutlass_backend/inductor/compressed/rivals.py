@@ -12,7 +12,7 @@ from torch._inductor.virtualized import V
 
 from cutlass_backend import log
 from cutlass_backend.inductor.choices import Row
-from cutlass_backend.inductor.mixed.product import Origin
+from cutlass_backend.inductor.compressed.product import Origin
 from cutlass_backend.inductor.site import Site
 from cutlass_backend.runtime.quantized import dequantize
 from cutlass_backend.spec import GemmSpec, WeightType

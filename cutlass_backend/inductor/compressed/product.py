@@ -14,8 +14,8 @@ from torch.fx import Node
 from cutlass_backend import families
 from cutlass_backend.errors import SpecError, UnsupportedError
 from cutlass_backend.inductor import site, traced
-from cutlass_backend.inductor.mixed.views import CAST, RESHAPES, View, aten, same_sizes
-from cutlass_backend.inductor.mixed.weight import is_quantised, read_weight
+from cutlass_backend.inductor.compressed.quantised_weight import is_quantised, read_weight
+from cutlass_backend.inductor.compressed.views import CAST, RESHAPES, View, aten, same_sizes
 from cutlass_backend.inductor.traced import value
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.runtime.operands import TORCH_DTYPES, broadcast_of, dtype_of, weight_type_of
