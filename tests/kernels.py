@@ -1,7 +1,8 @@
 """Kernels that between them use every feature of the family. CI builds them, and the GPU suite runs them."""
 
 from cutlass_backend import Epilogue, GemmSpec, Kernel, LeanConfig, WeightFormat
-from cutlass_backend.spec import DecodeConfig, MixedConfig
+from cutlass_backend.spec import DecodeConfig, MixedConfig, SparseConfig
+from cutlass_backend.spec.kernel import config_kind
 
 ACC = Epilogue.acc()
 
@@ -66,4 +67,22 @@ MIXED_KERNELS = [
     _decode(_format("int8", "fp16", 64, "point"), 16, 4, 8, 2, dtype="fp16", arch="sm80"),
     _decode(_format("fp8", "bf16", 32), 16, 8, 8, 2, arch="sm80"),
     _decode(_format("fp8"), 16, 4, 8, 1, dtype="fp16", arch="sm80"),
+]
+
+
+def _sparse(*tile, dtype="bf16", epilogue=ACC, operands=None, fast=False, **options):
+    spec = GemmSpec(dtype, epilogue=epilogue, sparse=True, operands=operands, fast_accumulation=fast)
+    return Kernel(spec, SparseConfig(*tile, **options, **config_kind(spec)[1]))
+
+
+SCALED = ACC * _input("row", "fp32") * _input("column", "fp32", index=1)
+SPARSE_KERNELS = [
+    _sparse(64, 16, 256, 4, split_k=2, epilogue=BIAS),
+    _sparse(128, 256, 64, 5, cluster_m=2),
+    _sparse(256, 128, 128, 3, cluster_n=2, dtype="fp16", epilogue=BIAS_FP16.apply("relu")),
+    _sparse(128, 48, 64, 6, split_k=3, epilogue=(ACC + _input("full")).apply("gelu")),
+    _sparse(128, 96, 128, 4, pingpong=True, dtype="fp16"),
+    _sparse(256, 208, 128, 4, cluster_m=2, operands="fp8", fast=True, epilogue=SCALED),
+    _sparse(128, 128, 256, 4, cluster_n=2, operands="fp8", epilogue=SCALED + _input("row", index=2)),
+    _sparse(64, 16, 128, 8, split_k=4, operands="fp8", dtype="fp16"),
 ]

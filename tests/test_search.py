@@ -43,6 +43,16 @@ def test_every_quantised_problem_has_candidates_that_render(m, n, k, weights, a_
         assert f"void {kernel.name}(" in cutlass_backend.render(kernel)["kernel.cu"]
 
 
+@settings(deadline=None, derandomize=True, max_examples=40)
+@given(extents, extents, extents, st.sampled_from([(None, False), ("fp8", False), ("fp8", True)]))
+def test_every_sparse_problem_has_candidates_that_render(m, n, k, kind):
+    spec = GemmSpec("fp16", sparse=True, operands=kind[0], fast_accumulation=kind[1])
+    kernels = cutlass_backend.candidates(spec, m, n, k)
+    assert 2 <= len(set(kernels)) == len(kernels) <= 8
+    for kernel in kernels:
+        assert f"void {kernel.name}(" in cutlass_backend.render(kernel)["kernel.cu"]
+
+
 def test_both_quantised_kernels_race_for_a_few_tokens():
     spec = GemmSpec("bf16", weights=WeightFormat("int4", scale_dtype="bf16", group_size=128))
 

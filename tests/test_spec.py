@@ -9,7 +9,7 @@ from cutlass_backend import Epilogue, GemmSpec, Kernel, LeanConfig, WeightFormat
 from cutlass_backend.errors import SpecError
 from cutlass_backend.spec import DecodeConfig, MixedConfig, Plan, Range
 from cutlass_backend.spec.epilogue import ACTIVATIONS
-from tests.kernels import MIXED_KERNELS
+from tests.kernels import MIXED_KERNELS, SPARSE_KERNELS
 
 CONFIG = LeanConfig(128, 256, 64, 4, cluster_m=2)
 BIAS = Epilogue.input(0, "row", "bf16")
@@ -41,8 +41,8 @@ def test_names_tell_kernels_apart(one, other):
     assert (kernel(one).name == kernel(other).name) == (one == other)
 
 
-def test_quantised_kernels_survive_json():
-    for each in MIXED_KERNELS:
+def test_quantised_and_sparse_kernels_survive_json():
+    for each in MIXED_KERNELS + SPARSE_KERNELS:
         assert Plan.loads(Plan.single(each).dumps()).kernels == [each]
 
 
@@ -88,6 +88,9 @@ def test_a_version_1_plan_loads():
         (lambda: Kernel(GemmSpec("bf16", weights=INT8), CONFIG), "not for int8 weights"),
         (lambda: Kernel(GemmSpec("bf16"), DecodeConfig(16, 8, 8, 2)), "not for dense weights"),
         (lambda: MixedConfig(256, 64, 64, 4, weights=INT8), "at most 128"),
+        (lambda: GemmSpec("bf16", weights=INT8, sparse=True), "cannot be combined"),
+        (lambda: GemmSpec("bf16", sparse=True, fast_accumulation=True), "for 8-bit operands"),
+        (lambda: Kernel(GemmSpec("bf16", sparse=True), CONFIG), "not for sparse weights"),
         (lambda: DecodeConfig(16, 8, 5, 2), "warps must be one of"),
         (lambda: Plan.loads('{"version": 2}'), "upgrade"),
     ],

@@ -6,7 +6,7 @@ from cutlass_backend.bench.harness import Case, Matmul, compiled, dense_matmul, 
 from cutlass_backend.bench.report import Options, Report
 from cutlass_backend.inductor.tokens import TOKEN
 from cutlass_backend.runtime.profiling import our_launches
-from cutlass_backend.spec import Problem, WeightFormat, WeightType
+from cutlass_backend.spec import GemmSpec, Problem, WeightFormat, WeightType
 from cutlass_backend.spec.weights import INT4_GROUP_SIZE, usual_format
 from cutlass_backend.weights.op import mixed_mm
 
@@ -19,7 +19,7 @@ def against_eager(options: Options) -> Report:
     speedups = []
     for problem in options.problems:
         options.announce(f"compiling {problem}")
-        case, matmul = Case(problem, options), compiled(dense_matmul, _ALL_BACKENDS)
+        case, matmul = Case(problem, GemmSpec(options.dtype)), compiled(dense_matmul, _ALL_BACKENDS)
         eager_us, compiled_us = median_us(case.enter({"eager": torch.mm, "compiled": matmul}), options).values()
         _, ours = our_launches(lambda: matmul(case.a, *case.weight))  # noqa: B023
         speedups.append(eager_us / compiled_us)
@@ -32,14 +32,15 @@ def against_eager(options: Options) -> Report:
 def symbolic_m(options: Options, matmul: Matmul = dense_matmul, weights: WeightFormat | None = None) -> Report:
     title = f"A graph first seen at M = {_FIRST_M}, against one tuned for M = {_LATER_M} ({weights or 'dense'})"
     report = Report(title, ["M x N x K", "static us", "dynamic us", "dynamic / static"])
+    spec = GemmSpec(options.dtype, weights=weights)
     for n, k in dict.fromkeys(problem[1:] for problem in options.problems):
         problem = Problem(_LATER_M, n, k)
         options.announce(f"compiling {problem}")
-        first, dynamic = Case(Problem(_FIRST_M, n, k), options, weights), compiled(matmul, _ALL_BACKENDS)
+        first, dynamic = Case(Problem(_FIRST_M, n, k), spec), compiled(matmul, _ALL_BACKENDS)
         torch._dynamo.mark_dynamic(first.a, 0)
         dynamic(first.a, *first.weight)
 
-        case, static = Case(problem, options, weights), compiled(matmul, _ALL_BACKENDS)
+        case, static = Case(problem, spec), compiled(matmul, _ALL_BACKENDS)
         static(case.a, *case.weight)
         with torch.compiler.set_stance("fail_on_recompile"):
             static_us, dynamic_us = median_us(case.enter({"static": static, "dynamic": dynamic}), options).values()

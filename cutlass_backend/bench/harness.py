@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from cutlass_backend.bench.report import Options
-from cutlass_backend.runtime.operands import RandomOperands
+from cutlass_backend.runtime.operands import TORCH_DTYPES, RandomOperands
 from cutlass_backend.runtime.reference import Reference
-from cutlass_backend.spec import GemmSpec, Problem, WeightFormat
+from cutlass_backend.spec import GemmSpec, Problem
 from cutlass_backend.tuning import timer
 
 Matmul = Callable[..., torch.Tensor]  # of the activations, then the weight's tensors
@@ -20,19 +20,18 @@ QUIET: dict[str, Any] = {"autotune_num_choices_displayed": 0, "max_autotune_repo
 
 
 class Case:
-    def __init__(self, problem: Problem, options: Options, weights: WeightFormat | None = None) -> None:
-        spec = GemmSpec(options.dtype, weights=weights)
+    def __init__(self, problem: Problem, spec: GemmSpec) -> None:
         self.a, *self.weight = RandomOperands(spec, DEVICE)(problem)
         self._reference = Reference(spec, self.a, *self.weight)
-        self._problem = problem
+        self.problem, self.dtype = problem, TORCH_DTYPES[spec.dtype]
 
     def enter(self, contenders: dict[str, Matmul], repacked: timer.Weight | None = None) -> dict[str, timer.Entrant]:
         """Checks each. They take the case's weight, or the same values `repacked` in a layout of their own."""
         weight = repacked or self.weight
         for name, contender in contenders.items():
-            self.a.new_full(self._problem[:2], torch.nan)  # its memory becomes the next output
+            self.a.new_full(self.problem[:2], torch.nan, dtype=self.dtype)  # its memory becomes the next output
             self._reference.check(name, contender(self.a, *weight))
-        copies = timer.weight_copies(weight, self._problem.m)
+        copies = timer.weight_copies(weight, self.problem.m)
         return {name: (partial(contender, self.a), copies) for name, contender in contenders.items()}
 
 

@@ -10,7 +10,7 @@ import torch
 from cutlass_backend.bench.harness import QUIET, Case
 from cutlass_backend.bench.report import Options, Report
 from cutlass_backend.inductor.tokens import TOKEN
-from cutlass_backend.spec import Problem
+from cutlass_backend.spec import GemmSpec, Problem
 
 _PROBLEM = Problem(16, 256, 256)  # so small that the GPU always waits for the host
 _LAUNCHES = 512  # per measurement; few enough to fit the driver's queue
@@ -18,7 +18,7 @@ _LAUNCHES = 512  # per measurement; few enough to fit the driver's queue
 
 def run(options: Options) -> Report:
     report = Report("Host time per GEMM", ["GEMMs in the graph", "ATen us", "ours us", "ours / ATen"])
-    case = Case(_PROBLEM, options)
+    case = Case(_PROBLEM, GemmSpec(options.dtype))
     b = case.weight[0] / _PROBLEM.k**0.5
     for length in (1, 32):
         options.announce(f"compiling a chain of {length}")

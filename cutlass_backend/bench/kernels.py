@@ -10,6 +10,7 @@ from cutlass_backend.bench.report import Options, Report
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.runtime.device import gpu_of, index_of
 from cutlass_backend.runtime.launcher import Launcher
+from cutlass_backend.runtime.operands import TORCH_DTYPES
 from cutlass_backend.spec import GemmSpec, Kernel, Problem
 from cutlass_backend.tuning import timer, tuner
 
@@ -21,7 +22,7 @@ def run(options: Options) -> Report:
     report = Report("Our kernels against cuBLAS", ["M x N x K", "kernel", "cuBLAS us", "ours us", *VARIANTS])
     speedups: dict[str, list[float]] = {variant: [] for variant in VARIANTS}
     for problem, kernel in winners(GemmSpec(options.dtype), options):
-        case = Case(problem, options)
+        case = Case(problem, kernel.spec)
         us = median_us(with_cublas(kernel, case, case), options)
         for variant, ratio in (ratios := speedups_in(us)).items():
             speedups[variant].append(ratio)
@@ -48,13 +49,13 @@ def winners(spec: GemmSpec, options: Options) -> Iterator[tuple[Problem, Kernel]
         yield problem, kernel
 
 
-def with_cublas(kernel: Kernel, case: Case, dense: Case) -> dict[str, timer.Entrant]:
+def with_cublas(kernel: Kernel, case: Case, dense: Case, cublas: Matmul = torch.mm) -> dict[str, timer.Entrant]:
     """The entrants that `speedups_in` compares."""
     ours: dict[str, Matmul] = {"ours": _launching(kernel)}
-    theirs: dict[str, Matmul] = {"cuBLAS": torch.mm}
+    theirs: dict[str, Matmul] = {"cuBLAS": cublas}
     if len(case.a) <= _SMALL_M:
         ours |= {"ours after": _after_pointwise(ours["ours"]), "no PDL": _launching(kernel, pdl=False)}
-        theirs["cuBLAS after"] = _after_pointwise(torch.mm)
+        theirs["cuBLAS after"] = _after_pointwise(cublas)
     return dense.enter(theirs) | case.enter(ours)
 
 
@@ -67,7 +68,7 @@ def _launching(kernel: Kernel, pdl: bool | None = None) -> Matmul:
     launcher = Launcher(kernel, index_of(DEVICE), pdl=pdl)
 
     def matmul(a: torch.Tensor, b: torch.Tensor, *sides: torch.Tensor) -> torch.Tensor:
-        out = a.new_empty(a.shape[0], b.shape[1])
+        out = a.new_empty(a.shape[0], b.shape[1], dtype=TORCH_DTYPES[kernel.spec.dtype])
         launcher(a, b, *sides, out=out)
         return out
 
@@ -76,4 +77,9 @@ def _launching(kernel: Kernel, pdl: bool | None = None) -> Matmul:
 
 def _after_pointwise(matmul: Matmul) -> Matmul:
     """As in a model, where another kernel has just written the activations. Its time is included."""
-    return lambda a, *weight: matmul(a.mul_(1), *weight)
+
+    def both(a: torch.Tensor, *weight: torch.Tensor) -> torch.Tensor:
+        (a.view(torch.int8) if a.element_size() == 1 else a).mul_(1)  # torch has no arithmetic in FP8
+        return matmul(a, *weight)
+
+    return both

@@ -12,7 +12,7 @@ class Options:
     dtype: DType
     rounds: int
     announce: Callable[[str], None]  # told each step before it starts
-    peers: bool = True  # whether to time PyTorch's own kernels for quantised weights
+    peers: bool = True  # whether to time others' kernels for quantised or sparse weights
 
 
 @dataclass

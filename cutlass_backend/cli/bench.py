@@ -17,6 +17,9 @@ _SECTIONS = {
     "int4": "mixed:int4",
     "int8": "mixed:int8",
     "fp8": "mixed:fp8",
+    "sparse": "sparse:run",
+    "sparse-fp8": "sparse:fp8",
+    "sparse-fp8-fast": "sparse:fp8_fast",
     "compiled": "compiled:against_eager",
     "dynamic": "compiled:symbolic_m",
     "dynamic-int4": "compiled:symbolic_m_int4",
@@ -31,13 +34,15 @@ _SECTIONS = {
 @click.option("--shape", "shapes", type=Shape(), multiple=True, help="Repeatable. Default: Llama-3-8B's linears.")
 @dtype_option
 @click.option("--rounds", type=click.IntRange(7, 1000), default=31, show_default=True, help="Rounds in a median.")
-@click.option("--peers/--no-peers", default=True, help="Time PyTorch's quantised kernels too. They compile slowly.")
+@click.option("--peers/--no-peers", default=True, help="Time others' quantised or sparse kernels too, which is slow.")
 def bench(sections: tuple[str, ...], shapes: tuple[Problem, ...], dtype: DType, rounds: int, peers: bool) -> None:
     """Measure speed on this GPU.
 
     \b
     kernels          our dense kernels against cuBLAS (the default)
     int4, int8, fp8  those for quantised weights, against dense cuBLAS
+    sparse           those for 2:4 weights, against dense cuBLAS
+    sparse-fp8       the same in FP8; sparse-fp8-fast with fast accumulation
     compiled         max-autotune with all three backends, against eager
     dynamic          a graph with symbolic M, against a static one
     dynamic-int4     the same with int4 weights

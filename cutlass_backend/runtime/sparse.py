@@ -44,7 +44,7 @@ def to_metadata(positions: torch.Tensor, element_bytes: int) -> torch.Tensor:
     depth, row_bytes = metadata_shape(n, 8 * width)
     padded = functional.pad(positions, (0, -width % METADATA_BYTES, 0, -n % ATOM_CHANNELS), value=_FIRST_TWO)
     if element_bytes == 1:
-        return padded.unflatten(1, (depth, METADATA_BYTES)).transpose(0, 1).reshape(depth, row_bytes).contiguous()
+        return padded.view(-1, depth, METADATA_BYTES).transpose(0, 1).reshape(depth, row_bytes).contiguous()
     # From (warp, half of its rows, quad; atom, MMA, half of its depth, byte), so that a thread reads 16 bytes.
     return padded.view(-1, 2, 8, depth, 4, 2, 2).permute(3, 0, 5, 2, 4, 1, 6).reshape(depth, row_bytes)
 
@@ -53,9 +53,9 @@ def to_positions(metadata: torch.Tensor, element_bytes: int, n: int, k: int) -> 
     """The inverse of `to_metadata`."""
     depth = metadata.shape[0]
     if element_bytes == 1:
-        by_channel = metadata.unflatten(1, (-1, METADATA_BYTES)).transpose(0, 1)
+        by_channel = torch.unflatten(metadata, 1, (-1, METADATA_BYTES)).transpose(0, 1)
     else:
-        by_channel = metadata.unflatten(1, (-1, 2, 8, 4, 2, 2)).permute(1, 5, 3, 0, 4, 2, 6)
+        by_channel = torch.unflatten(metadata, 1, (-1, 2, 8, 4, 2, 2)).permute(1, 5, 3, 0, 4, 2, 6)
     return by_channel.reshape(metadata.shape[1] // METADATA_BYTES, depth * METADATA_BYTES)[:n, : (k + 7) // 8]
 
 

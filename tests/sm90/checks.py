@@ -1,5 +1,6 @@
 import torch
 
+from cutlass_backend.runtime.operands import RandomOperands
 from cutlass_backend.runtime.profiling import our_launches
 
 ALONE = {"max_autotune_gemm": True, "max_autotune_gemm_backends": "CUTLASS_PLUGIN"}
@@ -7,6 +8,10 @@ ALONE = {"max_autotune_gemm": True, "max_autotune_gemm_backends": "CUTLASS_PLUGI
 
 def randn(*size, dtype=torch.bfloat16):
     return torch.randn(size, dtype=dtype, device="cuda")
+
+
+def operands_of(kernel, problem):
+    return RandomOperands(kernel.spec, torch.device("cuda"))(problem)
 
 
 def assert_rounded_once(out, exact):

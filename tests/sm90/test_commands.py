@@ -37,6 +37,11 @@ def test_bench_of_quantised_weights(capsys):
     assert re.search(r"Geometric means at M = 8: speed-up .* int4pack \d.* of copy \d", out)
 
 
+def test_bench_of_sparse_weights(capsys):
+    out = output_of("bench sparse sparse-fp8 --shape 8x512x512 --rounds 7", capsys)
+    assert len(re.findall(r"Geometric means at M = 8: speed-up \d", out)) == 2
+
+
 def test_bert_base_runs_every_linear_on_our_kernels(capsys):
     pytest.importorskip("transformers")
     assert re.search(r"^ 73 +73 ", output_of("bench model", capsys), re.MULTILINE)

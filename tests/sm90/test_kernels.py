@@ -6,26 +6,15 @@ import torch
 import cutlass_backend
 from cutlass_backend import GemmSpec, Kernel, LeanConfig
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.runtime.launcher import Launcher
-from cutlass_backend.runtime.operands import RandomOperands
 from cutlass_backend.runtime.profiling import our_launches
 from cutlass_backend.runtime.reference import evaluate
 from cutlass_backend.spec import Problem
 from tests.kernels import KERNELS
-from tests.sm90.checks import assert_pdl_changes_nothing, assert_rounded_once, randn
+from tests.sm90.checks import assert_pdl_changes_nothing, assert_rounded_once, operands_of, randn
+from tests.sm90.ragged import check_ragged_problems
 
 PLAIN = KERNELS[0]
 SPLIT = Kernel(GemmSpec("bf16"), LeanConfig(64, 16, 128, 5, split_k=3, swap=True))
-PROBLEMS = [
-    Problem(1, 1, 1),
-    Problem(1, 4096, 8),
-    Problem(13, 24, 4104),
-    Problem(77, 333, 1001),
-    Problem(256, 512, 512),
-    Problem(300, 264, 72),
-    Problem(2501, 3000, 200),  # several tiles for each CTA
-    Problem(9000, 40, 130),
-]
 every_kernel = pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.name)
 
 
@@ -35,23 +24,12 @@ def exact(kernel, a, b, *inputs):
 
 @every_kernel
 def test_ragged_problems_inside_guard_bands(kernel):
-    launcher, make = Launcher(kernel, 0), RandomOperands(kernel.spec, torch.device("cuda"))
-
-    def run_all():
-        for problem in PROBLEMS:
-            operands = make(problem)
-            frame = operands[0].new_full((problem.m + 32, problem.n + 32), torch.nan)
-            out = frame[16:-16, 16:-16]
-            launcher(*operands, out=out)
-            assert_rounded_once(out, exact(kernel, *operands))
-            assert frame.isnan().sum() == frame.numel() - out.numel()
-
-    assert our_launches(run_all)[1] == [kernel.name] * len(PROBLEMS)
+    check_ragged_problems(kernel, operands_of, exact)
 
 
 @every_kernel
 def test_results_repeat_and_do_not_depend_on_other_rows(kernel):
-    a, b, *inputs = RandomOperands(kernel.spec, torch.device("cuda"))(Problem(200, 520, 3584))
+    a, b, *inputs = operands_of(kernel, Problem(200, 520, 3584))
     results, ours = our_launches(lambda: [cutlass_backend.run(kernel, a, b, *inputs) for _ in range(20)])
     assert len(ours) == 20
     assert all(torch.equal(result, results[0]) for result in results)

@@ -4,34 +4,20 @@ import pytest
 import torch
 
 import cutlass_backend
-from cutlass_backend.runtime.launcher import Launcher
-from cutlass_backend.runtime.operands import RandomOperands
 from cutlass_backend.runtime.profiling import our_launches
 from cutlass_backend.runtime.quantized import dequantize
 from cutlass_backend.runtime.reference import evaluate
 from cutlass_backend.spec import Accumulator, DType, Problem, WeightType, Zeros
 from tests.kernels import MIXED_KERNELS
-from tests.sm90.checks import assert_pdl_changes_nothing, assert_rounded_once, randn
+from tests.sm90.checks import assert_pdl_changes_nothing, assert_rounded_once, operands_of, randn
+from tests.sm90.ragged import check_ragged_problems
 
 WGMMA_INT4, DECODE_INT4, WGMMA_INT8, DECODE_INT8 = (MIXED_KERNELS[index] for index in (0, 11, 6, 14))
-PROBLEMS = [
-    Problem(1, 1, 1),
-    Problem(1, 4096, 8),
-    Problem(3, 250, 10944),
-    Problem(13, 24, 4104),
-    Problem(77, 333, 1001),
-    Problem(256, 512, 512),
-    Problem(2501, 3000, 200),  # several tiles for each CTA
-]
 
 
 def kernels(condition=lambda spec: True):
     chosen = [kernel for kernel in MIXED_KERNELS if condition(kernel.spec)]
     return pytest.mark.parametrize("kernel", chosen, ids=lambda kernel: kernel.name)
-
-
-def operands_of(kernel, problem):
-    return RandomOperands(kernel.spec, torch.device("cuda"))(problem)
 
 
 def exact(kernel, a, b, *rest):
@@ -52,30 +38,9 @@ def unrounded_operands(kernel, problem):
     return operands
 
 
-def poison_padding(x):
-    """Sets every bit between the end of one line and the start of the next, which is NaN in each float type."""
-    if x.stride(0) == 1 and x.stride(1) > 1:
-        x = x.T
-    padding = x.as_strided((len(x), x.stride(0)), x.stride())[:, x.shape[1] :]
-    padding.view({1: torch.int8, 2: torch.int16, 4: torch.int32}[x.element_size()]).fill_(-1)
-
-
 @kernels()
 def test_ragged_problems_inside_guard_bands(kernel):
-    launcher = Launcher(kernel, 0)
-
-    def run_all():
-        for problem in PROBLEMS:
-            operands = unrounded_operands(kernel, problem)
-            for x in operands[: 2 + kernel.spec.side_operands]:
-                poison_padding(x)
-            frame = operands[0].new_full((problem.m + 32, problem.n + 32), torch.nan)
-            out = frame[16:-16, 16:-16]
-            launcher(*operands, out=out)
-            assert_rounded_once(out, exact(kernel, *operands))
-            assert frame.isnan().sum() == frame.numel() - out.numel()
-
-    assert our_launches(run_all)[1] == [kernel.name] * len(PROBLEMS)
+    check_ragged_problems(kernel, unrounded_operands, exact)
 
 
 @kernels(lambda spec: isinstance(spec.epilogue, Accumulator))
