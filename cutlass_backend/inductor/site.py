@@ -36,9 +36,14 @@ class Site:
     def device(self) -> torch.device:
         return self.layout.device
 
+    @property
+    def is_compressed(self) -> bool:
+        """Whether the weight is quantised or sparse."""
+        return self.spec.sparse or self.spec.weights is not None
+
     def operands(self, inputs: Sequence[T]) -> list[T]:
         """In our order. A dense race has ATen's, which is ([bias,] a, b)."""
-        return list(inputs) if self.spec.weights else [*inputs[-2:], *inputs[: len(self.spec.epilogue.inputs)]]
+        return list(inputs) if self.is_compressed else [*inputs[-2:], *inputs[: len(self.spec.epilogue.inputs)]]
 
 
 def check_mode(owner: Any) -> None:

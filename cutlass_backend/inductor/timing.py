@@ -50,7 +50,7 @@ def _race(site: Site, arguments: AutotuneArgs, choices: Sequence[ChoiceCaller]) 
     inputs = [x.view(node.get_dtype()) for x, node in zip(inputs, site.inputs, strict=True)]  # 2.11 loses dtype views
     operands = site.operands(inputs)
     weight = operands[1 : 2 + site.spec.side_operands]
-    if site.spec.weights:
+    if site.is_compressed:
         _fill_with_valid_values(site, weight)
     trial = Trial(site.spec, operands, out)
     # Triton's choices take whole buffers and the others take views, so it is the storage that rotates.
@@ -70,7 +70,10 @@ def _race(site: Site, arguments: AutotuneArgs, choices: Sequence[ChoiceCaller]) 
 
 
 def _fill_with_valid_values(site: Site, weight: Sequence[torch.Tensor]) -> None:
-    """Inductor's integers are all zero, which would let a wrong kernel pass, and its zero points are not whole."""
+    """Inductor's integers are all zero: such codes let a wrong kernel pass, and such metadata is illegal.
+
+    Nor are its zero points whole.
+    """
     _, *valid = RandomOperands(site.spec, weight[0].device)(site.problem._replace(m=1))
     for x, values in zip(weight, valid, strict=False):
         distinct = tuple(slice(None if step else 1) for step in x.stride())

@@ -22,6 +22,7 @@ from cutlass_backend.inductor import timing
 from cutlass_backend.runtime import device
 from cutlass_backend.spec import Plan
 from cutlass_backend.tuning import tuner
+from tests.lowering.on_cpu import pretend
 
 H100 = SimpleNamespace(
     name="NVIDIA H100 80GB HBM3",
@@ -119,3 +120,9 @@ def lowering(monkeypatch, fresh_inductor):
     with config.patch(compile_threads=1, shape_padding=False):
         yield state
     device._describe.cache_clear()
+
+
+@pytest.fixture
+def cpu(monkeypatch, fresh_inductor, empty_cache):
+    with config.patch({"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}):  # each costs seconds
+        yield pretend(monkeypatch)

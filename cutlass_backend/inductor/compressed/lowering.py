@@ -20,7 +20,7 @@ from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.runtime.operands import ALIGNMENT_BYTES
 from cutlass_backend.spec import Arch, GemmSpec, Layout, Problem
 
-# An op of its own leaves `mixed_mm` alone in compiles that did not select us. It exists only to be lowered.
+# An op of its own leaves the weights' ops alone in compiles that did not select us. It exists only to be lowered.
 torch.library.define(
     "cutlass_backend::raced_mm", "(Tensor a, Tensor b, Tensor[] inputs, str spec, str origin) -> Tensor"
 )
@@ -42,14 +42,15 @@ register_lowering(raced_mm, type_promotion_kind=None)(_lower)
 
 
 def _race(site: Site, origin: Origin) -> Any:
-    # A packed weight is dequantised to memory only where we have no kernel for a large M.
+    # A packed weight is made dense in memory only where we have no kernel for a large M.
     with_aten = gpu_of(site.device).arch is Arch.SM80 if origin is Origin.PACKED else tokens.aten_competes()
     ours = entrants(site, with_aten)
     if config.deterministic:
         return ours[0].output_node()
     templates = cast_template.choices(site) if origin is not Origin.PACKED and site.max_m is None else []
     choices = [*rivals.choices(site, origin, with_aten), *templates, *ours]
-    selected = autotune_select_algorithm("mixed_mm", choices, site.inputs, site.layout)
+    name = "sparse_mm" if site.spec.sparse else "mixed_mm"
+    selected = autotune_select_algorithm(name, choices, site.inputs, site.layout)
     result = selected[0] if isinstance(selected, tuple) else selected  # torch 2.14 returns the choice too
 
     # Inductor may put the choice off until it can weigh fusions, but by then a winner must be a single call.
@@ -64,7 +65,7 @@ def _race(site: Site, origin: Origin) -> Any:
 def _site(spec: GemmSpec, a: Any, b: Any, inputs: list[Any]) -> Site:
     (m, k), (_, n) = a.get_size(), b.get_size()
     sides, rest = inputs[: spec.side_operands], inputs[spec.side_operands :]
-    if spec.weights and spec.weights.group_size:
+    if spec.sparse or (spec.weights and spec.weights.group_size):
         sides = [_readable(side, Layout.ROW) for side in sides]
     else:
         sides = [_in_memory(expand(ir.TensorBox(_in_memory(side)), [1, n])) for side in sides]

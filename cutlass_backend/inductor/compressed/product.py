@@ -1,4 +1,4 @@
-"""Recognises a product with a quantised weight, together with the scale and the bias that follow it."""
+"""Recognises a product with a compressed weight, together with the scale and the bias that follow it."""
 
 from __future__ import annotations
 
@@ -21,15 +21,16 @@ from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.runtime.operands import TORCH_DTYPES, broadcast_of, dtype_of, weight_type_of
 from cutlass_backend.spec import Epilogue, GemmSpec, Layout, Problem, WeightFormat, Zeros
 from cutlass_backend.weights.op import mixed_mm
+from cutlass_backend.weights.sparse_op import sparse_mm
 
 INT8PACK_MM = aten._weight_int8pack_mm.default
-GEMMS = [aten.mm.default, aten.addmm.default, aten.bmm.default, INT8PACK_MM, mixed_mm]
+GEMMS = [aten.mm.default, aten.addmm.default, aten.bmm.default, INT8PACK_MM, mixed_mm, sparse_mm]
 
 
 class Origin(Enum):
     """How the product was written, which decides what Inductor would have run."""
 
-    PACKED = "packed"
+    PACKED = "packed"  # by `quantize_` or `sparsify_`
     SCALED_BEFORE = "scaled_before"
     SCALED_AFTER = "scaled_after"  # or not at all
     INT8PACK = "int8pack"
@@ -40,22 +41,23 @@ class Product:
     origin: Origin
     result: Node  # the last node that it stands for
     a: Node  # [..., K]
-    codes: View
+    b: View  # the codes, or the values that a sparse weight keeps
     scales: View | None = None
     group_size: int | None = None
     bias: View | None = None
     zeros: View | None = None
     kind_of_zeros: Zeros = Zeros.NONE
+    metadata: View | None = None
     shape: Any = None  # the argument of the last reshape on the way to `result`
 
     @property
     def inputs(self) -> list[View]:
         """The operands that follow `a` and `b`."""
-        return [view for view in (self.scales, self.zeros, self.bias) if view]
+        return [view for view in (self.scales, self.zeros, self.metadata, self.bias) if view]
 
     @property
     def problem(self) -> Problem:
-        *rows, k, n = traced.hints([*value(self.a).shape, self.codes.value.shape[1]])
+        *rows, k, n = traced.hints([*value(self.a).shape, self.b.value.shape[1]])
         return Problem(prod(rows), n, k)
 
     def spec(self) -> GemmSpec:
@@ -63,24 +65,25 @@ class Product:
         a = value(self.a)
         traced.check_activations(a)
         if any(view.value.device != a.device for view in self.inputs):
-            raise UnsupportedError("the scales or the bias are on another device")
+            raise UnsupportedError("the scales, the metadata or the bias are on another device")
         epilogue = Epilogue.acc()
         if self.bias:
             bias = self.bias.value
             broadcast = broadcast_of(traced.hints(bias.shape), traced.hints(bias.stride()))
             epilogue += Epilogue.input(0, broadcast, dtype_of(bias.dtype))
-        weights = self._weight_format()
-        b_layout = traced.read_layout("b", self.codes.value, Layout.COLUMN)
-        spec = GemmSpec(dtype_of(a.dtype), b_layout=b_layout, epilogue=epilogue, weights=weights)
+        sparse = self.metadata is not None
+        weights = None if sparse else self._weight_format()
+        b_layout = traced.read_layout("b", self.b.value, Layout.COLUMN)
+        spec = GemmSpec(dtype_of(a.dtype), b_layout=b_layout, epilogue=epilogue, weights=weights, sparse=sparse)
         families.check(spec, self.problem, gpu_of(a.device))
-        for side in self.inputs[: weights.side_operands] if self.group_size else []:
-            is_whole = same_sizes(side.value.shape[1:], self.codes.value.shape[1:])
+        for side in self.inputs[: spec.side_operands] if self.group_size else []:
+            is_whole = same_sizes(side.value.shape[1:], self.b.value.shape[1:])
             if not is_whole or traced.read_layout("the matrix of scales", side.value, Layout.ROW) is not Layout.ROW:
                 raise UnsupportedError("grouped scales must be stored as [groups, N], contiguous along N")
         return spec
 
     def _weight_format(self) -> WeightFormat:
-        dtype = self.codes.value.dtype
+        dtype = self.b.value.dtype
         if dtype == torch.uint8 and self.origin is not Origin.PACKED:  # only there does it mean two int4 codes
             raise UnsupportedError(f"there are no kernels for weights of {dtype}")
         scale_dtype = dtype_of(self.scales.value.dtype) if self.scales else None
@@ -92,27 +95,34 @@ class Product:
             raise UnsupportedError(str(error)) from None
 
 
-def is_mixed(gemm: Node) -> bool:
+def is_compressed(gemm: Node) -> bool:
     weight: Any = gemm.args[-1]
-    return gemm.target in (INT8PACK_MM, mixed_mm) or is_quantised(weight)
+    return gemm.target in (INT8PACK_MM, mixed_mm, sparse_mm) or is_quantised(weight)
 
 
 def read_product(gemm: Node) -> Product:
-    """Of a node for which `is_mixed` holds. Raises UnsupportedError with the reason."""
+    """Of a node for which `is_compressed` holds. Raises UnsupportedError with the reason."""
     site.check_mode(config)
     if gemm.target is mixed_mm:
-        return _read_packed(gemm)
+        return _read_mixed_mm(gemm)
+    if gemm.target is sparse_mm:
+        return _read_sparse_mm(gemm)
     site.check_timed()
     if config.emulate_precision_casts:
         raise UnsupportedError("emulate_precision_casts asks for eager's roundings, and our kernels round only once")
     return _with_epilogue(_read_int8pack(gemm) if gemm.target is INT8PACK_MM else _read_cast(gemm))
 
 
-def _read_packed(gemm: Any) -> Product:
+def _read_mixed_mm(gemm: Any) -> Product:
     a, codes, *optional, group_size = gemm.args
     scales, points, offsets, bias = (node and View(node) for node in optional)
     kind = Zeros.POINT if points else Zeros.OFFSET if offsets else Zeros.NONE
     return Product(Origin.PACKED, gemm, a, View(codes), scales, group_size, bias, points or offsets, kind)
+
+
+def _read_sparse_mm(gemm: Any) -> Product:
+    a, values, metadata, bias = gemm.args
+    return Product(Origin.PACKED, gemm, a, View(values), metadata=View(metadata), bias=bias and View(bias))
 
 
 def _read_int8pack(gemm: Any) -> Product:

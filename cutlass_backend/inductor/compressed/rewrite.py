@@ -16,10 +16,11 @@ from cutlass_backend import families
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor import patterns, tokens, traced
 from cutlass_backend.inductor.compressed import lowering
-from cutlass_backend.inductor.compressed.product import GEMMS, Product, is_mixed, read_product
+from cutlass_backend.inductor.compressed.product import GEMMS, Product, is_compressed, read_product
 from cutlass_backend.inductor.compressed.views import add_call, aten
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.spec import Arch, GemmSpec
+from cutlass_backend.weights.sparse_op import sparse_mm
 
 _INHERITED_META = ("stack_trace", "nn_module_stack", "original_aten", "custom")
 
@@ -31,7 +32,7 @@ def install() -> None:
 
 
 def _is_candidate(match: Match) -> bool:
-    return tokens.is_selected() and is_mixed(match.output_node())
+    return tokens.is_selected() and is_compressed(match.output_node())
 
 
 def _rewrite(match: Match, *_args: Any, **_kwargs: Any) -> None:
@@ -41,7 +42,8 @@ def _rewrite(match: Match, *_args: Any, **_kwargs: Any) -> None:
         spec = product.spec()
     except UnsupportedError as reason:
         operands = [traced.value(node) for node in gemm.all_input_nodes]
-        traced.log_declined(f"quantised {gemm.target.overloadpacket.__name__}", operands, reason)
+        name = gemm.target.overloadpacket.__name__
+        traced.log_declined(name if gemm.target is sparse_mm else f"quantised {name}", operands, reason)
         return
     a = traced.value(product.a)
     if not has_free_symbols(a.shape[:-1]) and not config.deterministic:  # so that all the graph's builds overlap
@@ -52,9 +54,9 @@ def _rewrite(match: Match, *_args: Any, **_kwargs: Any) -> None:
 def _replace(gemm: Node, product: Product, spec: GemmSpec) -> None:
     graph = gemm.graph
     with graph.inserting_before(product.result):
-        codes, *inputs = (view.add_to(graph) for view in (product.codes, *product.inputs))
+        b, *inputs = (view.add_to(graph) for view in (product.b, *product.inputs))
         node = add_call(
-            graph, lowering.raced_mm, product.a, codes, inputs, json.dumps(spec.to_json()), product.origin.value
+            graph, lowering.raced_mm, product.a, b, inputs, json.dumps(spec.to_json()), product.origin.value
         )
         node.meta.update({key: gemm.meta[key] for key in _INHERITED_META if key in gemm.meta})
         if product.shape is not None:

@@ -15,6 +15,7 @@ from cutlass_backend.inductor.choices import Row
 from cutlass_backend.inductor.compressed.product import Origin
 from cutlass_backend.inductor.site import Site
 from cutlass_backend.runtime.quantized import dequantize
+from cutlass_backend.runtime.sparse import to_dense
 from cutlass_backend.spec import GemmSpec, WeightType
 
 Tensor = torch.Tensor
@@ -48,7 +49,10 @@ class Rival(Row):
         return run
 
     def output_node(self) -> Any:
-        log.info(f"{self.site.problem} with {self.site.spec.weights} weights is left to Inductor, as {self.name}")
+        weights = f"{self.site.spec.weights or '2:4'} weights"
+        log.info(f"{self.site.problem} with {weights} is left to Inductor, as {self.name}")
+        if self.is_spare and self.site.spec.sparse:
+            log.warn_once(f"none of our kernels finished its race, so some {weights} are decompressed at every call")
         return inline_subgraph_to_ir_nodes(self._trace(), [ir.TensorBox(node) for node in self.input_nodes], self.name)
 
     def _trace(self) -> torch.fx.GraphModule:
@@ -59,6 +63,8 @@ class Rival(Row):
 
 def choices(site: Site, origin: Origin, compete: bool) -> list[Rival]:
     """The first is also the way out if all else fails. Unless they `compete`, it is only that."""
+    if site.spec.sparse:
+        return [Rival("decompress_mm", site, _decompress_mm, is_spare=not compete)]
     is_after = origin is Origin.SCALED_AFTER
     prefix, scaled = ("cast", _scaled_after) if is_after else ("dequantize", _scaled_before)
     functions: dict[str, Callable[..., Tensor]] = {f"{prefix}_mm": partial(scaled, _mm, site.spec)}
@@ -96,6 +102,10 @@ def _scaled_after(multiply: Callable[..., Tensor], spec: GemmSpec, a: Tensor, b:
 def _cast(spec: GemmSpec, weight: Tensor, dtype: torch.dtype) -> Tensor:
     """Inductor writes the result in row-major order, which must be that of the codes, or the cast would transpose."""
     return weight.t().to(dtype).t() if spec.b_is_k_major else weight.to(dtype)
+
+
+def _decompress_mm(a: Tensor, b: Tensor, metadata: Tensor, *bias: Tensor) -> Tensor:
+    return _mm(a, to_dense(a.shape[1], b, metadata), *bias)
 
 
 def _int8pack_mm(a: Tensor, b: Tensor, scales: Tensor, *bias: Tensor) -> Tensor:
