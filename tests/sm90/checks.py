@@ -53,3 +53,18 @@ def check(compiled, function, *inputs, launches=1):
     else:
         torch.testing.assert_close(out.double(), exact, rtol=0.02, atol=0.2)
     return ours
+
+
+def ours_alone(function):
+    return torch.compile(function, options=ALONE, fullgraph=True)
+
+
+def assert_close_in_norm(out, exact):
+    """For results that are rounded more than once, as by grouped scales or by ATen."""
+    assert (out - exact).norm() < 0.01 * exact.norm()
+
+
+def timed_rows(capfd, op):
+    table = capfd.readouterr().err.partition(f"AUTOTUNE {op}(")[2]
+    rows = [line.split() for line in table.splitlines() if line.startswith("  ") and " ms " in line]
+    return [name for name, ms, *_ in rows if float(ms) < float("inf")]

@@ -6,7 +6,16 @@ from torch import nn
 from torch.nn.functional import linear
 
 from cutlass_backend import quantize_
-from tests.sm90.checks import ALONE, assert_rounded_once, check, poisoned, randn
+from tests.sm90.checks import (
+    ALONE,
+    assert_close_in_norm,
+    assert_rounded_once,
+    check,
+    ours_alone,
+    poisoned,
+    randn,
+    timed_rows,
+)
 
 pytestmark = pytest.mark.usefixtures("fresh_inductor")
 N, K = 384, 512
@@ -24,21 +33,6 @@ def scales(*size, dtype=torch.bfloat16):
 
 def scaled_after(x, w, s):
     return linear(x, w.to(x.dtype)) * s
-
-
-def ours_alone(function):
-    return torch.compile(function, options=ALONE, fullgraph=True)
-
-
-def assert_close_in_norm(out, exact):
-    """For results that are rounded more than once, as by grouped scales or by ATen."""
-    assert (out - exact).norm() < 0.01 * exact.norm()
-
-
-def timed_rows(capfd):
-    table = capfd.readouterr().err.partition("AUTOTUNE mixed_mm(")[2]
-    rows = [line.split() for line in table.splitlines() if line.startswith("  ") and " ms " in line]
-    return [name for name, ms, *_ in rows if float(ms) < float("inf")]
 
 
 def test_int8_with_a_scale_and_a_bias():
@@ -93,7 +87,7 @@ def test_every_kind_of_row_is_timed_at_one_row_with_cuda_graphs(capfd):
     w, s = codes(N, K), scales(N)
     for x in [randn(1, 1, K) for _ in range(3)]:  # warm-up, capture and replay
         assert_close_in_norm(compiled(x, w, s), scaled_after(x.double(), w, s.double()).relu())
-    timed = timed_rows(capfd)
+    timed = timed_rows(capfd, "mixed_mm")
     for prefix in ("cutlass_plugin_sm90_int8_", "triton_mm_cast_", "cast_mm", "cast_reduction", "weight_int8pack_mm"):
         assert any(name.startswith(prefix) for name in timed), f"no {prefix} among {timed}"
 
