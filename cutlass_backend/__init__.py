@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from cutlass_backend.offline import build, candidates, render
     from cutlass_backend.weights.importers import load_quantized, repack_
     from cutlass_backend.weights.quantize import quantize_
+    from cutlass_backend.weights.sparsify import sparsify_
 
 __version__ = "0.1.0"
 __all__ = [
@@ -36,6 +37,7 @@ __all__ = [
     "render",
     "repack_",
     "run",
+    "sparsify_",
 ]
 
 _LAZY = {
@@ -45,6 +47,7 @@ _LAZY = {
     "run": "eager.kernels",
     "linear": "eager.linear",
     "quantize_": "weights.quantize",
+    "sparsify_": "weights.sparsify",
     "load_quantized": "weights.importers",
     "repack_": "weights.importers",
 }

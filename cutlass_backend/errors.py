@@ -18,7 +18,7 @@ class SpecError(CutlassBackendError, ValueError):
 
 
 class WeightError(CutlassBackendError, ValueError):
-    """A weight cannot be quantised or packed as asked."""
+    """A weight cannot be quantised, sparsified or packed as asked."""
 
 
 class FormatError(CutlassBackendError, RuntimeError):

@@ -1,4 +1,4 @@
-"""Packed weights and quantised models to test with."""
+"""Quantised and 2:4 weights and models to test with."""
 
 import copy
 
@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import cutlass_backend
+from cutlass_backend.weights.base import CompressedWeight
 from cutlass_backend.weights.packed import PackedWeight
 
 
@@ -37,11 +38,36 @@ def quantized_mlp(weights, dtype=torch.float32, **how):
     return model
 
 
+def two_of_four(n, k, dtype=torch.float32, device="cpu"):
+    """Groups have each pattern of two non-zeros or fewer, and about half of the zeros are -0.0."""
+    patterns = torch.tensor([[i >> place & 1 for place in range(4)] for i in range(16) if i.bit_count() <= 2])
+    mask = patterns[torch.randint(len(patterns), (n, (k + 3) // 4))].flatten(1)[:, :k]
+    return (torch.randn(n, k) * mask).to(device, dtype)
+
+
+def layer_of(weight, bias=True):
+    layer = nn.Linear(1, weight.shape[0], bias, weight.device, weight.dtype)
+    layer.weight, layer.in_features = nn.Parameter(weight), weight.shape[1]
+    return layer.requires_grad_(False)
+
+
+def sparse_layer(dense, bias=True, prune=False):
+    layer = layer_of(dense, bias)
+    cutlass_backend.sparsify_(layer, prune)
+    return layer
+
+
+def sparse_mlp(dtype=torch.float32):
+    model = mlp().to(dtype)
+    cutlass_backend.sparsify_(model, prune=True)
+    return model
+
+
 def dense_twin(model):
     twin = copy.deepcopy(model)
     for layer in twin.modules():
-        if isinstance(getattr(layer, "weight", None), PackedWeight):
-            layer.weight = nn.Parameter(layer.weight.dequantize())
+        if isinstance(getattr(layer, "weight", None), CompressedWeight):
+            layer.weight = nn.Parameter(layer.weight.to_dense())
     return twin
 
 

@@ -12,11 +12,10 @@ from torch.nn import functional
 from cutlass_backend import log
 from cutlass_backend.eager.matmul import matmul
 from cutlass_backend.errors import SpecError, UnsupportedError
-from cutlass_backend.runtime.reference import FUNCTIONS
 from cutlass_backend.spec.epilogue import check_activation
 from cutlass_backend.weights import products
+from cutlass_backend.weights.base import CompressedWeight
 from cutlass_backend.weights.op import autocast
-from cutlass_backend.weights.packed import PackedWeight
 
 
 def linear(
@@ -24,17 +23,17 @@ def linear(
 ) -> torch.Tensor:
     """`activation(x @ weight.T + bias)`, where `activation` is "relu", "gelu", "gelu_tanh", "silu" or None.
 
-    The weight is a plain tensor, or one that `quantize_` packed.
+    The weight is a plain tensor, or one that `quantize_` or `sparsify_` made.
     The first call in each range of M builds and times a few kernels, and the winner is remembered on disk.
     What no kernel supports is computed by torch, with one warning that gives the reason.
     """
     if activation is not None:
         check_activation(activation)
-    if isinstance(weight, PackedWeight):
+    if isinstance(weight, CompressedWeight):
         with torch._C.DisableTorchFunctionSubclass():  # or each look at its dtype is a call into Python
             return products.linear(x, weight, bias, activation)
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or get_proxy_mode():
-        return _activate(functional.linear(x, weight, bias), activation)  # a tracer cannot see our launches
+        return products.activate(functional.linear(x, weight, bias), activation)  # a tracer cannot see our launches
 
     tensors = [x, weight] if bias is None else [x, weight, bias]
     if x.device.type in ("cuda", "cpu") and torch.is_autocast_enabled(x.device.type):
@@ -47,13 +46,13 @@ def linear(
             raise UnsupportedError("an operand is a tensor subclass, is sparse, or is under a function transform")
         rows = x.reshape(x.shape[:-1].numel(), x.shape[-1])
         if torch.is_grad_enabled() and any(t.requires_grad for t in tensors):
-            out = _activate(_differentiable_matmul(rows, weight.t(), bias), activation)
+            out = products.activate(_differentiable_matmul(rows, weight.t(), bias), activation)
         else:
             out = matmul(rows, weight.t(), bias, activation)
         return out.view(*x.shape[:-1], weight.shape[0])
     except UnsupportedError as reason:
         _warn_fallback(reason)
-        return _activate(functional.linear(x, weight, bias), activation)
+        return products.activate(functional.linear(x, weight, bias), activation)
 
 
 def _check(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
@@ -73,10 +72,6 @@ def _is_plain(x: torch.Tensor) -> bool:
         and not torch._C._functorch.is_functorch_wrapped_tensor(x)
         and forward_ad.unpack_dual(x).tangent is None
     )
-
-
-def _activate(x: torch.Tensor, activation: str | None) -> torch.Tensor:
-    return FUNCTIONS[activation](x) if activation else x
 
 
 def _warn_fallback(reason: UnsupportedError) -> None:

@@ -1,1 +1,1 @@
-"""Quantised weights: the packed tensor, the op that multiplies by it, and the ways to make one."""
+"""Quantised and 2:4 weights: their tensors, the ops that multiply by them, and the ways to make one."""

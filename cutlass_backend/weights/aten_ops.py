@@ -1,4 +1,4 @@
-"""The ATen ops that a packed weight can do. Any other is refused."""
+"""The ATen ops that a quantised or 2:4 weight can do. Any other is refused."""
 
 from __future__ import annotations
 
@@ -12,19 +12,20 @@ from cutlass_backend.weights import products
 from cutlass_backend.weights.operands import ACTIVATION_DTYPES
 
 if TYPE_CHECKING:
-    from cutlass_backend.weights.packed import PackedWeight
+    from cutlass_backend.weights.base import CompressedWeight
 
 aten = torch.ops.aten
-_ADVICE = "call its dequantize() for a plain tensor, or leave this layer out with filter_fn"
 
 
-def dispatch(func: torch._ops.OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def dispatch(
+    kind: type[CompressedWeight], func: torch._ops.OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
     if func in _FACTORIES:
         return func(torch.empty(0, dtype=args[0].dtype, device=args[0].device), *args[1:], **kwargs)
     # In inference mode, composite ops such as `to` arrive whole.
     result = _HANDLERS.get(func, func.decompose)(*args, **kwargs)
     if result is NotImplemented:
-        raise UnsupportedError(f"a packed weight cannot do {func}; {_ADVICE}")
+        raise UnsupportedError(f"a packed weight cannot do {func}; {_advice(kind)}")
     return result
 
 
@@ -32,53 +33,57 @@ def set_data(weight: torch.Tensor, source: torch.Tensor) -> None:
     """`weight.data = source`, which by itself would change the wrapper and leave the parts."""
     if not (_is_packed(weight) and _is_packed(source)):
         raise UnsupportedError("`.data = ...` cannot make a packed weight dense, or the reverse; set a new Parameter")
+    if type(weight) is not type(source):
+        raise UnsupportedError("`.data = ...` cannot make a quantised weight 2:4, or the reverse; set a new Parameter")
     torch.Tensor.data.__set__(weight, source)  # type: ignore[attr-defined]
     vars(weight).update({name: value for name, value in vars(source).items() if name != "_is_param"})
 
 
-def check_same_codes(target: object, source: object) -> None:
-    """Raises FormatError unless both are dense, or are packed alike but for the dtype of their scales."""
+def check_alike(target: object, source: object) -> None:
+    """Raises FormatError unless both are dense, or are packed alike but for the dtype of their scales or values."""
     wanted, found = _describe(target), _describe(source)
     if wanted != found:
         raise FormatError(
             f"the weight is {wanted}, but the one to be loaded is {found}; "
-            "quantise both alike, or load the state dict with assign=True"
+            "convert both alike, or load the state dict with assign=True"
         )
 
 
-def _is_packed(x: object) -> TypeGuard[PackedWeight]:
+def _is_packed(x: object) -> TypeGuard[CompressedWeight]:
     return hasattr(x, "packing")
 
 
 def _describe(x: object) -> str:
-    if not _is_packed(x):
-        return "dense"
-    weights = x.format
-    groups = f"in groups of {weights.group_size}" if weights.group_size else "per channel"
-    extras = [name for name in x.parts if name not in ("codes", "scales")] + ["transposed"] * x.transposed
-    return ", ".join([f"{weights.dtype} {list(x.shape)} {groups}", *extras])
+    return x.describe() if _is_packed(x) else "dense"
 
 
-def _view(weight: PackedWeight, flip: bool = False) -> PackedWeight:
+def _advice(kind: type[CompressedWeight]) -> str:
+    method = "to_dense" if kind.IS_SPARSE else "dequantize"
+    return f"call its {method}() for a plain tensor, or leave this layer out with filter_fn"
+
+
+def _view(weight: CompressedWeight, flip: bool = False) -> CompressedWeight:
     with torch.inference_mode(weight.is_inference()):  # a view shares its base's version counter, or lack of one
         return type(weight)(weight.parts, weight.packing, weight.dtype, weight.transposed != flip)
 
 
-def _remake(weight: PackedWeight, make: Callable[..., torch.Tensor], dtype: torch.dtype | None, **how: Any) -> Any:
-    """A new dtype is only a label: scales keep their own, so a cast loses nothing."""
+def _remake(weight: CompressedWeight, make: Callable[..., torch.Tensor], dtype: torch.dtype | None, **how: Any) -> Any:
+    """To a quantised weight a new dtype is only a label: scales keep their own, so a cast loses nothing."""
     if (dtype or weight.dtype) not in ACTIVATION_DTYPES:
-        raise UnsupportedError(f"a packed weight cannot become {dtype}; {_ADVICE}")
-    parts = {name: make(part, **how) for name, part in weight.parts.items()}
+        raise UnsupportedError(f"a packed weight cannot become {dtype}; {_advice(type(weight))}")
+    parts = {
+        name: make(x, dtype=dtype if name in weight.CAST_PARTS else None, **how) for name, x in weight.parts.items()
+    }
     return type(weight)(parts, weight.packing, dtype or weight.dtype, weight.transposed)
 
 
 def _to_copy(
-    weight: PackedWeight, dtype: torch.dtype | None = None, device: Any = None, non_blocking: bool = False, **_: Any
+    weight: CompressedWeight, dtype: torch.dtype | None = None, device: Any = None, non_blocking: bool = False, **_: Any
 ) -> Any:
     return _remake(weight, torch.Tensor.to, dtype, device=device or weight.device, non_blocking=non_blocking, copy=True)
 
 
-def _empty_like(weight: PackedWeight, dtype: torch.dtype | None = None, device: Any = None, **_: Any) -> Any:
+def _empty_like(weight: CompressedWeight, dtype: torch.dtype | None = None, device: Any = None, **_: Any) -> Any:
     return _remake(weight, torch.empty_like, dtype, device=device)
 
 
@@ -86,10 +91,11 @@ def _copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False
     if not _is_packed(target):
         return NotImplemented
     if not _is_packed(source):
-        raise UnsupportedError("a dense tensor cannot be copied into a packed weight; quantise after loading it")
-    check_same_codes(target, source)
-    if target.scales.dtype != source.scales.dtype:
-        raise FormatError(f"scales of {source.scales.dtype} cannot be copied into scales of {target.scales.dtype}")
+        raise UnsupportedError("a dense tensor cannot be copied into a packed weight; convert it after loading it")
+    check_alike(target, source)
+    for name, part in target.parts.items():
+        if (found := getattr(source, name).dtype) != part.dtype and name not in target.CAST_PARTS:
+            raise FormatError(f"{name} of {found} cannot be copied into {name} of {part.dtype}")
     for name, part in target.parts.items():
         part.copy_(getattr(source, name), non_blocking)
     return target

@@ -9,8 +9,8 @@ from torch import nn
 
 from cutlass_backend.errors import CutlassBackendWarning, WeightError
 from cutlass_backend.weights import saving
+from cutlass_backend.weights.base import CompressedWeight
 from cutlass_backend.weights.naming import naming
-from cutlass_backend.weights.packed import PackedWeight
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Report:
 def replace_weights(
     model: nn.Module,
     names: Iterable[str],
-    pack: Callable[[str, nn.Module], PackedWeight],
+    pack: Callable[[str, nn.Module], CompressedWeight],
     check: Callable[[str, nn.Module], object] | None = None,
 ) -> Report:
     """Sets the weight of each named layer to `pack(name, layer)`. Layers that share a weight are packed once.
@@ -44,14 +44,14 @@ def replace_weights(
     layers = {name: model.get_submodule(name) for name in names}
     groups = _sharing_a_weight(layers)
 
-    def packed(name: str) -> PackedWeight:
+    def packed(name: str) -> CompressedWeight:
         with naming(name), torch.inference_mode(False), torch.no_grad():
             weight, old = pack(name, layers[name]), getattr(layers[name], "weight", None)
             if old is not None and old.shape != weight.shape:
                 raise WeightError(f"its weight is {list(old.shape)}, but the packed one is {list(weight.shape)}")
             return weight
 
-    weights: Iterable[PackedWeight] = (packed(first) for first, *_ in groups)
+    weights: Iterable[CompressedWeight] = (packed(first) for first, *_ in groups)
     if check is None:
         weights = list(weights)
     else:
@@ -68,7 +68,7 @@ def replace_weights(
     return Report(converted_bytes, packed_bytes, sum(dense.values()), tuple(layers), tuple(dense))
 
 
-def install(weight: PackedWeight, layers: Iterable[nn.Module]) -> None:
+def install(weight: CompressedWeight, layers: Iterable[nn.Module]) -> None:
     """Makes it the weight of each layer, whose state dict then holds plain tensors."""
     with torch.inference_mode(False):
         parameter = nn.Parameter(weight, requires_grad=False)
@@ -104,7 +104,7 @@ def _dense_weights(model: nn.Module) -> dict[str, int]:
     sizes = {
         name: x.numel() * x.element_size()
         for name, x in model.named_parameters()
-        if not isinstance(x, PackedWeight | nn.UninitializedParameter) and x.dim() >= 2
+        if not isinstance(x, CompressedWeight | nn.UninitializedParameter) and x.dim() >= 2
     }
     return dict(sorted(sizes.items(), key=lambda item: -item[1]))
 

@@ -9,9 +9,10 @@ from cutlass_backend.errors import FormatError, SpecError
 from cutlass_backend.runtime.operands import TORCH_DTYPES
 from cutlass_backend.spec import WeightFormat
 from cutlass_backend.weights.operands import ACTIVATION_DTYPES
-from cutlass_backend.weights.packing import Packing, Parts
+from cutlass_backend.weights.packing import Extents, Packing, Parts
 
 VERSION = 1
+_TWO_OF_FOUR = "2:4"
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in ACTIVATION_DTYPES}
 
 
@@ -19,9 +20,7 @@ def write(parts: Parts, packing: Packing, dtype: torch.dtype) -> str:
     weights = packing.format(parts)
     return json.dumps(
         {
-            "version": VERSION,
-            "shape": [packing.n, packing.k],
-            "dtype": str(dtype).removeprefix("torch."),
+            **_common_fields(packing, dtype),
             "codes": weights.dtype,
             "scales": weights.scale_dtype,
             "group_size": weights.group_size,
@@ -31,8 +30,12 @@ def write(parts: Parts, packing: Packing, dtype: torch.dtype) -> str:
     )
 
 
-def read(header: str | bytes, parts: Parts) -> tuple[Parts, Packing, torch.dtype]:
-    """The arguments of a PackedWeight. It reads no tensor's values. Raises FormatError."""
+def write_sparse(extents: Extents, dtype: torch.dtype) -> str:
+    return json.dumps({**_common_fields(extents, dtype), "sparsity": _TWO_OF_FOUR})
+
+
+def read(header: str | bytes, parts: Parts) -> tuple[Parts, Packing | Extents, torch.dtype]:
+    """The parts, checked, and what they do not tell. It reads no tensor's values. Raises FormatError."""
     try:
         expected, packing, dtype = _parse(json.loads(header))
     except (KeyError, TypeError, ValueError, SpecError) as error:
@@ -46,7 +49,11 @@ def read(header: str | bytes, parts: Parts) -> tuple[Parts, Packing, torch.dtype
     return {name: part.contiguous() for name, part in parts.items()}, packing, dtype
 
 
-def _parse(fields: dict[str, Any]) -> tuple[Parts, Packing, torch.dtype]:
+def _common_fields(packing: Packing | Extents, dtype: torch.dtype) -> dict[str, object]:
+    return {"version": VERSION, "shape": [packing.n, packing.k], "dtype": str(dtype).removeprefix("torch.")}
+
+
+def _parse(fields: dict[str, Any]) -> tuple[Parts, Packing | Extents, torch.dtype]:
     if fields["version"] != VERSION:
         raise FormatError(
             f"the weight was saved in format version {fields['version']}, and this release reads version {VERSION}; "
@@ -55,6 +62,11 @@ def _parse(fields: dict[str, Any]) -> tuple[Parts, Packing, torch.dtype]:
     n, k = fields["shape"]
     if n < 1 or k < 1:
         raise ValueError(f"the shape is {[n, k]}")
+    dtype = _DTYPES[fields["dtype"]]
+    if "sparsity" in fields:
+        if fields["sparsity"] != _TWO_OF_FOUR:
+            raise ValueError(f"the sparsity is {fields['sparsity']!r}")
+        return Extents(n, k).allocate(dtype, torch.device("meta")), Extents(n, k), dtype
     packing = Packing(n, k, fields["group_size"])
     weights = WeightFormat(
         fields["codes"], scale_dtype=fields["scales"], group_size=packing.group_size, zeros=fields["zeros"]
@@ -62,7 +74,7 @@ def _parse(fields: dict[str, Any]) -> tuple[Parts, Packing, torch.dtype]:
     expected = packing.allocate(weights, TORCH_DTYPES[fields["scales"]], torch.device("meta"))
     if fields["order"]:
         expected["order"] = torch.empty(k, dtype=torch.int32, device="meta")
-    return expected, packing, _DTYPES[fields["dtype"]]
+    return expected, packing, dtype
 
 
 def _describe(part: object) -> str:

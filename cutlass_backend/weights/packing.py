@@ -1,4 +1,4 @@
-"""The plain tensors that hold a packed weight. They are saved as they are held, so this is a released format."""
+"""The plain tensors that a quantised or 2:4 weight is saved as. This is a released format."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -7,11 +7,14 @@ import torch
 
 from cutlass_backend.runtime.quantized import CODE_DTYPES
 from cutlass_backend.spec import WeightFormat, Zeros
+from cutlass_backend.spec.sparsity import kept_values
 from cutlass_backend.weights.operands import weight_format
 
 PART_NAMES = ("codes", "scales", "points", "offsets", "order")
+SPARSE_PART_NAMES = ("values", "positions")
 CODE_PITCH = 16  # bytes, so that TMA can read each row
 SIDE_PITCH = 8  # scales or zeros, likewise
+VALUE_PITCH = 8  # kept values, likewise
 
 Parts = dict[str, torch.Tensor]
 
@@ -34,6 +37,21 @@ class Packing(NamedTuple):
         sides = ["scales"] if weights.zeros is Zeros.NONE else ["scales", f"{weights.zeros}s"]
         shape = weights.groups(self.k), self.n + -self.n % SIDE_PITCH
         return {"codes": codes} | {name: torch.zeros(shape, dtype=scale_dtype, device=device) for name in sides}
+
+
+class Extents(NamedTuple):
+    """The same for a 2:4 weight."""
+
+    n: int
+    k: int
+
+    def allocate(self, dtype: torch.dtype, device: torch.device) -> Parts:
+        """Values [N, kept] with each row padded to its pitch, and positions as in runtime/sparse.py: all zero."""
+        width = kept_values(self.k)
+        return {
+            "values": torch.zeros(self.n, width + -width % VALUE_PITCH, dtype=dtype, device=device),
+            "positions": torch.zeros(self.n, (self.k + 7) // 8, dtype=torch.uint8, device=device),
+        }
 
 
 def write_rows(parts: Parts, first: int, codes: torch.Tensor, sides: Mapping[str, torch.Tensor]) -> None:

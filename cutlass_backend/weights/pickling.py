@@ -8,10 +8,9 @@ def rebuild(header: str, parts: dict[str, Any], transposed: bool = False, is_par
     """Pickles name this function, so its name and signature are a stored format. Raises FormatError."""
     from torch import nn
 
-    from cutlass_backend.weights.header import read
-    from cutlass_backend.weights.packed import PackedWeight
+    from cutlass_backend.weights.saving import restore
 
-    weight = PackedWeight(*read(header, parts), transposed)
+    weight = restore(header, parts, transposed)
     return nn.Parameter(weight, requires_grad=False) if is_parameter else weight
 
 

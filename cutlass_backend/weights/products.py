@@ -1,4 +1,4 @@
-"""`linear` and `matmul` by a packed weight. Dynamo traces these, and eager decoding is bound by them."""
+"""`linear` and `matmul` by a quantised or 2:4 weight. Dynamo traces these, and eager decoding is bound by them."""
 
 from __future__ import annotations
 
@@ -10,26 +10,25 @@ from torch.nn import functional
 
 from cutlass_backend.errors import SpecError, UnsupportedError
 from cutlass_backend.runtime.reference import FUNCTIONS
-from cutlass_backend.weights import matmul as implementation
 from cutlass_backend.weights.launching import warn_fallback
-from cutlass_backend.weights.op import autocast, mixed_mm
+from cutlass_backend.weights.op import autocast
 
 if TYPE_CHECKING:
-    from cutlass_backend.weights.packed import PackedWeight
+    from cutlass_backend.weights.base import CompressedWeight
 
 
 def linear(
-    x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None = None, activation: str | None = None
+    x: torch.Tensor, weight: CompressedWeight, bias: torch.Tensor | None = None, activation: str | None = None
 ) -> torch.Tensor:
     return _product(x, weight, not weight.transposed, bias, activation)
 
 
-def matmul(x: torch.Tensor, weight: PackedWeight) -> torch.Tensor:
+def matmul(x: torch.Tensor, weight: CompressedWeight) -> torch.Tensor:
     return _product(x, weight, weight.transposed, None, None)
 
 
 def _product(
-    x: torch.Tensor, weight: PackedWeight, sums_over_k: bool, bias: torch.Tensor | None, activation: str | None
+    x: torch.Tensor, weight: CompressedWeight, sums_over_k: bool, bias: torch.Tensor | None, activation: str | None
 ) -> torch.Tensor:
     dtype = weight.dtype
     device_type = "cuda" if x.is_cuda else "cpu"
@@ -39,32 +38,22 @@ def _product(
     if x.dtype != dtype or (bias is not None and bias.dtype != dtype):
         others = f"the weight is {dtype}" + ("" if bias is None else f" and the bias {bias.dtype}")
         raise SpecError(f"x is {x.dtype}, but {others}")
-    n, k, _ = weight.packing
+    n, k = weight.packing.n, weight.packing.k
     if x.dim() < 1 or x.shape[-1] != (k if sums_over_k else n):
         raise SpecError(f"x must be [..., {k if sums_over_k else n}] for this weight, not {list(x.shape)}")
     if weight.requires_grad and torch.is_grad_enabled():
         raise UnsupportedError("a packed weight cannot be trained; call requires_grad_(False) on it")
 
     if sums_over_k and not _is_transformed():
-        return _on_codes(x, weight, bias, activation)
+        return weight.project(x.reshape(-1, k), bias, activation).view(*x.shape[:-1], n)
     if x.is_cuda and sums_over_k and not torch.compiler.is_compiling():
-        warn_fallback("it is under a function transform, or forward-mode autograd")
-    dense = weight.dequantize(dtype)
-    out = functional.linear(x, dense.t() if sums_over_k == weight.transposed else dense, bias)
-    return FUNCTIONS[activation](out) if activation else out
+        warn_fallback("it is under a function transform, or forward-mode autograd", weight.IS_SPARSE)
+    dense = weight.to_dense(dtype)
+    return activate(functional.linear(x, dense.t() if sums_over_k == weight.transposed else dense, bias), activation)
 
 
-def _on_codes(x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None, activation: str | None) -> torch.Tensor:
-    n, k, group_size = weight.packing
-    rows = x.reshape(-1, k)
-    if weight.order is not None:
-        rows = rows.index_select(1, weight.order)
-    if _is_unobserved(rows, weight.codes, bias):
-        out = implementation.matmul(rows, *weight.operands(), bias, group_size, activation)
-    else:
-        out = mixed_mm(rows, *weight.operands(), bias, group_size)
-        out = FUNCTIONS[activation](out) if activation else out
-    return out.view(*x.shape[:-1], n)
+def activate(x: torch.Tensor, activation: str | None) -> torch.Tensor:
+    return FUNCTIONS[activation](x) if activation else x
 
 
 def _is_transformed() -> bool:
@@ -72,12 +61,12 @@ def _is_transformed() -> bool:
     return bool(torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
 
 
-def _is_unobserved(rows: torch.Tensor, codes: torch.Tensor, bias: torch.Tensor | None) -> bool:
+def is_unobserved(rows: torch.Tensor, part: torch.Tensor, bias: torch.Tensor | None) -> bool:
     """Whether neither autograd nor a tracer needs to see the op, whose dispatch costs more than a launch."""
     return not (
         torch.compiler.is_compiling()
         or type(rows) is not torch.Tensor
-        or type(codes) is not torch.Tensor
+        or type(part) is not torch.Tensor
         or (torch.is_grad_enabled() and (rows.requires_grad or (bias is not None and bias.requires_grad)))
         or torch._C._len_torch_dispatch_stack()
         or torch._C._get_tracing_state()

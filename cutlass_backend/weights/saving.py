@@ -1,4 +1,4 @@
-"""Keeps a quantised layer's state dict to plain tensors, which is all that safetensors can hold.
+"""Keeps a quantised or 2:4 layer's state dict to plain tensors, which is all that safetensors can hold.
 
 `weight` is the header, as bytes, and `weight.codes` and the like are the parts. A dense layer cannot take the header
 for its weight, so it refuses such a state dict even with `strict=False`.
@@ -11,10 +11,12 @@ import torch
 from torch import nn
 
 from cutlass_backend.errors import FormatError
-from cutlass_backend.weights import aten_ops, header
+from cutlass_backend.weights import aten_ops, header, two_of_four
+from cutlass_backend.weights.base import CompressedWeight
 from cutlass_backend.weights.naming import naming
 from cutlass_backend.weights.packed import PackedWeight
-from cutlass_backend.weights.packing import PART_NAMES
+from cutlass_backend.weights.packing import PART_NAMES, SPARSE_PART_NAMES, Extents, Parts
+from cutlass_backend.weights.sparse import SparseWeight
 
 
 def add_hooks(layer: nn.Module) -> None:
@@ -26,10 +28,10 @@ def add_hooks(layer: nn.Module) -> None:
 def split_weight(layer: nn.Module, state: dict[str, Any], prefix: str, _metadata: object) -> None:
     key = f"{prefix}weight"
     weight = state.get(key)
-    if isinstance(weight, PackedWeight) and not isinstance(weight, nn.Parameter):  # tracers pass keep_vars=True
-        text = header.write(weight.parts, weight.packing, weight.dtype)
+    if isinstance(weight, CompressedWeight) and not isinstance(weight, nn.Parameter):  # tracers pass keep_vars=True
+        text, parts = weight.saved()
         state[key] = torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
-        state.update({f"{key}.{name}": part for name, part in weight.parts.items()})
+        state.update({f"{key}.{name}": part for name, part in parts.items()})
 
 
 def join_weight(
@@ -46,15 +48,26 @@ def join_weight(
     if key not in state:
         return
     with naming(prefix.removesuffix(".")):
-        parts = {name: state.pop(f"{key}.{name}") for name in PART_NAMES if f"{key}.{name}" in state}
-        if state[key].dim() == 1 and not parts and isinstance(layer.weight, PackedWeight):
+        names = [name for name in (*PART_NAMES, *SPARSE_PART_NAMES) if f"{key}.{name}" in state]
+        parts = {name: state.pop(f"{key}.{name}") for name in names}
+        if state[key].dim() == 1 and names in ([], ["positions"]) and isinstance(layer.weight, CompressedWeight):
             # Safetensors saves the parts of a shared weight under one name, and expects the others to be missed.
-            missing.extend(f"{key}.{name}" for name in layer.weight.parts)
+            # Positions are made for each name, so it cannot tell that they are shared.
+            missing.extend(f"{key}.{name}" for name in layer.weight.saved()[1] if name not in names)
             state[key] = layer.weight
         elif state[key].dim() == 1:
-            state[key] = PackedWeight(*header.read(_bytes_of(state[key]), parts))
+            state[key] = restore(_bytes_of(state[key]), parts)
         if not metadata.get("assign_to_params_buffers"):
             _make_room(layer.weight, state[key])
+
+
+def restore(text: str | bytes, parts: Parts, transposed: bool = False) -> CompressedWeight:
+    """The inverse of a weight's `saved`. Raises FormatError."""
+    parts, packing, dtype = header.read(text, parts)
+    if isinstance(packing, Extents):
+        two_of_four.check_positions(parts["positions"])
+        return SparseWeight.from_saved(parts, packing, transposed)
+    return PackedWeight(parts, packing, dtype, transposed)
 
 
 def _bytes_of(saved: torch.Tensor) -> bytes:
@@ -65,7 +78,7 @@ def _bytes_of(saved: torch.Tensor) -> bytes:
 
 def _make_room(own: object, saved: torch.Tensor) -> None:
     """Scales keep the dtype that they were saved in, which may differ when the model's dtype does."""
-    aten_ops.check_same_codes(own, saved)
+    aten_ops.check_alike(own, saved)
     if isinstance(own, PackedWeight) and isinstance(saved, PackedWeight) and own.format != saved.format:
         with torch.inference_mode(False):
             vars(own).update({name: torch.empty_like(x, device=own.device) for name, x in saved.parts.items()})

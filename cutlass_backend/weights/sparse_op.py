@@ -12,12 +12,12 @@ from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.runtime.sparse import to_dense
 from cutlass_backend.weights.op import AUTOCAST_KEYS, autocast
 from cutlass_backend.weights.operands import check_sparse_operands
+from cutlass_backend.weights.packing import VALUE_PITCH
 from cutlass_backend.weights.sparse_matmul import matmul
 
-__all__ = ["autocast_values", "sparse_mm"]
+__all__ = ["sparse_mm"]
 
 _NAME = "cutlass_backend::sparse_mm"
-_PITCH = 8  # 16-bit values in 16 bytes
 
 torch.library.define(
     _NAME,
@@ -27,13 +27,13 @@ torch.library.define(
 sparse_mm = torch.ops.cutlass_backend.sparse_mm.default
 
 
-def autocast_values(b: torch.Tensor, device_type: str) -> torch.Tensor:
+def _autocast_values(b: torch.Tensor, device_type: str) -> torch.Tensor:
     """Torch's own cast would drop the padding that keeps each channel on 16 bytes."""
     cast = autocast(b, device_type)
     kept = b.shape[0]
-    if cast is b or kept % _PITCH == 0:
+    if cast is b or kept % VALUE_PITCH == 0:
         return cast
-    return torch.nn.functional.pad(cast.t(), (0, -kept % _PITCH))[:, :kept].t()
+    return torch.nn.functional.pad(cast.t(), (0, -kept % VALUE_PITCH))[:, :kept].t()
 
 
 def _fake(a: torch.Tensor, b: torch.Tensor, metadata: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
@@ -46,7 +46,7 @@ def _under_autocast(
 ) -> Any:
     with torch.autocast(device_type, enabled=False):
         bias = None if bias is None else autocast(bias, device_type)
-        return sparse_mm(autocast(a, device_type), autocast_values(b, device_type), metadata, bias)
+        return sparse_mm(autocast(a, device_type), _autocast_values(b, device_type), metadata, bias)
 
 
 def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:

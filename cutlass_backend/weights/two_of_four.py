@@ -1,0 +1,52 @@
+"""Finds the two values that each group of four keeps, a few rows at a time."""
+
+import torch
+from torch.nn import functional
+
+from cutlass_backend.errors import FormatError, WeightError
+from cutlass_backend.runtime import sparse
+from cutlass_backend.weights.packing import Extents, row_chunks
+from cutlass_backend.weights.sparse import SparseWeight
+
+
+def check_pattern(dense: torch.Tensor) -> None:
+    """Raises WeightError if a group has more than two non-zeros."""
+    if dense.is_meta:
+        return
+    for rows in row_chunks(*dense.shape):
+        counts = _groups(dense[rows] != 0).sum(2, dtype=torch.int8)
+        for row, group in (counts > 2).nonzero()[:1].tolist():
+            raise WeightError(
+                f"its weight is not 2:4: row {rows.start + row} has {int(counts[row, group])} non-zeros in the group "
+                f"of four from column {4 * group}; pass prune=True to keep the two largest, "
+                "or leave it out with filter_fn"
+            )
+
+
+def compress(dense: torch.Tensor, prune: bool) -> SparseWeight:
+    """Without `prune`, it must have passed `check_pattern`."""
+    extents = Extents(*dense.shape)
+    parts = extents.allocate(dense.dtype, dense.device)
+    for rows in [] if dense.is_meta else row_chunks(*extents):
+        chunk = dense[rows]
+        values, positions = sparse.compress(chunk, _two_largest(chunk) if prune else chunk != 0)
+        parts["values"][rows, : values.shape[1]] = values
+        parts["positions"][rows] = positions
+    return SparseWeight.from_saved(parts, extents)
+
+
+def check_positions(positions: torch.Tensor) -> None:
+    """Raises FormatError unless each group's places ascend. What tensor cores do with any others is undefined."""
+    if not positions.is_meta and any((x & 3 >= x >> 2).any() for x in (positions & 15, positions >> 4)):
+        raise FormatError("the saved weight's part 'positions' is damaged: a group's two places do not ascend")
+
+
+def _two_largest(dense: torch.Tensor) -> torch.Tensor:
+    """Of equal magnitudes the earlier wins. NaN counts as the largest, so pruning never hides one."""
+    order = _groups(dense.abs()).argsort(dim=2, descending=True, stable=True)
+    keep = torch.zeros_like(order, dtype=torch.bool).scatter_(2, order[..., :2], True)
+    return keep.flatten(1)[:, : dense.shape[1]]
+
+
+def _groups(x: torch.Tensor) -> torch.Tensor:
+    return torch.unflatten(functional.pad(x, (0, -x.shape[1] % 4)), 1, (-1, 4))
