@@ -69,6 +69,11 @@ def checked_to_dense(k, b, metadata):
     return sparse.to_dense(k, b, metadata)
 
 
+def strided_copy(x):
+    """`clone` would drop the padding."""
+    return x.new_empty_strided(x.shape, x.stride()).copy_(x)
+
+
 def pretend(monkeypatch):
     state = Cpu()
     for name, module in list(sys.modules.items()):
@@ -78,7 +83,7 @@ def pretend(monkeypatch):
         monkeypatch.setattr(module, "Launcher", state.launcher)
     monkeypatch.setattr(graph, "should_assume_input_aligned", utils.tensor_is_aligned)  # as on a GPU
     monkeypatch.setattr(timer, "rank", state.rank)
-    monkeypatch.setattr(timer, "weight_copies", lambda weight, _m: [weight, [x.clone() for x in weight]])
+    monkeypatch.setattr(timer, "weight_copies", lambda weight, _m: [weight, [strided_copy(x) for x in weight]])
     monkeypatch.setattr(families, "start_builds", lambda _: {})
     monkeypatch.setattr(torch.cuda, "device", lambda _: torch.no_grad())
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda *_: "CPU")

@@ -5,9 +5,11 @@ import sys
 
 import pytest
 import torch
+from torch import nn
 from torch._dynamo.utils import counters
+from torch._inductor import config
 
-from cutlass_backend import CutlassBackendWarning
+from cutlass_backend import CutlassBackendWarning, sparsify_
 from cutlass_backend.runtime.operands import RandomOperands
 from cutlass_backend.spec import Problem
 from tests.lowering.on_cpu import assert_like_eager, pretend, run
@@ -46,6 +48,34 @@ def test_wrong_kernels_are_dropped_and_the_result_is_still_right(cpu, k, is_symb
     with pytest.warns(CutlassBackendWarning, match="was dropped|decompressed") as warned:
         assert_like_eager(torch.compile(sparse_mm, options=ALONE)(*inputs), sparse_mm(*inputs))
     assert any("decompressed at every call" in str(warning.message) for warning in warned)
+
+
+def small_model(dtype):
+    model = nn.Sequential(nn.Linear(K, N, dtype=dtype))
+    sparsify_(model, prune=True)
+    return model.requires_grad_(False)
+
+
+def test_a_sparsified_model_serves_every_m_without_recompiling(cpu):
+    model, x = small_model(torch.bfloat16), torch.randn(1, 60, K, dtype=torch.bfloat16)
+    torch._dynamo.decorators.mark_unbacked(x, 1)  # or Dynamo itself would recompile for a size of 1
+    compiled = torch.compile(model, options=ALONE, fullgraph=True)
+    compiled(x)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for x in (torch.randn(1, m, K, dtype=torch.bfloat16) for m in (1, 17)):
+            out, specs = cpu.specs_in(lambda x=x: compiled(x))
+            assert specs == [WITH_BIAS]
+            assert_like_eager(out, model(x))
+
+
+def test_values_that_autocast_has_just_written(cpu):
+    with torch.autocast("cpu", torch.bfloat16):
+        assert run(cpu, small_model(torch.float32), [torch.randn(M, K)]) == [WITH_BIAS]
+
+
+def test_frozen_weights(cpu):
+    with torch.no_grad(), config.patch(freezing=True):
+        assert run(cpu, small_model(torch.bfloat16).eval(), [torch.randn(M, K, dtype=torch.bfloat16)]) == [WITH_BIAS]
 
 
 def test_training_reaches_the_activations_and_the_bias(cpu):
