@@ -9,27 +9,27 @@ from cutlass_backend.families.lean.waves import Latencies, bottleneck, grid, tot
 from cutlass_backend.spec import Gpu, Problem, SparseConfig
 
 # Rates, per microsecond.
-_SHARED_BYTES_PER_SM = 2.3e5
-_L2_BYTES = 12.4e6
-_L2_FILL_BYTES = 5.5e6
-_DRAM_EFFICIENCY = 0.955
+_SHARED_BYTES_PER_SM = 1.92e5
+_L2_BYTES = 1.45e7
+_L2_FILL_BYTES = 4.69e6
+_DRAM_EFFICIENCY = 0.914
 
 # Latencies, in microseconds.
 _LATENCIES = Latencies(
-    launch=1.23,
-    cluster_launch=0.1,
-    unhidden_prologue=0.34,
-    crowding=0.75,
-    epilogue=0.27,
-    epilogue_per_accumulator=0.0083,
-    reduction_per_element=1.9e-4,
-    next_split_wave=3.1,
+    launch=0.917,
+    cluster_launch=0.721,
+    unhidden_prologue=0.217,
+    crowding=0.634,
+    epilogue=0.973,
+    epilogue_per_accumulator=1.88e-3,
+    reduction_per_element=9.67e-5,
+    next_split_wave=2.98,
 )
-_LOAD = 0.48
-_STEP = 0.1
-_COPY = 0.03  # TMA's time for each 64 lines of a box, however short they are
-_MULTICAST_STEP = 0.038
-_PROMOTION_PER_ACCUMULATOR = 1e-3
+_LOAD = 0.58
+_STEP = 0.152
+_COPY = 0.0414  # TMA's time for each 64 lines of a box, however short they are
+_MULTICAST_STEP = 0.0205
+_PROMOTION_PER_ACCUMULATOR = 1.60e-3
 
 
 def sparse_us(config: SparseConfig, problem: Problem, gpu: Gpu) -> float:

@@ -108,8 +108,8 @@ struct SparseMainloop {
       if constexpr (Promotes) each(acc, acc, [](float& total, float&) { total = 0; });
       int previous = 0, step = 0;
       _Pragma("unroll 1") do {
-        bool holding = step > 0;
-        if ((Promotes || params_.is_memory_bound) && holding) {  // as in dense.cuh
+        bool holding = !Promotes && step > 0;
+        if (params_.is_memory_bound && holding) {  // as in dense.cuh
           cute::warpgroup_wait<0>();
           ring.release(previous);
           holding = false;
@@ -126,6 +126,7 @@ struct SparseMainloop {
         }
         if constexpr (Promotes) {
           cute::warpgroup_wait<0>();
+          if (step + 1 < steps) ring.release(cursor.stage);
           each(acc, sums, [](float& total, float& sum) { cute::warpgroup_fence_operand(sum), total += sum; });
         }
         previous = cursor.stage;
