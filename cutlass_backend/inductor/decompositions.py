@@ -59,6 +59,10 @@ def _is_kept_in_vain(match: Match) -> bool:
     a, b = (traced.value(node) for node in match.args)
     if not tokens.is_selected() or not _is_single_row(a, b):
         return False
+    try:
+        traced.check_activations(a)
+    except UnsupportedError:  # so it was Inductor that kept it, as it does on a CPU
+        return False
     if is_quantised(match.args[1]):  # and declined; a dense kernel would need it dequantised to memory
         return True
     try:

@@ -98,6 +98,14 @@ FORMS = {
     ),
     # In the rest, some of the work is not ours.
     "promoted to fp32": Form(gpt_fast, [X, W, (FP32, N)], spec(), False),
+    "grouped, scales transposed": Form(
+        lambda x, w, s: linear(x, w.to(x.dtype) * s.repeat_interleave(GROUP, 1)),
+        [X, W, (BF16, N, K // GROUP)],
+        spec(scales="bf16", group=GROUP),
+        False,
+    ),
+    "scales cast to bool": Form(lambda x, w, s: gpt_fast(x, w, s.bool()), [X, W, VECTOR], spec(), False),
+    "scales rounded": Form(lambda x, w, s: gpt_fast(x, w, s.long().to(s.dtype)), [X, W, VECTOR], spec(), False),
     "scaled by token": Form(gpt_fast, [(BF16, N, K), W, (BF16, N, 1)], spec(), False),
     "scaled by a number": Form(lambda x, w: gpt_fast(x, w, 0.5), [X, W], spec(), False),
     "scaled twice": Form(lambda x, w, s: gpt_fast(x, w, s) * s, [X, W, VECTOR], spec(scales="bf16"), False),

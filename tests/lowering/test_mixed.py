@@ -100,11 +100,7 @@ DECLINED = [
     (lambda x, w, s: x @ (w * s), [X, W_KN, (BF16, K, 1)], "neither per channel nor per group"),
     (lambda x, w, s: x @ (w * s), [X, (INT8, K, 1), VECTOR], "codes are broadcast"),
     (lambda x, w, s: x @ (w.view(-1, 16, N) * s).view(K, N), [X, W_KN, (BF16, K // 16, 1, N)], "group_size must be"),
-    (
-        lambda x, w, s: linear(x, (w.view(N, -1, GROUP) * s).view(N, K)),
-        [X, W, (BF16, N, K // GROUP, 1)],
-        "the matrix of scales",
-    ),
+    (lambda x, w, s: x @ (w.view(-1, GROUP, N) * s).view(K, N), [X, W_KN, (BF16, K // GROUP, 1, 1)], "channels share"),
     (lambda x, w, c: torch.addmm(c, x, w.to(x.dtype), alpha=2), [X, W_KN, VECTOR], "alpha and beta"),
     (lambda x, w: x @ w.to(x.dtype), [(BF16, 3, M, K), (INT8, 3, K, N)], "its own weight"),
 ]

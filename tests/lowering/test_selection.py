@@ -149,3 +149,10 @@ def test_deterministic_mode_times_nothing(lowering):
     compile_mm(lowering, options={**ALONE, "deterministic": True})
     assert lowering.plans
     assert not lowering.races
+
+
+@pytest.mark.parametrize("batch", [(), (1,)])
+def test_a_single_row_on_the_cpu_is_left_alone(fresh_inductor, batch):
+    x, w = torch.randn(*batch, 1, 128), torch.randn(*batch, 128, 64)
+    compiled = torch.compile(lambda x, w: x @ w, options=ALONE | {"coordinate_descent_tuning": True})
+    torch.testing.assert_close(compiled(x, w), x @ w)

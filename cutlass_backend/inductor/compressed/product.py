@@ -61,7 +61,7 @@ class Product:
         return Problem(prod(rows), n, k)
 
     def spec(self) -> GemmSpec:
-        """Raises UnsupportedError with the reason. Activations in any layout will do, since they can be copied."""
+        """Raises UnsupportedError with the reason. Activations and scales may have any layout: they can be copied."""
         a = value(self.a)
         traced.check_activations(a)
         if any(view.value.device != a.device for view in self.inputs):
@@ -76,10 +76,8 @@ class Product:
         b_layout = traced.read_layout("b", self.b.value, Layout.COLUMN)
         spec = GemmSpec(dtype_of(a.dtype), b_layout=b_layout, epilogue=epilogue, weights=weights, sparse=sparse)
         families.check(spec, self.problem, gpu_of(a.device))
-        for side in self.inputs[: spec.side_operands] if self.group_size else []:
-            is_whole = same_sizes(side.value.shape[1:], self.b.value.shape[1:])
-            if not is_whole or traced.read_layout("the matrix of scales", side.value, Layout.ROW) is not Layout.ROW:
-                raise UnsupportedError("grouped scales must be stored as [groups, N], contiguous along N")
+        if self.scales and self.group_size and not same_sizes(self.scales.value.shape[1:], self.b.value.shape[1:]):
+            raise UnsupportedError("the channels share their grouped scales")
         return spec
 
     def _weight_format(self) -> WeightFormat:

@@ -113,7 +113,8 @@ def _step_back(at: _Labelled) -> _Labelled:
             return _Labelled(operand, axes.replace("k", "gi"))
         if "gi" in axes and _splits(before, axes.index("g"), after):
             return _Labelled(operand, axes.replace("gi", "k"))
-    raise UnsupportedError(f"the weight goes through {node.target}, which is more than a cast and one scale")
+    advice = "; `repack_` converts torchao's weights with zero points" if node.target is aten.sub.Tensor else ""
+    raise UnsupportedError(f"the weight goes through {node.target}, which is more than a cast and one scale{advice}")
 
 
 def _before_broadcast(node: Node, axes: str) -> _Labelled:

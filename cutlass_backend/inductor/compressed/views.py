@@ -32,7 +32,7 @@ class View:
         if node.kwargs or not (is_cast or is_view(node)):
             return View(node)
         operand: Any = node.args[0]
-        if value(operand).dtype not in TORCH_DTYPES.values() or node.target is aten.view.dtype:
+        if any(value(x).dtype not in TORCH_DTYPES.values() for x in (operand, node)) or node.target is aten.view.dtype:
             return View(node)
         view = View.without_casts(operand)
         return view if is_cast else view.then(node.target, *node.args[1:])
