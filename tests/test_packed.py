@@ -298,3 +298,9 @@ def test_a_model_exports_with_the_op():
     model, x = quantized_mlp("int8"), torch.randn(3, 64)
     program = torch.export.export(model, (x,))
     assert torch.equal(program.module()(x), model(x))
+
+
+def test_a_weight_on_the_left_of_a_batch():
+    weight, exact = random_weight(24, 64)
+    x = torch.randn(3, 64, 5)
+    torch.testing.assert_close(weight @ x, (exact @ x.double()).float())

@@ -122,6 +122,12 @@ class CompressedWeight(torch.Tensor):
             elif func in _MATMULS and len(args) == 2 and not kwargs:
                 if isinstance(args[1], CompressedWeight) and not isinstance(args[0], CompressedWeight):
                     return products.matmul(*args)
+                if (
+                    isinstance(args[0], CompressedWeight)
+                    and not isinstance(args[1], CompressedWeight)
+                    and args[1].dim() > 2
+                ):
+                    return products.linear(args[1].mT, args[0]).mT
             elif func == _SET_DATA:
                 return aten_ops.set_data(*args)
             return attention.UNFUSED.get(func, func)(*args, **(kwargs or {}))

@@ -38,7 +38,7 @@ def read(header: str | bytes, parts: Parts) -> tuple[Parts, Packing | Extents, t
     """The parts, checked, and what they do not tell. It reads no tensor's values. Raises FormatError."""
     try:
         expected, packing, dtype = _parse(json.loads(header))
-    except (KeyError, TypeError, ValueError, SpecError) as error:
+    except (KeyError, TypeError, ValueError, RuntimeError, SpecError) as error:
         raise FormatError(f"the saved weight's header is damaged ({type(error).__name__}: {error})") from None
     for name in sorted(expected.keys() | parts.keys()):
         found, wanted = _describe(parts.get(name)), _describe(expected.get(name))
@@ -54,13 +54,15 @@ def _common_fields(packing: Packing | Extents, dtype: torch.dtype) -> dict[str, 
 
 
 def _parse(fields: dict[str, Any]) -> tuple[Parts, Packing | Extents, torch.dtype]:
+    if type(fields["version"]) is not int:
+        raise ValueError(f"the version is {fields['version']!r}")
     if fields["version"] != VERSION:
         raise FormatError(
             f"the weight was saved in format version {fields['version']}, and this release reads version {VERSION}; "
             "upgrade cutlass-backend"
         )
     n, k = fields["shape"]
-    if n < 1 or k < 1:
+    if not all(type(extent) is int and 0 < extent < 2**31 for extent in (n, k)):
         raise ValueError(f"the shape is {[n, k]}")
     dtype = _DTYPES[fields["dtype"]]
     if "sparsity" in fields:

@@ -8,9 +8,7 @@ import torch
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.runtime.quantized import dequantize
 from cutlass_backend.weights.matmul import matmul
-from cutlass_backend.weights.operands import check_operands, format_of, weight_format
-
-__all__ = ["AUTOCAST_KEYS", "autocast", "mixed_mm", "weight_format"]
+from cutlass_backend.weights.operands import check_operands, format_of
 
 _NAME = "cutlass_backend::mixed_mm"
 AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}

@@ -48,8 +48,8 @@ def _product(
         return weight.project(x.reshape(-1, k), bias, activation).view(*x.shape[:-1], n)
     if x.is_cuda and sums_over_k and not torch.compiler.is_compiling():
         warn_fallback("it is under a function transform, or forward-mode autograd", weight.IS_SPARSE)
-    dense = weight.to_dense(dtype)
-    return activate(functional.linear(x, dense.t() if sums_over_k == weight.transposed else dense, bias), activation)
+    dense = weight.expand_parts(dtype)  # [N, K]
+    return activate(functional.linear(x, dense if sums_over_k else dense.t(), bias), activation)
 
 
 def activate(x: torch.Tensor, activation: str | None) -> torch.Tensor:

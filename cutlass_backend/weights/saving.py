@@ -45,11 +45,16 @@ def join_weight(
 ) -> None:
     """Raises FormatError. Torch then copies or assigns the weight as it would any other."""
     key = f"{prefix}weight"
-    if key not in state:
+    parts = pop_parts(state, key)
+    if key not in state and not parts:
         return
     with naming(prefix.removesuffix(".")):
-        names = [name for name in (*PART_NAMES, *SPARSE_PART_NAMES) if f"{key}.{name}" in state]
-        parts = {name: state.pop(f"{key}.{name}") for name in names}
+        names = list(parts)
+        if key not in state:
+            raise FormatError(
+                f"the state dict has its weight's {names[0]} without the header, as one shard of several may; "
+                "merge the shards, or give their folder to load_quantized"
+            )
         if state[key].dim() == 1 and names in ([], ["positions"]) and isinstance(layer.weight, CompressedWeight):
             # Safetensors saves the parts of a shared weight under one name, and expects the others to be missed.
             # Positions are made for each name, so it cannot tell that they are shared.
@@ -59,6 +64,11 @@ def join_weight(
             state[key] = restore(_bytes_of(state[key]), parts)
         if not metadata.get("assign_to_params_buffers"):
             _make_room(layer.weight, state[key])
+
+
+def pop_parts(state: dict[str, Any], key: str) -> Parts:
+    names = [name for name in (*PART_NAMES, *SPARSE_PART_NAMES) if f"{key}.{name}" in state]
+    return {name: state.pop(f"{key}.{name}") for name in names}
 
 
 def restore(text: str | bytes, parts: Parts, transposed: bool = False) -> CompressedWeight:

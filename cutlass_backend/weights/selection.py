@@ -32,6 +32,8 @@ def plain_weight(layer: nn.Module, for_sparsity: bool = False) -> torch.Tensor:
         if for_sparsity != weight.IS_SPARSE:
             state += ", and no weight can be both quantised and 2:4 yet"
         raise WeightError(f"it is already {state}; start from dense weights, {_OR_FILTER}")
+    if type(weight).__module__.startswith("torchao."):
+        raise WeightError(f"its weight is torchao's {type(weight).__name__}; convert it with repack_, {_OR_FILTER}")
     if type(weight) is not nn.Parameter or weight.layout != torch.strided:
         raise WeightError(f"its weight is a {weight.layout} {type(weight).__name__}; make it plain, {_OR_FILTER}")
     check_matrix(weight)

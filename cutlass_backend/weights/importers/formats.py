@@ -21,7 +21,8 @@ CONFIG_FIELDS = ("quantization_config", "compression_config")
 _OLDER_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 
 
-def find_format(folder: Path, config: Fields) -> Format:
+def find_format(folder: Path, config: Fields) -> Format | None:
+    """None if the folder names no other library's format."""
     for holder in (config, config.child("text_config")):
         for name in CONFIG_FIELDS:
             if name in holder:
@@ -29,7 +30,11 @@ def find_format(folder: Path, config: Fields) -> Format:
     for file, method in _OLDER_FILES.items():
         if (folder / file).exists():
             return _format(Fields.read(folder / file), method)
-    raise FormatError(
+    return None
+
+
+def not_quantized(folder: Path) -> FormatError:
+    return FormatError(
         f"{folder} has no quantization_config in config.json, and no {' or '.join(_OLDER_FILES)}; "
         "load an unquantised model with transformers, then call quantize_"
     )

@@ -7,21 +7,23 @@ import torch
 from torch import nn
 
 from cutlass_backend.errors import FormatError, SpecError
+from cutlass_backend.weights.base import CompressedWeight
 from cutlass_backend.weights.convert import install
-from cutlass_backend.weights.importers import activations
+from cutlass_backend.weights.importers import activations, own
 from cutlass_backend.weights.importers.fields import Fields
 from cutlass_backend.weights.importers.files import map_tensors
-from cutlass_backend.weights.importers.formats import find_format
+from cutlass_backend.weights.importers.formats import find_format, not_quantized
 from cutlass_backend.weights.importers.layer import Format, StoredLayer
 from cutlass_backend.weights.naming import naming
 from cutlass_backend.weights.operands import ACTIVATION_DTYPES
-from cutlass_backend.weights.packed import PackedWeight
 
 
 def load_quantized(
     folder: str | os.PathLike[str], *, dtype: torch.dtype | None = None, device: torch.device | str | int | None = None
 ) -> nn.Module:
     """The transformers model in a GPTQ, AWQ, compressed-tensors or FP8 checkpoint, with its weights repacked.
+
+    A model that was saved after `quantize_` or `sparsify_` loads too.
 
     `dtype` is that of the activations and the unquantised tensors, and is the checkpoint's by default. Scales keep
     their own. Raises FormatError, UnsupportedError or WeightError.
@@ -30,27 +32,29 @@ def load_quantized(
 
     if dtype is not None and dtype not in ACTIVATION_DTYPES:
         raise SpecError(f"dtype must be torch.bfloat16, float16, float32 or float64, not {dtype!r}")
-    device = torch.get_default_device() if device is None else torch.device(device)
+    device = _one_device(device)
     path = Path(folder).expanduser()
     if not path.is_dir():
         raise FormatError(f"{path} is not a folder; huggingface_hub.snapshot_download gives one for a model's name")
     config = Fields.read(path / "config.json")
     stored_as = find_format(path, config)
+    activation_parts = stored_as.activation_parts if stored_as else ()
     skeleton = Skeleton(path, config)
     unread = {
         key: tensor
         for key, tensor in map_tensors(path).items()
-        if not skeleton.ignores(key) and key.rpartition(".")[2] not in stored_as.activation_parts
+        if not skeleton.ignores(key) and key.rpartition(".")[2] not in activation_parts
     }
     dtype = dtype or skeleton.dtype or _commonest_dtype(unread)
 
-    weights: dict[str, PackedWeight] = {}
+    weights: dict[str, CompressedWeight] = {}
     stand_ins: dict[str, torch.Tensor] = {}
     for stored_name in _quantized_layers(path, unread, stored_as):
         with naming(stored_name):
             name, linear = skeleton.find_linear(stored_name)
             layer = StoredLayer(stored_name, name, linear, unread, device)
-            weights[name] = stored_as.read(layer).pack(skeleton.dtype_of(name, dtype))
+            own_dtype = skeleton.dtype_of(name, dtype)
+            weights[name] = stored_as.read(layer).pack(own_dtype) if stored_as else own.read(layer, own_dtype)
             if layer.peek("weight") is not None:
                 raise FormatError("it has both a quantised weight and a dense one")
         # One value with the layer's shape satisfies transformers, and takes no memory.
@@ -60,12 +64,23 @@ def load_quantized(
     model = skeleton.fill(_dense_tensors(unread) | stand_ins, dtype, quantized=weights)
     for name, weight in weights.items():
         install(weight, [model.get_submodule(name)])
-    if stored_as.activation_parts:
+    if activation_parts:
         activations.warn_not_quantized(str(path))
     return model.to(device)
 
 
-def _quantized_layers(folder: Path, tensors: dict[str, torch.Tensor], stored_as: Format) -> list[str]:
+def _one_device(device: torch.device | str | int | None) -> torch.device:
+    try:
+        return torch.get_default_device() if device is None else torch.device(device)
+    except (RuntimeError, TypeError):
+        raise SpecError(f'device must be one device for the whole model, such as "cuda", not {device!r}') from None
+
+
+def _quantized_layers(folder: Path, tensors: dict[str, torch.Tensor], stored_as: Format | None) -> list[str]:
+    if stored_as is None:
+        if layers := own.saved_layers(tensors):
+            return layers
+        raise not_quantized(folder)
     names = {name for name, _, part in (key.rpartition(".") for key in tensors) if part in stored_as.markers}
     if not names:
         raise FormatError(f"{folder} has no {' or '.join(stored_as.markers)} tensor, which its config calls for")
