@@ -8,7 +8,7 @@ import cutlass_backend
 from cutlass_backend import CutlassBackendWarning
 from cutlass_backend.eager import matmul
 from cutlass_backend.runtime.profiling import our_launches
-from cutlass_backend.tuning import timer
+from cutlass_backend.tuning import on_demand, timer
 from tests.sm90.checks import assert_rounded_once, check, poisoned, randn
 
 
@@ -46,7 +46,7 @@ def test_a_remembered_shape_is_not_timed_again_and_can_be_captured(monkeypatch):
     x, w = randn(24, 512), randn(640, 512)
     cutlass_backend.linear(x, w)
     matmul._prepare.cache_clear()
-    matmul._tune.cache_clear()
+    on_demand._tune.cache_clear()
     monkeypatch.delattr(timer, "race")
 
     graph = torch.cuda.CUDAGraph()
