@@ -33,7 +33,7 @@ def _kernel_options(command: Callable[[Kernel], None]) -> Callable[..., None]:
     def with_kernel(
         op: str, shape: Problem, dtype: DType, arch: Arch, bias: bool, family: str, activations: str | None
     ) -> None:
-        if activations and activations != op:
+        if activations and op not in (activations, "sparse"):
             raise UnsupportedError(f"--activations {activations} needs --op {activations}")
         if activations:
             raise UnsupportedError(

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import torch
+from torch.nn import functional
 
 from cutlass_backend.runtime.sparse import to_dense, to_metadata, to_positions
 from cutlass_backend.spec.sparsity import kept_values
 from cutlass_backend.weights import header, products, sparse_matmul
 from cutlass_backend.weights.base import CompressedWeight
-from cutlass_backend.weights.packing import Extents, Parts
+from cutlass_backend.weights.packing import CODE_PITCH, Extents, Parts
 from cutlass_backend.weights.sparse_op import sparse_mm
 
 _ELEMENT_BYTES = 2  # all dtypes hold the metadata of the 16-bit kernels, so that a cast can keep it
@@ -37,11 +38,14 @@ class SparseWeight(CompressedWeight):
         return header.write_sparse(self.packing, self.dtype), parts
 
     def operands(self, dtype: torch.dtype | None = None) -> tuple[torch.Tensor, torch.Tensor]:
-        """`b` and the metadata for `sparse_mm`. A cast comes before the view that leaves out the padding."""
-        kept, width = self.kept, kept_values(self.packing.k)
+        """`b` and the metadata, for a kernel whose operands are of `dtype`. FP8 has a layout of its own."""
+        kept, metadata, width = self.kept, self.metadata, kept_values(self.packing.k)
+        if dtype is not None and dtype.itemsize == 1:
+            kept = functional.pad(kept, (0, -kept.shape[1] % CODE_PITCH))
+            metadata = to_metadata(to_positions(metadata, _ELEMENT_BYTES, *self.packing), 1)
         if dtype is not None and dtype != kept.dtype:
-            kept = kept.to(dtype)
-        return (kept if kept.shape[1] == width else kept[:, :width]).t(), self.metadata
+            kept = kept.to(dtype)  # before the view that leaves out the padding
+        return (kept if kept.shape[1] == width else kept[:, :width]).t(), metadata
 
     def project(self, rows: torch.Tensor, bias: torch.Tensor | None, activation: str | None) -> torch.Tensor:
         b, metadata = self.operands(rows.dtype)

@@ -38,7 +38,10 @@ def compress(dense: torch.Tensor, prune: bool) -> SparseWeight:
 def check_positions(positions: torch.Tensor) -> None:
     """Raises FormatError unless each group's places ascend. What tensor cores do with any others is undefined."""
     if not positions.is_meta and any((x & 3 >= x >> 2).any() for x in (positions & 15, positions >> 4)):
-        raise FormatError("the saved weight's part 'positions' is damaged: a group's two places do not ascend")
+        raise FormatError(
+            "the saved weight's part 'positions' is damaged: a group's two places do not ascend. "
+            "A whole 2:4 weight in torch.save's old, non-zip format also reads this way, and is not supported"
+        )
 
 
 def _two_largest(dense: torch.Tensor) -> torch.Tensor:

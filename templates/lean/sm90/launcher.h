@@ -83,6 +83,7 @@ static CutlassPluginStatus launch_in_context(const CutlassPluginArgs* args, cons
   if (kernel.is_sparse) {
     const Lines metadata = operands->sides[0];
     params.last_atom = metadata.lines - 1;
+    // A tile taller than the weight leaves stale metadata to rows that do not exist, which only garbles those.
     params.atom_bytes = metadata.width < kernel.tile_rows * ATOM_ROW_BYTES ? metadata.width : kernel.tile_rows * ATOM_ROW_BYTES;
     params.stage_bytes += ceil_div(kernel.tile_depth, ATOM_DEPTH) * params.atom_bytes;
   }

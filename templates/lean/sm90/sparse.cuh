@@ -18,7 +18,7 @@ struct MetadataTile {
 
   char atoms[kAtoms][Rows * kRowBytes];
 
-  // Past K, the last atom serves again: the values there are zeros, but their places must still be valid.
+  // Past K, the last atom serves again: the values there are zeros, and any places will do.
   static LEAN_INLINE const char* source(const LeanParams& params, int row, int step, int atom) {
     const int depth = min(unsigned(step) * Depth / kAtomDepth + atom, params.last_atom);
     return static_cast<const char*>(params.sides[0].data) + depth * params.sides[0].col_stride + row * size_t(kRowBytes);
