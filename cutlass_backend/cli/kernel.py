@@ -9,7 +9,8 @@ from cutlass_backend import families
 from cutlass_backend.cli.display import progress
 from cutlass_backend.cli.params import Shape, TagChoice
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.spec import Arch, Broadcast, DType, Epilogue, GemmSpec, Gpu, Kernel, Problem, WeightType
+from cutlass_backend.spec import Arch, DType, GemmSpec, Gpu, Kernel, Problem, WeightType
+from cutlass_backend.spec.epilogue import linear_epilogue
 from cutlass_backend.spec.weights import usual_format
 
 dtype_option = click.option("--dtype", type=TagChoice(DType.BF16, DType.FP16), default="bf16", show_default=True)
@@ -41,7 +42,7 @@ def _kernel_options(command: Callable[[Kernel], None]) -> Callable[..., None]:
             )
         if family != "lean":
             raise UnsupportedError(f"this release has no {family} kernels; use --family lean")
-        epilogue = Epilogue.acc() + Epilogue.input(0, Broadcast.ROW, dtype) if bias else Epilogue.acc()
+        epilogue = linear_epilogue(dtype if bias else None)
         weights = None if op in ("dense", "sparse") else usual_format(WeightType(op), dtype)
         spec = GemmSpec(dtype, epilogue=epilogue, weights=weights, sparse=op == "sparse")
         command(families.candidates(spec, shape, Gpu(arch))[0])

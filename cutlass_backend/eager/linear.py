@@ -12,10 +12,11 @@ from torch.nn import functional
 from cutlass_backend import log
 from cutlass_backend.eager.matmul import matmul
 from cutlass_backend.errors import SpecError, UnsupportedError
+from cutlass_backend.runtime.reference import activate
 from cutlass_backend.spec.epilogue import check_activation
 from cutlass_backend.weights import products
 from cutlass_backend.weights.base import CompressedWeight
-from cutlass_backend.weights.op import autocast
+from cutlass_backend.weights.registration import autocast
 
 
 def linear(
@@ -33,7 +34,7 @@ def linear(
         with torch._C.DisableTorchFunctionSubclass():  # or each look at its dtype is a call into Python
             return products.linear(x, weight, bias, activation)
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or get_proxy_mode():
-        return products.activate(functional.linear(x, weight, bias), activation)  # a tracer cannot see our launches
+        return activate(functional.linear(x, weight, bias), activation)  # a tracer cannot see our launches
 
     tensors = [x, weight] if bias is None else [x, weight, bias]
     if x.device.type in ("cuda", "cpu") and torch.is_autocast_enabled(x.device.type):
@@ -46,13 +47,13 @@ def linear(
             raise UnsupportedError("an operand is a tensor subclass, is sparse, or is under a function transform")
         rows = x.reshape(x.shape[:-1].numel(), x.shape[-1])
         if torch.is_grad_enabled() and any(t.requires_grad for t in tensors):
-            out = products.activate(_differentiable_matmul(rows, weight.t(), bias), activation)
+            out = activate(_differentiable_matmul(rows, weight.t(), bias), activation)
         else:
             out = matmul(rows, weight.t(), bias, activation)
         return out.view(*x.shape[:-1], weight.shape[0])
     except UnsupportedError as reason:
         _warn_fallback(reason)
-        return products.activate(functional.linear(x, weight, bias), activation)
+        return activate(functional.linear(x, weight, bias), activation)
 
 
 def _check(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> None:

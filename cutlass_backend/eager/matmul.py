@@ -8,7 +8,8 @@ from cutlass_backend import families
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.runtime.dispatch import Dispatcher
 from cutlass_backend.runtime.operands import dtype_of, layout_of
-from cutlass_backend.spec import Broadcast, Epilogue, GemmSpec, Layout, Problem
+from cutlass_backend.spec import GemmSpec, Layout, Problem
+from cutlass_backend.spec.epilogue import linear_epilogue
 from cutlass_backend.tuning import on_demand
 
 _Strided = tuple[tuple[int, ...], tuple[int, ...], int]  # size, stride, and misalignment in elements
@@ -32,11 +33,7 @@ def _prepare(
 ) -> Dispatcher:
     gpu = gpu_of(device)
     (m, k), (_, n) = a[0], b[0]
-    epilogue = Epilogue.acc()
-    if has_bias:
-        epilogue += Epilogue.input(0, Broadcast.ROW, dtype_of(dtype))
-    if activation:
-        epilogue = epilogue.apply(activation)
+    epilogue = linear_epilogue(dtype_of(dtype) if has_bias else None, activation)
     families.check(GemmSpec(dtype_of(dtype)), Problem(m, n, k), gpu)
     layouts = layout_of("the left operand", *a, Layout.ROW), layout_of("the right operand", *b, Layout.COLUMN)
     spec = GemmSpec(dtype_of(dtype), a_layout=layouts[0], b_layout=layouts[1], epilogue=epilogue)

@@ -21,6 +21,10 @@ FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
 _SAMPLED_LINES = 256
 
 
+def activate(x: torch.Tensor, activation: str | None) -> torch.Tensor:
+    return FUNCTIONS[activation](x) if activation else x
+
+
 def evaluate(epilogue: Epilogue, acc: torch.Tensor, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
     """Computes in the dtype of `acc`."""
     match epilogue:

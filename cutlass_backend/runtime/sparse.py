@@ -19,7 +19,7 @@ def compress(weight: torch.Tensor, keep: torch.Tensor) -> tuple[torch.Tensor, to
     `keep` is true in at most two places of each group. Where it has fewer, the first of the others fill in.
     """
     k = weight.shape[1]
-    bits, keep = (_groups(x) for x in (weight.view(_BITS[weight.element_size()]), keep))
+    bits, keep = (groups_of_four(x) for x in (weight.view(_BITS[weight.element_size()]), keep))
     spare = 2 - keep.sum(2, keepdim=True, dtype=torch.int8)
     first, second, third, fourth = (keep | ((~keep).cumsum(2, dtype=torch.int8) <= spare)).unbind(2)
     early = (~first).to(torch.uint8) + (~first & ~second)
@@ -64,6 +64,6 @@ def to_dense(k: int, b: torch.Tensor, metadata: torch.Tensor) -> torch.Tensor:
     return decompress(b.t(), to_positions(metadata, b.element_size(), b.shape[1], k), k).t()
 
 
-def _groups(x: torch.Tensor) -> torch.Tensor:
+def groups_of_four(x: torch.Tensor) -> torch.Tensor:
     """[N, groups, 4], with whole bytes of positions."""
     return torch.unflatten(functional.pad(x, (0, -x.shape[1] % 8)), 1, (-1, 4))

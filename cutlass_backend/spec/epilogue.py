@@ -113,6 +113,12 @@ class Call(Epilogue):
             raise SpecError(f"there is no function {self.function!r} of {len(self.operands)} operands")
 
 
+def linear_epilogue(bias: DType | None, activation: str | None = None) -> Epilogue:
+    """`activation(acc + bias)`, with a bias for each channel."""
+    epilogue = Epilogue.acc() + Epilogue.input(0, Broadcast.ROW, bias) if bias else Epilogue.acc()
+    return epilogue.apply(activation) if activation else epilogue
+
+
 def check_activation(activation: str) -> None:
     if activation not in ACTIVATIONS:
         raise SpecError(f"unknown activation {activation!r}; expected one of {', '.join(ACTIVATIONS)}")

@@ -11,8 +11,9 @@ from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.runtime.dispatch import Dispatcher
 from cutlass_backend.runtime.operands import ALIGNMENT_BYTES, dtype_of
-from cutlass_backend.runtime.reference import FUNCTIONS
-from cutlass_backend.spec import Broadcast, Epilogue, GemmSpec, Problem, WeightFormat
+from cutlass_backend.runtime.reference import activate
+from cutlass_backend.spec import GemmSpec, Problem, WeightFormat
+from cutlass_backend.spec.epilogue import linear_epilogue
 from cutlass_backend.tuning import on_demand
 
 _ROW_UNIT = ALIGNMENT_BYTES // 2  # in 16-bit activations
@@ -44,11 +45,7 @@ def try_tuning(
         gpu_of(a.device)
         if a.element_size() != 2:
             raise UnsupportedError(f"the activations are {a.dtype}, and our kernels need bf16 or fp16")
-        epilogue = Epilogue.acc()
-        if bias is not None:
-            epilogue += Epilogue.input(0, Broadcast.ROW, dtype_of(bias.dtype))
-        if activation:
-            epilogue = epilogue.apply(activation)
+        epilogue = linear_epilogue(None if bias is None else dtype_of(bias.dtype), activation)
         spec = GemmSpec(dtype_of(a.dtype), epilogue=epilogue, weights=weights, sparse=sparse)
         return _tune(spec, Problem(a.shape[0], n, a.shape[1]), a.device)
     except UnsupportedError as reason:
@@ -77,7 +74,7 @@ def in_torch(a: torch.Tensor, dense: torch.Tensor, bias: torch.Tensor | None, ac
         out = functional.linear(a, dense.t(), bias)
     else:
         out = (a @ dense + bias).to(a.dtype)
-    return FUNCTIONS[activation](out) if activation else out
+    return activate(out, activation)
 
 
 def _tune(spec: GemmSpec, problem: Problem, device: torch.device) -> Dispatcher:

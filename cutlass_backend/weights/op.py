@@ -1,6 +1,5 @@
 """`torch.ops.cutlass_backend.mixed_mm`: 16-bit activations times a quantised weight."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -9,22 +8,7 @@ from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.runtime.quantized import dequantize
 from cutlass_backend.weights.matmul import matmul
 from cutlass_backend.weights.operands import check_operands, format_of
-
-_NAME = "cutlass_backend::mixed_mm"
-AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
-
-torch.library.define(
-    _NAME,
-    "(Tensor a, Tensor b, Tensor? scales, Tensor? points, Tensor? offsets, Tensor? bias, int? group_size) -> Tensor",
-    tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides),  # the strides hold the weight's padding
-)
-mixed_mm = torch.ops.cutlass_backend.mixed_mm.default
-
-
-def autocast(x: torch.Tensor, device_type: str) -> torch.Tensor:
-    """An activation or a bias, as autocast hands it to a GEMM."""
-    eligible = x.is_floating_point() and x.dtype != torch.float64
-    return x.to(torch.get_autocast_dtype(device_type)) if eligible else x
+from cutlass_backend.weights.registration import autocast, define_op
 
 
 def _fake(a: torch.Tensor, b: torch.Tensor, *rest: Any) -> torch.Tensor:
@@ -55,8 +39,5 @@ def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     return grad_a, None, None, None, None, grad.sum(0) if needs_bias else None, None
 
 
-torch.library.impl(_NAME, "default", matmul)
-torch.library.register_fake(mixed_mm, _fake)
-torch.library.register_autograd(mixed_mm, _backward, setup_context=_save_for_backward)
-for _device_type, _key in AUTOCAST_KEYS.items():
-    torch.library.impl(_NAME, _key, partial(_under_autocast, _device_type))
+_ARGUMENTS = "Tensor a, Tensor b, Tensor? scales, Tensor? points, Tensor? offsets, Tensor? bias, int? group_size"
+mixed_mm = define_op("mixed_mm", _ARGUMENTS, matmul, _fake, _under_autocast, _save_for_backward, _backward)

@@ -6,6 +6,7 @@ import torch
 
 from cutlass_backend.errors import WeightError
 from cutlass_backend.runtime import quantized
+from cutlass_backend.runtime.reference import activate
 from cutlass_backend.spec import WeightFormat
 from cutlass_backend.weights import header, matmul, products
 from cutlass_backend.weights.base import CompressedWeight
@@ -79,7 +80,7 @@ class PackedWeight(CompressedWeight):
             rows = rows.index_select(1, self.order)
         if products.is_unobserved(rows, self.codes, bias):
             return matmul.matmul(rows, *self.operands(), bias, self.packing.group_size, activation)
-        return products.activate(mixed_mm(rows, *self.operands(), bias, self.packing.group_size), activation)
+        return activate(mixed_mm(rows, *self.operands(), bias, self.packing.group_size), activation)
 
     def expand_parts(self, dtype: torch.dtype) -> torch.Tensor:
         operands = [x for x in self.operands() if x is not None]

@@ -9,9 +9,9 @@ from torch.autograd import forward_ad
 from torch.nn import functional
 
 from cutlass_backend.errors import SpecError, UnsupportedError
-from cutlass_backend.runtime.reference import FUNCTIONS
+from cutlass_backend.runtime.reference import activate
 from cutlass_backend.weights.launching import warn_fallback
-from cutlass_backend.weights.op import autocast
+from cutlass_backend.weights.registration import autocast
 
 if TYPE_CHECKING:
     from cutlass_backend.weights.base import CompressedWeight
@@ -50,10 +50,6 @@ def _product(
         warn_fallback("it is under a function transform, or forward-mode autograd", weight.IS_SPARSE)
     dense = weight.expand_parts(dtype)  # [N, K]
     return activate(functional.linear(x, dense if sums_over_k else dense.t(), bias), activation)
-
-
-def activate(x: torch.Tensor, activation: str | None) -> torch.Tensor:
-    return FUNCTIONS[activation](x) if activation else x
 
 
 def _is_transformed() -> bool:

@@ -22,6 +22,10 @@ def linear_layers(model: nn.Module, filter_fn: Filter | None) -> list[str]:
     return [name for name, layer in linears if filter_fn is None or filter_fn(layer, name)]
 
 
+def is_torchao(weight: object) -> bool:
+    return type(weight).__module__.partition(".")[0] == "torchao"
+
+
 def plain_weight(layer: nn.Module, for_sparsity: bool = False) -> torch.Tensor:
     """Raises WeightError."""
     weight: torch.Tensor | None = layer._parameters.get("weight")
@@ -32,7 +36,7 @@ def plain_weight(layer: nn.Module, for_sparsity: bool = False) -> torch.Tensor:
         if for_sparsity != weight.IS_SPARSE:
             state += ", and no weight can be both quantised and 2:4 yet"
         raise WeightError(f"it is already {state}; start from dense weights, {_OR_FILTER}")
-    if type(weight).__module__.startswith("torchao."):
+    if is_torchao(weight):
         raise WeightError(f"its weight is torchao's {type(weight).__name__}; convert it with repack_, {_OR_FILTER}")
     if type(weight) is not nn.Parameter or weight.layout != torch.strided:
         raise WeightError(f"its weight is a {weight.layout} {type(weight).__name__}; make it plain, {_OR_FILTER}")

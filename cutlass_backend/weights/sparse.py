@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch.nn import functional
 
+from cutlass_backend.runtime.reference import activate
 from cutlass_backend.runtime.sparse import to_dense, to_metadata, to_positions
 from cutlass_backend.spec.sparsity import kept_values
 from cutlass_backend.weights import header, products, sparse_matmul
@@ -51,7 +52,7 @@ class SparseWeight(CompressedWeight):
         b, metadata = self.operands(rows.dtype)
         if products.is_unobserved(rows, b, bias):
             return sparse_matmul.matmul(rows, b, metadata, bias, activation)
-        return products.activate(sparse_mm(rows, b, metadata, bias), activation)
+        return activate(sparse_mm(rows, b, metadata, bias), activation)
 
     def expand_parts(self, dtype: torch.dtype) -> torch.Tensor:
         return to_dense(self.packing.k, *self.operands(dtype)).t()

@@ -3,28 +3,16 @@
 `b` is the kept values as [kept_values(K), N], and `metadata` is their positions in CUTLASS's sm90 layout.
 """
 
-from functools import partial
 from typing import Any
 
 import torch
 
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.runtime.sparse import to_dense
-from cutlass_backend.weights.op import AUTOCAST_KEYS, autocast
 from cutlass_backend.weights.operands import check_sparse_operands
 from cutlass_backend.weights.packing import VALUE_PITCH
+from cutlass_backend.weights.registration import autocast, define_op
 from cutlass_backend.weights.sparse_matmul import matmul
-
-__all__ = ["sparse_mm"]
-
-_NAME = "cutlass_backend::sparse_mm"
-
-torch.library.define(
-    _NAME,
-    "(Tensor a, Tensor b, Tensor metadata, Tensor? bias) -> Tensor",
-    tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides),  # the strides hold the weight's padding
-)
-sparse_mm = torch.ops.cutlass_backend.sparse_mm.default
 
 
 def _autocast_values(b: torch.Tensor, device_type: str) -> torch.Tensor:
@@ -63,8 +51,5 @@ def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     return grad_a, None, None, grad.sum(0) if needs_bias else None
 
 
-torch.library.impl(_NAME, "default", matmul)
-torch.library.register_fake(sparse_mm, _fake)
-torch.library.register_autograd(sparse_mm, _backward, setup_context=_save_for_backward)
-for _device_type, _key in AUTOCAST_KEYS.items():
-    torch.library.impl(_NAME, _key, partial(_under_autocast, _device_type))
+_ARGUMENTS = "Tensor a, Tensor b, Tensor metadata, Tensor? bias"
+sparse_mm = define_op("sparse_mm", _ARGUMENTS, matmul, _fake, _under_autocast, _save_for_backward, _backward)

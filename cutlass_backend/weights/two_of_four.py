@@ -1,7 +1,6 @@
 """Finds the two values that each group of four keeps, a few rows at a time."""
 
 import torch
-from torch.nn import functional
 
 from cutlass_backend.errors import FormatError, WeightError
 from cutlass_backend.runtime import sparse
@@ -14,7 +13,7 @@ def check_pattern(dense: torch.Tensor) -> None:
     if dense.is_meta:
         return
     for rows in row_chunks(*dense.shape):
-        counts = _groups(dense[rows] != 0).sum(2, dtype=torch.int8)
+        counts = sparse.groups_of_four(dense[rows] != 0).sum(2, dtype=torch.int8)
         for row, group in (counts > 2).nonzero()[:1].tolist():
             raise WeightError(
                 f"its weight is not 2:4: row {rows.start + row} has {int(counts[row, group])} non-zeros in the group "
@@ -46,10 +45,6 @@ def check_positions(positions: torch.Tensor) -> None:
 
 def _two_largest(dense: torch.Tensor) -> torch.Tensor:
     """Of equal magnitudes the earlier wins. NaN counts as the largest, so pruning never hides one."""
-    order = _groups(dense.abs()).argsort(dim=2, descending=True, stable=True)
+    order = sparse.groups_of_four(dense.abs()).argsort(dim=2, descending=True, stable=True)
     keep = torch.zeros_like(order, dtype=torch.bool).scatter_(2, order[..., :2], True)
     return keep.flatten(1)[:, : dense.shape[1]]
-
-
-def _groups(x: torch.Tensor) -> torch.Tensor:
-    return torch.unflatten(functional.pad(x, (0, -x.shape[1] % 4)), 1, (-1, 4))

@@ -2,10 +2,10 @@
 
 from torch import nn
 
-from cutlass_backend.errors import require_type
 from cutlass_backend.weights.convert import Report, replace_weights, warn_if_mostly_skipped
 from cutlass_backend.weights.importers import activations, torchao
 from cutlass_backend.weights.packed import PackedWeight
+from cutlass_backend.weights.selection import is_torchao, linear_layers
 
 
 def repack_(model: nn.Module) -> Report:
@@ -13,9 +13,8 @@ def repack_(model: nn.Module) -> Report:
 
     Every layer is checked first, so an UnsupportedError or a WeightError leaves the model unchanged.
     """
-    require_type("model", model, nn.Module)
-    linears = {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear)}
-    layers = {name: layer for name, layer in linears.items() if torchao.is_torchao(layer._parameters.get("weight"))}
+    names = linear_layers(model, lambda layer, _: is_torchao(layer._parameters.get("weight")))
+    layers = {name: model.get_submodule(name) for name in names}
     had_activations = [name for name, layer in layers.items() if torchao.quantizes_activations(layer.weight)]
 
     # Packing twice, once as the check, spares holding a second copy of the whole model.

@@ -12,10 +12,6 @@ from cutlass_backend.weights.importers.unpacked import Unpacked, count_blocks, u
 _SIGN_BITS = 0x88  # of both nibbles; flipping them turns two's complement into value + 8
 
 
-def is_torchao(weight: object) -> bool:
-    return type(weight).__module__.partition(".")[0] == "torchao"
-
-
 def quantizes_activations(weight: Any) -> bool:
     options = (getattr(weight, name, None) for name in ("act_quant_kwargs", "activation_quantization"))
     return any(options) or getattr(weight, "activation_dtype", None) == torch.float8_e4m3fn
