@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from cutlass_backend.eager.kernels import run
     from cutlass_backend.eager.linear import linear
     from cutlass_backend.offline import build, candidates, render
+    from cutlass_backend.reproduce import repro
     from cutlass_backend.weights.importers import load_quantized, repack_
     from cutlass_backend.weights.quantize import quantize_
     from cutlass_backend.weights.sparsify import sparsify_
@@ -36,6 +37,7 @@ __all__ = [
     "quantize_",
     "render",
     "repack_",
+    "repro",
     "run",
     "sparsify_",
 ]
@@ -44,6 +46,7 @@ _LAZY = {
     "build": "offline",
     "candidates": "offline",
     "render": "offline",
+    "repro": "reproduce",
     "run": "eager.kernels",
     "linear": "eager.linear",
     "quantize_": "weights.quantize",

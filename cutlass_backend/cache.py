@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
@@ -67,6 +67,15 @@ def read_file(section: str, name: str) -> bytes | None:
         return (settings.cache_dir() / section / name).read_bytes()
     except OSError:
         return None
+
+
+def read_files(section: str, pattern: str) -> Iterator[bytes]:
+    """The latest first."""
+    dated = []
+    for path in (settings.cache_dir() / section).glob(pattern):
+        with suppress(OSError):
+            dated.append((path.stat().st_mtime, path.name))
+    return filter(None, (read_file(section, name) for _, name in sorted(dated, reverse=True)))
 
 
 def write_file(section: str, name: str, text: str) -> None:

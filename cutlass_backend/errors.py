@@ -45,6 +45,10 @@ class CacheError(CutlassBackendError):
     """The cache directory cannot be used."""
 
 
+class FolderError(CutlassBackendError):
+    """The folder for a standalone program is in use, or cannot be written."""
+
+
 class LaunchError(CutlassBackendError):
     """The driver could not load or launch a kernel."""
 

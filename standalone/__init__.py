@@ -1,1 +1,5 @@
-"""The home of standalone C++ programs for kernels. They may use templates/abi.h, and never torch."""
+"""Turns any kernel into a C++ program that reproduces its result and its time."""
+
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent

@@ -95,7 +95,7 @@ def test_the_key_follows_headers_flags_and_the_compiler(tmp_path, monkeypatch):
         with open(templates.ROOT / header, "a") as file:
             file.write("// edited\n")
         includes._scan.cache_clear()
-        includes._fingerprint.cache_clear()
+        includes._follow.cache_clear()
         keys.append(build._key(sources))
     monkeypatch.setattr(build, "_DEVICE_FLAGS", (*build._DEVICE_FLAGS, "-lineinfo"))
     keys.append(build._key(sources))
@@ -108,7 +108,7 @@ def test_the_key_reaches_the_headers_of_cutlass_and_cccl(monkeypatch):
     scanned = []
     scan = includes._scan
     monkeypatch.setattr(includes, "_scan", lambda path: scanned.append(path) or scan(path))
-    includes._fingerprint.cache_clear()
+    includes._follow.cache_clear()
     build._key(families.render(KERNELS[0]))
     for header in ("cute/arch/mma_sm90_gmma.hpp", "cuda/std/type_traits", "/cuda.h"):
         assert any(path.endswith(header) for path in scanned)

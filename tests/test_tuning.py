@@ -48,7 +48,7 @@ def test_a_failure_is_not_remembered(races):
 
 def test_a_version_1_record_loads_and_a_damaged_one_is_a_miss(races, empty_cache):
     record = Record(PROBLEM, ["kernel", "aten"], DEVICE)
-    record.save([1.5, 2.5])
+    record.save([1.5, 2.5], {})
     (path,) = empty_cache.rglob("*.json")
     assert json.loads(path.read_text()).items() >= {"version": 1, "gpu": "H100", "problem": "16x64x128"}.items()
     path.write_text('{"version": 1, "us": {"aten": 4, "kernel": 3}}')

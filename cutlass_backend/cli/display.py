@@ -20,11 +20,12 @@ def show_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[str]]
 
 
 @contextmanager
-def progress() -> Iterator[Callable[[str], None]]:
+def progress(*, spinner_only: bool = False) -> Iterator[Callable[[str], None]]:
     """Gives a function that announces each step: by a spinner on a terminal, and by a line elsewhere."""
     console = Console(stderr=True)
     if console.is_terminal:
         with console.status("") as status:
             yield lambda step: status.update(Text(step))
     else:
+        console.quiet = spinner_only
         yield lambda step: console.print(Text(step), soft_wrap=True)

@@ -1,17 +1,18 @@
-"""`render` and `build`, which describe a kernel with the same options."""
+"""`render`, `build` and `repro`, which describe a kernel with the same options."""
 
-import functools
 from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 import click
+from click.core import ParameterSource
 
-from cutlass_backend import families
+from cutlass_backend import families, reproduce
 from cutlass_backend.cli.display import progress
 from cutlass_backend.cli.params import Shape, TagChoice
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.spec import Arch, DType, GemmSpec, Gpu, Kernel, Problem, WeightType
-from cutlass_backend.spec.epilogue import linear_epilogue
-from cutlass_backend.spec.weights import usual_format
+from cutlass_backend.spec import Arch, DType, Gpu, Kernel, Problem
+from cutlass_backend.spec.ops import OPS, usual_spec
 
 dtype_option = click.option("--dtype", type=TagChoice(DType.BF16, DType.FP16), default="bf16", show_default=True)
 
@@ -20,48 +21,70 @@ def _choice(*names: str) -> "click.Choice[str]":
     return click.Choice(names, case_sensitive=False)
 
 
-def _kernel_options(command: Callable[[Kernel], None]) -> Callable[..., None]:
-    """Hands the command the kernel that the cost model ranks first."""
+def _kernel_options(command: Callable[..., None]) -> Callable[..., None]:
+    options = [
+        click.option("--op", type=_choice(*OPS), default="dense", show_default=True),
+        click.option("--shape", type=Shape(), help="The size of x[M,K] @ w[N,K].T to pick a kernel for."),
+        dtype_option,
+        click.option("--arch", type=TagChoice(*Arch), default="sm90", show_default=True),
+        click.option("--bias", is_flag=True, help="Add a bias of N elements."),
+        click.option("--family", type=_choice("lean", "stock"), default="lean", show_default=True),
+        click.option("--activations", type=_choice("int8", "fp8"), help="Quantise activations, for 8-bit weights."),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
 
-    @click.option("--op", type=_choice("dense", "int8", "int4", "fp8", "sparse"), default="dense", show_default=True)
-    @click.option("--shape", type=Shape(), required=True, help="The size of x[M,K] @ w[N,K].T to pick a kernel for.")
-    @dtype_option
-    @click.option("--arch", type=TagChoice(*Arch), default="sm90", show_default=True)
-    @click.option("--bias", is_flag=True, help="Add a bias of N elements.")
-    @click.option("--family", type=_choice("lean", "stock"), default="lean", show_default=True)
-    @click.option("--activations", type=_choice("int8", "fp8"), help="Quantise activations, for 8-bit weights.")
-    @functools.wraps(command)
-    def with_kernel(
-        op: str, shape: Problem, dtype: DType, arch: Arch, bias: bool, family: str, activations: str | None
-    ) -> None:
-        if activations and op not in (activations, "sparse"):
-            raise UnsupportedError(f"--activations {activations} needs --op {activations}")
-        if activations:
-            raise UnsupportedError(
-                f"this release has no kernels for {activations} activations; leave out --activations"
-            )
-        if family != "lean":
-            raise UnsupportedError(f"this release has no {family} kernels; use --family lean")
-        epilogue = linear_epilogue(dtype if bias else None)
-        weights = None if op in ("dense", "sparse") else usual_format(WeightType(op), dtype)
-        spec = GemmSpec(dtype, epilogue=epilogue, weights=weights, sparse=op == "sparse")
-        command(families.candidates(spec, shape, Gpu(arch))[0])
 
-    return with_kernel
+def _top_kernel(
+    op: str, shape: Problem | None, dtype: DType, arch: Arch, bias: bool, family: str, activations: str | None
+) -> Kernel:
+    """The one that the cost model ranks first."""
+    if shape is None:
+        raise click.UsageError("Missing option '--shape'.")
+    spec = usual_spec(op, dtype, bias=bias, activations=activations)
+    if family != "lean":
+        raise UnsupportedError(f"this release has no {family} kernels; use --family lean")
+    return families.candidates(spec, shape, Gpu(arch))[0]
 
 
 @click.command()
 @_kernel_options
-def render(kernel: Kernel) -> None:
+def render(**options: Any) -> None:
     """Print a kernel's source. Needs no GPU."""
-    click.echo("\n".join(families.render(kernel).files.values()), nl=False)
+    click.echo("\n".join(families.render(_top_kernel(**options)).files.values()), nl=False)
 
 
 @click.command()
 @_kernel_options
-def build(kernel: Kernel) -> None:
+def build(**options: Any) -> None:
     """Build a kernel, and print its library's path. Needs no GPU."""
+    kernel = _top_kernel(**options)
     with progress() as announce:
         announce(f"building {kernel.name}")
         library = families.build(kernel)
     click.echo(library)
+
+
+@click.command()
+@click.option("--out", type=click.Path(), required=True, metavar="DIR", help="The folder to write.")
+@click.option("--kernel", "name", metavar="NAME", help="A name from the AUTOTUNE table or the profiler.")
+@_kernel_options
+@click.option("--seed", type=click.IntRange(0, reproduce.MAX_SEED), default=0, help="For the operands.")
+@click.option("--force", is_flag=True, help="Write into a folder that is not empty.")
+def repro(out: str, name: str | None, seed: int, force: bool, **options: Any) -> None:
+    """Write a C++ program that runs, checks and times a kernel, and print its path. Needs no GPU.
+
+    With --kernel, the shape is the one that it was tuned at, unless --shape gives another.
+    """
+    if not out:
+        raise click.UsageError("--out is empty.")
+    source_of = click.get_current_context().get_parameter_source
+    given = [option for option in options if option != "shape" and source_of(option) is not ParameterSource.DEFAULT]
+    if name is not None and given:
+        raise click.UsageError(f"--kernel already says what --{given[0]} would; give one or the other.")
+    kernel = _top_kernel(**options) if name is None else name
+    with progress(spinner_only=True) as announce:
+        announce("building")
+        program = reproduce.repro(kernel, Path(out).expanduser(), shape=options["shape"], seed=seed, force=force)
+    click.echo(program)

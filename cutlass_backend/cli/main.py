@@ -10,13 +10,15 @@ from cutlass_backend import __version__, families
 from cutlass_backend.cli.bench import bench
 from cutlass_backend.cli.demo import demo
 from cutlass_backend.cli.doctor import doctor
-from cutlass_backend.cli.kernel import build, render
-from cutlass_backend.errors import CutlassBackendError, SettingError, SpecError, UnsupportedError
+from cutlass_backend.cli.kernel import build, render, repro
+from cutlass_backend.errors import CutlassBackendError, FolderError, SettingError, SpecError, UnsupportedError
 
 _PROGRAM = "cutlass-backend"
 
 
-@click.group(commands=[demo, doctor, render, build, bench], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    commands=[demo, doctor, render, build, repro, bench], context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.version_option(__version__)
 def _group() -> None:
     """CUTLASS GEMM kernels for torch.compile."""
@@ -31,7 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         sys.exit(2)
     except click.UsageError as error:
         _fail(" ".join(error.format_message().split()), 2)
-    except (SettingError, SpecError, UnsupportedError) as error:
+    except (FolderError, SettingError, SpecError, UnsupportedError) as error:
         _fail(str(error), 2)
     except CutlassBackendError as error:
         _fail(str(error), 1)

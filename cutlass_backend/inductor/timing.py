@@ -15,6 +15,7 @@ from cutlass_backend.inductor.site import Site
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.runtime.operands import RandomOperands
 from cutlass_backend.tuning import timer, tuner
+from cutlass_backend.tuning.records import Record
 from cutlass_backend.tuning.trial import Trial
 
 Timings = dict[ChoiceCaller, float]  # milliseconds, as in Inductor
@@ -32,9 +33,18 @@ def time_choices(make_inputs: Callable[[], AutotuneArgs], choices: Sequence[Choi
         except torch.OutOfMemoryError:
             tuner.warn_no_memory()
             us = {}
-    if not any(map(isfinite, us.values())):
+    if any(map(isfinite, us.values())):
+        _record(ours.site, us)
+    else:
         us = _untimed(ours.site, choices)
     return {choice: us.get(choice, inf) / 1000 for choice in choices}
+
+
+def _record(site: Site, us: dict[ChoiceCaller, float]) -> None:
+    """So that `repro` can find a row by its name. It is Inductor's own cache that spares the next compile this race."""
+    times = {choice.name: time for choice, time in us.items() if isfinite(time)}
+    plans = {choice.name: choice.plan for choice in us if isinstance(choice, Choice)}
+    Record(site.problem, list(times), site.device).save(list(times.values()), plans)
 
 
 def _untimed(site: Site, choices: Sequence[ChoiceCaller]) -> dict[ChoiceCaller, float]:

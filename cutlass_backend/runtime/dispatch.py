@@ -1,19 +1,25 @@
 """Runs a plan. Generated Inductor wrappers call `bind`, so its name and signature are a stored format."""
 
 from bisect import bisect_left
+from pathlib import Path
 
 import torch
 
-from cutlass_backend import families, log
+from cutlass_backend import families, log, settings
 from cutlass_backend.errors import CutlassBackendError, UnsupportedError
-from cutlass_backend.runtime import aten
+from cutlass_backend.runtime import aten, recorder
 from cutlass_backend.runtime.launcher import Launcher
 from cutlass_backend.spec import Kernel, Plan
 
 
 def bind(plan: str) -> "Dispatcher":
     """The text describes every kernel in full, so a cached wrapper works in a process that tuned nothing."""
-    return Dispatcher(Plan.loads(plan))
+    return of_winners(Plan.loads(plan))
+
+
+def of_winners(plan: Plan) -> "Dispatcher":
+    root = settings.repro_dir()
+    return _RecordingDispatcher(plan, root) if root else Dispatcher(plan)
 
 
 class Dispatcher:
@@ -39,6 +45,16 @@ class Dispatcher:
         families.start_builds(self._plan.kernels[1:])
         self._launchers[device] = [_try_load(kernel, device) if kernel else None for _, kernel in self._plan.ranges]
         return self._launchers[device]
+
+
+class _RecordingDispatcher(Dispatcher):
+    def __init__(self, plan: Plan, root: Path) -> None:
+        super().__init__(plan)
+        self._root = root
+
+    def __call__(self, a: torch.Tensor, b: torch.Tensor, *inputs: torch.Tensor, out: torch.Tensor) -> None:
+        with recorder.recording(self._root, self._plan, [a, b, *inputs], out):
+            super().__call__(a, b, *inputs, out=out)
 
 
 def _try_load(kernel: Kernel, device: int) -> Launcher | None:

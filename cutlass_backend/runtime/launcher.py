@@ -8,7 +8,8 @@ import torch
 from cutlass_backend import families, settings
 from cutlass_backend.errors import LaunchError, UnsupportedError
 from cutlass_backend.runtime.library import FLAG_PDL, Library, Status, args_format
-from cutlass_backend.spec import Kernel
+from cutlass_backend.spec import Kernel, Problem
+from cutlass_backend.spec.operands import operands_of
 
 
 class Launcher:
@@ -21,9 +22,7 @@ class Launcher:
         self._launch = self._library.launch
         self._device = device
         self._flags = FLAG_PDL if (settings.pdl() if pdl is None else pdl) else 0
-        spec = kernel.spec
-        self._varies = [(spec.sparse or bool(spec.weights and spec.weights.group_size), True)] * spec.side_operands
-        self._varies += [node.broadcast.varies for node in spec.epilogue.inputs]
+        self._varies = [operand.varies for operand in operands_of(kernel.spec, Problem(1, 1, 1))[2:]]
         self._pack = args_format(2 + len(self._varies)).pack
 
     def __call__(self, a: torch.Tensor, b: torch.Tensor, *inputs: torch.Tensor, out: torch.Tensor) -> None:

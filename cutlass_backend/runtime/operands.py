@@ -6,11 +6,16 @@ import torch
 
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.runtime.quantized import CODE_DTYPES
-from cutlass_backend.spec import Broadcast, DType, GemmSpec, Layout, Problem, WeightFormat, WeightType, Zeros
-from cutlass_backend.spec.sparsity import metadata_shape
+from cutlass_backend.spec import Broadcast, DType, GemmSpec, Layout, Problem, WeightType
+from cutlass_backend.spec.operands import ALIGNMENT_BYTES, Bits, Element, Operand, operands_of
 
 TORCH_DTYPES = {DType.BF16: torch.bfloat16, DType.FP16: torch.float16, DType.FP32: torch.float32}
-ALIGNMENT_BYTES = 16  # TMA's
+
+
+def torch_dtype(element: Element) -> torch.dtype:
+    if isinstance(element, Bits):
+        return torch.uint8
+    return TORCH_DTYPES[element] if isinstance(element, DType) else CODE_DTYPES[element]
 
 
 def dtype_of(dtype: torch.dtype) -> DType:
@@ -50,62 +55,34 @@ def broadcast_of(size: Sequence[object], stride: Sequence[object]) -> Broadcast:
 
 
 class RandomOperands:
-    """Normally distributed operands, from a generator of their own so that the user's is untouched."""
+    """From a generator of their own, so that the user's is untouched."""
 
     def __init__(self, spec: GemmSpec, device: torch.device) -> None:
         self._spec = spec
         self._generator = torch.Generator(device).manual_seed(0)
 
     def __call__(self, problem: Problem) -> list[torch.Tensor]:
-        """`a`, `b`, its scales and zeros or its metadata, and the epilogue's inputs."""
-        m, n, k = problem
-        spec = self._spec
-        dtype = spec.operands or spec.dtype
-        operands = [self._aligned(m, k, spec.a_layout, dtype)]
-        if spec.weights:
-            operands += self._quantized(spec.weights, k, n)
-        else:
-            operands.append(self._aligned(spec.b_rows(k), n, spec.b_layout, dtype))
-        if spec.sparse:
-            operands.append(self._metadata(n, k))
-        for node in spec.epilogue.inputs:
-            down, across = node.broadcast.varies
-            operands.append(self._normal(m if down else 1, n if across else 1, node.dtype))
-        return operands
+        return [self._matrix(operand) for operand in operands_of(self._spec, problem)]
 
-    def _quantized(self, weights: WeightFormat, k: int, n: int) -> list[torch.Tensor]:
-        """Integer codes are uniform over their whole range, and scales bring them to about the size of one."""
-        operands = [self._aligned(weights.code_bytes(k), n, self._spec.b_layout, weights.dtype)]
-        if weights.scale_dtype:
-            scales, zeros = (self._aligned(weights.groups(k), n, Layout.ROW, weights.scale_dtype) for _ in range(2))
-            scales /= 2 ** (weights.bits - 2)
-            if weights.zeros is Zeros.POINT:
-                zeros.mul_(2 ** (weights.bits - 2)).round_().clamp_(-(2 ** (weights.bits - 1)), 2 ** (weights.bits - 1))
-            operands += [scales, zeros][: weights.side_operands]
-        return operands
+    def _matrix(self, operand: Operand) -> torch.Tensor:
+        is_row_major = operand.layout is Layout.ROW
+        lines, width = operand.shape if is_row_major else reversed(operand.shape)
+        values = self._values(operand, (lines, operand.pitch))[:, :width]
+        return values if is_row_major else values.t()
 
-    def _metadata(self, n: int, k: int) -> torch.Tensor:
-        """Any of the six pairs of places, in every group. The layout therefore does not matter."""
-        generator = self._generator
-        pairs = torch.randint(
-            6, (*metadata_shape(n, k), 2), generator=generator, device=generator.device, dtype=torch.uint8
-        )
-        low, high = (4 + pairs + 3 * (pairs >= 1).byte() + 2 * (pairs >= 3).byte()).unbind(2)  # 4, 8, 9, 12, 13, 14
-        return torch.bitwise_or(low, high << 4)
-
-    def _aligned(self, rows: int, cols: int, layout: Layout, dtype: DType | WeightType) -> torch.Tensor:
-        if layout is Layout.COLUMN:
-            return self._aligned(cols, rows, Layout.ROW, dtype).t()
-        if isinstance(dtype, DType):
-            return self._normal(rows, cols + -cols % (ALIGNMENT_BYTES // dtype.bytes), dtype)[:, :cols]
-        return self._codes(rows, cols + -cols % ALIGNMENT_BYTES, dtype)[:, :cols]
-
-    def _codes(self, rows: int, cols: int, dtype: WeightType) -> torch.Tensor:
-        if dtype is WeightType.FP8:
-            return self._normal(rows, cols, DType.BF16).mul_(1 if self._spec.operands else 32).to(CODE_DTYPES[dtype])
-        codes = torch.empty(rows, cols, dtype=CODE_DTYPES[dtype], device=self._generator.device)
-        return codes.view(torch.uint8).random_(generator=self._generator).view(codes.dtype)
-
-    def _normal(self, rows: int, cols: int, dtype: DType) -> torch.Tensor:
-        generator = self._generator
-        return torch.randn(rows, cols, generator=generator, device=generator.device, dtype=TORCH_DTYPES[dtype])
+    def _values(self, operand: Operand, size: tuple[int, int]) -> torch.Tensor:
+        element, generator = operand.element, self._generator
+        if isinstance(element, Bits):  # any of the six pairs of places, in every group, so the layout does not matter
+            pairs = torch.randint(6, (*size, 2), generator=generator, device=generator.device, dtype=torch.uint8)
+            low, high = (4 + pairs + 3 * (pairs >= 1).byte() + 2 * (pairs >= 3).byte()).unbind(2)  # 4, 8, 9, 12, 13, 14
+            return torch.bitwise_or(low, high << 4)
+        dtype = torch_dtype(element)
+        if not dtype.is_floating_point:
+            return (
+                torch.empty(size, dtype=torch.uint8, device=generator.device).random_(generator=generator).view(dtype)
+            )
+        drawn = dtype if isinstance(element, DType) else torch.bfloat16
+        values = torch.randn(size, generator=generator, device=generator.device, dtype=drawn).mul_(operand.spread)
+        if limit := operand.whole_up_to:
+            values.round_().clamp_(-limit, limit)
+        return values.to(dtype)

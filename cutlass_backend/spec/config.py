@@ -62,6 +62,11 @@ class LeanConfig:
         return "_".join(filter(None, parts))
 
     @property
+    def output_tile(self) -> tuple[int, int]:
+        """Along M and N."""
+        return (self.tile_n, self.tile_m) if self.swap else (self.tile_m, self.tile_n)
+
+    @property
     def cluster_size(self) -> int:
         return self.cluster_m * self.cluster_n * self.split_k
 

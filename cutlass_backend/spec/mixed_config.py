@@ -71,6 +71,10 @@ class DecodeConfig:
         return f"decode_{self.tile_m}x{self.tile_n}_w{self.warps}_s{self.stages}"
 
     @property
+    def output_tile(self) -> tuple[int, int]:
+        return self.tile_n, self.tile_m
+
+    @property
     def threads(self) -> int:
         return 32 * self.warps
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cutlass_backend.errors import SpecError
 from cutlass_backend.spec.gemm import GemmSpec
@@ -36,14 +36,23 @@ class Plan:
         names = [kernel.config if kernel else "aten" for _, kernel in self.ranges]
         return ", ".join(f"{bound}: {name}" for bound, name in zip(bounds, names, strict=True))
 
-    def dumps(self) -> str:
+    def kernel_for(self, m: int) -> Kernel | None:
+        return next((each for each in self.ranges if m <= each.max_m), self.ranges[-1]).kernel
+
+    def to_json(self) -> dict[str, Any]:
         ranges = [[max_m, kernel and kernel.to_json()] for max_m, kernel in self.ranges]
-        return json.dumps({"version": FORMAT_VERSION, "spec": self.spec.to_json(), "ranges": ranges})
+        return {"version": FORMAT_VERSION, "spec": self.spec.to_json(), "ranges": ranges}
 
     @staticmethod
-    def loads(text: str) -> Plan:
-        data = json.loads(text)
+    def from_json(data: dict[str, Any]) -> Plan:
         if data["version"] != FORMAT_VERSION:
             raise SpecError(f"this plan has format {data['version']}; upgrade cutlass_backend to run it")
         ranges = (Range(max_m, kernel and Kernel.from_json(kernel)) for max_m, kernel in data["ranges"])
         return Plan(GemmSpec.from_json(data["spec"]), tuple(ranges))
+
+    def dumps(self) -> str:
+        return json.dumps(self.to_json())
+
+    @staticmethod
+    def loads(text: str) -> Plan:
+        return Plan.from_json(json.loads(text))

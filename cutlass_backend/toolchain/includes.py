@@ -1,4 +1,4 @@
-"""Follows #include lines, so that a cache key changes when any header that a source uses does."""
+"""Follows #include lines, to find the headers that a cache key must cover and a standalone folder must hold."""
 
 import hashlib
 import os
@@ -11,12 +11,18 @@ _INCLUDE = re.compile(rb'#[ \t]*include[ \t]*(?:CUDA_STD_HEADER\((\w+)\)|[<"]([^
 
 
 def fingerprint(source: str, search_path: Sequence[Path]) -> str:
-    """A digest of every header that `source` may include. Conditionals are ignored, which errs towards more."""
-    return _fingerprint(_includes(source.encode()), tuple(map(str, search_path)))
+    """A digest of every header that `source` may include."""
+    digests = _follow(_includes(source.encode()), tuple(map(str, search_path)))
+    return hashlib.sha256(b"".join(digests.values())).hexdigest()
+
+
+def headers(source: str, search_path: Sequence[Path]) -> list[Path]:
+    return list(map(Path, _follow(_includes(source.encode()), tuple(map(str, search_path)))))
 
 
 @cache
-def _fingerprint(roots: tuple[str, ...], search_path: tuple[str, ...]) -> str:
+def _follow(roots: tuple[str, ...], search_path: tuple[str, ...]) -> dict[str, bytes]:
+    """The digest of each header, by its path. Conditionals are ignored, which errs towards more."""
     digests: dict[str, bytes] = {}
     pending = [_resolve(name, search_path) for name in roots]
     while pending:
@@ -25,7 +31,7 @@ def _fingerprint(roots: tuple[str, ...], search_path: tuple[str, ...]) -> str:
             digests[path], names = _scan(path)
             # Headers that are not found belong to the compiler, whose version is in the key.
             pending += [_resolve(name, search_path) or _resolve(name, (os.path.dirname(path),)) for name in names]
-    return hashlib.sha256(b"".join(digests.values())).hexdigest()
+    return digests
 
 
 def _includes(text: bytes) -> tuple[str, ...]:

@@ -3,14 +3,17 @@
 import ctypes
 import importlib.util
 import os
+import platform
+import re
 import shlex
 import shutil
+import subprocess
 from functools import cache
 from pathlib import Path
 
 from cuda import pathfinder
 
-from cutlass_backend import settings
+from cutlass_backend import settings, templates
 from cutlass_backend.errors import ToolchainError
 
 
@@ -39,6 +42,26 @@ def _nvidia_headers(library: str, package: str) -> Path:
     raise ToolchainError(f"The {library} headers are missing. Run `pip install {package}`, or set CUDA_HOME.")
 
 
+def search_path() -> list[Path]:
+    cccl = cccl_headers()  # CUTLASS spells its headers both with and without "cccl/"
+    return list(dict.fromkeys([templates.ROOT, cutlass_headers(), cccl, cuda_headers(), cccl.parent]))
+
+
+def include_flags() -> list[str]:
+    return [f"-I{path}" for path in search_path()]
+
+
+def header_versions() -> dict[str, str]:
+    """As the headers' own macros have them."""
+    macros = {
+        "cutlass": (cutlass_headers() / "cutlass/version.h", "CUTLASS_(?:MAJOR|MINOR|PATCH)"),
+        "cccl": (cccl_headers() / "cuda/std/__cccl/version.h", "CCCL_VERSION"),
+        "cuda": (cuda_headers() / "cuda.h", "CUDA_VERSION"),
+    }
+    texts = {name: path.read_text(errors="replace") if path.is_file() else "" for name, (path, _) in macros.items()}
+    return {name: ".".join(re.findall(rf"#define {macro} +(\d+)", texts[name])) for name, (_, macro) in macros.items()}
+
+
 @cache
 def nvrtc() -> Path:
     try:
@@ -54,15 +77,35 @@ def nvrtc_version() -> str:
     return f"{major.value}.{minor.value}"
 
 
+def host() -> tuple[str, str | None]:
+    """What decides whether a binary from another machine runs here."""
+    return platform.machine(), os.confstr("CS_GNU_LIBC_VERSION")
+
+
 def c_compiler() -> list[str]:
     """The command, which may have several words, as in `ccache gcc`."""
-    chosen = settings.c_compiler()
-    for command in [chosen] if chosen else ["cc", "gcc", "clang"]:
+    return _compiler("C", settings.c_compiler, ["cc", "gcc", "clang"])
+
+
+def cxx_compiler() -> list[str]:
+    return _compiler("C++", settings.cxx_compiler, ["c++", "g++", "clang++"])
+
+
+def _compiler(language: str, setting: settings.Setting[str], usual: list[str]) -> list[str]:
+    chosen = setting()
+    for command in [chosen] if chosen else usual:
         try:
             words = [command] if shutil.which(command) else shlex.split(command)
         except ValueError:
             continue
         if words and (program := shutil.which(words[0])):
             return [os.path.abspath(program), *words[1:]]
-    problem = f"The C compiler {chosen!r} was not found" if chosen else "No C compiler was found"
-    raise ToolchainError(f"{problem}. Install gcc, or set {settings.c_compiler.variable}.")
+    problem = f"The {language} compiler {chosen!r} was not found" if chosen else f"No {language} compiler was found"
+    raise ToolchainError(f"{problem}. Install {usual[1]}, or set {setting.variable}.")
+
+
+@cache
+def compiler_version(*command: str) -> str:
+    return subprocess.run([*command, "--version"], capture_output=True, text=True, check=False).stdout.partition("\n")[
+        0
+    ]

@@ -2,18 +2,16 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache as memoize
 from typing import Any
 
 import torch
 
-from cutlass_backend import __version__, cache, log, settings, templates
+from cutlass_backend import __version__, cache, driver, log, settings, templates
 from cutlass_backend.errors import CacheError
-from cutlass_backend.spec import Problem
-
-FORMAT_VERSION = 1
-_SECTION = "tuning"
+from cutlass_backend.races import CACHE_SECTION, FORMAT_VERSION
+from cutlass_backend.spec import Plan, Problem
 
 
 def fingerprint() -> str:
@@ -42,15 +40,21 @@ class Record:
     def load(self) -> list[float] | None:
         """Microseconds for each contender. A damaged record is a miss."""
         try:
-            stored = json.loads(cache.read_file(_SECTION, self._file) or b"")
+            stored = json.loads(cache.read_file(CACHE_SECTION, self._file) or b"")
             times = [float(stored["us"][name]) for name in self._contenders]
             return times if stored["version"] == FORMAT_VERSION and all(0 < time < 1e12 for time in times) else None
         except (ValueError, LookupError, TypeError, OverflowError):
             return None
 
-    def save(self, times: Sequence[float]) -> None:
-        record = {**self._header, "us": dict(zip(self._contenders, times, strict=True))}
+    def save(self, times: Sequence[float], plans: Mapping[str, Plan]) -> None:
+        """`plans` says what our contenders' names stand for."""
+        record = {
+            **self._header,
+            "driver": driver.machine().driver,
+            "us": dict(zip(self._contenders, times, strict=True)),
+            "plans": {name: plan.to_json() for name, plan in plans.items()},
+        }
         try:
-            cache.write_file(_SECTION, self._file, json.dumps(record, indent=2))
+            cache.write_file(CACHE_SECTION, self._file, json.dumps(record, indent=2))
         except CacheError as error:
             log.warn_once(f"tuning results are not being saved: {error}")

@@ -14,17 +14,13 @@ from typing import TypeVar
 
 import torch
 
+from cutlass_backend.spec import replay
+
 Weight = Sequence[torch.Tensor]  # the weight itself, then any scales and zeros
 Contender = Callable[..., object]  # runs once on the current stream, given the tensors of one copy of the weight
 Entrant = tuple[Contender, Sequence[Weight]]  # with the copies that it rotates through
 Key = TypeVar("Key")
 
-# L2 keeps up to its own size of the weights from one lap to the next, whatever their total. That
-# hardly matters when MMAs are the limit, but it would flatter a kernel that is limited by memory.
-_L2_MULTIPLE, _L2_MULTIPLE_AT_SMALL_M, _SMALL_M = 4, 32, 512
-_MAX_CALLS = 256
-_REPLAY_US = 1000  # long enough that the gap between replays does not count
-_MAX_REPLAY_US = 10_000  # a contender this slow gains nothing from L2, so it need not finish a lap
 _one_race_at_a_time = threading.Lock()
 
 
@@ -32,11 +28,10 @@ def weight_copies(weight: Weight, m: int) -> list[Weight]:
     """Copies with the same strides that overflow L2 many times, within a quarter of the free memory."""
     device = weight[0].device
     spans = [x.as_strided((1 + sum(map(mul, x.shape, x.stride())) - sum(x.stride()),), (1,)) for x in weight]
-    multiple = _L2_MULTIPLE_AT_SMALL_M if m <= _SMALL_M else _L2_MULTIPLE
-    wanted = multiple * torch.cuda.get_device_properties(device).L2_cache_size
+    wanted = replay.l2_multiple(m) * torch.cuda.get_device_properties(device).L2_cache_size
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     affordable = (torch.cuda.mem_get_info(device)[0] + cached) / 4
-    count = min(_MAX_CALLS, ceil(min(wanted, affordable) / sum(span.nbytes for span in spans)))
+    count = min(replay.MAX_CALLS, ceil(min(wanted, affordable) / sum(span.nbytes for span in spans)))
 
     def copy() -> Weight:
         return [span.clone().as_strided(x.shape, x.stride()) for span, x in zip(spans, weight, strict=True)]
@@ -109,8 +104,8 @@ def _capture(
 ) -> tuple[torch.cuda.CUDAGraph, int]:
     contender(*weights[0])  # lazy set-up must stay out of the capture
     rough_us = min(_Stopwatch(lambda: contender(*weights[0])).us() for _ in range(2))
-    calls = len(weights) * ceil(min(_MAX_CALLS, _REPLAY_US / max(rough_us, 1)) / len(weights))
-    calls = min(calls, ceil(_MAX_REPLAY_US / max(rough_us, 1)))
+    calls = len(weights) * ceil(min(replay.MAX_CALLS, replay.REPLAY_US / max(rough_us, 1)) / len(weights))
+    calls = min(calls, ceil(replay.MAX_REPLAY_US / max(rough_us, 1)))
 
     # torch.cuda.graph would empty the allocator's cache each time, and forbid other threads' CUDA calls.
     graph = torch.cuda.CUDAGraph()

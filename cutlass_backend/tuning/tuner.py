@@ -9,7 +9,7 @@ import torch
 from cutlass_backend import families, log
 from cutlass_backend.runtime import aten
 from cutlass_backend.runtime.operands import TORCH_DTYPES, RandomOperands
-from cutlass_backend.spec import GemmSpec, Kernel, Problem
+from cutlass_backend.spec import GemmSpec, Kernel, Plan, Problem
 from cutlass_backend.tuning import timer
 from cutlass_backend.tuning.records import Record
 from cutlass_backend.tuning.trial import Trial
@@ -32,7 +32,8 @@ def measure(spec: GemmSpec, problem: Problem, entrants: Sequence[Kernel | None],
         warn_no_memory()
         return dict.fromkeys(entrants, inf)
     if inf not in times.values():
-        _record(problem, entrants, device).save(list(times.values()))
+        plans = {kernel.name: Plan.single(kernel) for kernel in entrants if kernel}
+        _record(problem, entrants, device).save(list(times.values()), plans)
     return times
 
 

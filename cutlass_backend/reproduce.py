@@ -1,0 +1,89 @@
+"""`repro`, the public way to a standalone program. It imports torch only when it is given tensors."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from cutlass_backend import families, races
+from cutlass_backend.errors import SpecError, require_type
+from cutlass_backend.spec import Gpu, Kernel, Problem
+from cutlass_backend.spec.names import kernel_named
+from cutlass_backend.standalone import folder
+from cutlass_backend.standalone.case import Case
+
+if TYPE_CHECKING:
+    import torch
+
+MAX_SEED = 2**32 - 1
+
+
+def repro(
+    kernel: Kernel | str,
+    out: str | os.PathLike[str],
+    *,
+    shape: Sequence[int] | None = None,
+    operands: Sequence[torch.Tensor] | None = None,
+    seed: int = 0,
+    force: bool = False,
+) -> Path:
+    """Writes a folder with a C++ program that runs, checks and times a kernel. Returns the program's path.
+
+    The program makes its operands from `seed`, at `shape`, which is (M, N, K). A name that was tuned on this
+    machine needs no shape. Or it loads `operands`, which are as for `run`; the kernel then runs once, here,
+    so that the program can compare its output. A folder that is not empty is refused, unless `force` is set.
+    """
+    if type(seed) is not int or not 0 <= seed <= MAX_SEED:
+        raise SpecError(f"the seed must be a whole number from 0 to {MAX_SEED}, not {seed!r}")
+    if operands is None:
+        kernel, problem = _identify(kernel, None if shape is None else _problem(shape))
+        return folder.write(Case(kernel, problem, seed=seed), Path(out), force=force)
+    if shape is not None:
+        raise SpecError("give a shape or operands, not both")
+
+    from cutlass_backend.eager import kernels
+    from cutlass_backend.runtime.capture import Capture
+    from cutlass_backend.runtime.launcher import Launcher
+
+    kernel, _ = _identify(kernel, kernels.problem_of(operands))
+    operands, result = kernels.prepare(kernel, operands)
+    capture = Capture(kernel, operands, result, with_values=True, seed=seed)
+    program = capture.write(Path(out), force=force)
+    Launcher(kernel, result.get_device())(*operands, out=result)
+    capture.add_output(Path(out))
+    return program
+
+
+def _problem(shape: Sequence[int]) -> Problem:
+    if not isinstance(shape, Sequence) or len(shape) != 3 or any(type(extent) is not int for extent in shape):
+        raise SpecError(f"the shape must be three whole numbers, (M, N, K), not {shape!r}")
+    return Problem(*shape)
+
+
+def _identify(kernel: Kernel | str, problem: Problem | None) -> tuple[Kernel, Problem]:
+    if isinstance(kernel, str):
+        kernel, problem = _look_up(kernel.strip(), problem)
+    require_type("kernel", kernel, Kernel)
+    if problem is None:
+        raise SpecError(f"{kernel.name} needs a shape, since one kernel serves every size")
+    families.check(kernel.spec, problem, Gpu(kernel.arch))
+    return kernel, problem
+
+
+def _look_up(name: str, problem: Problem | None) -> tuple[Kernel, Problem | None]:
+    sightings = races.sightings(name)
+    if sightings and problem is None:
+        problem = sightings[0].problem
+    if kernel := kernel_named(name):
+        return kernel, problem
+    plan = next((sighting.plan for sighting in sightings if sighting.plan), None)
+    if plan is None or problem is None:
+        raise SpecError(
+            f"{name!r} neither spells out a kernel nor is in this cache's tuning records. "
+            "Copy the whole name; one with a digest works only where it was tuned."
+        )
+    if kernel := plan.kernel_for(problem.m):
+        return kernel, problem
+    raise SpecError(f"{name} leaves M = {problem.m} to ATen ({plan})")

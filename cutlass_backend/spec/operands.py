@@ -1,0 +1,76 @@
+"""The matrices that a spec takes at a given size, and the random values that stand in for real ones."""
+
+from typing import NamedTuple
+
+from cutlass_backend.spec.gemm import GemmSpec, Problem
+from cutlass_backend.spec.sparsity import metadata_shape
+from cutlass_backend.spec.tags import DType, Layout, Tag, WeightType, Zeros
+
+ALIGNMENT_BYTES = 16  # TMA's
+_FP8_CODE_SPREAD = 32
+_TITLES = {"scales": "the matrix of scales", "zeros": "the matrix of zeros", "metadata": "the metadata"}
+
+
+class Bits(Tag):
+    METADATA = "metadata"
+
+
+Element = DType | WeightType | Bits  # int4 and metadata count in bytes
+
+
+class Operand(NamedTuple):
+    """Random floats are normal, with a deviation of `spread`. Random codes and metadata are uniform."""
+
+    name: str
+    element: Element
+    shape: tuple[int, int]
+    layout: Layout = Layout.ROW
+    varies: tuple[bool, bool] = (True, True)  # a kernel gets a stride of zero where it does not
+    is_aligned: bool = True
+    spread: float = 1
+    whole_up_to: int = 0  # unless it is zero, values are rounded and clamped
+
+    @property
+    def title(self) -> str:
+        """What an error calls it."""
+        return _TITLES.get(self.name, self.name.replace("input", "input "))
+
+    @property
+    def pitch(self) -> int:
+        """From one line to the next, with no more padding than it needs."""
+        width = self.shape[self.layout is Layout.ROW]
+        unit = ALIGNMENT_BYTES // (self.element.bytes if isinstance(self.element, DType) else 1)
+        return width + -width % unit if self.is_aligned else width
+
+    @property
+    def strides(self) -> tuple[int, int]:
+        down, across = (self.pitch, 1) if self.layout is Layout.ROW else (1, self.pitch)
+        return down * self.varies[0], across * self.varies[1]
+
+
+def operands_of(spec: GemmSpec, problem: Problem) -> list[Operand]:
+    """`a`, `b`, its scales and zeros or its metadata, and the epilogue's inputs."""
+    m, n, k = problem
+    a = Operand("a", spec.operands or spec.dtype, (m, k), spec.a_layout)
+    b = Operand("b", a.element, (spec.b_rows(k), n), spec.b_layout)
+    sides = [Operand("metadata", Bits.METADATA, metadata_shape(n, k))] if spec.sparse else []
+    if weights := spec.weights:
+        b = b._replace(element=weights.dtype, spread=_FP8_CODE_SPREAD)
+        if weights.scale_dtype:
+            side = Operand("", weights.scale_dtype, (weights.groups(k), n), varies=(bool(weights.group_size), True))
+            typical_code = 2 ** (weights.bits - 2)
+            zeros = side._replace(name="zeros")
+            if weights.zeros is Zeros.POINT:
+                zeros = zeros._replace(spread=typical_code, whole_up_to=2 * typical_code)
+            sides = [side._replace(name="scales", spread=1 / typical_code), zeros][: weights.side_operands]
+
+    inputs = []
+    for node in spec.epilogue.inputs:
+        down, across = varies = node.broadcast.varies
+        shape = m if down else 1, n if across else 1
+        inputs.append(Operand(f"input{node.index}", node.dtype, shape, varies=varies, is_aligned=False))
+    return [a, b, *sides, *inputs]
+
+
+def output_of(spec: GemmSpec, problem: Problem) -> Operand:
+    return Operand("out", spec.dtype, (problem.m, problem.n), is_aligned=False)

@@ -1,0 +1,89 @@
+"""Writes a self-contained folder: the kernel, the program that runs it, and all that rebuilds them."""
+
+import json
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from cutlass_backend import families, standalone
+from cutlass_backend.errors import FolderError
+from cutlass_backend.standalone import headers, manifest, project, runner
+from cutlass_backend.standalone.case import Case, Tensor
+from cutlass_backend.toolchain import command
+
+
+def write(case: Case, directory: Path, *, force: bool = False) -> Path:
+    """The program's path. `force` replaces files of the same names and leaves the rest. A failed build writes nothing.
+
+    Raises FolderError, UnsupportedError, ToolchainError, CacheError or BuildError.
+    """
+    with _writing(directory):
+        if directory.exists() and any(directory.iterdir()) and not force:
+            raise FolderError(f"{directory} is not empty; choose another folder, or force this one")
+
+    sources = families.render(case.kernel)
+    kernel_build = families.start_builds([case.kernel])[case.kernel]
+    program = runner.build()
+    library = kernel_build.result()
+
+    files: dict[str, Path | str] = {
+        **sources.files,
+        **{f"runner/{path.name}": path for path in runner.SOURCES.iterdir()},
+        **headers.collect([*sources.files.values(), *(path.read_text() for path in runner.SOURCES.iterdir())]),
+        "nvrtc_compile.c": standalone.ROOT / "nvrtc_compile.c",
+        **project.render(case, sources),
+        manifest.FILE: manifest.dumps(manifest.describe(case, sources)),
+        # What was built comes last, so that make finds it up to date.
+        **{name: library.with_name(name) for name in (command.LOG, *sources.products)},
+        runner.PROGRAM: program,
+    }
+    with _writing(directory):
+        for operand in case.tensors[:-1]:
+            _write_values(operand, directory)
+        _write_files(files, directory)
+    return directory / runner.PROGRAM
+
+
+def add_output(case: Case, directory: Path) -> None:
+    """Adds what the kernel computed from captured operands, for the program to compare with."""
+    out = case.tensors[-1]
+    with _writing(directory):
+        _write_values(out, directory)
+        described = json.loads((directory / manifest.FILE).read_text())
+        described["out"]["file"] = out.file
+        _write_files({manifest.FILE: manifest.dumps(described)}, directory)
+
+
+def _write_values(tensor: Tensor, directory: Path) -> None:
+    if tensor.write:
+        with open(_vacated(directory / tensor.file), "wb") as file:
+            tensor.write(file)
+
+
+def _write_files(files: Mapping[str, Path | str], directory: Path) -> None:
+    for name, content in files.items():
+        path = _vacated(directory / name)
+        if isinstance(content, str):
+            path.write_text(content, errors="surrogateescape")
+        else:
+            shutil.copyfile(content, path)
+    if runner.PROGRAM in files:
+        program = directory / runner.PROGRAM
+        mode = program.stat().st_mode
+        program.chmod(mode | (mode & 0o444) >> 2)
+
+
+def _vacated(path: Path) -> Path:
+    """Writing in place would follow a link, and fail on a program that is running."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.unlink(missing_ok=True)
+    return path
+
+
+@contextmanager
+def _writing(directory: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise FolderError(f"cannot write to {error.filename or directory}: {error.strerror or error}") from error

@@ -1,0 +1,50 @@
+"""The headers that a folder needs to rebuild anywhere, and their licences."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from cutlass_backend import templates
+from cutlass_backend.toolchain import includes, locate
+
+_LICENCE_NAMES = ("LICENSE*", "License*", "EULA.txt")
+_TOOLKIT_DEPTH = 4  # from targets/x86_64-linux/include/cccl up to a toolkit's root
+
+
+class _Origin(NamedTuple):
+    name: str
+    root: Path
+    package: str | None = None  # on PyPI
+    terms: str = ""
+
+
+def collect(sources: Iterable[str]) -> dict[str, Path | str]:
+    """Files to copy, or their text, by their place in the folder."""
+    origins = [  # CCCL may lie inside CUDA's directory, so it is tried first
+        _Origin("plugin", templates.ROOT),
+        _Origin("cutlass", locate.cutlass_headers(), "nvidia_cutlass", "the BSD 3-Clause licence"),
+        _Origin("cccl", locate.cccl_headers(), "nvidia_cuda_cccl", "the Apache License 2.0 with LLVM Exceptions"),
+        _Origin("cuda", locate.cuda_headers(), "nvidia_cuda_runtime", "NVIDIA's CUDA Toolkit EULA"),
+    ]
+    files: dict[str, Path | str] = {}
+    for path in {path for source in sources for path in includes.headers(source, locate.search_path())}:
+        if origin := next((origin for origin in origins if path.is_relative_to(origin.root)), None):
+            files[f"include/{origin.name}/{path.relative_to(origin.root)}"] = path
+    for origin in origins[1:]:
+        texts = [path.read_text(errors="replace") for path in dict.fromkeys(_licences(origin))]
+        notice = f"The headers in include/{origin.name} are under {origin.terms}, and the notices that they carry.\n"
+        files[f"licenses/{origin.name}.txt"] = "\n".join([notice, *texts])
+    return files
+
+
+def _licences(origin: _Origin) -> Iterator[Path]:
+    """Those of the wheel that installed it, and those at the top of its own tree."""
+    for depth, parent in enumerate(origin.root.resolve().parents):
+        wheels = [*parent.glob(f"{origin.package}*.dist-info"), *parent.glob(f"dist-info/{origin.package}*")]
+        is_package_root = parent.name in ("site-packages", "dist-packages")
+        own = [parent, parent / origin.name] if depth < _TOOLKIT_DEPTH and not is_package_root else []
+        directories = [*own, *wheels, *(wheel / "licenses" for wheel in wheels)]
+        found = [path for each in directories for name in _LICENCE_NAMES for path in each.glob(name) if path.is_file()]
+        yield from found
+        if wheels or is_package_root:
+            return

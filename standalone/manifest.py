@@ -1,0 +1,76 @@
+"""manifest.json: all that the program knows of its problem, and where the folder came from."""
+
+import json
+import platform
+import re
+from typing import Any
+
+from cutlass_backend import __version__, driver, races, settings
+from cutlass_backend.spec import replay
+from cutlass_backend.standalone import runner
+from cutlass_backend.standalone.case import Case, Tensor
+from cutlass_backend.toolchain import locate
+from cutlass_backend.toolchain.build import Sources
+
+FORMAT_VERSION = 1  # as in runner/problem.h
+FILE = "manifest.json"
+_FLAT_LIST = re.compile(r"\[\n[^][{}]*\]")
+
+
+def describe(case: Case, sources: Sources) -> dict[str, Any]:
+    kernel, problem = case.kernel, case.problem
+    *operands, out = case.tensors
+    machine = case.machine or driver.machine()
+    tile_m, tile_n = kernel.config.output_tile
+    return {
+        "version": FORMAT_VERSION,
+        "name": kernel.name,
+        "kernel": kernel.to_json(),
+        "problem": problem._asdict(),
+        "tile": {"m": tile_m, "n": tile_n},
+        "operands": [_operand(tensor) for tensor in operands],
+        "out": _matrix(out),
+        "seed": case.seed,
+        "pdl": settings.pdl(),
+        "timing": {
+            "l2_multiple": replay.l2_multiple(problem.m),
+            "max_calls": replay.MAX_CALLS,
+            "replay_us": replay.REPLAY_US,
+            "max_replay_us": replay.MAX_REPLAY_US,
+        },
+        "tuner": _tuner(case, machine.gpu),
+        **machine._asdict(),
+        "flags": {**sources.flags, "runner": runner.FLAGS},
+        "versions": {
+            "cutlass_backend": __version__,
+            **locate.header_versions(),
+            "nvrtc": locate.nvrtc_version(),
+            "cc": locate.compiler_version(*locate.c_compiler()),
+            "cxx": locate.compiler_version(*locate.cxx_compiler()),
+            "host": platform.platform(),
+            "torch": case.torch_version,
+        },
+    }
+
+
+def dumps(manifest: dict[str, Any]) -> str:
+    """With a shape or a list of flags on one line."""
+    return _FLAT_LIST.sub(lambda items: json.dumps(json.loads(items[0])), json.dumps(manifest, indent=2)) + "\n"
+
+
+def _matrix(tensor: Tensor) -> dict[str, Any]:
+    role = tensor.role
+    layout = {"shape": role.shape, "strides": tensor.strides, "misalignment": tensor.misalignment}
+    return {"name": role.name, "type": role.element, **layout}
+
+
+def _operand(tensor: Tensor) -> dict[str, Any]:
+    values = {"spread": tensor.role.spread, "whole_up_to": tensor.role.whole_up_to}
+    return {**_matrix(tensor), **values, "file": tensor.file if tensor.write else None}
+
+
+def _tuner(case: Case, gpu: str | None) -> dict[str, Any] | None:
+    """What the tuner saw at this size, on this kind of GPU if it can."""
+    seen = [sighting for sighting in races.sightings(case.kernel.name) if sighting.problem == case.problem]
+    best = min(seen, key=lambda sighting: sighting.machine.gpu != gpu, default=None)
+    return {"us": best.us, **best.machine._asdict()} if best else None
