@@ -51,6 +51,12 @@ def test_build_prints_the_library_last(cli):
     assert Path(out.splitlines()[-1]).read_bytes().startswith(b"\x7fELF")
 
 
+def test_repro_leaves_a_program_and_prints_its_path(cli, tmp_path):
+    assert cli(f"repro --op int8 --shape 16x512x512 --bias --out {tmp_path}")[:2] == (0, f"{tmp_path}/repro\n")
+    assert cli(f"repro --kernel {KERNELS[0].name} --shape 8x8x8 --seed 3 --out {tmp_path} --force")[0] == 0
+    assert KERNELS[0].name in (tmp_path / "manifest.json").read_text()
+
+
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
@@ -66,6 +72,11 @@ def test_build_prints_the_library_last(cli):
         ("build --shape 8x8x8 --op int8 --activations int8", "no kernels for int8 activations"),
         ("build --shape 8x8x8 --family stock", "no stock kernels"),
         ("render --shape 8x8x8 --activations fp8", "needs --op fp8"),
+        ("repro --shape 8x8x8", "Missing option '--out'"),
+        ("repro --out unused", "Missing option '--shape'"),
+        ("repro --out unused --kernel mm", "neither spells out a kernel"),
+        ("repro --out unused --kernel mm --bias", "--kernel already says what --bias would"),
+        ("repro --out tests --shape 8x8x8", "tests is not empty"),
         ("bench --rounds 3", "--rounds"),
         ("bench", "torch"),
         ("dance", "No such command"),

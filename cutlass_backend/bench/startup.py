@@ -2,14 +2,13 @@
 
 import json
 import os
-import subprocess
 import sys
 import tempfile
 from typing import Any
 
 from cutlass_backend import settings
+from cutlass_backend.bench.child import output_of
 from cutlass_backend.bench.report import Options, Report
-from cutlass_backend.errors import CutlassBackendError
 
 
 def run(options: Options) -> Report:
@@ -37,9 +36,6 @@ def run(options: Options) -> Report:
 
 def _in_new_process(arguments: list[str], caches: str) -> Any:
     variables = (settings.cache_dir.variable, "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
-    environment = {**os.environ, **{variable: os.path.join(caches, variable) for variable in variables}}
+    directories = {variable: os.path.join(caches, variable) for variable in variables}
     command = [sys.executable, "-m", "cutlass_backend.bench.startup_child", *arguments]
-    child = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    if child.returncode:
-        raise CutlassBackendError(f"a measuring process failed:\n{child.stderr}")
-    return json.loads(child.stdout.splitlines()[-1])
+    return json.loads(output_of(command, directories).splitlines()[-1])

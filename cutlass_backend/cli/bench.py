@@ -26,6 +26,7 @@ _SECTIONS = {
     "host": "host:run",
     "startup": "startup:run",
     "model": "model:run",
+    "repro": "standalone:run",
 }
 
 
@@ -49,6 +50,7 @@ def bench(sections: tuple[str, ...], shapes: tuple[Problem, ...], dtype: DType, 
     host             host time per GEMM, against ATen
     startup          build time, and cold and warm compile time
     model            BERT-base's accuracy, and the kernels in its profile
+    repro            standalone programs' times, against the sections above
     """
     click.echo(f"{require_gpu(dense=False)}, {dtype}")
     for section in _SECTIONS if "all" in sections else sections or ["kernels"]:

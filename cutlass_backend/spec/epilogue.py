@@ -9,7 +9,7 @@ from typing import Any
 from cutlass_backend.errors import SpecError
 from cutlass_backend.spec.tags import Broadcast, DType
 
-# By arity. templates/pointwise.cuh and runtime/reference.py implement each.
+# By arity. templates/pointwise.cuh, runtime/reference.py and standalone/runner/epilogue.h implement each.
 FUNCTIONS = {"add": 2, "mul": 2, "relu": 1, "gelu": 1, "gelu_tanh": 1, "silu": 1}
 ACTIVATIONS = tuple(name for name, arity in FUNCTIONS.items() if arity == 1)
 MAX_INPUTS = 8

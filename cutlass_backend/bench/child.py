@@ -1,0 +1,13 @@
+"""Measurements that need a process of their own."""
+
+import os
+import subprocess
+
+from cutlass_backend.errors import CutlassBackendError
+
+
+def output_of(command: list[str], variables: dict[str, str] | None = None) -> str:
+    child = subprocess.run(command, env=os.environ | (variables or {}), capture_output=True, text=True, check=False)
+    if child.returncode:
+        raise CutlassBackendError(f"a measuring process failed:\n{child.stdout}{child.stderr}")
+    return child.stdout

@@ -1,0 +1,52 @@
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+
+from cutlass_backend import families
+from cutlass_backend.standalone import folder, manifest, runner
+from cutlass_backend.toolchain import locate
+from tests.standalone import programs
+
+
+@pytest.fixture(scope="session")
+def fakes(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("fakes")
+    for source, library in [("fake_driver.c", "libcuda.so.580.1"), ("fake_kernel.c", "kernel.so")]:
+        flags = ["-shared", "-fPIC", "-w", *locate.include_flags()]
+        subprocess.run(
+            [*locate.c_compiler(), Path(__file__).with_name(source), "-o", directory / library, *flags], check=True
+        )
+    (directory / "libcuda.so.1").symlink_to("libcuda.so.580.1")
+    return directory
+
+
+@dataclass
+class FakeGpu:
+    """The real program, over a driver that uses host memory and a kernel that gives the answer it is told to."""
+
+    fakes: Path
+    folder: Path
+
+    def install(self, case):
+        shutil.copy(runner.build(), self.folder)
+        shutil.copy(self.fakes / "kernel.so", self.folder)
+        (self.folder / manifest.FILE).write_text(manifest.dumps(manifest.describe(case, families.render(case.kernel))))
+        for tensor in case.tensors[:-1]:
+            folder._write_values(tensor, self.folder)
+
+    def answer(self, out):
+        (self.folder / "answer").write_bytes(programs.raw(out))
+
+    def run(self, *options, **variables):
+        variables |= {"LD_LIBRARY_PATH": self.fakes, "FAKE_ANSWER": self.folder / "answer"}
+        return programs.run(self.folder / "repro", *options, **variables)
+
+
+@pytest.fixture
+def fake_gpu(fakes, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda *_: "CPU")
+    return FakeGpu(fakes, tmp_path)

@@ -1,0 +1,56 @@
+"""What the package supports, read from its own lists, so that a new op, function or arch is tested at once."""
+
+from contextlib import suppress
+from itertools import cycle, product
+
+from cutlass_backend import families
+from cutlass_backend.errors import SpecError, UnsupportedError
+from cutlass_backend.spec import (
+    Arch,
+    Broadcast,
+    Call,
+    DType,
+    Epilogue,
+    GemmSpec,
+    Gpu,
+    Problem,
+    WeightFormat,
+    WeightType,
+    Zeros,
+)
+from cutlass_backend.spec.epilogue import FUNCTIONS
+from cutlass_backend.spec.ops import OPS, usual_spec
+
+RAGGED = Problem(77, 200, 1001)
+
+
+def _top_kernels(specs, archs=(Arch.SM90,)):
+    kernels = []
+    for spec, arch in product(specs, archs):
+        with suppress(UnsupportedError):
+            kernels.append(families.candidates(spec, RAGGED, Gpu(arch))[0])
+    return kernels
+
+
+def _weight_formats():
+    kinds = zip(product(WeightType, Zeros, [None, 32]), cycle(DType), strict=False)
+    for (codes, zeros, group_size), scale_dtype in kinds:
+        with suppress(SpecError):
+            yield WeightFormat(codes, scale_dtype=scale_dtype, group_size=group_size, zeros=zeros)
+
+
+def _epilogues():
+    """Each function, and each broadcast and type of input."""
+    inputs = zip(cycle(Broadcast), cycle(DType), strict=False)
+    for function, arity in FUNCTIONS.items():
+        operands = [Epilogue.input(index, *next(inputs)) for index in range(arity)]
+        yield Call(function, (Epilogue.acc() * 0.125 + operands[0], *operands[1:]))
+
+
+OP_KERNELS = _top_kernels([usual_spec(op, DType.BF16, bias=True) for op in OPS], Arch)
+SUPPORTED = [
+    *OP_KERNELS,
+    *_top_kernels(GemmSpec("fp16", weights=weights) for weights in _weight_formats()),
+    *_top_kernels(GemmSpec("bf16", epilogue=epilogue) for epilogue in _epilogues()),
+    *_top_kernels(GemmSpec("bf16", sparse=sparse, operands=each) for each in WeightType for sparse in (False, True)),
+]
