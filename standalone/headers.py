@@ -8,6 +8,7 @@ from cutlass_backend import templates
 from cutlass_backend.toolchain import includes, locate
 
 _LICENCE_NAMES = ("LICENSE*", "License*", "EULA.txt")
+_CCCL_TERMS = "Apache-2.0 with the LLVM exception (https://llvm.org/LICENSE.txt)"
 _TOOLKIT_DEPTH = 4  # from targets/x86_64-linux/include/cccl up to a toolkit's root
 
 
@@ -22,9 +23,16 @@ def collect(sources: Iterable[str]) -> dict[str, Path | str]:
     """Files to copy, or their text, by their place in the folder."""
     origins = [  # CCCL may lie inside CUDA's directory, so it is tried first
         _Origin("plugin", templates.ROOT),
-        _Origin("cutlass", locate.cutlass_headers(), "nvidia_cutlass", "the BSD 3-Clause licence"),
-        _Origin("cccl", locate.cccl_headers(), "nvidia_cuda_cccl", "the Apache License 2.0 with LLVM Exceptions"),
-        _Origin("cuda", locate.cuda_headers(), "nvidia_cuda_runtime", "NVIDIA's CUDA Toolkit EULA"),
+        _Origin(
+            "cutlass",
+            locate.cutlass_headers(),
+            "nvidia_cutlass",
+            "BSD-3-Clause (https://spdx.org/licenses/BSD-3-Clause.html)",
+        ),
+        _Origin("cccl", locate.cccl_headers(), "nvidia_cuda_cccl", _CCCL_TERMS),
+        _Origin(
+            "cuda", locate.cuda_headers(), "nvidia_cuda_runtime", "NVIDIA's EULA (https://docs.nvidia.com/cuda/eula)"
+        ),
     ]
     files: dict[str, Path | str] = {}
     for path in {path for source in sources for path in includes.headers(source, locate.search_path())}:

@@ -14,6 +14,7 @@ from cutlass_backend.toolchain.build import Sources
 
 FORMAT_VERSION = 1  # as in runner/problem.h
 FILE = "manifest.json"
+_WARM_UP_US = 100_000
 _FLAT_LIST = re.compile(r"\[\n[^][{}]*\]")
 
 
@@ -37,6 +38,7 @@ def describe(case: Case, sources: Sources) -> dict[str, Any]:
             "max_calls": replay.MAX_CALLS,
             "replay_us": replay.REPLAY_US,
             "max_replay_us": replay.MAX_REPLAY_US,
+            "warm_up_us": _WARM_UP_US,
         },
         "tuner": _tuner(case, machine.gpu),
         **machine._asdict(),

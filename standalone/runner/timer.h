@@ -20,15 +20,15 @@ class Timer {
   }
 
   Times measure(int rounds) const {
-    const double rough_us = std::max(1., median_us([&] { launch_.kernel.launch(launch_.args); }, 3));
+    const double rough_us = std::max(1., median_us([&] { launch_.kernel.launch(launch_.args); }, 1, 3));
     const double wanted = std::min<double>(method_["max_calls"].integer(1), method_["replay_us"].integer(1) / rough_us);
     const int calls = std::min(copies_.size() * std::ceil(wanted / copies_.size()),
                                std::ceil(method_["max_replay_us"].integer(1) / rough_us));
-    const auto us_per_call = [&](bool is_spaced) {
-      const CUgraphExec graph = capture(calls, is_spaced);
-      return median_us([&] { CUDA(cuGraphLaunch, graph, stream_); }, rounds) / calls;
-    };
-    return {us_per_call(false), us_per_call(true)};
+    const CUgraphExec back_to_back = capture(calls, false), spaced = capture(calls, true);
+    const auto replay = [&](CUgraphExec graph) { return [this, graph] { CUDA(cuGraphLaunch, graph, stream_); }; };
+    // An idle GPU starts at a clock that its power limit will not let it keep. In a race, the other contenders use that up.
+    const int warm_up = std::ceil(method_["warm_up_us"].integer() / median_us(replay(back_to_back), 1, 1));
+    return {median_us(replay(back_to_back), warm_up, rounds) / calls, median_us(replay(spaced), 1, rounds) / calls};
   }
 
  private:
@@ -77,10 +77,11 @@ class Timer {
     return executable;
   }
 
-  // All rounds are queued before any is read, so the GPU never waits for the host. One more warms up.
-  double median_us(const std::function<void()>& enqueue, int rounds) const {
+  // All rounds are queued before any is read, so the GPU never waits for the host.
+  double median_us(const std::function<void()>& enqueue, int warm_up, int rounds) const {
     std::vector<CUevent> marks(rounds + 1);
     for (CUevent& mark : marks) CUDA(cuEventCreate, &mark, CU_EVENT_DEFAULT);
+    for (int round = 1; round < warm_up; round++) enqueue();
     for (CUevent mark : marks) {
       enqueue();
       CUDA(cuEventRecord, mark, stream_);

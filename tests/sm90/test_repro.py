@@ -11,7 +11,7 @@ from cutlass_backend.runtime.profiling import our_launches
 from cutlass_backend.spec import Problem
 from cutlass_backend.spec.ops import OPS
 from tests.kernels import KERNELS, MIXED_KERNELS, SPARSE_KERNELS
-from tests.sm90.checks import operands_of, ours_alone, randn
+from tests.sm90.checks import ALONE, operands_of, ours_alone, randn
 from tests.standalone.programs import manifest_of, raw, run
 from tests.supported import OP_KERNELS, RAGGED, SUPPORTED
 
@@ -90,8 +90,8 @@ def test_a_compiled_graphs_output_is_reproduced_bit_for_bit(op, tmp_path, monkey
 def test_the_setting_works_under_cuda_graphs(tmp_path, monkeypatch, fresh_inductor):
     monkeypatch.setenv("CUTLASS_BACKEND_REPRO_DIR", str(tmp_path / "repros"))
     monkeypatch.setenv("CUTLASS_BACKEND_REPRO_TENSORS", "1")
-    options = {"max_autotune_gemm_backends": "CUTLASS_PLUGIN", "triton.cudagraphs": True}
-    compiled, a, b = torch.compile(torch.mm, backend="cutlass", options=options), randn(64, 256), randn(256, 128)
+    options = {**ALONE, "triton.cudagraphs": True}
+    compiled, a, b = torch.compile(torch.mm, options=options), randn(64, 256), randn(256, 128)
     for _ in range(4):
         out = compiled(a, b)
     (folder,) = (tmp_path / "repros").iterdir()
