@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from cutlass_backend import families, races
-from cutlass_backend.errors import SpecError, require_type
+from cutlass_backend.errors import FolderError, SpecError, UnsupportedError, require_type
 from cutlass_backend.spec import Gpu, Kernel, Problem
 from cutlass_backend.spec.names import kernel_named
 from cutlass_backend.standalone import folder
@@ -37,9 +37,12 @@ def repro(
     """
     if type(seed) is not int or not 0 <= seed <= MAX_SEED:
         raise SpecError(f"the seed must be a whole number from 0 to {MAX_SEED}, not {seed!r}")
+    if not os.fspath(out):
+        raise FolderError("the folder's name is empty")
+    directory = Path(os.path.expanduser(out))
     if operands is None:
         kernel, problem = _identify(kernel, None if shape is None else _problem(shape))
-        return folder.write(Case(kernel, problem, seed=seed), Path(out), force=force)
+        return folder.write(Case(kernel, problem, seed=seed), directory, force=force)
     if shape is not None:
         raise SpecError("give a shape or operands, not both")
 
@@ -50,9 +53,14 @@ def repro(
     kernel, _ = _identify(kernel, kernels.problem_of(operands))
     operands, result = kernels.prepare(kernel, operands)
     capture = Capture(kernel, operands, result, with_values=True, seed=seed)
-    program = capture.write(Path(out), force=force)
-    Launcher(kernel, result.get_device())(*operands, out=result)
-    capture.add_output(Path(out))
+    program = capture.write(directory, force=force)
+    try:
+        Launcher(kernel, result.get_device())(*operands, out=result)
+    except UnsupportedError:
+        if not force:
+            folder.empty(directory)
+        raise
+    capture.add_output(directory)
     return program
 
 

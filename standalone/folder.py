@@ -32,8 +32,9 @@ def write(case: Case, directory: Path, *, force: bool = False) -> Path:
         **{f"runner/{path.name}": path for path in runner.SOURCES.iterdir()},
         **headers.collect([*sources.files.values(), *(path.read_text() for path in runner.SOURCES.iterdir())]),
         "nvrtc_compile.c": standalone.ROOT / "nvrtc_compile.c",
-        **project.render(case, sources),
+        **project.render(case, sources, bool(case.tensors[0].write) or (directory / case.tensors[0].file).exists()),
         manifest.FILE: manifest.dumps(manifest.describe(case, sources)),
+        ".built-by-nvrtc": "",
         # What was built comes last, so that make finds it up to date.
         **{name: library.with_name(name) for name in (command.LOG, *sources.products)},
         runner.PROGRAM: program,
@@ -53,6 +54,16 @@ def add_output(case: Case, directory: Path) -> None:
         described = json.loads((directory / manifest.FILE).read_text())
         described["out"]["file"] = out.file
         _write_files({manifest.FILE: manifest.dumps(described)}, directory)
+
+
+def empty(directory: Path) -> None:
+    """Undoes a `write` that was not forced."""
+    with _writing(directory):
+        for path in directory.iterdir():
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
 
 
 def _write_values(tensor: Tensor, directory: Path) -> None:

@@ -11,11 +11,12 @@ from cutlass_backend.toolchain import linking, locate
 from cutlass_backend.toolchain.build import Sources
 
 
-def render(case: Case, sources: Sources) -> dict[str, str]:
+def render(case: Case, sources: Sources, has_tensors: bool) -> dict[str, str]:
     nvrtc = locate.nvrtc()
     context = {
         "case": case,
         "sources": sources,
+        "has_tensors": has_tensors,
         "words": _words,
         "runner_flags": runner.FLAGS,
         "link_flags": linking.flags(linking.program_directories(locate.cxx_compiler())),

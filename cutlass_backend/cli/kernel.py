@@ -1,7 +1,6 @@
 """`render`, `build` and `repro`, which describe a kernel with the same options."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import click
@@ -77,8 +76,6 @@ def repro(out: str, name: str | None, seed: int, force: bool, **options: Any) ->
 
     With --kernel, the shape is the one that it was tuned at, unless --shape gives another.
     """
-    if not out:
-        raise click.UsageError("--out is empty.")
     source_of = click.get_current_context().get_parameter_source
     given = [option for option in options if option != "shape" and source_of(option) is not ParameterSource.DEFAULT]
     if name is not None and given:
@@ -86,5 +83,5 @@ def repro(out: str, name: str | None, seed: int, force: bool, **options: Any) ->
     kernel = _top_kernel(**options) if name is None else name
     with progress(spinner_only=True) as announce:
         announce("building")
-        program = reproduce.repro(kernel, Path(out).expanduser(), shape=options["shape"], seed=seed, force=force)
+        program = reproduce.repro(kernel, out, shape=options["shape"], seed=seed, force=force)
     click.echo(program)

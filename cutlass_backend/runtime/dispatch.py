@@ -1,34 +1,33 @@
 """Runs a plan. Generated Inductor wrappers call `bind`, so its name and signature are a stored format."""
 
 from bisect import bisect_left
-from pathlib import Path
+from collections.abc import Callable
 
 import torch
 
 from cutlass_backend import families, log, settings
 from cutlass_backend.errors import CutlassBackendError, UnsupportedError
-from cutlass_backend.runtime import aten, recorder
+from cutlass_backend.runtime import aten
 from cutlass_backend.runtime.launcher import Launcher
+from cutlass_backend.runtime.recorder import Recorder
 from cutlass_backend.spec import Kernel, Plan
+
+Launch = Callable[..., None]
 
 
 def bind(plan: str) -> "Dispatcher":
     """The text describes every kernel in full, so a cached wrapper works in a process that tuned nothing."""
-    return of_winners(Plan.loads(plan))
-
-
-def of_winners(plan: Plan) -> "Dispatcher":
-    root = settings.repro_dir()
-    return _RecordingDispatcher(plan, root) if root else Dispatcher(plan)
+    return Dispatcher(Plan.loads(plan), has_won=True)
 
 
 class Dispatcher:
     """Picks a kernel by M. What a kernel cannot run goes to ATen, with a warning."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, *, has_won: bool = False) -> None:
         self._plan = plan
+        self._repro_dir = settings.repro_dir() if has_won else None
         self._bounds = [max_m for max_m, _ in plan.ranges[:-1]]
-        self._launchers: dict[int, list[Launcher | None]] = {}
+        self._launchers: dict[int, list[Launch | None]] = {}
 
     def __call__(self, a: torch.Tensor, b: torch.Tensor, *inputs: torch.Tensor, out: torch.Tensor) -> None:
         device = out.get_device()
@@ -40,29 +39,21 @@ class Dispatcher:
                 log.warn_once(f"{reason}, so ATen runs this GEMM")
         return aten.run(self._plan.spec, a, b, *inputs, out=out)
 
-    def _load(self, device: int) -> list[Launcher | None]:
+    def _load(self, device: int) -> list[Launch | None]:
         """Every range at once, so that a later M costs nothing, even under graph capture."""
         families.start_builds(self._plan.kernels[1:])
-        self._launchers[device] = [_try_load(kernel, device) if kernel else None for _, kernel in self._plan.ranges]
+        self._launchers[device] = [
+            self._try_load(kernel, device) if kernel else None for _, kernel in self._plan.ranges
+        ]
         return self._launchers[device]
 
-
-class _RecordingDispatcher(Dispatcher):
-    def __init__(self, plan: Plan, root: Path) -> None:
-        super().__init__(plan)
-        self._root = root
-
-    def __call__(self, a: torch.Tensor, b: torch.Tensor, *inputs: torch.Tensor, out: torch.Tensor) -> None:
-        with recorder.recording(self._root, self._plan, [a, b, *inputs], out):
-            super().__call__(a, b, *inputs, out=out)
-
-
-def _try_load(kernel: Kernel, device: int) -> Launcher | None:
-    try:
-        return Launcher(kernel, device)
-    except CutlassBackendError as error:
-        warn_dropped(kernel, error)
-        return None
+    def _try_load(self, kernel: Kernel, device: int) -> Launch | None:
+        try:
+            launcher = Launcher(kernel, device)
+        except CutlassBackendError as error:
+            warn_dropped(kernel, error)
+            return None
+        return Recorder(launcher, kernel, self._plan, self._repro_dir) if self._repro_dir else launcher
 
 
 def warn_dropped(kernel: Kernel, error: CutlassBackendError) -> None:

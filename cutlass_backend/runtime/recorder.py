@@ -3,7 +3,8 @@
 Doing so at run time gives the real strides and values, and covers graphs that come from Inductor's cache.
 """
 
-from collections.abc import Iterator, Sequence
+import shutil
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
@@ -11,7 +12,7 @@ from pathlib import Path
 import torch
 
 from cutlass_backend import cache, log, settings
-from cutlass_backend.errors import CutlassBackendError
+from cutlass_backend.errors import CutlassBackendError, UnsupportedError
 from cutlass_backend.runtime.capture import Capture
 from cutlass_backend.spec import Kernel, Plan, Problem
 from cutlass_backend.standalone import folder
@@ -21,38 +22,47 @@ _MAX_NAME = 200  # leaves room for the shape in a file name
 _recorded: set[tuple[Path, Kernel | Plan, int, int]] = set()
 
 
-@contextmanager
-def recording(root: Path, plan: Plan, operands: Sequence[torch.Tensor], out: torch.Tensor) -> Iterator[None]:
-    """Goes around a launch. Each kernel is recorded once for each N and K."""
-    problem = Problem(out.shape[0], out.shape[1], operands[0].shape[1])
-    kernel, captured = plan.kernel_for(problem.m), None
-    with _warning_on_failure():
-        if kernel and min(problem) and _is_new(root, kernel, problem):
-            with_values = settings.repro_tensors() and not _is_capturing_a_graph(out)
-            capture = Capture(kernel, operands, out, with_values=with_values)
-            directory = _claim(root, capture.case)
-            capture.write(directory)
-            captured = (capture, directory) if with_values else None
-        if min(problem) and _is_new(root, plan, problem):
-            _write_other_ranges(root, plan, problem)
-    yield
-    if captured:
+class Recorder:
+    """A launcher of one of a plan's kernels, which it records once for each N and K."""
+
+    def __init__(self, launch: Callable[..., None], kernel: Kernel, plan: Plan, root: Path) -> None:
+        self._launch, self._kernel, self._plan, self._root = launch, kernel, plan, root
+
+    def __call__(self, *operands: torch.Tensor, out: torch.Tensor) -> None:
+        problem = Problem(out.shape[0], out.shape[1], operands[0].shape[1])
+        if not min(problem) or self._key(self._kernel, problem) in _recorded:
+            return self._launch(*operands, out=out)
+
+        capture = directory = None
+        with_values = settings.repro_tensors() and not _is_capturing_a_graph(out)
         with _warning_on_failure():
-            captured[0].add_output(captured[1])
+            capture = Capture(self._kernel, operands, out, with_values=with_values)
+            directory = capture.write(_claim(self._root, capture.case)).parent
+        try:
+            self._launch(*operands, out=out)
+        except UnsupportedError:  # ATen takes this call, so a later one is recorded instead
+            if directory:
+                shutil.rmtree(directory, ignore_errors=True)
+            raise
+        _recorded.add(self._key(self._kernel, problem))
+        with _warning_on_failure():
+            if capture and directory and with_values:
+                capture.add_output(directory)
+            self._write_other_ranges(problem)
+        return None
 
+    def _write_other_ranges(self, problem: Problem) -> None:
+        """At the M that each was tuned for, since they may never run."""
+        if self._key(self._plan, problem) in _recorded:
+            return
+        _recorded.add(self._key(self._plan, problem))
+        for kernel, m in {kernel: max_m for max_m, kernel in self._plan.ranges}.items():
+            if kernel and kernel != self._kernel:
+                case = Case(kernel, problem._replace(m=m))
+                folder.write(case, _claim(self._root, case))
 
-def _write_other_ranges(root: Path, plan: Plan, problem: Problem) -> None:
-    """At the M that each was tuned for, since they may never run."""
-    for kernel, m in {kernel: max_m for max_m, kernel in plan.ranges}.items():
-        if kernel and kernel != plan.kernel_for(problem.m):
-            case = Case(kernel, problem._replace(m=m))
-            folder.write(case, _claim(root, case))
-
-
-def _is_new(root: Path, what: Kernel | Plan, problem: Problem) -> bool:
-    known = len(_recorded)
-    _recorded.add((root, what, problem.n, problem.k))
-    return len(_recorded) > known
+    def _key(self, what: Kernel | Plan, problem: Problem) -> tuple[Path, Kernel | Plan, int, int]:
+        return self._root, what, problem.n, problem.k
 
 
 def _is_capturing_a_graph(out: torch.Tensor) -> bool:

@@ -1,5 +1,6 @@
 """Runs a compiler, and keeps what it says."""
 
+import re
 import shlex
 import subprocess
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ from pathlib import Path
 from cutlass_backend.errors import BuildError
 
 LOG = "build.log"
+_ERROR = re.compile("error|undefined reference|cannot find", re.IGNORECASE)  # a linker does not say "error"
 
 
 def run(command: Sequence[str], directory: Path) -> None:
@@ -17,7 +19,6 @@ def run(command: Sequence[str], directory: Path) -> None:
     with open(directory / LOG, "a", errors="replace") as log:
         log.write(f"$ {shlex.join(command)}\n{output}\n")
     if result.returncode:
-        # A linker's first complaint does not say "error".
-        errors = (line.strip() for line in output.splitlines() if "error" in line.lower() or "ld: " in line)
+        errors = (line.strip() for line in output.splitlines() if _ERROR.search(line))
         cause = next(errors, f"the compiler exited with status {result.returncode}")
         raise BuildError(f"{cause} (log: {directory / LOG})")

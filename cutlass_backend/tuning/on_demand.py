@@ -8,7 +8,7 @@ import torch
 from cutlass_backend import families
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.runtime.device import gpu_of
-from cutlass_backend.runtime.dispatch import Dispatcher, of_winners
+from cutlass_backend.runtime.dispatch import Dispatcher
 from cutlass_backend.spec import Arch, GemmSpec, Kernel, Plan, Problem, Range
 from cutlass_backend.tuning import ranges, tuner
 
@@ -32,4 +32,4 @@ def _tune(spec: GemmSpec, problem: Problem, device: torch.device) -> Dispatcher:
     if torch.cuda.is_current_stream_capturing() and not tuner.recall(problem, entrants, device):
         raise UnsupportedError("this shape was first seen during CUDA graph capture; run it once beforehand")
     best = tuner.winner(tuner.measure(spec, problem, entrants, device))
-    return of_winners(Plan(spec, (Range(problem.m, best),)))
+    return Dispatcher(Plan(spec, (Range(problem.m, best),)), has_won=True)

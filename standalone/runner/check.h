@@ -31,10 +31,12 @@ struct Accuracy {
 inline Accuracy compare(const Problem& problem, const Tensor& out, int64_t row, int64_t col, Estimate expected) {
   const Element& type = out.element;
   const double got = out(row, col), size = std::abs(expected.value), error = std::abs(got - expected.value);
-  const double allowed = expected.slack + type.roundoff() * std::max(size + expected.slack, type.least_normal());
+  const double slack = std::isfinite(expected.slack) ? expected.slack : 0;  // as for the ReLU of minus infinity
+  const double allowed = slack + type.roundoff() * std::max(size + slack, type.least_normal());
   Accuracy result{1};
   if (!std::isfinite(expected.value)) {
-    result.wrong = std::isfinite(got) && !problem.weight.is_sparse();  // which never multiplies by its zeros
+    // The order of a sum can turn infinity into NaN, and a sparse kernel never multiplies by its zeros.
+    result.wrong = got == -expected.value || (std::isfinite(got) && !problem.weight.is_sparse());
   } else if (!std::isfinite(got)) {
     result.wrong = !(got * expected.value > 0 && size + allowed > type.largest());
   } else {
@@ -63,7 +65,7 @@ inline Accuracy check_grid(const Problem& problem, const Tensor& out, const Indi
 }
 
 // A large problem is checked in its last row and its last column of tiles, in its first row, and in a random row
-// of every band. No band is taller than a tile, so every tile is sampled.
+// of every band. No band crosses the edge of a tile, so every tile is sampled.
 inline Accuracy check_values(const Problem& problem, const Tensor& out, bool checks_all, Random random) {
   constexpr double kSmallFlops = 0x1p33;
   constexpr int64_t kLeastBands = 64;
@@ -72,7 +74,7 @@ inline Accuracy check_values(const Problem& problem, const Tensor& out, bool che
 
   Indices whole_rows, other_rows, all_cols, edge_cols;
   for (int64_t row = 0, sampled = 0; row < problem.m; row++) {
-    if (row && row % band == 0) sampled = row + random.next() % band;
+    if (row && row % tile_m % band == 0) sampled = row + random.next() % std::min(band, tile_m - row % tile_m);
     (row == sampled || row >= problem.m - tile_m ? whole_rows : other_rows).push_back(row);
   }
   for (int64_t col = 0; col < problem.n; col++) {

@@ -45,7 +45,7 @@ class Element {
   }
 
   uint32_t encode(double value) const {
-    const double size = std::min(std::abs(round(value)), largest());
+    const double size = round(std::min(std::abs(value), largest()));
     const int exponent = std::ilogb(std::max(size, least_normal_));
     const uint32_t fraction = std::ldexp(size, fraction_bits - exponent);  // its leading one raises the exponent
     return uint32_t(value < 0) << (8 * bytes - 1) | (((exponent + bias() - 1) << fraction_bits) + fraction);

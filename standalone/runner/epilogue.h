@@ -31,6 +31,7 @@ class Expression {
     if (node.is_number()) {
       constant_ = node.number();
     } else if (node.is_text()) {
+      if (node.text() != "acc") node.refuse("must be \"acc\", a number or a list");
       is_accumulator_ = true;
     } else if (node.at(0).text() == "input") {
       input_ = inputs[node.at(1).integer(0, int64_t(inputs.size()) - 1)];

@@ -45,6 +45,11 @@ inline std::string read_text(const std::string& path) {
   return text;
 }
 
+inline bool is_same_file(const std::string& one, const std::string& other) {
+  struct stat first, second;
+  return !stat(one.c_str(), &first) && !stat(other.c_str(), &second) && first.st_dev == second.st_dev && first.st_ino == second.st_ino;
+}
+
 // Where this executable is, with a final slash.
 inline std::string own_folder() {
   char path[PATH_MAX];

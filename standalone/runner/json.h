@@ -73,7 +73,7 @@ class Json {
     } else {
       char* end;
       number_ = strtod(at, &end);
-      require(end != at);
+      require(end != at && std::isfinite(number_));
       at = end;
     }
   }

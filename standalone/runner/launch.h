@@ -58,6 +58,11 @@ class Launch {
     gpu.finish();
   }
 
+  void poison_output() const {
+    const Tensor out = problem.blank_output();
+    CUDA(cuMemcpyHtoD, address(args.out.data) - out.start, out.image.data(), out.image.size());
+  }
+
   Tensor output() const {
     Tensor out = problem.blank_output();
     CUDA(cuMemcpyDtoH, out.image.data(), address(args.out.data) - out.start, out.image.size());

@@ -12,6 +12,7 @@ void require_arch(const Gpu& gpu, const std::string& arch) {
 }
 
 void save(const std::string& folder, const Problem& problem, const Tensor& out) {
+  if (is_same_file(folder, own_folder() + "tensors")) throw Failure{Exit::bad_input, "--save would overwrite the captured tensors"};
   mkdir(folder.c_str(), 0777);  // opening a file reports any failure
   for (const Tensor& operand : problem.operands) operand.save(folder + "/" + operand.name + ".bin");
   out.save(folder + "/out.bin");
@@ -88,8 +89,12 @@ void reproduce(const Options& options, Report& report) {
     compare_with_capture(problem, folder + file->text(), out, report);
 
   if (!options.rounds) return;
+  launch.poison_output();
   report_times(problem, Timer(launch).measure(options.rounds), report);
-  report.fault("unrepeatable_values", count_differences(out, launch.output()), "values changed from one launch to another");
+  const Tensor last = launch.output();
+  report.fault("unrepeatable_values", count_differences(out, last), "values changed from one launch to another");
+  report.fault("stray_bytes_after_timing", count_stray_bytes(last) + launch.count_damaged_bytes(),
+               "bytes outside the output were written by then");
 }
 
 }  // namespace repro

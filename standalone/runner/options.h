@@ -58,6 +58,7 @@ struct Options {
         default: throw Failure{Exit::bad_input, format("there is no option %s; see --help", words[word])};
       }
     }
+    if (save_folder == "") throw Failure{Exit::bad_input, "--save needs a folder"};
     if (optind < count) throw Failure{Exit::bad_input, format("there is no option %s; see --help", words[optind])};
   }
 

@@ -37,6 +37,7 @@ class Problem {
   Tensor blank_output() const {
     Tensor out(manifest["out"]);
     require_shape(out, m, n);
+    if (!out.element.is_float() || out.span_bytes() < out.value_bytes()) manifest["out"].refuse("must be floats that do not overlap");
     return out;
   }
 

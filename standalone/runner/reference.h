@@ -13,7 +13,7 @@ class ReferenceBlock {
   static constexpr int kRows = 128, kCols = 64;
 
   ReferenceBlock(const Problem& problem, const int64_t* rows, int height, const int64_t* cols, int width)
-      : problem_(problem), rows_(rows), cols_(cols), sums_(3 * kRows * kCols) {
+      : problem_(problem), rows_(rows), cols_(cols), sums_(4 * kRows * kCols) {
     const Element& type = problem.a().element;
     weight_roundoff_ = problem.weight.may_be_rounded() ? type.roundoff() : 0;
     sum_roundoff_ = accumulation_roundoff();
@@ -36,6 +36,7 @@ class ReferenceBlock {
       accumulate(a, b, &sums_[kExact], height, depth);
       accumulate(a_squared, b_squared, &sums_[kSquares], height, depth);
       if (weight_roundoff_) accumulate(a, b_rounding, &sums_[kRounding], height, depth);
+      for (int i = 0; i < height * kCols; i++) sums_[kPeak + i] = std::max(sums_[kPeak + i], std::abs(sums_[kExact + i]));
     }
   }
 
@@ -43,7 +44,7 @@ class ReferenceBlock {
   Estimate operator()(int i, int j) const {
     const double* sums = &sums_[i * kCols + j];
     const double exact = sums[kExact], norm = std::sqrt(sums[kSquares]);
-    const double largest_partial_sum = std::abs(exact) + 4 * norm;
+    const double largest_partial_sum = sums[kPeak] + 3 * norm;  // a kernel may add in another order
     // Rounding the weights moves the sum by a known amount, give or take the few that lie near a tie.
     const double slack = sum_roundoff_ * largest_partial_sum + std::abs(sums[kRounding]) + 2 * weight_roundoff_ * norm;
     return problem_.epilogue({exact, slack}, rows_[i], cols_[j]);
@@ -51,7 +52,7 @@ class ReferenceBlock {
 
  private:
   static constexpr int kDepth = 64;
-  static constexpr int kExact = 0, kSquares = kRows * kCols, kRounding = 2 * kRows * kCols;
+  static constexpr int kExact = 0, kSquares = kRows * kCols, kRounding = 2 * kSquares, kPeak = 3 * kSquares;
 
   // Tensor cores truncate at each MMA, so errors add up rather than cancel. With FP8 operands they keep 14 bits,
   // which a kernel moves into fp32 after each stage unless it was asked for fast accumulation.

@@ -47,7 +47,7 @@ def test_a_winner_gets_one_folder_with_its_tensors_and_the_tuners_time(root, mon
 
 
 def test_every_range_gets_a_folder_and_earlier_ones_stay(root, monkeypatch):
-    monkeypatch.setattr(folder, "write", lambda case, *_, **__: written.append(case))
+    monkeypatch.setattr(folder, "write", lambda case, directory, **_: written.append(case) or directory / "repro")
     small, large = (cutlass_backend.candidates(KERNELS[0].spec, m, 4096, 4096)[0] for m in (8, 4096))
     (root / f"{small.name}-5x32x64").mkdir(parents=True)
     written, run = [], dispatch.bind(Plan(small.spec, (Range(8, small), Range(64, large))).dumps())
@@ -59,7 +59,7 @@ def test_every_range_gets_a_folder_and_earlier_ones_stay(root, monkeypatch):
 
 
 def test_the_folder_is_written_before_a_launch_that_fails(root, monkeypatch):
-    monkeypatch.setattr(folder, "write", lambda case, *_, **__: written.append(case))
+    monkeypatch.setattr(folder, "write", lambda case, directory, **_: written.append(case) or directory / "repro")
     monkeypatch.setattr(dispatch, "Launcher", lambda *_: lambda *_, out: 1 / 0)
     written = []
     with pytest.raises(ZeroDivisionError):
@@ -73,3 +73,13 @@ def test_a_folder_that_cannot_be_written_does_not_stop_the_model(root):
     with pytest.warns(CutlassBackendWarning, match="a repro was not written"):
         dispatch.bind(Plan.single(KERNELS[0]).dumps())(a, b, out=out)
     torch.testing.assert_close(out, a @ b)
+
+
+def test_a_call_that_aten_takes_is_not_recorded(root, monkeypatch):
+    monkeypatch.setattr(folder, "write", lambda case, directory, **_: directory / "repro")
+    run, (a, b) = dispatch.bind(Plan.single(KERNELS[0]).dumps()), operands(4)
+    with pytest.warns(CutlassBackendWarning, match="ATen runs"):
+        run(torch.randn(257).bfloat16()[1:].view(4, 64), b, out=a.new_empty(4, 32))
+    assert not any(root.iterdir())
+    run(a, b, out=a.new_empty(4, 32))
+    assert len(list(root.iterdir())) == 1

@@ -10,6 +10,7 @@ static int commits(const char* fault) { return getenv("FAKE_FAULT") && !strcmp(g
 CutlassPluginStatus cutlass_plugin_launch(const CutlassPluginArgs* args) {
   static int launches;
   uint16_t* out = args->out.data;
+  if (commits("once") && launches++) return CUTLASS_PLUGIN_OK;
   FILE* answer = fopen(getenv("FAKE_ANSWER"), "rb");
   if (!answer) return CUTLASS_PLUGIN_OK;
   for (int64_t row = 0; row < args->m; row++) fread(out + row * args->out.row_stride, 2, args->n, answer);
@@ -20,6 +21,7 @@ CutlassPluginStatus cutlass_plugin_launch(const CutlassPluginArgs* args) {
   if (commits("between")) out[args->n] = 0;
   if (commits("operand")) *(uint16_t*)args->operands[1].data ^= 0x0101;
   if (commits("workspace")) memset(args->workspace, 0, args->workspace_bytes + 2);
+  if (commits("late") && launches++) out[-1] = 0;
   if (commits("race") && launches++) out[0] ^= 1;
   return commits("launch") ? CUTLASS_PLUGIN_DRIVER_ERROR : CUTLASS_PLUGIN_OK;
 }

@@ -61,10 +61,18 @@ def test_a_moved_folder_rebuilds_the_same_machine_code_from_its_own_headers(tmp_
 @pytest.mark.parametrize("kernel", [PLAIN, MIXED_KERNELS[-1]], ids=["sm90", "sm80"])
 def test_nvcc_rebuilds_it_too(tmp_path, kernel):
     write(tmp_path, kernel)
-    subprocess.run(["make", "clean"], cwd=tmp_path, check=True)
-    subprocess.run(["make", "COMPILER=nvcc", "kernel.so"], cwd=tmp_path, check=True)
+    assert "nvcc kernel.cu" in subprocess.check_output(["make", "COMPILER=nvcc"], cwd=tmp_path, text=True)
+    assert "nvrtc_compile" in subprocess.check_output(["make", "--dry-run", "CC=true"], cwd=tmp_path, text=True)
     assert kernel.name.encode() in (tmp_path / "kernel.so").read_bytes()
     assert not (tmp_path / "nvrtc_compile").exists()
+
+
+def test_the_binaries_rebuild_around_the_same_machine_code_without_nvrtc(tmp_path):
+    folder = write(tmp_path / "folder").parent
+    (folder / "kernel.cu").touch()  # as a copy may
+    make(folder, "host", "NVRTC_DIR=/nowhere", "CUDA_HOME=/nowhere", "CFLAGS=-g", "CXXFLAGS=-O0")
+    assert (folder / "kernel.cubin").read_bytes() in (folder / "kernel.so").read_bytes()
+    assert run(folder / "repro", CUDA_VISIBLE_DEVICES="")[0] == 4
 
 
 def test_the_manifest_and_the_licences(tmp_path):

@@ -45,19 +45,19 @@ def test_a_record_gives_the_kernel_and_the_shape_at_which_it_won(record, empty_c
     record(DIGESTED.name, Plan.single(DIGESTED), (32, 64, 64), 11)
     for index, damage in enumerate(["{", '{"version": 1, "us": {"%s": 1}}', '["%s"]']):
         (empty_cache / f"tuning/{index}.json").write_text(damage.replace("%s", DIGESTED.name))
-    case = cutlass_backend.repro(DIGESTED.name, "")
+    case = cutlass_backend.repro(DIGESTED.name, "unused")
     assert (case.kernel, case.problem) == (DIGESTED, (16, 64, 64))
-    assert cutlass_backend.repro(DIGESTED.name, "", shape=(1, 2, 3)).problem == (1, 2, 3)
+    assert cutlass_backend.repro(DIGESTED.name, "unused", shape=(1, 2, 3)).problem == (1, 2, 3)
 
 
 def test_a_row_for_a_symbolic_m_gives_the_winner_of_the_range(record):
     small, large = (cutlass_backend.candidates(KERNELS[0].spec, m, 4096, 4096)[0] for m in (8, 4096))
     name = "cutlass_plugin_sm90_dense_bf16_rc_by_m_0123abcd"
     record(name, Plan(small.spec, (Range(8, small), Range(64, None), Range(128, large))), (5, 64, 64), 9)
-    assert cutlass_backend.repro(name, "").kernel == small
-    assert cutlass_backend.repro(name, "", shape=(999, 64, 64)).kernel == large
+    assert cutlass_backend.repro(name, "unused").kernel == small
+    assert cutlass_backend.repro(name, "unused", shape=(999, 64, 64)).kernel == large
     with pytest.raises(SpecError, match="leaves M = 9 to ATen"):
-        cutlass_backend.repro(name, "", shape=(9, 64, 64))
+        cutlass_backend.repro(name, "unused", shape=(9, 64, 64))
 
 
 @pytest.mark.parametrize(
@@ -71,4 +71,4 @@ def test_a_row_for_a_symbolic_m_gives_the_winner_of_the_range(record):
 )
 def test_a_name_that_leads_nowhere_says_why(record, name, cause):
     with pytest.raises(SpecError, match=cause):
-        cutlass_backend.repro(name, "", shape=(8, 8, 8))
+        cutlass_backend.repro(name, "unused", shape=(8, 8, 8))

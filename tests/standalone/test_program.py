@@ -110,8 +110,18 @@ def test_nan_and_overflow_pass_only_where_they_belong(fake_gpu):
     assert (report["wrong_values"], report["first_wrong_row"], report["first_wrong_column"]) == (2, 0, 3)
 
 
+def test_an_infinite_operand_does_not_excuse_its_row(fake_gpu):
+    a, *rest = random_operands(KERNELS[2], SMALL)
+    a[0, 0] = torch.inf
+    _, right = capture(fake_gpu, KERNELS[2], [a, *rest])
+    assert fake_gpu.run()[0] == 0
+    right[0] = torch.where(right[0] == 0, 1000, -torch.inf)
+    fake_gpu.answer(right)
+    assert fake_gpu.run()[1]["wrong_values"] == SMALL.n
+
+
 def test_a_large_problem_is_checked_at_its_edges_and_in_every_tile(fake_gpu):
-    problem = Problem(9000, 1000, 512)
+    problem = Problem(7168, 1000, 640)
     _, right = capture(fake_gpu, PLAIN, random_operands(PLAIN, problem))
 
     def wrong_values(rows, cols, *options):
@@ -124,7 +134,8 @@ def test_a_large_problem_is_checked_at_its_edges_and_in_every_tile(fake_gpu):
 
     assert wrong_values(slice(-128, None), 5) == 128
     assert wrong_values(slice(None), -256) == problem.m
-    assert wrong_values(slice(128 * 31, 128 * 32), 300) >= 1
+    every_third_tile = torch.arange(problem.m) // 128 % 3 == 0
+    assert wrong_values(every_third_tile, 300) == 2 * 19  # bands of 112 and 16 rows
     assert wrong_values(4321, 300, "--all") == 1
 
 
@@ -132,7 +143,8 @@ def test_a_large_problem_is_checked_at_its_edges_and_in_every_tile(fake_gpu):
     ("fault", "count"),
     [
         *((fault, "stray_bytes") for fault in ("before", "after", "between", "operand", "workspace")),
-        ("race", "unrepeatable_values"),
+        *((fault, "unrepeatable_values") for fault in ("race", "once")),
+        ("late", "stray_bytes_after_timing"),
     ],
 )
 def test_a_kernel_with_right_values_can_still_fail(fake_gpu, fault, count):
@@ -141,7 +153,7 @@ def test_a_kernel_with_right_values_can_still_fail(fake_gpu, fault, count):
     assert fake_gpu.run()[0] == 0
     status, report = fake_gpu.run(FAKE_FAULT=fault)
     assert (status, report["result"], report["wrong_values"]) == (1, "mismatch", 0)
-    assert report[count] == (1 if fault == "race" else 2)
+    assert report[count] == {"race": 1, "once": 20 * 24}.get(fault, 2)
 
 
 def test_one_bit_of_difference_from_the_capture_fails(fake_gpu):
@@ -150,6 +162,7 @@ def test_one_bit_of_difference_from_the_capture_fails(fake_gpu):
     captured.add_output(fake_gpu.folder)
     status, report = fake_gpu.run()
     assert (status, report["wrong_values"], report["differences_from_capture"]) == (1, 0, 1)
+    assert "overwrite the captured" in fake_gpu.run("--save", fake_gpu.folder / "tensors/.")[1]["error"]
 
 
 def test_a_kernel_that_writes_nothing_fails(fake_gpu):
