@@ -86,6 +86,12 @@ def write_file(section: str, name: str, text: str) -> None:
         draft.replace(parent / name)
 
 
+def lock_file(name: str) -> Path:
+    """Raises CacheError when the cache cannot be written."""
+    with _writing("locks") as parent:
+        return parent / f"{name}.lock"
+
+
 def check_writable(section: str) -> None:
     with _writing(section) as parent:
         tempfile.TemporaryFile(dir=parent).close()

@@ -4,13 +4,17 @@ from pathlib import Path
 
 from cutlass_backend import families
 from cutlass_backend.errors import require_type
-from cutlass_backend.spec import Arch, GemmSpec, Gpu, Kernel, Problem
+from cutlass_backend.spec import Arch, Family, GemmSpec, Gpu, Kernel, Problem
 
 
-def candidates(spec: GemmSpec, m: int, n: int, k: int, *, arch: str = "sm90") -> list[Kernel]:
-    """The kernels that the autotuner would race at this size on an H100, most promising first."""
+def candidates(
+    spec: GemmSpec, m: int, n: int, k: int, *, arch: str = "sm90", family: str | None = None
+) -> list[Kernel]:
+    """The kernels that the autotuner would race at this size on an H100 or an A100, or one family's, best first."""
     require_type("spec", spec, GemmSpec)
-    return families.candidates(spec, Problem(m, n, k), Gpu(Arch(arch)))
+    return families.candidates(
+        spec, Problem(m, n, k), Gpu.typical(Arch(arch)), family=None if family is None else Family(family)
+    )
 
 
 def render(kernel: Kernel) -> dict[str, str]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from cutlass_backend import families, races
 from cutlass_backend.errors import FolderError, SpecError, UnsupportedError, require_type
-from cutlass_backend.spec import Gpu, Kernel, Problem
+from cutlass_backend.spec import Kernel, Problem
 from cutlass_backend.spec.names import kernel_named
 from cutlass_backend.standalone import folder
 from cutlass_backend.standalone.case import Case
@@ -76,7 +76,7 @@ def _identify(kernel: Kernel | str, problem: Problem | None) -> tuple[Kernel, Pr
     require_type("kernel", kernel, Kernel)
     if problem is None:
         raise SpecError(f"{kernel.name} needs a shape, since one kernel serves every size")
-    families.check(kernel.spec, problem, Gpu(kernel.arch))
+    families.serving(kernel.spec, problem, kernel.arch, kernel.family)
     return kernel, problem
 
 

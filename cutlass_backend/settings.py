@@ -45,6 +45,12 @@ def _path(text: str) -> Path:
     return Path(os.path.abspath(os.path.expanduser(text)))
 
 
+def _arch(text: str) -> str:
+    if text.lower().replace("_", "").removeprefix("sm") != "80":
+        raise ValueError("expected sm80, the only arch whose kernels run on later GPUs")
+    return "sm80"
+
+
 def _user_cache() -> Path:
     return _path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "cutlass_backend"
 
@@ -55,8 +61,12 @@ build_jobs = Setting("CUTLASS_BACKEND_BUILD_JOBS", _count, lambda: min(32, len(o
 pdl = Setting("CUTLASS_BACKEND_PDL", _switch, lambda: True)
 c_compiler = Setting("CUTLASS_BACKEND_CC", str, lambda: os.environ.get("CC", ""))
 cxx_compiler = Setting("CUTLASS_BACKEND_CXX", str, lambda: os.environ.get("CXX", ""))
+stock: Setting[bool | None] = Setting("CUTLASS_BACKEND_STOCK", _switch, lambda: None)
+arch: Setting[str | None] = Setting("CUTLASS_BACKEND_ARCH", _arch, lambda: None)
+nvcc = Setting("CUTLASS_BACKEND_NVCC", str, str)
+cutlass_dir: Setting[Path | None] = Setting("CUTLASS_BACKEND_CUTLASS_DIR", _path, lambda: None)
 repro_dir: Setting[Path | None] = Setting("CUTLASS_BACKEND_REPRO_DIR", _path, lambda: None)
 repro_tensors = Setting("CUTLASS_BACKEND_REPRO_TENSORS", _switch, lambda: False)
 verbose = Setting("CUTLASS_BACKEND_VERBOSE", _switch, lambda: False)
 
-ALL = (cache_dir, candidates, build_jobs, pdl, c_compiler, cxx_compiler, repro_dir, repro_tensors, verbose)
+ALL = tuple(value for value in list(globals().values()) if isinstance(value, Setting))

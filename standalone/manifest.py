@@ -26,6 +26,7 @@ def describe(case: Case, sources: Sources) -> dict[str, Any]:
     return {
         "version": FORMAT_VERSION,
         "name": kernel.name,
+        "family": kernel.family,
         "kernel": kernel.to_json(),
         "problem": problem._asdict(),
         "tile": {"m": tile_m, "n": tile_n},
@@ -46,8 +47,7 @@ def describe(case: Case, sources: Sources) -> dict[str, Any]:
         "versions": {
             "cutlass_backend": __version__,
             **locate.header_versions(),
-            "nvrtc": locate.nvrtc_version(),
-            "cc": locate.compiler_version(*locate.c_compiler()),
+            **sources.versions,
             "cxx": locate.compiler_version(*locate.cxx_compiler()),
             "host": platform.platform(),
             "torch": case.torch_version,

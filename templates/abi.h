@@ -10,6 +10,8 @@ extern "C" {
 #define CUTLASS_PLUGIN_EXPORT __attribute__((visibility("default")))
 
 enum { CUTLASS_PLUGIN_MAX_OPERANDS = 10 };
+// Coordinates are 32-bit, and a ragged cluster reaches a little past the edge.
+enum { CUTLASS_PLUGIN_MAX_EXTENT = INT32_MAX - 4096 };
 
 typedef enum {
   CUTLASS_PLUGIN_OK = 0,
@@ -29,7 +31,7 @@ typedef struct {
 typedef struct {
   int64_t m, n, k;
   void* stream;
-  void* workspace;
+  void* workspace;  // may hold anything, and serves one launch at a time
   uint64_t workspace_bytes;
   int32_t device;
   uint32_t flags;

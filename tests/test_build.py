@@ -14,7 +14,7 @@ import cutlass_backend
 from cutlass_backend import families, templates
 from cutlass_backend.errors import BuildError, ToolchainError, UnsupportedError
 from cutlass_backend.runtime.library import Library, Status, args_format
-from cutlass_backend.toolchain import build, includes, locate
+from cutlass_backend.toolchain import build, includes, locate, nvrtc
 from tests.kernels import KERNELS, MIXED_KERNELS, SPARSE_KERNELS
 
 
@@ -72,7 +72,7 @@ def test_a_config_that_the_layout_rules_out_is_refused_before_compiling():
 
 def test_a_failed_build_gives_the_first_error_and_keeps_its_log(empty_cache):
     with pytest.raises(BuildError, match='identifier "oops" is undefined') as failure:
-        build.build(build.Sources(device="__global__ void f() { oops; }", host="", target="sm_90a"))
+        build.build(nvrtc.NvrtcSources(device="__global__ void f() { oops; }", host="", target="sm_90a"))
     (log,) = empty_cache.rglob("build.log")
     assert str(log) in str(failure.value)
 
@@ -82,7 +82,7 @@ def test_a_missing_compiler_is_named_but_not_needed_for_cached_kernels(monkeypat
     monkeypatch.setenv("CUTLASS_BACKEND_CC", "no-such-cc")
     assert cutlass_backend.build(KERNELS[0]) == library
     with pytest.raises(ToolchainError, match="'no-such-cc' was not found"):
-        build.build(build.Sources("// never built", "", "sm_90a"))
+        build.build(nvrtc.NvrtcSources("// never built", "", "sm_90a"))
 
 
 def test_the_key_follows_headers_flags_and_the_compiler(tmp_path, monkeypatch):
@@ -97,7 +97,7 @@ def test_the_key_follows_headers_flags_and_the_compiler(tmp_path, monkeypatch):
         includes._scan.cache_clear()
         includes._follow.cache_clear()
         keys.append(build._key(sources))
-    monkeypatch.setattr(build, "_DEVICE_FLAGS", (*build._DEVICE_FLAGS, "-lineinfo"))
+    monkeypatch.setattr(nvrtc, "_DEVICE_FLAGS", (*nvrtc._DEVICE_FLAGS, "-lineinfo"))
     keys.append(build._key(sources))
     monkeypatch.setattr(locate, "nvrtc_version", lambda: "99.0")
     keys.append(build._key(sources))

@@ -9,7 +9,7 @@ from time import perf_counter
 from unittest import mock
 
 from cutlass_backend import families
-from cutlass_backend.spec import GemmSpec, Gpu, Problem
+from cutlass_backend.spec import Family, GemmSpec, Gpu, Problem
 from cutlass_backend.toolchain import build
 
 
@@ -21,7 +21,7 @@ def _seconds(work: Callable[[], object]) -> float:
 
 def _build_on_one_core(spec: GemmSpec, problem: Problem) -> tuple[float, int]:
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-    kernels = families.candidates(spec, problem, Gpu(), count=3)
+    kernels = families.candidates(spec, problem, Gpu(), count=3, family=Family.LEAN)
     return max(_seconds(partial(families.build, kernel)) for kernel in kernels), 0
 
 

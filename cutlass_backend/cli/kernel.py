@@ -9,8 +9,7 @@ from click.core import ParameterSource
 from cutlass_backend import families, reproduce
 from cutlass_backend.cli.display import progress
 from cutlass_backend.cli.params import Shape, TagChoice
-from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.spec import Arch, DType, Gpu, Kernel, Problem
+from cutlass_backend.spec import Arch, DType, Family, Gpu, Kernel, Problem
 from cutlass_backend.spec.ops import OPS, usual_spec
 
 dtype_option = click.option("--dtype", type=TagChoice(DType.BF16, DType.FP16), default="bf16", show_default=True)
@@ -27,7 +26,7 @@ def _kernel_options(command: Callable[..., None]) -> Callable[..., None]:
         dtype_option,
         click.option("--arch", type=TagChoice(*Arch), default="sm90", show_default=True),
         click.option("--bias", is_flag=True, help="Add a bias of N elements."),
-        click.option("--family", type=_choice("lean", "stock"), default="lean", show_default=True),
+        click.option("--family", type=TagChoice(*Family), help="Default: lean, where it has a kernel."),
         click.option("--activations", type=_choice("int8", "fp8"), help="Quantise activations, for 8-bit weights."),
     ]
     for option in reversed(options):
@@ -36,15 +35,14 @@ def _kernel_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _top_kernel(
-    op: str, shape: Problem | None, dtype: DType, arch: Arch, bias: bool, family: str, activations: str | None
+    op: str, shape: Problem | None, dtype: DType, arch: Arch, bias: bool, family: Family | None, activations: str | None
 ) -> Kernel:
     """The one that the cost model ranks first."""
     if shape is None:
         raise click.UsageError("Missing option '--shape'.")
-    spec = usual_spec(op, dtype, bias=bias, activations=activations)
-    if family != "lean":
-        raise UnsupportedError(f"this release has no {family} kernels; use --family lean")
-    return families.candidates(spec, shape, Gpu(arch))[0]
+    is_2x = (arch, family) == (Arch.SM80, Family.STOCK)
+    spec = usual_spec(op, dtype, bias=bias, activations=activations, semi_structured=is_2x)
+    return families.candidates(spec, shape, Gpu.typical(arch), family=families.serving(spec, shape, arch, family)[0])[0]
 
 
 @click.command()

@@ -1,77 +1,131 @@
 """From a description to a library: what fits, in which order to try it, and how it is built.
 
-A family is a package with `check_spec`, `check_problem`, `candidates`, `estimate_us` and `render`.
+A family is a package with `check`, `candidates`, `estimate_us` and `render`.
 """
 
-import os
 from collections.abc import Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache
+from concurrent.futures import Future
+from contextlib import suppress
 from pathlib import Path
 
-from cutlass_backend import settings
-from cutlass_backend.families import lean
-from cutlass_backend.spec import GemmSpec, Gpu, Kernel, Problem
+from cutlass_backend import log, settings
+from cutlass_backend.errors import CutlassBackendError, ToolchainError, UnsupportedError
+from cutlass_backend.families import builders, lean, stock
+from cutlass_backend.families.stock import built
+from cutlass_backend.spec import Arch, Family, GemmSpec, Gpu, Kernel, Problem
 from cutlass_backend.toolchain import build as toolchain
+from cutlass_backend.toolchain import locate
+
+MAX_EXTENT = 2**31 - 1 - 4096  # as in abi.h
+_PACKAGES = {Family.LEAN: lean, Family.STOCK: stock}
+
+
+def serving(spec: GemmSpec, problem: Problem, arch: Arch, family: Family | None = None) -> list[Family]:
+    """The families that have a kernel for this, compilers and settings aside. Raises UnsupportedError if none has."""
+    if min(problem) < 1:
+        raise UnsupportedError(f"{problem} is empty")
+    if max(problem) > MAX_EXTENT:
+        raise UnsupportedError(f"{problem} has an extent above {MAX_EXTENT}")
+    able, reasons = [], {}
+    for each in [family] if family else Family:
+        try:
+            _PACKAGES[each].check(spec, problem, arch)
+            able.append(each)
+        except UnsupportedError as reason:
+            reasons[each] = reason
+    if not able:
+        raise reasons[family or _usual_family(spec, arch)]
+    return able
 
 
 def check(spec: GemmSpec, problem: Problem, gpu: Gpu) -> None:
-    """Raises UnsupportedError, with the reason, unless some kernel can serve this op at this size."""
-    lean.check_spec(spec, gpu.arch)
-    lean.check_problem(problem)
+    """Raises UnsupportedError, with the reason, unless some kernel would compete for this op at this size."""
+    if serving(spec, problem, gpu.arch) == [Family.STOCK]:
+        candidates(spec, problem, gpu)
 
 
-def candidates(spec: GemmSpec, problem: Problem, gpu: Gpu, count: int | None = None) -> list[Kernel]:
-    """The kernels worth timing, most promising first. Raises UnsupportedError."""
-    check(spec, problem, gpu)
-    configs = lean.candidates(spec, problem, gpu, count or settings.candidates())
-    return [Kernel(spec, config, gpu.arch) for config in configs]
+def candidates(
+    spec: GemmSpec, problem: Problem, gpu: Gpu, count: int | None = None, *, family: Family | None = None
+) -> list[Kernel]:
+    """The kernels worth timing, lean before stock and then most promising first. Raises UnsupportedError.
+
+    Without a family, the settings and the cache decide which stock kernels are among them.
+    """
+    able, count = serving(spec, problem, gpu.arch, family), count or settings.candidates()
+    if family:
+        return _ranked(family, spec, problem, gpu, count)
+    kernels = _ranked(Family.LEAN, spec, problem, gpu, count) if Family.LEAN in able else []
+    if Family.STOCK in able:
+        try:
+            kernels += _stock_entrants(spec, problem, gpu, (count + 1) // 2 if kernels else count)
+        except UnsupportedError:
+            if not kernels:
+                raise
+    return kernels
 
 
 def estimate_us(kernel: Kernel, problem: Problem, gpu: Gpu) -> float:
-    return lean.estimate_us(kernel.spec, kernel.config, problem, gpu)
+    return float(_PACKAGES[kernel.family].estimate_us(kernel.spec, kernel.config, problem, gpu))
 
 
 def render(kernel: Kernel) -> toolchain.Sources:
     """Raises UnsupportedError."""
-    return lean.render(kernel)
+    return lean.render(kernel) if kernel.family is Family.LEAN else stock.render(kernel)
 
 
 def build(kernel: Kernel) -> Path:
     """The kernel's shared library. Raises UnsupportedError, ToolchainError, CacheError or BuildError."""
-    return toolchain.build(render(kernel))
+    library = toolchain.build(render(kernel))
+    if kernel.family is Family.STOCK:
+        built.remember(kernel)
+    return library
 
 
 def start_builds(kernels: Iterable[Kernel]) -> dict[Kernel, Future[Path]]:
     """Builds in the background. Callers may ignore the futures: a later `build` waits on the cache's lock."""
-    builders = _builders(settings.build_jobs(), os.getpid())
-    return {kernel: builders.start(kernel) for kernel in dict.fromkeys(kernels)}
+    return {kernel: builders.of(kernel.family).start(kernel, build) for kernel in dict.fromkeys(kernels)}
 
 
 def cancel_builds() -> None:
     """Drops those that have not started. Python would otherwise finish them before it exits."""
-    _builders(settings.build_jobs(), os.getpid()).cancel()
+    for family in Family:
+        builders.of(family).cancel()
 
 
-class _Builders:
-    """Each thread only waits for a compiler process."""
-
-    def __init__(self, jobs: int) -> None:
-        self._pool = ThreadPoolExecutor(jobs, thread_name_prefix="cutlass_backend")
-        self._latest: dict[Kernel, Future[Path]] = {}
-
-    def start(self, kernel: Kernel) -> Future[Path]:
-        """Joins a build that is under way, since a second would idle a thread on the cache's lock."""
-        if kernel not in self._latest or self._latest[kernel].done():
-            self._latest[kernel] = self._pool.submit(build, kernel)
-        return self._latest[kernel]
-
-    def cancel(self) -> None:
-        for future in list(self._latest.values()):
-            future.cancel()
+def _usual_family(spec: GemmSpec, arch: Arch) -> Family:
+    """The one whose refusal says most."""
+    is_dense = not (spec.weights or spec.sparse)
+    return Family.STOCK if arch is Arch.SM80 and (is_dense or spec.semi_structured) else Family.LEAN
 
 
-@cache
-def _builders(jobs: int, _pid: int) -> _Builders:
-    """Threads do not survive a fork, hence the pid."""
-    return _Builders(jobs)
+def _ranked(family: Family, spec: GemmSpec, problem: Problem, gpu: Gpu, count: int) -> list[Kernel]:
+    configs = _PACKAGES[family].candidates(spec, problem, gpu, count)
+    if not configs:
+        raise UnsupportedError(f"no {family} kernel for this op fits this GPU")
+    return [Kernel(spec, config, gpu.arch) for config in configs]
+
+
+def _stock_entrants(spec: GemmSpec, problem: Problem, gpu: Gpu, count: int) -> list[Kernel]:
+    """New ones if they are asked for, which on sm80 they are by default, and the best of those in the cache."""
+    is_asked = gpu.arch is Arch.SM80 if settings.stock() is None else settings.stock()
+    fresh = []
+    if is_asked:
+        try:
+            locate.nvcc_version()
+        except ToolchainError as error:
+            log.warn_once(f"stock kernels are left out. {error}")
+            raise UnsupportedError("it needs a stock kernel, and nvcc is missing") from error
+        fresh = _ranked(Family.STOCK, spec, problem, gpu, count)
+    cached = [
+        x for x in built.recall(spec, gpu.arch) if x not in fresh and stock.suits(x, problem, gpu) and _is_built(x)
+    ]
+    cached.sort(key=lambda kernel: estimate_us(kernel, problem, gpu))
+    if not fresh + cached:
+        raise UnsupportedError(f"it needs a stock kernel; set {settings.stock.variable}=1 to build those")
+    return fresh + cached[: settings.candidates()]
+
+
+def _is_built(kernel: Kernel) -> bool:
+    with suppress(CutlassBackendError):
+        return toolchain.is_cached(render(kernel))
+    return False

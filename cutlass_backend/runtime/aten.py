@@ -2,15 +2,13 @@
 
 import torch
 
-from cutlass_backend.runtime import quantized, reference, sparse
+from cutlass_backend.runtime import reference
 from cutlass_backend.spec import Accumulator, Broadcast, Call, Constant, Epilogue, GemmSpec, Input
 
 
 def run(spec: GemmSpec, a: torch.Tensor, b: torch.Tensor, *inputs: torch.Tensor, out: torch.Tensor) -> None:
-    if spec.weights:
-        b = quantized.dequantize(spec.weights, a.shape[1], b, *inputs[: spec.side_operands], dtype=a.dtype)
-    elif spec.sparse:
-        a, b = a.to(out.dtype), sparse.to_dense(a.shape[1], b, inputs[0]).to(out.dtype)  # e4m3 widens exactly
+    # 8-bit operands widen exactly.
+    a, b = a.to(out.dtype), reference.dense_weight(spec, a.shape[1], b, *inputs[: spec.side_operands], dtype=out.dtype)
     inputs = inputs[spec.side_operands :]
     match spec.epilogue:
         case Accumulator():

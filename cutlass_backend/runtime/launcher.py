@@ -33,7 +33,14 @@ class Launcher:
             strides = x.stride()
             matrices += x.data_ptr(), strides[-2] if down else 0, strides[-1] if across else 0
         stream = torch._C._cuda_getCurrentRawStream(self._device)
-        if status := self._launch(self._pack(m, b.shape[1], k, stream, 0, 0, self._device, self._flags, *matrices)):
+        status = self._launch(args := self._pack(m, b.shape[1], k, stream, 0, 0, self._device, self._flags, *matrices))
+        if status and status == Status.NEEDS_WORKSPACE:
+            # Each launch has its own, which the allocator reuses only in this stream's order.
+            size = self._library.workspace_size(args)
+            workspace = torch.empty(size, dtype=torch.uint8, device=out.device)
+            head = m, b.shape[1], k, stream, workspace.data_ptr(), size
+            status = self._launch(self._pack(*head, self._device, self._flags, *matrices))
+        if status:
             error = UnsupportedError if status == Status.UNSUPPORTED else LaunchError
             raise error(f"{self.kernel.name}: {self._library.last_error()}")
 

@@ -21,6 +21,15 @@ FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
 _SAMPLED_LINES = 256
 
 
+def dense_weight(spec: GemmSpec, k: int, b: torch.Tensor, *sides: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """The [K, N] matrix that `b` and its scales, zeros or metadata stand for."""
+    if spec.weights:
+        return quantized.dequantize(spec.weights, k, b, *sides, dtype=dtype)
+    if spec.sparse:
+        b = sparse.decompress(b.t(), sparse.positions_in(spec, sides[0], b.shape[1], k), k).t()
+    return b.to(dtype)
+
+
 def activate(x: torch.Tensor, activation: str | None) -> torch.Tensor:
     return FUNCTIONS[activation](x) if activation else x
 
@@ -48,7 +57,7 @@ class Reference:
         if spec.weights:
             b = quantized.dequantize(spec.weights, k, b, *(x[..., self._cols] for x in sides), dtype=torch.float64)
         elif spec.sparse:
-            b = sparse.decompress(b.t(), sparse.to_positions(sides[0], b.element_size(), n, k)[self._cols], k).t()
+            b = sparse.decompress(b.t(), sparse.positions_in(spec, sides[0], n, k)[self._cols], k).t()
         self._least_eps = 2**-7 if spec.fast_accumulation else 0
         acc = a[self._rows[:, 0]].double() @ b.double()
         self._expected = evaluate(spec.epilogue, acc, [x.expand(m, n)[self._rows, self._cols] for x in inputs])

@@ -7,6 +7,7 @@ holds the places of its two values: the earlier in the low two bits.
 import torch
 from torch.nn import functional
 
+from cutlass_backend.spec import GemmSpec
 from cutlass_backend.spec.sparsity import ATOM_CHANNELS, METADATA_BYTES, kept_values, metadata_shape
 
 _FIRST_TWO = 0x44  # both groups of a byte keep places 0 and 1, as padding does
@@ -57,6 +58,14 @@ def to_positions(metadata: torch.Tensor, element_bytes: int, n: int, k: int) -> 
     else:
         by_channel = torch.unflatten(metadata, 1, (-1, 2, 8, 4, 2, 2)).permute(1, 5, 3, 0, 4, 2, 6)
     return by_channel.reshape(metadata.shape[1] // METADATA_BYTES, depth * METADATA_BYTES)[:n, : (k + 7) // 8]
+
+
+def positions_in(spec: GemmSpec, metadata: torch.Tensor, n: int, k: int) -> torch.Tensor:
+    if not spec.semi_structured:
+        return to_positions(metadata, spec.operand_bytes, n, k)
+    # From (depth; 32 channels, quad, MMA, half of its depth, half of its rows, byte).
+    by_channel = torch.unflatten(metadata, 1, (-1, 8, 2, 2, 2, 2)).permute(1, 3, 5, 2, 0, 4, 6)
+    return by_channel.reshape(metadata.shape[1] // 4, -1)[:n, : (k + 7) // 8]
 
 
 def to_dense(k: int, b: torch.Tensor, metadata: torch.Tensor) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """Frozen, JSON-serialisable descriptions of ops, problems and kernels."""
 
+from cutlass_backend.spec.ampere_config import AmpereConfig
 from cutlass_backend.spec.config import LeanConfig
 from cutlass_backend.spec.epilogue import Accumulator, Call, Constant, Epilogue, Input
 from cutlass_backend.spec.gemm import GemmSpec, Gpu, Problem
@@ -7,11 +8,14 @@ from cutlass_backend.spec.kernel import Config, Kernel
 from cutlass_backend.spec.mixed_config import DecodeConfig, MixedConfig
 from cutlass_backend.spec.plan import Plan, Range
 from cutlass_backend.spec.sparse_config import SparseConfig
-from cutlass_backend.spec.tags import Arch, Broadcast, DType, Layout, WeightType, Zeros
+from cutlass_backend.spec.stock_sm80_config import StockSm80Config
+from cutlass_backend.spec.stock_sm90_config import StockSm90Config
+from cutlass_backend.spec.tags import Arch, Broadcast, DType, Family, Layout, WeightType, Zeros
 from cutlass_backend.spec.weights import WeightFormat
 
 __all__ = [
     "Accumulator",
+    "AmpereConfig",
     "Arch",
     "Broadcast",
     "Call",
@@ -20,6 +24,7 @@ __all__ = [
     "DType",
     "DecodeConfig",
     "Epilogue",
+    "Family",
     "GemmSpec",
     "Gpu",
     "Input",
@@ -31,6 +36,8 @@ __all__ = [
     "Problem",
     "Range",
     "SparseConfig",
+    "StockSm80Config",
+    "StockSm90Config",
     "WeightFormat",
     "WeightType",
     "Zeros",

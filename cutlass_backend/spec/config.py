@@ -1,9 +1,9 @@
 """How a lean sm90 kernel divides its work, what that costs in resources, and which choices are valid."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from math import ceil
 
-from cutlass_backend.errors import SpecError
+from cutlass_backend.spec.tiling import Tiling
 
 MAX_SHARED_BYTES = 232_448
 HALF_SM_SHARED_BYTES = 115_712  # the most at which two CTAs share an SM
@@ -12,11 +12,9 @@ _MAX_ACCUMULATORS = 208
 
 
 @dataclass(frozen=True)
-class LeanConfig:
+class LeanConfig(Tiling):
     """Tile and cluster extents are in the MMA's frame: with `swap`, `tile_m` runs along N."""
 
-    tile_m: int
-    tile_n: int
     tile_k: int
     stages: int
     cluster_m: int = 1
@@ -25,14 +23,7 @@ class LeanConfig:
     pingpong: bool = False
     swap: bool = False
 
-    def __post_init__(self) -> None:
-        for field in fields(self):
-            value = getattr(self, field.name)
-            if field.type in (int, bool) and (type(value) is not field.type or (field.type is int and value < 1)):
-                wanted = "a positive integer" if field.type is int else "True or False"
-                raise SpecError(f"{field.name} must be {wanted}, not {value!r}")
-        if flaw := self._flaw():
-            raise SpecError(f"invalid config {self}: {flaw}")
+    PARTS = ("{tile_m}x{tile_n}x{tile_k}_s{stages}", "c{cluster_m}x{cluster_n}", "k{split_k}", "pingpong", "swap")
 
     def _flaw(self) -> str | None:
         if self.tile_m not in (64, 128, 256) or self.tile_k not in (64, 128, 256):
@@ -50,21 +41,6 @@ class LeanConfig:
         if self.shared_bytes > MAX_SHARED_BYTES:
             return f"it needs {self.shared_bytes} bytes of shared memory, and an SM has {MAX_SHARED_BYTES}"
         return None
-
-    def __str__(self) -> str:
-        parts = [
-            f"{self.tile_m}x{self.tile_n}x{self.tile_k}_s{self.stages}",
-            f"c{self.cluster_m}x{self.cluster_n}" if self.cluster_m * self.cluster_n > 1 else "",
-            f"k{self.split_k}" if self.split_k > 1 else "",
-            "pingpong" if self.pingpong else "",
-            "swap" if self.swap else "",
-        ]
-        return "_".join(filter(None, parts))
-
-    @property
-    def output_tile(self) -> tuple[int, int]:
-        """Along M and N."""
-        return (self.tile_n, self.tile_m) if self.swap else (self.tile_m, self.tile_n)
 
     @property
     def cluster_size(self) -> int:

@@ -11,6 +11,8 @@ from cutlass_backend.spec.sparsity import kept_values
 from cutlass_backend.spec.tags import Arch, DType, Layout, WeightType
 from cutlass_backend.spec.weights import WeightFormat
 
+ALIGNMENT_BYTES = 16  # TMA's
+
 
 @dataclass(frozen=True, init=False)
 class GemmSpec:
@@ -21,6 +23,8 @@ class GemmSpec:
     A `sparse` one holds two of every four values along K, and its metadata comes there.
     With `operands`, `a` and `b` are both of that 8-bit type, and only `out` is of `dtype`. Their products are summed
     in fp32, or with `fast_accumulation` in the tensor cores' 14 bits or so.
+    The metadata of a `semi_structured` weight is laid out as in torch's `SparseSemiStructuredTensorCUTLASS`.
+    Each line of `a` and `b` starts on a multiple of `alignment` bytes.
     """
 
     dtype: DType
@@ -31,6 +35,8 @@ class GemmSpec:
     sparse: bool
     operands: WeightType | None
     fast_accumulation: bool
+    semi_structured: bool
+    alignment: int
 
     def __init__(
         self,
@@ -43,6 +49,8 @@ class GemmSpec:
         sparse: bool = False,
         operands: WeightType | str | None = None,
         fast_accumulation: bool = False,
+        semi_structured: bool = False,
+        alignment: int = ALIGNMENT_BYTES,
     ) -> None:
         require_type("epilogue", epilogue, Epilogue)
         indices = [node.index for node in epilogue.inputs]
@@ -56,9 +64,15 @@ class GemmSpec:
         require_type("fast_accumulation", fast_accumulation, bool)
         if fast_accumulation and not operands:
             raise SpecError("fast_accumulation is for 8-bit operands")
+        require_type("semi_structured", semi_structured, bool)
+        if semi_structured and (operands or not sparse):
+            raise SpecError("semi_structured is for sparse weights of 16 bits")
+        if type(alignment) is not int or alignment not in (2, 4, 8, ALIGNMENT_BYTES):
+            raise SpecError(f"alignment must be 2, 4, 8 or 16 bytes, not {alignment!r}")
         layouts = {"a_layout": Layout(a_layout), "b_layout": Layout(b_layout)}
         vars(self).update(dtype=DType(dtype), **layouts, epilogue=epilogue, weights=weights, sparse=sparse)
         vars(self).update(operands=WeightType(operands) if operands else None, fast_accumulation=fast_accumulation)
+        vars(self).update(semi_structured=semi_structured, alignment=alignment)
         if self.side_operands + len(indices) > MAX_INPUTS:
             raise SpecError(f"scales, zeros, metadata and epilogue inputs must number at most {MAX_INPUTS}")
 
@@ -86,6 +100,8 @@ class GemmSpec:
 
     def to_json(self) -> dict[str, Any]:
         data = {**vars(self), "epilogue": self.epilogue.to_json(), "weights": self.weights and vars(self.weights)}
+        if self.alignment == ALIGNMENT_BYTES:
+            del data["alignment"]
         return {key: value for key, value in data.items() if value not in (None, False)}
 
     @staticmethod
@@ -110,3 +126,9 @@ class Gpu:
     arch: Arch = Arch.SM90
     sms: int = 132
     peak_bytes_per_us: float = 3.35e6
+    shared_bytes: int = 232_448  # that one CTA can have
+
+    @staticmethod
+    def typical(arch: Arch) -> Gpu:
+        """An H100 or an A100, for when there is no GPU to ask."""
+        return Gpu() if arch is Arch.SM90 else Gpu(arch, 108, 2.04e6, 166_912)

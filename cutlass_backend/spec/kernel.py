@@ -8,15 +8,27 @@ from dataclasses import dataclass
 from typing import Any
 
 from cutlass_backend.errors import SpecError, require_type
+from cutlass_backend.spec.ampere_config import AmpereConfig
 from cutlass_backend.spec.config import LeanConfig
 from cutlass_backend.spec.epilogue import Accumulator, Call, Epilogue, Input
-from cutlass_backend.spec.gemm import GemmSpec
+from cutlass_backend.spec.gemm import ALIGNMENT_BYTES, GemmSpec
 from cutlass_backend.spec.mixed_config import DecodeConfig, MixedConfig
 from cutlass_backend.spec.sparse_config import SparseConfig
-from cutlass_backend.spec.tags import Arch, Broadcast, DType
+from cutlass_backend.spec.stock_sm80_config import StockSm80Config
+from cutlass_backend.spec.stock_sm90_config import StockSm90Config
+from cutlass_backend.spec.tags import Arch, Broadcast, DType, Family
+from cutlass_backend.spec.tiling import Tiling
 
 NAME_PREFIX = "cutlass_plugin_"
-Config = LeanConfig | DecodeConfig
+Config = Tiling
+# By their keys in stored kernels. The spec decides which subclass of LeanConfig a "lean" one is.
+CONFIG_KINDS: dict[str, type[Config]] = {
+    "lean": LeanConfig,
+    "decode": DecodeConfig,
+    "ampere": AmpereConfig,
+    "stock_sm80": StockSm80Config,
+    "stock_sm90": StockSm90Config,
+}
 
 
 @dataclass(frozen=True)
@@ -27,15 +39,17 @@ class Kernel:
 
     def __post_init__(self) -> None:
         require_type("spec", self.spec, GemmSpec)
-        if isinstance(self.config, DecodeConfig):
-            suits = self.spec.weights is not None
-        else:
+        if not isinstance(self.config, Tiling):
             require_type("config", self.config, LeanConfig)
-            kind, fixed = config_kind(self.spec)
-            suits = type(self.config) is kind and fixed.items() <= vars(self.config).items()
-        if not suits:
-            raise SpecError(f"config {self.config} is not for {_op_name(self.spec)} weights; see `candidates`")
         vars(self).update(arch=Arch(self.arch))
+        if not _suits(self.spec, self.config):
+            raise SpecError(f"config {self.config} is not for {_op_name(self.spec)} weights; see `candidates`")
+        if self.config.ARCH not in (None, self.arch):
+            raise SpecError(f"config {self.config} is for {self.config.ARCH}, not {self.arch}")
+
+    @property
+    def family(self) -> Family:
+        return self.config.FAMILY
 
     @property
     def name(self) -> str:
@@ -43,18 +57,31 @@ class Kernel:
         return name_of(self.spec, self.arch, str(self.config))
 
     def to_json(self) -> dict[str, Any]:
-        kind = "decode" if isinstance(self.config, DecodeConfig) else "lean"
+        key = next(key for key, kind in CONFIG_KINDS.items() if isinstance(self.config, kind))
         _, fixed = config_kind(self.spec)
         config = {name: value for name, value in vars(self.config).items() if name not in fixed}
-        return {"arch": self.arch, "spec": self.spec.to_json(), kind: config}
+        return {"arch": self.arch, "spec": self.spec.to_json(), key: config}
 
     @staticmethod
     def from_json(data: dict[str, Any]) -> Kernel:
         spec = GemmSpec.from_json(data["spec"])
-        if "decode" in data:
-            return Kernel(spec, DecodeConfig(**data["decode"]), data["arch"])
+        for key in CONFIG_KINDS.keys() & data.keys():
+            return Kernel(spec, make_config(spec, key, data[key]), data["arch"])
+        raise SpecError("this kernel has a kind of config that is not known; upgrade cutlass_backend to run it")
+
+
+def make_config(spec: GemmSpec, key: str, fields: dict[str, Any]) -> Config:
+    kind, fixed = config_kind(spec) if key == "lean" else (CONFIG_KINDS[key], {})
+    return kind(**fields, **fixed)
+
+
+def _suits(spec: GemmSpec, config: Config) -> bool:
+    if isinstance(config, LeanConfig):
         kind, fixed = config_kind(spec)
-        return Kernel(spec, kind(**data["lean"], **fixed), data["arch"])
+        return type(config) is kind and fixed.items() <= vars(config).items()
+    if isinstance(config, DecodeConfig):
+        return spec.weights is not None
+    return not isinstance(config, AmpereConfig) or spec.weights is not None or spec.sparse
 
 
 def config_kind(spec: GemmSpec) -> tuple[type[LeanConfig], dict[str, Any]]:
@@ -69,13 +96,14 @@ def config_kind(spec: GemmSpec) -> tuple[type[LeanConfig], dict[str, Any]]:
 
 def name_of(spec: GemmSpec, arch: Arch, tile: str) -> str:
     layouts = spec.a_layout.value[0] + spec.b_layout.value[0]
-    parts = [arch, _op_name(spec), spec.dtype, layouts, tile, *_describe(spec.epilogue, spec.dtype)]
+    alignment = [f"align{spec.alignment}"] if spec.alignment < ALIGNMENT_BYTES else []
+    parts = [arch, _op_name(spec), spec.dtype, layouts, *alignment, tile, *_describe(spec.epilogue, spec.dtype)]
     return NAME_PREFIX + "_".join(parts)
 
 
 def _op_name(spec: GemmSpec) -> str:
     op = "sparse" if spec.sparse else str(spec.weights or "dense")
-    return "_".join(filter(None, [op, spec.operands, "fast" * spec.fast_accumulation]))
+    return "_".join(filter(None, [op, "semi" * spec.semi_structured, spec.operands, "fast" * spec.fast_accumulation]))
 
 
 def _describe(epilogue: Epilogue, dtype: DType) -> list[str]:

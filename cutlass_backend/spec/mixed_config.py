@@ -5,6 +5,7 @@ from math import ceil
 
 from cutlass_backend.errors import SpecError
 from cutlass_backend.spec.config import LeanConfig
+from cutlass_backend.spec.tiling import Tiling
 from cutlass_backend.spec.weights import WeightFormat
 
 _STAGE_ALIGNMENT = 1024
@@ -25,9 +26,6 @@ class MixedConfig(LeanConfig):
         if self.tile_m > (64 if self.pingpong else 128):
             return "a warpgroup dequantises 64 rows, so tile_m is at most 128, or 64 with ping-pong"
         return super()._flaw()
-
-    def __str__(self) -> str:
-        return super().__str__().removesuffix("_swap")
 
     @property
     def weight_bytes(self) -> int:
@@ -51,13 +49,13 @@ class MixedConfig(LeanConfig):
 
 
 @dataclass(frozen=True)
-class DecodeConfig:
+class DecodeConfig(Tiling):
     """The `mma.sync` kernel for a few tokens. Its `warps` divide K, and each keeps `stages` steps in flight."""
 
-    tile_m: int
-    tile_n: int
     warps: int
     stages: int
+
+    PARTS = ("decode_{tile_m}x{tile_n}_w{warps}_s{stages}",)
 
     def __post_init__(self) -> None:
         allowed = {"tile_m": (16, 32), "tile_n": (4, 8, 16, 32), "warps": (4, 8, 16), "stages": (1, 2, 3, 4)}
@@ -66,13 +64,6 @@ class DecodeConfig:
                 raise SpecError(f"{name} must be one of {values}, not {value!r}")
         if 4 * self.warps * max(self.tile_n, 8) * (self.tile_m + 4) > _MAX_STATIC_SHARED_BYTES:
             raise SpecError(f"invalid config {self}: its partial sums do not fit in shared memory")
-
-    def __str__(self) -> str:
-        return f"decode_{self.tile_m}x{self.tile_n}_w{self.warps}_s{self.stages}"
-
-    @property
-    def output_tile(self) -> tuple[int, int]:
-        return self.tile_n, self.tile_m
 
     @property
     def threads(self) -> int:

@@ -2,13 +2,11 @@
 
 import re
 from collections.abc import Iterable
-from typing import Any
 
 from cutlass_backend.errors import SpecError
 from cutlass_backend.spec.epilogue import ACTIVATIONS, Epilogue
-from cutlass_backend.spec.gemm import GemmSpec
-from cutlass_backend.spec.kernel import NAME_PREFIX, Config, Kernel, config_kind
-from cutlass_backend.spec.mixed_config import DecodeConfig
+from cutlass_backend.spec.gemm import ALIGNMENT_BYTES, GemmSpec
+from cutlass_backend.spec.kernel import CONFIG_KINDS, NAME_PREFIX, Config, Kernel, make_config
 from cutlass_backend.spec.tags import Arch, Broadcast, DType, Layout, WeightType, Zeros
 from cutlass_backend.spec.weights import WeightFormat
 
@@ -22,13 +20,11 @@ _ACTIVATION = _any_of(ACTIVATIONS)
 _LAYOUTS = {layout.value[0]: layout for layout in Layout}
 _NAME = re.compile(
     rf"""{NAME_PREFIX} (?P<arch>{_any_of(Arch)})
-    _(?: (?P<kind>dense|sparse) (?:_(?P<operands>{_any_of(WeightType)}))? (?P<fast>_fast)?
+    _(?: (?P<kind>dense|sparse) (?P<semi>_semi)? (?:_(?P<operands>{_any_of(WeightType)}))? (?P<fast>_fast)?
        | (?P<codes>{_any_of(WeightType)}) (?:_(?:ch|g(?P<group>{_NUMBER})) (?P<scales>{_any_of(DType)}))?
          (?:_(?P<zeros>{_any_of(Zeros)}))? )
     _(?P<dtype>{_any_of(DType)}) _(?P<a>[rc])(?P<b>[rc])
-    _(?: decode_(?P<decode>{_NUMBER}x{_NUMBER}_w{_NUMBER}_s{_NUMBER})
-       | (?P<tile>{_NUMBER}x{_NUMBER}x{_NUMBER}_s{_NUMBER}) (?:_c(?P<cluster>{_NUMBER}x{_NUMBER}))?
-         (?:_k(?P<split>{_NUMBER}))? (?P<pingpong>_pingpong)? (?P<swap>_swap)? )
+    (?:_align(?P<alignment>[248]))? _(?P<config>[a-z0-9_]+?)
     (?P<bias>_(?P<broadcast>{_any_of(Broadcast)})?bias)? (?P<activations>(?:_(?:{_ACTIVATION}))*)""",
     re.VERBOSE,
 )
@@ -40,10 +36,11 @@ def kernel_named(name: str) -> Kernel | None:
         return None
     try:
         spec = _spec(parts)
-        kernel = Kernel(spec, _config(spec, parts), Arch(parts["arch"]))
+        config = _config(spec, parts["config"])
+        kernel = config and Kernel(spec, config, Arch(parts["arch"]))
     except SpecError as error:
         raise SpecError(f"{name} names no kernel: {error}") from None
-    return kernel if kernel.name == name else None
+    return kernel if kernel and kernel.name == name else None
 
 
 def _spec(parts: re.Match[str]) -> GemmSpec:
@@ -66,18 +63,13 @@ def _spec(parts: re.Match[str]) -> GemmSpec:
         sparse=parts["kind"] == "sparse",
         operands=parts["operands"],
         fast_accumulation=bool(parts["fast"]),
+        semi_structured=bool(parts["semi"]),
+        alignment=int(parts["alignment"] or ALIGNMENT_BYTES),
     )
 
 
-def _config(spec: GemmSpec, parts: re.Match[str]) -> Config:
-    if parts["decode"]:
-        return DecodeConfig(*_numbers(parts["decode"]))
-    kind, fixed = config_kind(spec)
-    switches: dict[str, Any] = {name: True for name in ("pingpong", "swap") if parts[name]}
-    tile_m, tile_n, tile_k, stages = _numbers(parts["tile"])
-    cluster_m, cluster_n = _numbers(parts["cluster"] or "1x1")
-    return kind(tile_m, tile_n, tile_k, stages, cluster_m, cluster_n, int(parts["split"] or 1), **switches, **fixed)
-
-
-def _numbers(text: str) -> list[int]:
-    return [int(digits) for digits in re.findall(_NUMBER, text)]
+def _config(spec: GemmSpec, name: str) -> Config | None:
+    for key, kind in CONFIG_KINDS.items():
+        if fields := kind.fields_in(name):
+            return make_config(spec, key, fields)
+    return None

@@ -2,11 +2,10 @@
 
 from typing import NamedTuple
 
-from cutlass_backend.spec.gemm import GemmSpec, Problem
-from cutlass_backend.spec.sparsity import metadata_shape
+from cutlass_backend.spec.gemm import ALIGNMENT_BYTES, GemmSpec, Problem
+from cutlass_backend.spec.sparsity import metadata_shape, semi_structured_shape
 from cutlass_backend.spec.tags import DType, Layout, Tag, WeightType, Zeros
 
-ALIGNMENT_BYTES = 16  # TMA's
 _FP8_CODE_SPREAD = 32
 _TITLES = {"scales": "the matrix of scales", "zeros": "the matrix of zeros", "metadata": "the metadata"}
 
@@ -53,7 +52,8 @@ def operands_of(spec: GemmSpec, problem: Problem) -> list[Operand]:
     m, n, k = problem
     a = Operand("a", spec.operands or spec.dtype, (m, k), spec.a_layout)
     b = Operand("b", a.element, (spec.b_rows(k), n), spec.b_layout)
-    sides = [Operand("metadata", Bits.METADATA, metadata_shape(n, k))] if spec.sparse else []
+    bits_shape = semi_structured_shape(n, k) if spec.semi_structured else metadata_shape(n, k)
+    sides = [Operand("metadata", Bits.METADATA, bits_shape)] if spec.sparse else []
     if weights := spec.weights:
         b = b._replace(element=weights.dtype, spread=_FP8_CODE_SPREAD)
         if weights.scale_dtype:

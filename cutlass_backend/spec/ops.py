@@ -1,7 +1,7 @@
 """The ops that have a name on the command line."""
 
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.spec.epilogue import linear_epilogue
+from cutlass_backend.spec.epilogue import Epilogue, linear_epilogue
 from cutlass_backend.spec.gemm import GemmSpec
 from cutlass_backend.spec.tags import DType, WeightType
 from cutlass_backend.spec.weights import usual_format
@@ -9,11 +9,20 @@ from cutlass_backend.spec.weights import usual_format
 OPS = ("dense", "int8", "int4", "fp8", "sparse")
 
 
-def usual_spec(op: str, dtype: DType, *, bias: bool = False, activations: str | None = None) -> GemmSpec:
+def usual_spec(
+    op: str, dtype: DType, *, bias: bool = False, activations: str | None = None, semi_structured: bool = False
+) -> GemmSpec:
     """A linear layer, with the weight that `quantize_` or `sparsify_` makes by default. Raises UnsupportedError."""
+    is_sparse = op == "sparse"
     if activations and op not in (activations, "sparse"):
         raise UnsupportedError(f"--activations {activations} needs --op {activations}")
     if activations:
-        raise UnsupportedError(f"this release has no kernels for {activations} activations; leave out --activations")
+        for_tokens, for_channels = (Epilogue.input(*each, DType.FP32) for each in enumerate(["column", "row"]))
+        scaled = Epilogue.acc() * for_tokens * for_channels
+        epilogue = scaled + Epilogue.input(2, "row", dtype) if bias else scaled
+        return GemmSpec(dtype, epilogue=epilogue, sparse=is_sparse, operands=activations)
     weights = None if op in ("dense", "sparse") else usual_format(WeightType(op), dtype)
-    return GemmSpec(dtype, epilogue=linear_epilogue(dtype if bias else None), weights=weights, sparse=op == "sparse")
+    epilogue = linear_epilogue(dtype if bias else None)
+    return GemmSpec(
+        dtype, epilogue=epilogue, weights=weights, sparse=is_sparse, semi_structured=is_sparse and semi_structured
+    )

@@ -22,9 +22,6 @@ class SparseConfig(LeanConfig):
             return "tile_k must be at least 128 for 8-bit operands"
         return super()._flaw()
 
-    def __str__(self) -> str:
-        return super().__str__().removesuffix("_swap")
-
     @property
     def held_floats(self) -> int:
         return self.accumulators * (1 + self.promotes)

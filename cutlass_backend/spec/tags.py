@@ -59,6 +59,11 @@ class Arch(Tag):
     SM90 = "sm90"
 
 
+class Family(Tag):
+    LEAN = "lean"  # our mainloops, built by NVRTC
+    STOCK = "stock"  # CUTLASS's own GEMMs, built by nvcc
+
+
 class Broadcast(Tag):
     """The shape that an epilogue input has before it is broadcast to [M, N]."""
 

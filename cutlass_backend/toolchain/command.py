@@ -8,7 +8,7 @@ from pathlib import Path
 
 from cutlass_backend.errors import BuildError
 
-LOG = "build.log"
+LIBRARY, LOG = "kernel.so", "build.log"
 _ERROR = re.compile("error|undefined reference|cannot find", re.IGNORECASE)  # a linker does not say "error"
 
 

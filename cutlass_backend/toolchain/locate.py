@@ -16,9 +16,20 @@ from cuda import pathfinder
 from cutlass_backend import settings, templates
 from cutlass_backend.errors import ToolchainError
 
+_OLDEST_NVCC = 12
+
+
+def cutlass_headers() -> Path:
+    if not (checkout := settings.cutlass_dir()):
+        return _packaged_cutlass()
+    for headers in (checkout / "include", checkout):
+        if (headers / "cute/config.hpp").is_file():
+            return headers
+    raise ToolchainError(f"{settings.cutlass_dir.variable} is {checkout}, which has no include/cute/config.hpp.")
+
 
 @cache
-def cutlass_headers() -> Path:
+def _packaged_cutlass() -> Path:
     package = importlib.util.find_spec("cutlass_library")  # importing it would take a second
     for root in (package and package.submodule_search_locations) or ():
         if (Path(root) / "source/include/cute/config.hpp").is_file():
@@ -77,6 +88,33 @@ def nvrtc_version() -> str:
     return f"{major.value}.{minor.value}"
 
 
+def nvcc() -> Path:
+    """From the setting, CUDA_HOME, a wheel or PATH, in that order."""
+    if chosen := settings.nvcc():
+        places, problem = [os.path.expanduser(chosen)], f"{settings.nvcc.variable} is {chosen!r}, which is no program."
+    else:
+        wheels = importlib.util.find_spec("nvidia")
+        homes = [Path(home) for name in ("CUDA_HOME", "CUDA_PATH") if (home := os.environ.get(name))]
+        for root in (wheels and wheels.submodule_search_locations) or ():
+            homes += sorted(Path(root).glob("cu[0-9]*"), reverse=True)
+        places = [*(str(home / "bin/nvcc") for home in homes), "nvcc", "/usr/local/cuda/bin/nvcc"]
+        problem = "nvcc was not found."
+    if found := next(filter(None, map(shutil.which, places)), None):
+        return Path(found).absolute()
+    raise ToolchainError(
+        f"{problem} Install this package's `nvcc` extra, or set CUDA_HOME or {settings.nvcc.variable}."
+    )
+
+
+def nvcc_version() -> str:
+    found = re.search(r", V(\d+\.\d+\.\d+)", _version_text(str(nvcc())))
+    if not found or int(found[1].partition(".")[0]) < _OLDEST_NVCC:
+        raise ToolchainError(
+            f"{nvcc()} is not nvcc {_OLDEST_NVCC} or newer. Set {settings.nvcc.variable} to one that is."
+        )
+    return found[1]
+
+
 def host() -> tuple[str, str | None]:
     """What decides whether a binary from another machine runs here."""
     return platform.machine(), os.confstr("CS_GNU_LIBC_VERSION")
@@ -104,8 +142,13 @@ def _compiler(language: str, setting: settings.Setting[str], usual: list[str]) -
     raise ToolchainError(f"{problem}. Install {usual[1]}, or set {setting.variable}.")
 
 
-@cache
 def compiler_version(*command: str) -> str:
-    return subprocess.run([*command, "--version"], capture_output=True, text=True, check=False).stdout.partition("\n")[
-        0
-    ]
+    return _version_text(*command).partition("\n")[0]
+
+
+@cache
+def _version_text(*command: str) -> str:
+    try:
+        return subprocess.run([*command, "--version"], capture_output=True, text=True, check=False).stdout
+    except OSError as error:
+        raise ToolchainError(f"{command[0]} does not run: {error.strerror}.") from error

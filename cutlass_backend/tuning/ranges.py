@@ -11,7 +11,7 @@ import torch
 
 from cutlass_backend import families, settings
 from cutlass_backend.runtime.device import gpu_of
-from cutlass_backend.spec import GemmSpec, Gpu, Kernel, Plan, Problem, Range
+from cutlass_backend.spec import Family, GemmSpec, Gpu, Kernel, Plan, Problem, Range
 from cutlass_backend.tuning import tuner
 
 # A range is tuned at its upper end, since a smaller M never needs more tiles. The steps are
@@ -90,11 +90,16 @@ class RangeTuning:
 
 
 def shared_candidates(spec: GemmSpec, problems: Sequence[Problem], gpu: Gpu) -> list[Kernel]:
+    wishes = [families.candidates(spec, problem, gpu) for problem in problems]
+    by_family = ([[kernel for kernel in wished if kernel.family is family] for wished in wishes] for family in Family)
+    return [kernel for own in by_family for kernel in _pool(own, problems)]
+
+
+def _pool(wishes: Sequence[Sequence[Kernel]], problems: Sequence[Problem]) -> list[Kernel]:
     """Gives each problem one of its own candidates, then a second, and so on until the pool is full.
 
     Decoding runs most often and is hardest to predict, so it starts with more: the first problem has all its own.
     """
-    wishes = [families.candidates(spec, problem, gpu) for problem in problems]
     decoding = [wished for wished, problem in zip(wishes, problems, strict=True) if problem.m <= _DECODING_M]
     pool = list(dict.fromkeys(chain(wishes[0], *(wished[:_ENTRANTS_PER_RANGE] for wished in decoding))))
     for served in range(_ENTRANTS_PER_RANGE):

@@ -16,7 +16,8 @@ from cutlass_backend.spec import Plan, Problem
 
 def fingerprint() -> str:
     """Changes when a remembered choice may have gone stale."""
-    return cache.digest(__version__, _templates_digest(), settings.candidates(), settings.pdl())[:12]
+    choices = settings.candidates(), settings.pdl(), settings.stock(), settings.arch(), str(settings.cutlass_dir())
+    return cache.digest(__version__, _templates_digest(), *choices)[:12]
 
 
 @memoize

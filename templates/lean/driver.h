@@ -3,10 +3,8 @@
 
 #include <cuda.h>
 #include <dlfcn.h>
-#include <stdarg.h>
-#include <stdio.h>
 
-#include "abi.h"
+#include "status.h"
 
 #define DRIVER_FUNCTIONS(X)         \
   X(cuCtxGetCurrent)                \
@@ -29,17 +27,6 @@ static struct {
   DRIVER_FUNCTIONS(DECLARE_FUNCTION)
 } driver;
 
-static _Thread_local char last_error[256];
-
-__attribute__((format(printf, 2, 3)))
-static CutlassPluginStatus fail(CutlassPluginStatus status, const char* format, ...) {
-  va_list values;
-  va_start(values, format);
-  vsnprintf(last_error, sizeof last_error, format, values);
-  va_end(values);
-  return status;
-}
-
 static CutlassPluginStatus check_driver(CUresult result, const char* call) {
   if (result == CUDA_SUCCESS) return CUTLASS_PLUGIN_OK;
   const char* text = NULL;
@@ -47,11 +34,6 @@ static CutlassPluginStatus check_driver(CUresult result, const char* call) {
   return fail(CUTLASS_PLUGIN_DRIVER_ERROR, "%s: %s (CUDA error %d)", call, text ? text : "unknown", result);
 }
 
-#define TRY(expression)                          \
-  do {                                           \
-    CutlassPluginStatus status_ = (expression);  \
-    if (status_) return status_;                 \
-  } while (0)
 #define TRY_DRIVER(name, ...) TRY(check_driver(driver.name(__VA_ARGS__), #name))
 
 // cuda.h defines some names as versioned ones, so expand a name before quoting it.

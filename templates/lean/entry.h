@@ -3,9 +3,6 @@
 
 #include "lean/operands.h"
 
-// Coordinates are 32-bit, and a ragged cluster reaches a little past the edge.
-static const int64_t MAX_EXTENT = INT32_MAX - 4096;
-
 static CutlassPluginStatus launch_in_context(const CutlassPluginArgs* args, const Operands* operands, const Module* module);
 
 static CutlassPluginStatus enqueue(const CutlassPluginArgs* args, const Module* module, int clusters, void* params) {
@@ -21,9 +18,7 @@ static CutlassPluginStatus enqueue(const CutlassPluginArgs* args, const Module* 
 
 CutlassPluginStatus cutlass_plugin_launch(const CutlassPluginArgs* args) {
   if (args->m == 0 || args->n == 0) return CUTLASS_PLUGIN_OK;
-  if (args->k == 0) return fail(CUTLASS_PLUGIN_UNSUPPORTED, "K is zero");
-  if (args->m > MAX_EXTENT || args->n > MAX_EXTENT || args->k > MAX_EXTENT)
-    return fail(CUTLASS_PLUGIN_UNSUPPORTED, "an extent is above %lld", (long long)MAX_EXTENT);
+  TRY(check_extents(args));
   Operands operands;
   TRY(read_operands(args, &operands));
 

@@ -7,9 +7,7 @@ import subprocess
 import torch
 
 from cutlass_backend.runtime.operands import torch_dtype
-from cutlass_backend.runtime.quantized import dequantize
-from cutlass_backend.runtime.reference import evaluate
-from cutlass_backend.runtime.sparse import to_dense
+from cutlass_backend.runtime.reference import dense_weight, evaluate
 
 
 def run(program, *options, **variables):
@@ -35,10 +33,7 @@ def raw(x):
 
 def exact(spec, a, b, *rest, weight_dtype=torch.float64):
     sides, inputs = rest[: spec.side_operands], rest[spec.side_operands :]
-    if spec.weights:
-        b = dequantize(spec.weights, a.shape[1], b, *sides, dtype=torch.float64).to(weight_dtype)
-    elif spec.sparse:
-        b = to_dense(a.shape[1], b, *sides)
+    b = dense_weight(spec, a.shape[1], b, *sides, dtype=torch.float64).to(weight_dtype)
     return evaluate(spec.epilogue, a.double() @ b.double(), inputs)
 
 

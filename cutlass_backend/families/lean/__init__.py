@@ -2,6 +2,6 @@
 
 from cutlass_backend.families.lean.rendering import render
 from cutlass_backend.families.lean.search import candidates, estimate_us
-from cutlass_backend.families.lean.support import check_problem, check_spec
+from cutlass_backend.families.lean.support import check
 
-__all__ = ["candidates", "check_problem", "check_spec", "estimate_us", "render"]
+__all__ = ["candidates", "check", "estimate_us", "render"]

@@ -6,7 +6,7 @@ from cutlass_backend import templates
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.families.lean import support
 from cutlass_backend.spec import Arch, Broadcast, DType, GemmSpec, Input, Kernel, LeanConfig
-from cutlass_backend.toolchain.build import Sources
+from cutlass_backend.toolchain.nvrtc import NvrtcSources
 
 # CUTLASS keeps the atoms of other widths in a header that takes longer to parse.
 STANDARD_WIDTHS = (16, 32, 64, 96, 128, 192, 256)
@@ -15,7 +15,7 @@ _TARGETS = {Arch.SM80: "sm_80", Arch.SM90: "sm_90a"}
 _LINE_BYTES = 128  # the widest swizzle
 
 
-def render(kernel: Kernel) -> Sources:
+def render(kernel: Kernel) -> NvrtcSources:
     spec, config = kernel.spec, kernel.config
     support.check_spec(spec, kernel.arch)
     if obstacle := support.config_obstacle(spec, config, kernel.arch):
@@ -27,7 +27,7 @@ def render(kernel: Kernel) -> Sources:
         context |= _gemm_context(spec, config)
     else:
         directory, template = "sm80", "decode"
-    return Sources(
+    return NvrtcSources(
         device=templates.render(f"lean/{directory}/{template}.cu.jinja", **context),
         host=templates.render("lean/launcher.c.jinja", directory=directory, **context),
         target=_TARGETS[kernel.arch],

@@ -22,6 +22,7 @@ def estimate_us(spec: GemmSpec, config: Config, problem: Problem, gpu: Gpu) -> f
         return mixed_cost.wgmma_us(config, problem, gpu)
     if isinstance(config, SparseConfig):
         return sparse_cost.sparse_us(config, problem, gpu)
+    assert isinstance(config, LeanConfig)
     return cost.dense_us(config, problem, gpu)
 
 
@@ -66,7 +67,7 @@ def _suits(spec: GemmSpec, config: LeanConfig, problem: Problem, gpu: Gpu) -> bo
         # With a compressed weight, tiles that are wider than they need be cost so little that they would fill the list.
         or ((spec.weights or spec.sparse) and spec.a_is_k_major and (config.tile_n - 16) * across >= cols)
         # The launcher cannot trim a shared tile to M, and TMA is slow to pad it.
-        or (shares_activations and problem.m < _output_tile(config)[0])
+        or (shares_activations and problem.m < config.output_tile[0])
     )
 
 
@@ -75,12 +76,8 @@ def _likeness(one: Config, other: Config) -> float:
     if not isinstance(one, LeanConfig) or not isinstance(other, LeanConfig):
         return 0.02 * (type(one) is type(other))
     same_split = one.split_k == other.split_k
-    same_tile = same_split and _output_tile(one) == _output_tile(other)
+    same_tile = same_split and one.output_tile == other.output_tile
     return 0.01 * same_split + 0.01 * same_tile + 0.02 * (_schedule(one) == _schedule(other))
-
-
-def _output_tile(config: LeanConfig) -> tuple[int, int]:
-    return (config.tile_n, config.tile_m) if config.swap else (config.tile_m, config.tile_n)
 
 
 def _schedule(config: LeanConfig) -> tuple[int, int, int, bool]:

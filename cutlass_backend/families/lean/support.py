@@ -4,8 +4,7 @@ from typing import NamedTuple
 
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.spec import Arch, Config, DType, GemmSpec, LeanConfig, Problem, WeightType
-
-MAX_EXTENT = 2**31 - 1 - 4096  # as in entry.h
+from cutlass_backend.spec.gemm import ALIGNMENT_BYTES
 
 
 class Operand(NamedTuple):
@@ -37,10 +36,14 @@ def operands(spec: GemmSpec, config: LeanConfig) -> tuple[Operand, Operand]:
 def check_spec(spec: GemmSpec, arch: Arch) -> None:
     if arch is not Arch.SM90 and not spec.weights:
         raise UnsupportedError(
-            f"there are no {'sparse' if spec.sparse else 'dense'} kernels for {arch}; they need sm90"
+            f"there are no lean {'sparse' if spec.sparse else 'dense'} kernels for {arch}; they need sm90"
         )
+    if spec.semi_structured:
+        raise UnsupportedError("only stock kernels for sm80 read the metadata of torch's sparse tensors")
+    if spec.alignment < ALIGNMENT_BYTES:
+        raise UnsupportedError("the lines of a and b must start on 16 bytes")
     if spec.operands and not (spec.sparse and spec.operands is WeightType.FP8):
-        raise UnsupportedError("the only kernels for 8-bit operands are sparse, and take fp8")
+        raise UnsupportedError("the only lean kernels for 8-bit operands are sparse, and take fp8")
     if spec.sparse and not (spec.a_is_k_major and spec.b_is_k_major):
         raise UnsupportedError("with a sparse weight, both operands must be contiguous along K")
     if spec.dtype not in (DType.BF16, DType.FP16):
@@ -51,11 +54,8 @@ def check_spec(spec: GemmSpec, arch: Arch) -> None:
         raise UnsupportedError(f"on {arch}, both operands must be contiguous along K")
 
 
-def check_problem(problem: Problem) -> None:
-    if min(problem) < 1:
-        raise UnsupportedError(f"{problem} is empty")
-    if max(problem) > MAX_EXTENT:
-        raise UnsupportedError(f"{problem} has an extent above {MAX_EXTENT}")
+def check(spec: GemmSpec, _problem: Problem, arch: Arch) -> None:
+    check_spec(spec, arch)
 
 
 def config_obstacle(spec: GemmSpec, config: Config, arch: Arch) -> str | None:

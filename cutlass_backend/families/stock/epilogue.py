@@ -1,0 +1,28 @@
+"""What a stock kernel's epilogue computes."""
+
+from cutlass_backend.errors import UnsupportedError
+from cutlass_backend.spec import Accumulator, Broadcast, Call, Epilogue, GemmSpec, Input, WeightFormat, Zeros
+
+
+def check_scales(weights: WeightFormat) -> None:
+    if weights.group_size or weights.zeros is not Zeros.NONE:
+        raise UnsupportedError("stock kernels take one scale for each channel, and no zeros")
+
+
+def with_scales(spec: GemmSpec) -> Epilogue:
+    """The spec's, with a weight's scales as one more input. They come first, as they do among the operands."""
+    if not (spec.weights and spec.weights.scale_dtype):
+        return spec.epilogue
+    scaled = Epilogue.acc() * Input(0, Broadcast.ROW, spec.weights.scale_dtype)
+
+    def rewritten(node: Epilogue) -> Epilogue:
+        match node:
+            case Accumulator():
+                return scaled
+            case Input(index, broadcast, dtype):
+                return Input(index + 1, broadcast, dtype)
+            case Call(function, operands):
+                return Call(function, tuple(map(rewritten, operands)))
+        return node
+
+    return rewritten(spec.epilogue)
