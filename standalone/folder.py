@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from cutlass_backend import families, standalone
+from cutlass_backend import families
 from cutlass_backend.errors import FolderError
 from cutlass_backend.standalone import headers, manifest, project, runner
 from cutlass_backend.standalone.case import Case, Tensor
@@ -30,11 +30,9 @@ def write(case: Case, directory: Path, *, force: bool = False) -> Path:
     files: dict[str, Path | str] = {
         **sources.files,
         **{f"runner/{path.name}": path for path in runner.SOURCES.iterdir()},
-        **headers.collect([*sources.files.values(), *(path.read_text() for path in runner.SOURCES.iterdir())]),
-        "nvrtc_compile.c": standalone.ROOT / "nvrtc_compile.c",
-        **project.render(case, sources, bool(case.tensors[0].write) or (directory / case.tensors[0].file).exists()),
+        **headers.collect(sources),
+        **project.files(case, sources, bool(case.tensors[0].write) or (directory / case.tensors[0].file).exists()),
         manifest.FILE: manifest.dumps(manifest.describe(case, sources)),
-        ".built-by-nvrtc": "",
         # What was built comes last, so that make finds it up to date.
         **{name: library.with_name(name) for name in (command.LOG, *sources.products)},
         runner.PROGRAM: program,

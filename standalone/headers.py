@@ -1,11 +1,13 @@
 """The headers that a folder needs to rebuild anywhere, and their licences."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from cutlass_backend import templates
+from cutlass_backend.standalone import runner
 from cutlass_backend.toolchain import includes, locate
+from cutlass_backend.toolchain.build import Sources
 
 _LICENCE_NAMES = ("LICENSE*", "License*", "EULA.txt")
 _CCCL_TERMS = "Apache-2.0 with the LLVM exception (https://llvm.org/LICENSE.txt)"
@@ -19,7 +21,7 @@ class _Origin(NamedTuple):
     terms: str = ""
 
 
-def collect(sources: Iterable[str]) -> dict[str, Path | str]:
+def collect(sources: Sources) -> dict[str, Path | str]:
     """Files to copy, or their text, by their place in the folder."""
     origins = [  # CCCL may lie inside CUDA's directory, so it is tried first
         _Origin("plugin", templates.ROOT),
@@ -35,14 +37,22 @@ def collect(sources: Iterable[str]) -> dict[str, Path | str]:
         ),
     ]
     files: dict[str, Path | str] = {}
-    for path in {path for source in sources for path in includes.headers(source, locate.search_path())}:
+    for path in _included(sources):
         if origin := next((origin for origin in origins if path.is_relative_to(origin.root)), None):
             files[f"include/{origin.name}/{path.relative_to(origin.root)}"] = path
     for origin in origins[1:]:
+        if not any(name.startswith(f"include/{origin.name}/") for name in files):
+            continue
         texts = [path.read_text(errors="replace") for path in dict.fromkeys(_licences(origin))]
         notice = f"The headers in include/{origin.name} are under {origin.terms}, and the notices that they carry.\n"
         files[f"licenses/{origin.name}.txt"] = "\n".join([notice, *texts])
     return files
+
+
+def _included(sources: Sources) -> set[Path]:
+    searches = [(text, sources.search_path()) for text in sources.files.values()]
+    searches += [(path.read_text(), locate.search_path()) for path in runner.SOURCES.iterdir()]
+    return {path for text, search_path in searches for path in includes.headers(text, search_path)}
 
 
 def _licences(origin: _Origin) -> Iterator[Path]:

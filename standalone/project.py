@@ -3,16 +3,20 @@
 import re
 import shlex
 from collections.abc import Iterable
+from pathlib import Path
 
 from cutlass_backend import standalone, templates
 from cutlass_backend.standalone import runner
 from cutlass_backend.standalone.case import Case
 from cutlass_backend.toolchain import linking, locate
 from cutlass_backend.toolchain.build import Sources
+from cutlass_backend.toolchain.nvrtc import NvrtcSources
 
 
-def render(case: Case, sources: Sources, has_tensors: bool) -> dict[str, str]:
-    nvrtc = locate.nvrtc()
+def files(case: Case, sources: Sources, has_tensors: bool) -> dict[str, Path | str]:
+    """Their text, or the file to copy."""
+    is_nvrtc = isinstance(sources, NvrtcSources)
+    compiler = locate.nvrtc() if is_nvrtc else locate.nvcc().resolve()
     context = {
         "case": case,
         "sources": sources,
@@ -20,12 +24,13 @@ def render(case: Case, sources: Sources, has_tensors: bool) -> dict[str, str]:
         "words": _words,
         "runner_flags": runner.FLAGS,
         "link_flags": linking.flags(linking.program_directories(locate.cxx_compiler())),
-        "nvrtc_directory": _literal("".join(map(str, linking.usable([nvrtc.parent])))),
-        "nvrtc_library": f"libnvrtc.so.{locate.nvrtc_version().partition('.')[0]}",
+        "compiler": "nvrtc" if is_nvrtc else "nvcc",
+        "compiler_directory": _literal("".join(map(str, linking.usable([compiler.parent])))),
     }
-    return {
-        name: templates.render_from(standalone.ROOT, f"{name}.jinja", **context) for name in ("Makefile", "README.md")
-    }
+    names = "Makefile", "README.md"
+    rendered = {name: templates.render_from(standalone.ROOT, f"{name}.jinja", **context) for name in names}
+    for_nvrtc: dict[str, Path | str] = {"nvrtc_compile.c": standalone.ROOT / "nvrtc_compile.c", ".built-by-nvrtc": ""}
+    return {**rendered, **(for_nvrtc if is_nvrtc else {})}
 
 
 def _words(words: Iterable[str]) -> str:

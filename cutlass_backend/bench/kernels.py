@@ -1,6 +1,6 @@
 """Our kernels alone against cuBLAS."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -37,24 +37,32 @@ def run(options: Options) -> Report:
 def winners(spec: GemmSpec, options: Options) -> Iterator[tuple[Problem, Kernel]]:
     """The kernel that the tuner picks for each problem."""
     entrants = {problem: families.candidates(spec, problem, gpu_of(DEVICE)) for problem in options.problems}
-    builds = families.start_builds(kernel for kernels in entrants.values() for kernel in kernels)
+    build_all([kernel for kernels in entrants.values() for kernel in kernels], options)
+    for problem, kernels in entrants.items():
+        yield problem, winner(problem, kernels, options)
+
+
+def build_all(kernels: Sequence[Kernel], options: Options) -> None:
+    """So that no compiler runs while anything is timed."""
+    builds = families.start_builds(kernels)
     for done, build in enumerate(builds.values()):
         options.announce(f"building kernel {done + 1} of {len(builds)}")
         build.result()
-    for problem, kernels in entrants.items():
-        options.announce(f"timing {problem}")
-        kernel = tuner.winner(tuner.measure(spec, problem, kernels, DEVICE))
-        if kernel is None:
-            raise UnsupportedError(f"none of our kernels ran at {problem}")
-        yield problem, kernel
+
+
+def winner(problem: Problem, kernels: Sequence[Kernel], options: Options) -> Kernel:
+    options.announce(f"timing {problem}")
+    if best := tuner.winner(tuner.measure(kernels[0].spec, problem, kernels, DEVICE)):
+        return best
+    raise UnsupportedError(f"none of our kernels ran at {problem}")
 
 
 def with_cublas(kernel: Kernel, case: Case, dense: Case, cublas: Matmul = torch.mm) -> dict[str, timer.Entrant]:
     """The entrants that `speedups_in` compares."""
-    ours: dict[str, Matmul] = {"ours": _launching(kernel)}
+    ours: dict[str, Matmul] = {"ours": launching(kernel)}
     theirs: dict[str, Matmul] = {"cuBLAS": cublas}
     if len(case.a) <= _SMALL_M:
-        ours |= {"ours after": _after_pointwise(ours["ours"]), "no PDL": _launching(kernel, pdl=False)}
+        ours |= {"ours after": _after_pointwise(ours["ours"]), "no PDL": launching(kernel, pdl=False)}
         theirs["cuBLAS after"] = _after_pointwise(cublas)
     return dense.enter(theirs) | case.enter(ours)
 
@@ -64,7 +72,7 @@ def speedups_in(us: dict[str, float]) -> dict[str, float]:
     return {name: us[theirs] / us[ours] for name, (theirs, ours) in zip(VARIANTS, pairs, strict=True) if ours in us}
 
 
-def _launching(kernel: Kernel, pdl: bool | None = None) -> Matmul:
+def launching(kernel: Kernel, pdl: bool | None = None) -> Matmul:
     launcher = Launcher(kernel, index_of(DEVICE), pdl=pdl)
 
     def matmul(a: torch.Tensor, b: torch.Tensor, *sides: torch.Tensor) -> torch.Tensor:

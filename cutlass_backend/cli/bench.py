@@ -20,6 +20,7 @@ _SECTIONS = {
     "sparse": "sparse:run",
     "sparse-fp8": "sparse:fp8",
     "sparse-fp8-fast": "sparse:fp8_fast",
+    "families": "side_by_side:run",
     "compiled": "compiled:against_eager",
     "dynamic": "compiled:symbolic_m",
     "dynamic-int4": "compiled:symbolic_m_int4",
@@ -44,6 +45,7 @@ def bench(sections: tuple[str, ...], shapes: tuple[Problem, ...], dtype: DType, 
     int4, int8, fp8  those for quantised weights, against dense cuBLAS
     sparse           those for 2:4 weights, against dense cuBLAS
     sparse-fp8       the same in FP8; sparse-fp8-fast with fast accumulation
+    families         lean and stock kernels side by side; builds for minutes
     compiled         max-autotune with all three backends, against eager
     dynamic          a graph with symbolic M, against a static one
     dynamic-int4     the same with int4 weights
@@ -52,7 +54,7 @@ def bench(sections: tuple[str, ...], shapes: tuple[Problem, ...], dtype: DType, 
     model            BERT-base's accuracy, and the kernels in its profile
     repro            standalone programs' times, against the sections above
     """
-    click.echo(f"{require_gpu(dense=False)}, {dtype}")
+    click.echo(f"{require_gpu()}, {dtype}")
     for section in _SECTIONS if "all" in sections else sections or ["kernels"]:
         run = pkgutil.resolve_name(f"cutlass_backend.bench.{_SECTIONS[section]}")
         with progress() as announce:

@@ -15,7 +15,7 @@ from cutlass_backend.spec.kernel import NAME_PREFIX
 def demo() -> None:
     """Compile a transformer block, and show each GEMM's race.
 
-    Without a Hopper GPU, build the same kernels and run nothing.
+    Without a GPU, build the kernels for Hopper and run nothing.
     """
     click.echo(f"A transformer block of width {DEMO_WIDTH}, on {DEMO_TOKENS} tokens, in bf16.")
     try:

@@ -8,18 +8,19 @@ import click
 from cutlass_backend import __version__, cache, families, settings
 from cutlass_backend.cli.display import progress, show_table
 from cutlass_backend.cli.gpu import require_gpu
-from cutlass_backend.errors import CutlassBackendError, UnsupportedError
-from cutlass_backend.spec import DType, GemmSpec, Kernel, LeanConfig, Problem
+from cutlass_backend.errors import CutlassBackendError, ToolchainError, UnsupportedError
+from cutlass_backend.spec import DType, Family, Gpu, Kernel, Problem
+from cutlass_backend.spec.ops import usual_spec
 from cutlass_backend.toolchain import build, locate
 
-_PROBE = Kernel(GemmSpec(DType.BF16), LeanConfig(tile_m=128, tile_n=128, tile_k=64, stages=4))
+_PROBLEM = Problem(200, 264, 328)
 
 
 @click.command()
 def doctor() -> None:
     """Check the toolchain, the cache and the GPU.
 
-    Exits with 1 if something is broken. A machine without a Hopper GPU is not.
+    Exits with 1 if something is broken. A machine without a GPU or nvcc is not.
     """
     rows: list[tuple[str, str, str]] = []
 
@@ -41,12 +42,21 @@ def doctor() -> None:
             check("C compiler", lambda: shlex.join(locate.c_compiler())),
             check("cache", _writable_cache),
         ]
-        builds = all(parts) and check("build", lambda: families.build(_PROBE))
+        check("nvcc, for stock kernels", lambda: _optional(lambda: f"{locate.nvcc_version()}, {locate.nvcc()}"))
+        check("C++ compiler, for those and repro", lambda: _optional(lambda: shlex.join(locate.cxx_compiler())))
+        builds = all(parts) and check("build", lambda: families.build(_probe(Gpu())))
         if check("GPU", require_gpu) and builds:
             check("run", _run_probe)
     show_table(f"cutlass-backend {__version__}", ["part", "state", "detail"], rows)
     if any(state == "FAILED" for _, state, _ in rows):
         raise click.exceptions.Exit(1)
+
+
+def _optional(probe: Callable[[], object]) -> object:
+    try:
+        return probe()
+    except ToolchainError as error:
+        raise UnsupportedError(str(error)) from error
 
 
 def _writable_cache() -> object:
@@ -58,9 +68,16 @@ def _run_probe() -> str:
     import torch
 
     from cutlass_backend.eager.kernels import run
+    from cutlass_backend.runtime.device import gpu_of
     from cutlass_backend.runtime.operands import RandomOperands
     from cutlass_backend.runtime.reference import Reference
 
-    operands = RandomOperands(_PROBE.spec, torch.device("cuda"))(Problem(200, 264, 328))
-    Reference(_PROBE.spec, *operands).check(_PROBE.name, run(_PROBE, *operands))
-    return f"{_PROBE.name} matches float64"
+    kernel = _probe(gpu_of(device := torch.device("cuda")))
+    operands = RandomOperands(kernel.spec, device)(_PROBLEM)
+    Reference(kernel.spec, *operands).check(kernel.name, run(kernel, *operands))
+    return f"{kernel.name} matches float64"
+
+
+def _probe(gpu: Gpu) -> Kernel:
+    """One that each arch has, and that needs no nvcc."""
+    return families.candidates(usual_spec("int8", DType.BF16), _PROBLEM, gpu, family=Family.LEAN)[0]

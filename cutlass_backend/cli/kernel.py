@@ -40,8 +40,7 @@ def _top_kernel(
     """The one that the cost model ranks first."""
     if shape is None:
         raise click.UsageError("Missing option '--shape'.")
-    is_2x = (arch, family) == (Arch.SM80, Family.STOCK)
-    spec = usual_spec(op, dtype, bias=bias, activations=activations, semi_structured=is_2x)
+    spec = usual_spec(op, dtype, bias=bias, activations=activations, target=(arch, family))
     return families.candidates(spec, shape, Gpu.typical(arch), family=families.serving(spec, shape, arch, family)[0])[0]
 
 

@@ -57,11 +57,16 @@ def candidates(
     kernels = _ranked(Family.LEAN, spec, problem, gpu, count) if Family.LEAN in able else []
     if Family.STOCK in able:
         try:
-            kernels += _stock_entrants(spec, problem, gpu, (count + 1) // 2 if kernels else count)
+            kernels += _stock_entrants(spec, problem, gpu, stock_share(count) if kernels else count)
         except UnsupportedError:
             if not kernels:
                 raise
     return kernels
+
+
+def stock_share(count: int | None = None) -> int:
+    """How many stock kernels are built beside that many lean ones."""
+    return ((count or settings.candidates()) + 1) // 2
 
 
 def estimate_us(kernel: Kernel, problem: Problem, gpu: Gpu) -> float:

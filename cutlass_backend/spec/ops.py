@@ -3,16 +3,24 @@
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.spec.epilogue import Epilogue, linear_epilogue
 from cutlass_backend.spec.gemm import GemmSpec
-from cutlass_backend.spec.tags import DType, WeightType
+from cutlass_backend.spec.tags import Arch, DType, Family, WeightType
 from cutlass_backend.spec.weights import usual_format
 
 OPS = ("dense", "int8", "int4", "fp8", "sparse")
 
 
 def usual_spec(
-    op: str, dtype: DType, *, bias: bool = False, activations: str | None = None, semi_structured: bool = False
+    op: str,
+    dtype: DType,
+    *,
+    bias: bool = False,
+    activations: str | None = None,
+    target: tuple[Arch, Family | None] = (Arch.SM90, None),
 ) -> GemmSpec:
-    """A linear layer, with the weight that `quantize_` or `sparsify_` makes by default. Raises UnsupportedError."""
+    """A linear layer, with the weight that `quantize_` or `sparsify_` makes by default. Raises UnsupportedError.
+
+    For the one `target` that cannot read that 2:4 weight, it has torch's.
+    """
     is_sparse = op == "sparse"
     if activations and op not in (activations, "sparse"):
         raise UnsupportedError(f"--activations {activations} needs --op {activations}")
@@ -24,5 +32,9 @@ def usual_spec(
     weights = None if op in ("dense", "sparse") else usual_format(WeightType(op), dtype)
     epilogue = linear_epilogue(dtype if bias else None)
     return GemmSpec(
-        dtype, epilogue=epilogue, weights=weights, sparse=is_sparse, semi_structured=is_sparse and semi_structured
+        dtype,
+        epilogue=epilogue,
+        weights=weights,
+        sparse=is_sparse,
+        semi_structured=is_sparse and target == (Arch.SM80, Family.STOCK),
     )

@@ -15,18 +15,15 @@ class StockSm80Config(Tiling):
     warps_m: int
     warps_n: int
     vector: int = 8  # activations in one load; the contiguous extents must be multiples of it
-    stream_k: bool = False
     swap: bool = False
 
     FAMILY = Family.STOCK
     ARCH = Arch.SM80
-    PARTS = ("stock_{tile_m}x{tile_n}x{tile_k}_s{stages}_w{warps_m}x{warps_n}", "v{vector}", "stream_k", "swap")
+    PARTS = ("stock_{tile_m}x{tile_n}x{tile_k}_s{stages}_w{warps_m}x{warps_n}", "v{vector}", "swap")
 
     def _flaw(self) -> str | None:
         if self.vector not in (1, 2, 4, 8):
             return "vector must be 1, 2, 4 or 8"
         if (self.vector == 1) != (self.stages == 2) or self.stages < 2:
             return "cp.async needs three stages or more, and a vector of 1, which it cannot copy, needs two"
-        if self.stream_k and self.swap:
-            return "CUTLASS's sparse kernel has no stream-K"
         return None

@@ -29,12 +29,14 @@ class Weight {
     const Json* group_size = scales_ ? spec["weights"].find("group_size") : nullptr;
     group_size_ = group_size ? group_size->integer(1) : k;
     has_offsets_ = zeros_ && spec["weights"]["zeros"].text() == "offset";
+    is_semi_structured_ = metadata_ && spec.find("semi_structured");
     may_be_rounded_ = group_size || has_offsets_;
 
     require_shape(*b_, is_int4_ ? ceil_div(k, 32) * 16 : metadata_ ? ceil_div(k, 4) * 2 : k, n);
     if (scales_) require_shape(*scales_, ceil_div(k, group_size_), n);
     if (zeros_) require_shape(*zeros_, ceil_div(k, group_size_), n);
-    if (metadata_) require_shape(*metadata_, ceil_div(k, 128), ceil_div(n, 64) * 64 * 16);
+    if (is_semi_structured_) require_shape(*metadata_, ceil_div(k, 32), ceil_div(n, 32) * 32 * 4);
+    else if (metadata_) require_shape(*metadata_, ceil_div(k, 128), ceil_div(n, 64) * 64 * 16);
   }
 
   bool is_sparse() const { return metadata_; }
@@ -58,7 +60,7 @@ class Weight {
   }
 
   double kept_value(int64_t k, int64_t n) const {
-    const uint32_t places = places_byte(k, n) >> (k / 4 % 2 * 4), place = k % 4;
+    const uint32_t places = (is_semi_structured_ ? semi_structured_byte(k, n) : places_byte(k, n)) >> (k / 4 % 2 * 4), place = k % 4;
     return places % 4 == place ? (*b_)(k / 4 * 2, n) : places / 4 % 4 == place ? (*b_)(k / 4 * 2 + 1, n) : 0;
   }
 
@@ -70,9 +72,14 @@ class Weight {
     return metadata_->bits(k / 128, b_->element.bytes == 1 ? n * 16 + byte : interleaved);
   }
 
+  // CUTLASS 2.x's rows cover 32 of K, and interleave 32 channels.
+  uint32_t semi_structured_byte(int64_t k, int64_t n) const {
+    return metadata_->bits(k / 32, n / 32 * 128 + n % 8 * 16 + n / 16 % 2 * 8 + k / 16 % 2 * 4 + n / 8 % 2 * 2 + k / 8 % 2);
+  }
+
   const Tensor *b_, *scales_ = nullptr, *zeros_ = nullptr, *metadata_ = nullptr;
   int64_t group_size_;
-  bool is_int4_, has_offsets_, may_be_rounded_;
+  bool is_int4_, is_semi_structured_, has_offsets_, may_be_rounded_;
 };
 
 }  // namespace repro

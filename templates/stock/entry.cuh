@@ -98,7 +98,7 @@ class Library {
     TRY_CUDA(cudaDeviceGetAttribute, &room, cudaDevAttrMaxSharedMemoryPerBlockOptin, index);
     if (Launcher::kSharedBytes > room)
       return fail(CUTLASS_PLUGIN_UNSUPPORTED, "it needs %d bytes of shared memory, and this GPU has %d", Launcher::kSharedBytes, room);
-    Device& device = devices_[index] = {index};
+    Device& device = devices_[index] = {index, 0, 0};
     TRY_CUDA(cudaFuncSetAttribute, kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, Launcher::kSharedBytes);
     TRY_CUDA(cudaDeviceGetAttribute, &device.sms, cudaDevAttrMultiProcessorCount, index);
     TRY_CUDA(cudaOccupancyMaxActiveBlocksPerMultiprocessor, &device.ctas_per_sm, kKernel, Launcher::kThreads, Launcher::kSharedBytes);
@@ -137,8 +137,8 @@ class Library {
 }  // namespace stock
 
 #define STOCK_ENTRY_POINTS(Launcher, kernel)                                                                        \
-  using Library = stock::Library<Launcher, kernel>;                                                                 \
-  CutlassPluginStatus cutlass_plugin_load(int32_t device) { return Library::load(device); }                         \
-  uint64_t cutlass_plugin_workspace_size(const CutlassPluginArgs* args) { return Library::workspace_size(*args); }  \
-  CutlassPluginStatus cutlass_plugin_launch(const CutlassPluginArgs* args) { return Library::launch(*args); }       \
+  using Entries = stock::Library<Launcher, kernel>;                                                                 \
+  CutlassPluginStatus cutlass_plugin_load(int32_t device) { return Entries::load(device); }                         \
+  uint64_t cutlass_plugin_workspace_size(const CutlassPluginArgs* args) { return Entries::workspace_size(*args); }  \
+  CutlassPluginStatus cutlass_plugin_launch(const CutlassPluginArgs* args) { return Entries::launch(*args); }       \
   const char* cutlass_plugin_last_error(void) { return last_error; }

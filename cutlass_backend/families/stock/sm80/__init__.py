@@ -1,10 +1,8 @@
-"""Stock kernels for sm80."""
+"""CUTLASS 2.x GEMMs, for sm80 to sm89."""
 
-from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.spec import GemmSpec
+from cutlass_backend.families.stock.sm80.rendering import render
+from cutlass_backend.families.stock.sm80.search import candidates, estimate_us
+from cutlass_backend.families.stock.sm80.support import check_problem, check_spec, config_obstacle, suits
 
 TARGET = "sm_80"
-
-
-def check_spec(spec: GemmSpec) -> None:
-    raise UnsupportedError("there are no stock kernels for sm80")
+__all__ = ["candidates", "check_problem", "check_spec", "config_obstacle", "estimate_us", "render", "suits"]
