@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from cutlass_backend import log
 from cutlass_backend.eager.matmul import matmul
-from cutlass_backend.errors import SpecError, UnsupportedError
+from cutlass_backend.errors import SpecError, ToolchainError, UnsupportedError
 from cutlass_backend.runtime.reference import activate
 from cutlass_backend.spec.epilogue import check_activation
 from cutlass_backend.weights import products
@@ -76,6 +76,8 @@ def _is_plain(x: torch.Tensor) -> bool:
 
 
 def _warn_fallback(reason: UnsupportedError) -> None:
+    if isinstance(reason.__cause__, ToolchainError):  # a missing compiler has had its own warning
+        return
     log.warn_once(f"linear is computed by torch, because {reason}", topic=re.sub(r"\d+", "", str(reason)))
 
 

@@ -4,15 +4,14 @@ from functools import lru_cache
 
 import torch
 
-from cutlass_backend import families
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.runtime.dispatch import Dispatcher
-from cutlass_backend.runtime.operands import dtype_of, layout_of
-from cutlass_backend.spec import GemmSpec, Layout, Problem
+from cutlass_backend.runtime.operands import Strided, dense_spec, dtype_of
+from cutlass_backend.spec import Problem
 from cutlass_backend.spec.epilogue import linear_epilogue
 from cutlass_backend.tuning import on_demand
 
-_Strided = tuple[tuple[int, ...], tuple[int, ...], int]  # size, stride, and misalignment in elements
+_Strided = tuple[tuple[int, ...], tuple[int, ...], int]  # a Strided, which would take longer to make
 
 
 def matmul(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, activation: str | None) -> torch.Tensor:
@@ -31,10 +30,8 @@ def _strided(x: torch.Tensor) -> _Strided:
 def _prepare(
     device: torch.device, dtype: torch.dtype, a: _Strided, b: _Strided, has_bias: bool, activation: str | None
 ) -> Dispatcher:
-    gpu = gpu_of(device)
+    arch = gpu_of(device).arch
     (m, k), (_, n) = a[0], b[0]
     epilogue = linear_epilogue(dtype_of(dtype) if has_bias else None, activation)
-    families.check(GemmSpec(dtype_of(dtype)), Problem(m, n, k), gpu)
-    layouts = layout_of("the left operand", *a, Layout.ROW), layout_of("the right operand", *b, Layout.COLUMN)
-    spec = GemmSpec(dtype_of(dtype), a_layout=layouts[0], b_layout=layouts[1], epilogue=epilogue)
+    spec = dense_spec(dtype_of(dtype), Strided(*a), Strided(*b), arch, epilogue)
     return on_demand.dispatcher(spec, Problem(m, n, k), device)

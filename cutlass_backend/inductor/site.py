@@ -12,11 +12,11 @@ from torch._inductor.select_algorithm import ExternKernelCaller
 from torch._inductor.virtualized import V
 
 from cutlass_backend import families
-from cutlass_backend.errors import SpecError, UnsupportedError
-from cutlass_backend.inductor import tokens
+from cutlass_backend.errors import SpecError, ToolchainError, UnsupportedError
+from cutlass_backend.inductor import graph_cache, tokens
 from cutlass_backend.runtime.device import gpu_of
-from cutlass_backend.runtime.operands import broadcast_of, dtype_of, layout_of
-from cutlass_backend.spec import Epilogue, GemmSpec, Layout, Problem
+from cutlass_backend.runtime.operands import Strided, broadcast_of, dense_spec, dtype_of
+from cutlass_backend.spec import Epilogue, GemmSpec, Gpu, Problem
 
 T = TypeVar("T")
 _UNSUPPORTED_MODES = ("pipeline_max_autotune_gemm", "distributed_max_autotune_gemm")
@@ -60,6 +60,16 @@ def check_timed() -> None:
         raise UnsupportedError("deterministic mode times nothing, and takes ATen when it is listed")
 
 
+def check_served(spec: GemmSpec, problem: Problem, gpu: Gpu) -> None:
+    """Raises UnsupportedError. A graph that does without us for want of a compiler is not cached."""
+    try:
+        families.check(spec, problem, gpu)
+    except UnsupportedError as reason:
+        if isinstance(reason.__cause__, ToolchainError):
+            graph_cache.skip_this_graph()
+        raise
+
+
 def read(aten: ExternKernelCaller) -> Site:
     """Raises UnsupportedError with the reason."""
     check_mode(V.graph)
@@ -71,14 +81,11 @@ def read(aten: ExternKernelCaller) -> Site:
     dtype = dtype_of(aten.layout.dtype)
     (m, k), (_, n) = a.get_size(), b.get_size()
     problem = Problem(*hints([m, n, k]))
-    families.check(GemmSpec(dtype), problem, gpu)
+    families.serving(GemmSpec(dtype), problem, gpu.arch)  # before any layout is frozen for our sake
 
-    spec = GemmSpec(
-        dtype,
-        a_layout=read_layout("a", a, Layout.ROW),
-        b_layout=read_layout("b", b, Layout.COLUMN),
-        epilogue=_epilogue(bias, **aten.kwargs),
-    )
+    addends = [Epilogue.input(0, broadcast_of(node.get_size(), node.get_stride()), dtype) for node in bias]
+    spec = dense_spec(dtype, strided(a), strided(b), gpu.arch, addmm_epilogue(*addends, **aten.kwargs))
+    check_served(spec, problem, gpu)
     return Site(nodes, aten.layout, spec, problem, upper_bound(m))
 
 
@@ -86,28 +93,23 @@ def hints(expressions: Sequence[Any]) -> list[int]:
     return [int(hint) for hint in V.graph.sizevars.optimization_hints(expressions)]
 
 
-def read_layout(name: str, node: ir.IRNode, preferred: Layout) -> Layout:
-    """Raises UnsupportedError unless TMA can read the matrix."""
-    if node.get_name() in V.graph.unaligned_buffers:
-        raise UnsupportedError(f"{name} does not start on a 16-byte boundary")
+def strided(node: ir.IRNode) -> Strided:
+    """Symbolic strides are judged by their hints here, and by their values at each launch."""
     if isinstance(node.get_layout(), ir.FlexibleLayout):
         node.freeze_layout()  # a kernel is built for one order of strides
-    # Symbolic strides are judged by their hints here, and by their values at each launch.
-    (offset,) = hints([node.get_layout().offset])
-    size, stride = hints(node.get_size()), hints(node.get_stride())
-    return layout_of(name, size, stride, offset, preferred, node.get_dtype().itemsize)
+    # No guard holds an unaligned input to the offset that it first had, so it may start on any element.
+    (offset,) = [1] if node.get_name() in V.graph.unaligned_buffers else hints([node.get_layout().offset])
+    return Strided(hints(node.get_size()), hints(node.get_stride()), offset)
 
 
-def _epilogue(bias: Sequence[ir.IRNode], alpha: Any = 1, beta: Any = 1) -> Epilogue:
+def addmm_epilogue(bias: Epilogue | None = None, *, alpha: Any = 1, beta: Any = 1) -> Epilogue:
     if alpha == 0:
         raise UnsupportedError("alpha is zero, so there is no product to compute")
     try:
         product: Epilogue = Epilogue.acc() * alpha
-        if not bias or beta == 0:  # as in eager, NaNs in the bias then do not reach the result
+        if bias is None or beta == 0:  # as in eager, NaNs in the bias then do not reach the result
             return product
-        (node,) = bias
-        broadcast = broadcast_of(node.get_size(), node.get_stride())
-        addend: Epilogue = Epilogue.input(0, broadcast, dtype_of(node.get_dtype())) * beta
+        addend: Epilogue = bias * beta
         return product + addend
     except SpecError as error:
         raise UnsupportedError(f"alpha and beta must be finite constants: {error}") from None

@@ -5,11 +5,12 @@ from typing import Any, cast
 
 import torch
 
-from cutlass_backend import families, log
+from cutlass_backend import log
 from cutlass_backend.errors import UnsupportedError
+from cutlass_backend.inductor import site
 from cutlass_backend.runtime.device import gpu_of
-from cutlass_backend.runtime.operands import dtype_of, layout_of
-from cutlass_backend.spec import GemmSpec, Layout, Problem
+from cutlass_backend.runtime.operands import Strided, dense_spec, dtype_of, layout_of
+from cutlass_backend.spec import Epilogue, Layout, Problem
 
 _UNKNOWN = 4096  # stands in for a size that depends on data
 
@@ -28,9 +29,9 @@ def check_activations(a: torch.Tensor) -> None:
 def check_mm(a: torch.Tensor, b: torch.Tensor) -> None:
     """Raises UnsupportedError, with the reason, if lowering is going to decline `a @ b`."""
     (m, k), (_, n) = hints(a.shape), hints(b.shape)
-    families.check(GemmSpec(dtype_of(a.dtype)), Problem(m, n, k), gpu_of(a.device))
-    for name, x in (("a", a), ("b", b)):
-        layout_of(name, hints(x.shape), hints(x.stride()), 0, Layout.ROW)
+    gpu = gpu_of(a.device)
+    left, right = (Strided(hints(x.shape), hints(x.stride()), 0) for x in (a, b))
+    site.check_served(dense_spec(dtype_of(a.dtype), left, right, gpu.arch, Epilogue.acc()), Problem(m, n, k), gpu)
 
 
 def read_layout(name: str, x: torch.Tensor, preferred: Layout) -> Layout:

@@ -1,12 +1,15 @@
 """Reads dtypes, layouts and broadcasts off tensors, and makes random tensors that fit a spec."""
 
 from collections.abc import Sequence
+from math import gcd
+from typing import NamedTuple
 
 import torch
 
+from cutlass_backend import families
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.runtime.quantized import CODE_DTYPES
-from cutlass_backend.spec import Broadcast, DType, GemmSpec, Layout, Problem, WeightType
+from cutlass_backend.spec import Arch, Broadcast, DType, Epilogue, GemmSpec, Layout, Problem, WeightType
 from cutlass_backend.spec.operands import ALIGNMENT_BYTES, Bits, Element, Operand, operands_of
 
 TORCH_DTYPES = {DType.BF16: torch.bfloat16, DType.FP16: torch.float16, DType.FP32: torch.float32}
@@ -39,14 +42,48 @@ def layout_of(
     unit = ALIGNMENT_BYTES // element_bytes
     if offset % unit:
         raise UnsupportedError(f"{name} does not start on a 16-byte boundary")
-    for layout in (preferred, *Layout):
-        inner, outer = (1, 0) if layout is Layout.ROW else (0, 1)
-        contiguous = size[inner] == 1 or stride[inner] == 1
-        if contiguous and (size[outer] == 1 or (stride[outer] % unit == 0 and stride[outer] >= size[inner])):
+    for layout, (_, pitch) in _lines(size, stride, preferred).items():
+        if pitch % unit == 0:
             return layout
     raise UnsupportedError(
         f"{name} has strides {tuple(stride)}; one must be 1, and the other a multiple of {unit} without overlap"
     )
+
+
+def _lines(size: Sequence[int], stride: Sequence[int], preferred: Layout) -> dict[Layout, tuple[int, int]]:
+    """The width and pitch of a matrix's lines, in each layout that it has. A single line has a pitch of zero."""
+    found = {}
+    for layout in (preferred, *Layout):
+        inner, outer = (1, 0) if layout is Layout.ROW else (0, 1)
+        if (size[inner] == 1 or stride[inner] == 1) and (size[outer] == 1 or stride[outer] >= size[inner]):
+            found[layout] = size[inner], stride[outer] * (size[outer] > 1)
+    return found
+
+
+class Strided(NamedTuple):
+    size: Sequence[int]
+    stride: Sequence[int]
+    offset: int  # in elements, from a 16-byte boundary
+
+
+def dense_spec(dtype: DType, a: Strided, b: Strided, arch: Arch, epilogue: Epilogue) -> GemmSpec:
+    """The spec that reads these operands where they are. Raises UnsupportedError."""
+    # Asked first, since a wrong dtype or size says more than the strides that come with it.
+    families.serving(GemmSpec(dtype), Problem(a.size[0], b.size[1], a.size[1]), arch)
+    a_layout, a_alignment = _placement("a", a, Layout.ROW, dtype, arch)
+    b_layout, b_alignment = _placement("b", b, Layout.COLUMN, dtype, arch)
+    alignment = min(a_alignment, b_alignment)
+    return GemmSpec(dtype, a_layout=a_layout, b_layout=b_layout, epilogue=epilogue, alignment=alignment)
+
+
+def _placement(name: str, x: Strided, preferred: Layout, dtype: DType, arch: Arch) -> tuple[Layout, int]:
+    """A layout, and an alignment in bytes."""
+    if arch is Arch.SM90:
+        return layout_of(name, *x, preferred, dtype.bytes), ALIGNMENT_BYTES
+    # The width counts too, so that a kernel which was tuned at a rounder size still loads whole vectors.
+    for layout, (width, pitch) in _lines(x.size, x.stride, preferred).items():
+        return layout, gcd(ALIGNMENT_BYTES, dtype.bytes * gcd(x.offset, width, pitch))
+    raise UnsupportedError(f"{name} has strides {tuple(x.stride)}; one must be 1, without overlap")
 
 
 def broadcast_of(size: Sequence[object], stride: Sequence[object]) -> Broadcast:
@@ -67,7 +104,10 @@ class RandomOperands:
     def _matrix(self, operand: Operand) -> torch.Tensor:
         is_row_major = operand.layout is Layout.ROW
         lines, width = operand.shape if is_row_major else reversed(operand.shape)
-        values = self._values(operand, (lines, operand.pitch))[:, :width]
+        # No better aligned than the spec promises, or cuBLAS would race on easier operands than it will get.
+        skipped_bytes = self._spec.alignment % ALIGNMENT_BYTES if operand.name in ("a", "b") else 0
+        skipped = skipped_bytes // torch_dtype(operand.element).itemsize
+        values = self._values(operand, (lines, skipped + operand.pitch))[:, skipped : skipped + width]
         return values if is_row_major else values.t()
 
     def _values(self, operand: Operand, size: tuple[int, int]) -> torch.Tensor:

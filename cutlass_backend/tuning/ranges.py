@@ -10,6 +10,7 @@ from statistics import geometric_mean
 import torch
 
 from cutlass_backend import families, settings
+from cutlass_backend.families import stock
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.spec import Family, GemmSpec, Gpu, Kernel, Plan, Problem, Range
 from cutlass_backend.tuning import tuner
@@ -60,8 +61,11 @@ class RangeTuning:
 
     def _entrants(self, problem: Problem) -> list[Kernel | None]:
         own = [kernel for kernel in families.candidates(self.spec, problem, self._gpu) if kernel in self.pool]
-        ranked = sorted(self.pool, key=lambda kernel: families.estimate_us(kernel, problem, self._gpu))
-        return [*dict.fromkeys(own + ranked[:_ENTRANTS_PER_RANGE]), *[None] * self.with_aten]
+        able = [x for x in self.pool if x.family is Family.LEAN or stock.suits(x, problem, self._gpu)]
+        ranked = sorted(able, key=lambda kernel: families.estimate_us(kernel, problem, self._gpu))
+        # Each family has its own cost model, and so its own places.
+        best = ([kernel for kernel in ranked if kernel.family is family][:_ENTRANTS_PER_RANGE] for family in Family)
+        return [*dict.fromkeys(chain(own, *best)), *[None] * self.with_aten]
 
     @property
     def plan(self) -> Plan:

@@ -18,9 +18,11 @@ from torch._inductor.select_algorithm import AlgorithmSelectorCache
 from torch._subclasses import FakeTensorMode
 
 from cutlass_backend import families
+from cutlass_backend.families.stock import built
 from cutlass_backend.inductor import timing
 from cutlass_backend.runtime import device
 from cutlass_backend.spec import Plan
+from cutlass_backend.toolchain import locate
 from cutlass_backend.tuning import tuner
 from tests.lowering.on_cpu import pretend
 
@@ -82,6 +84,13 @@ class Lowering:
     def time(self, choices):
         self.races.append([choice.name for choice in choices])
         return {choice: 1.0 if re.match(self.winner, choice.name) else 2.0 for choice in choices}
+
+
+@pytest.fixture(autouse=True)
+def _nvcc_and_no_cached_stock_kernels(monkeypatch):
+    """Nothing is built here, so neither this machine's compilers nor what other tests have built should matter."""
+    monkeypatch.setattr(locate, "nvcc_version", lambda: "13.0.0")
+    monkeypatch.setattr(built, "recall", lambda *_: [])
 
 
 @pytest.fixture

@@ -10,10 +10,10 @@ from torch._inductor import graph, utils
 from cutlass_backend import families
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor import activation  # noqa: F401  # loads every module that `pretend` patches
-from cutlass_backend.runtime import dispatch, quantized, reference, sparse
-from cutlass_backend.runtime.operands import TORCH_DTYPES, layout_of
+from cutlass_backend.runtime import dispatch, quantized, reference
+from cutlass_backend.runtime.operands import ALIGNMENT_BYTES, TORCH_DTYPES, layout_of
 from cutlass_backend.spec import Gpu
-from cutlass_backend.spec.sparsity import kept_values, metadata_shape
+from cutlass_backend.spec.sparsity import kept_values, metadata_shape, semi_structured_shape
 from cutlass_backend.tuning import timer, trial
 from tests.lowering.test_selection import ALONE
 
@@ -24,6 +24,7 @@ class Cpu:
 
     winner: str = "cutlass_plugin_"
     spoil: bool = False
+    gpu: Gpu = field(default_factory=Gpu)
     launches: list = field(default_factory=list)  # of (spec, operands)
     timed: list = field(default_factory=list)
 
@@ -33,11 +34,12 @@ class Cpu:
             self.launches.append((spec, [a, b, *inputs]))
             sides, inputs = inputs[: spec.side_operands], inputs[spec.side_operands :]
             for x, layout in [(a, spec.a_layout), (b, spec.b_layout)]:
-                if layout_of("it", x.shape, x.stride(), x.storage_offset(), layout, x.element_size()) is not layout:
+                as_if_bytes = x.element_size() * ALIGNMENT_BYTES // spec.alignment
+                if layout_of("it", x.shape, x.stride(), x.storage_offset(), layout, as_if_bytes) is not layout:
                     raise UnsupportedError("it has another layout")
             assert [x.dtype for x in inputs] == [TORCH_DTYPES[node.dtype] for node in spec.epilogue.inputs]
             if spec.sparse:
-                b = checked_to_dense(a.shape[1], b, *sides)
+                b = checked_to_dense(spec, a.shape[1], b, *sides)
             if spec.weights:
                 assert all(x.shape == (spec.weights.groups(a.shape[1]), b.shape[1]) for x in sides)
                 assert b.dtype == quantized.CODE_DTYPES[spec.weights.dtype]
@@ -61,12 +63,13 @@ class Cpu:
         return work(), [spec for spec, _ in self.launches]
 
 
-def checked_to_dense(k, b, metadata):
-    assert (b.shape[0], metadata.shape) == (kept_values(k), metadata_shape(b.shape[1], k))
+def checked_to_dense(spec, k, b, metadata):
+    shape_of = semi_structured_shape if spec.semi_structured else metadata_shape
+    assert (b.shape[0], metadata.shape, metadata.dtype) == (kept_values(k), shape_of(b.shape[1], k), torch.uint8)
     assert metadata.is_contiguous()
     for nibbles in (metadata & 15, metadata >> 4):
         assert (nibbles & 3 < nibbles >> 2).all(), "the tensor cores need each pair of places in order"
-    return sparse.to_dense(k, b, metadata)
+    return reference.dense_weight(spec, k, b, metadata, dtype=b.dtype)
 
 
 def strided_copy(x):
@@ -78,7 +81,7 @@ def pretend(monkeypatch):
     state = Cpu()
     for name, module in list(sys.modules.items()):
         if name.startswith(("cutlass_backend.inductor", "cutlass_backend.tuning")) and hasattr(module, "gpu_of"):
-            monkeypatch.setattr(module, "gpu_of", lambda _: Gpu())
+            monkeypatch.setattr(module, "gpu_of", lambda _: state.gpu)
     for module in (dispatch, trial):
         monkeypatch.setattr(module, "Launcher", state.launcher)
     monkeypatch.setattr(graph, "should_assume_input_aligned", utils.tensor_is_aligned)  # as on a GPU

@@ -105,10 +105,10 @@ def test_declines_give_their_reason_and_leave_aten(lowering, caplog, function, a
 
 def test_other_gpus_are_declined(lowering, caplog):
     caplog.set_level(logging.INFO, "cutlass_backend")
-    lowering.card.major = 8
+    lowering.card.major = 7
     tensors = lowering.tensor(64, 64), lowering.tensor(64, 64)
     assert "extern_kernels.mm(" in lowering.compile(lambda a, b: a @ b, *tensors, options=ALONE)
-    assert "no dense kernels for sm80" in caplog.text
+    assert "our kernels need sm80 to sm90" in caplog.text
 
 
 @pytest.mark.parametrize("options", [ALONE, ALL_THREE])

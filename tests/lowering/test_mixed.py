@@ -282,21 +282,6 @@ def test_deterministic_mode_takes_the_top_ranked_kernel_for_a_packed_weight(lowe
     assert not lowering.races
 
 
-@pytest.mark.parametrize(("winner", "is_ours"), [("cutlass", True), ("dequantize_mm", False)])
-def test_on_sm80_aten_may_win_for_a_packed_weight(lowering, winner, is_ours):
-    lowering.card.major, lowering.winner = 8, winner
-    lowering.compile(packed_linear, lowering.tensor(16, 256), *packed_int4(lowering), options=UNTIMED_FUSION)
-    assert (launches(lowering) == ["cutlass_plugin_"]) == is_ours
-
-
-def test_on_sm80_a_single_row_is_ours_only_if_quantised(lowering):
-    lowering.card.major = 8
-    lower(lowering, gpt_fast, [(BF16, 1, K), W, VECTOR], ALONE | SINGLE_ROWS_REDUCE)
-    assert lowering.plans[0].kernels[0].arch == "sm80"
-    assert "_fused_" in lower(lowering, linear, [(BF16, 1, K), (BF16, N, K)], ALONE | SINGLE_ROWS_REDUCE)
-    assert launches(lowering) in (["triton_red"], ["triton_per"])
-
-
 def test_aten_takes_over_when_all_of_ours_fail_and_that_is_not_remembered(lowering, monkeypatch, caplog):
     inputs = lowering.tensor(16, 256), *packed_int4(lowering)
     with monkeypatch.context() as failing:

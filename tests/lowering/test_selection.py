@@ -117,7 +117,9 @@ def test_aten_takes_over_when_all_of_ours_fail_and_that_is_not_remembered(loweri
     assert lowering.plans
 
 
-def test_a_graph_is_cached_only_if_nothing_failed(lowering, monkeypatch):
+def with_the_fx_cache(lowering, monkeypatch):
+    """A function that compiles, checks who runs the GEMM, and says whether that was a "hit" or a "miss"."""
+
     def report_instead_of_running(graph, _inputs):
         raise LookupError("ours" if "cutlass_plugin.bind(" in graph.source_code else "aten")
 
@@ -130,6 +132,11 @@ def test_a_graph_is_cached_only_if_nothing_failed(lowering, monkeypatch):
 
     monkeypatch.setattr(GraphLowering, "compile_to_module", COMPILE_TO_MODULE)
     monkeypatch.setattr(CompiledFxGraph, "__call__", report_instead_of_running)
+    return compile_expecting
+
+
+def test_a_graph_is_cached_only_if_nothing_failed(lowering, monkeypatch):
+    compile_expecting = with_the_fx_cache(lowering, monkeypatch)
     with monkeypatch.context() as failing:
         failing.setattr(timing, "_race", lambda _site, _inputs, choices: dict.fromkeys(choices, inf))
         assert compile_expecting("aten") == "miss"

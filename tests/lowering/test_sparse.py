@@ -101,11 +101,11 @@ def test_the_weight_is_decompressed_when_all_of_ours_fail_and_that_is_not_rememb
     assert launches(lowering) == ["cutlass_plugin_"]
 
 
-@pytest.mark.parametrize("reason", ["no sparse kernels for sm80", "contiguous along K", "b has strides", "is empty"])
+@pytest.mark.parametrize("reason", ["need sm80 to sm90", "contiguous along K", "b has strides", "is empty"])
 def test_what_is_declined_says_why_and_runs_as_an_op(lowering, caplog, reason):
     caplog.set_level(logging.INFO, "cutlass_backend")
     b, *rest = weight(lowering)
-    lowering.card.major = 8 if "sm80" in reason else 9
+    lowering.card.major = 7 if "sm80" in reason else 9
     stride = {"contiguous along K": (N, 1), "b has strides": (1, K // 2 + 2)}.get(reason, b.stride())
     x = lowering.tensor(0 if "empty" in reason else 16, K)
     lowering.compile(sparse_mm, x, lowering.tensor(*b.shape, stride=stride), *rest, options=ALONE)

@@ -11,9 +11,9 @@ import torch
 from torch._inductor import config
 from torch.fx import Node
 
-from cutlass_backend import families
 from cutlass_backend.errors import SpecError, UnsupportedError
 from cutlass_backend.inductor import site, traced
+from cutlass_backend.inductor.compressed import semi_structured
 from cutlass_backend.inductor.compressed.quantised_weight import is_quantised, read_weight
 from cutlass_backend.inductor.compressed.views import CAST, RESHAPES, View, aten, same_sizes
 from cutlass_backend.inductor.traced import value
@@ -24,7 +24,8 @@ from cutlass_backend.weights.op import mixed_mm
 from cutlass_backend.weights.sparse_op import sparse_mm
 
 INT8PACK_MM = aten._weight_int8pack_mm.default
-GEMMS = [aten.mm.default, aten.addmm.default, aten.bmm.default, INT8PACK_MM, mixed_mm, sparse_mm]
+SPARSE_GEMMS = [sparse_mm, *semi_structured.OPS]
+GEMMS = [aten.mm.default, aten.addmm.default, aten.bmm.default, INT8PACK_MM, mixed_mm, *SPARSE_GEMMS]
 
 
 class Origin(Enum):
@@ -34,13 +35,14 @@ class Origin(Enum):
     SCALED_BEFORE = "scaled_before"
     SCALED_AFTER = "scaled_after"  # or not at all
     INT8PACK = "int8pack"
+    SEMI_STRUCTURED = "semi_structured"  # by torch's own sparse tensor
 
 
 @dataclass(frozen=True)
 class Product:
     origin: Origin
     result: Node  # the last node that it stands for
-    a: Node  # [..., K]
+    a: View  # [..., K]
     b: View  # the codes, or the values that a sparse weight keeps
     scales: View | None = None
     group_size: int | None = None
@@ -49,6 +51,15 @@ class Product:
     kind_of_zeros: Zeros = Zeros.NONE
     metadata: View | None = None
     shape: Any = None  # the argument of the last reshape on the way to `result`
+    alpha: Any = 1
+    beta: Any = 1
+    is_transposed: bool = False  # `result` is [N, M]
+
+    @property
+    def was_column_major(self) -> bool:
+        """Whether the traced [M, N] product is. Only torch's sparse ops leave it so."""
+        along_n = 0 if self.is_transposed else 1
+        return self.origin is Origin.SEMI_STRUCTURED and traced.hints(value(self.result).stride())[along_n] != 1
 
     @property
     def inputs(self) -> list[View]:
@@ -57,25 +68,29 @@ class Product:
 
     @property
     def problem(self) -> Problem:
-        *rows, k, n = traced.hints([*value(self.a).shape, self.b.value.shape[1]])
+        *rows, k, n = traced.hints([*self.a.value.shape, self.b.value.shape[1]])
         return Problem(prod(rows), n, k)
 
     def spec(self) -> GemmSpec:
         """Raises UnsupportedError with the reason. Activations and scales may have any layout: they can be copied."""
-        a = value(self.a)
+        a = self.a.value
         traced.check_activations(a)
         if any(view.value.device != a.device for view in self.inputs):
             raise UnsupportedError("the scales, the metadata or the bias are on another device")
-        epilogue = Epilogue.acc()
+        addend = None
         if self.bias:
             bias = self.bias.value
             broadcast = broadcast_of(traced.hints(bias.shape), traced.hints(bias.stride()))
-            epilogue += Epilogue.input(0, broadcast, dtype_of(bias.dtype))
-        sparse = self.metadata is not None
-        weights = None if sparse else self._weight_format()
-        b_layout = traced.read_layout("b", self.b.value, Layout.COLUMN)
-        spec = GemmSpec(dtype_of(a.dtype), b_layout=b_layout, epilogue=epilogue, weights=weights, sparse=sparse)
-        families.check(spec, self.problem, gpu_of(a.device))
+            addend = Epilogue.input(0, broadcast, dtype_of(bias.dtype))
+        spec = GemmSpec(
+            dtype_of(a.dtype),
+            weights=None if self.metadata else self._weight_format(),
+            b_layout=traced.read_layout("b", self.b.value, Layout.COLUMN),
+            epilogue=site.addmm_epilogue(addend, alpha=self.alpha, beta=self.beta),
+            sparse=self.metadata is not None,
+            semi_structured=self.origin is Origin.SEMI_STRUCTURED,
+        )
+        site.check_served(spec, self.problem, gpu_of(a.device))
         if self.scales and self.group_size and not same_sizes(self.scales.value.shape[1:], self.b.value.shape[1:]):
             raise UnsupportedError("the channels share their grouped scales")
         return spec
@@ -95,7 +110,7 @@ class Product:
 
 def is_compressed(gemm: Node) -> bool:
     weight: Any = gemm.args[-1]
-    return gemm.target in (INT8PACK_MM, mixed_mm, sparse_mm) or is_quantised(weight)
+    return gemm.target in (INT8PACK_MM, mixed_mm, *SPARSE_GEMMS) or is_quantised(weight)
 
 
 def read_product(gemm: Node) -> Product:
@@ -106,6 +121,8 @@ def read_product(gemm: Node) -> Product:
     if gemm.target is sparse_mm:
         return _read_sparse_mm(gemm)
     site.check_timed()
+    if gemm.target in semi_structured.OPS:
+        return _read_semi_structured(gemm)
     if config.emulate_precision_casts:
         raise UnsupportedError("emulate_precision_casts asks for eager's roundings, and our kernels round only once")
     return _with_epilogue(_read_int8pack(gemm) if gemm.target is INT8PACK_MM else _read_cast(gemm))
@@ -115,17 +132,27 @@ def _read_mixed_mm(gemm: Any) -> Product:
     a, codes, *optional, group_size = gemm.args
     scales, points, offsets, bias = (node and View(node) for node in optional)
     kind = Zeros.POINT if points else Zeros.OFFSET if offsets else Zeros.NONE
-    return Product(Origin.PACKED, gemm, a, View(codes), scales, group_size, bias, points or offsets, kind)
+    return Product(Origin.PACKED, gemm, View(a), View(codes), scales, group_size, bias, points or offsets, kind)
 
 
 def _read_sparse_mm(gemm: Any) -> Product:
     a, values, metadata, bias = gemm.args
-    return Product(Origin.PACKED, gemm, a, View(values), metadata=View(metadata), bias=bias and View(bias))
+    return Product(Origin.PACKED, gemm, View(a), View(values), metadata=View(metadata), bias=bias and View(bias))
+
+
+def _read_semi_structured(gemm: Any) -> Product:
+    *bias, values, meta, dense = gemm.args
+    semi_structured.check(value(values), value(meta), dense)
+    a, result, is_transposed = semi_structured.as_linear(gemm)
+    alpha, beta = gemm.kwargs.get("alpha", 1), gemm.kwargs.get("beta", 1)
+    b = View(values).then(aten.permute.default, [1, 0])
+    product = Product(Origin.SEMI_STRUCTURED, result, a, b, metadata=View(meta), is_transposed=is_transposed)
+    return replace(product, bias=View(bias[0]) if bias and beta != 0 else None, alpha=alpha, beta=beta)
 
 
 def _read_int8pack(gemm: Any) -> Product:
     a, codes, scales = gemm.args
-    return Product(Origin.INT8PACK, gemm, a, View(codes).then(aten.permute.default, [1, 0]), View(scales))
+    return Product(Origin.INT8PACK, gemm, View(a), View(codes).then(aten.permute.default, [1, 0]), View(scales))
 
 
 def _read_cast(gemm: Any) -> Product:
@@ -134,7 +161,7 @@ def _read_cast(gemm: Any) -> Product:
         raise UnsupportedError("with a quantised weight, alpha and beta must be 1")
     weight = read_weight(b)
     origin = Origin.SCALED_BEFORE if weight.scales else Origin.SCALED_AFTER
-    return Product(origin, gemm, a, *weight, bias=View.without_casts(bias[0]) if bias else None)
+    return Product(origin, gemm, View(a), *weight, bias=View.without_casts(bias[0]) if bias else None)
 
 
 def _with_epilogue(product: Product) -> Product:
@@ -142,7 +169,7 @@ def _with_epilogue(product: Product) -> Product:
     longest = product
     while len(product.result.users) == 1 and (longer := _with_next(product, *product.result.users)):
         product = longer
-        if value(product.result).dtype == value(product.a).dtype:
+        if value(product.result).dtype == product.a.value.dtype:
             longest = product
     return longest
 
@@ -151,7 +178,7 @@ def _with_next(product: Product, node: Node) -> Product | None:
     before, longer = value(product.result), replace(product, result=node)
     if node.target in RESHAPES and same_sizes(value(node).shape[-1:], before.shape[-1:]):
         return replace(longer, shape=node.args[1])
-    if node.target is CAST and value(node).dtype in (value(product.a).dtype, torch.float32):
+    if node.target is CAST and value(node).dtype in (product.a.value.dtype, torch.float32):
         return longer
     if node.target not in (aten.mul.Tensor, aten.add.Tensor) or node.kwargs or product.bias:
         return None

@@ -14,6 +14,7 @@ from cutlass_backend import log
 from cutlass_backend.inductor.choices import Row
 from cutlass_backend.inductor.compressed.product import Origin
 from cutlass_backend.inductor.site import Site
+from cutlass_backend.runtime import aten
 from cutlass_backend.runtime.quantized import dequantize
 from cutlass_backend.runtime.sparse import to_dense
 from cutlass_backend.spec import GemmSpec, WeightType
@@ -51,7 +52,7 @@ class Rival(Row):
     def output_node(self) -> Any:
         weights = f"{self.site.spec.weights or '2:4'} weights"
         log.info(f"{self.site.problem} with {weights} is left to Inductor, as {self.name}")
-        if self.is_spare and self.site.spec.sparse:
+        if self.is_spare and self.site.spec.sparse and not self.site.spec.semi_structured:
             log.warn_once(f"none of our kernels finished its race, so some {weights} are decompressed at every call")
         return inline_subgraph_to_ir_nodes(self._trace(), [ir.TensorBox(node) for node in self.input_nodes], self.name)
 
@@ -63,6 +64,8 @@ class Rival(Row):
 
 def choices(site: Site, origin: Origin, compete: bool) -> list[Rival]:
     """The first is also the way out if all else fails. Unless they `compete`, it is only that."""
+    if site.spec.semi_structured:
+        return [Rival("sparse_semi_structured_mm", site, partial(aten.sparse_mm, site.spec), is_spare=not compete)]
     if site.spec.sparse:
         return [Rival("decompress_mm", site, _decompress_mm, is_spare=not compete)]
     is_after = origin is Origin.SCALED_AFTER

@@ -1,0 +1,170 @@
+"""What differs on sm80: stock kernels race by default, take any alignment, and need nvcc."""
+
+import re
+
+import pytest
+import torch
+from torch.nn.functional import linear
+
+from cutlass_backend import CutlassBackendWarning, GemmSpec, WeightFormat, families
+from cutlass_backend.errors import ToolchainError, UnsupportedError
+from cutlass_backend.families import stock
+from cutlass_backend.runtime.operands import Strided, dense_spec
+from cutlass_backend.spec import Arch, DType, Epilogue, Family, Gpu, Problem
+from cutlass_backend.toolchain import locate
+from cutlass_backend.tuning import on_demand, ranges, tuner
+from tests.lowering.on_cpu import run
+from tests.lowering.quantised import BF16, VECTOR, K, N, W, X, gpt_fast
+from tests.lowering.test_gemms import UNTIMED_FUSION
+from tests.lowering.test_mixed import SINGLE_ROWS_REDUCE, WITH_ATEN, launches, lower, packed_int4, packed_linear
+from tests.lowering.test_selection import ALONE, with_the_fx_cache
+from tests.lowering.test_sparse import sparse_mm, weight
+
+DEVICE = torch.device("cuda:0")
+
+
+@pytest.fixture
+def a100(lowering):
+    lowering.card.major = 8
+    return lowering
+
+
+def lose_nvcc(monkeypatch):
+    def missing():
+        raise ToolchainError("nvcc was not found.")
+
+    monkeypatch.setattr(locate, "nvcc_version", missing)
+
+
+def table(capsys, op):
+    return re.findall(r"^  (\w+) ", capsys.readouterr().err.partition(f"AUTOTUNE {op}(")[2], re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "arch"), [("ARCH", "sm80", "sm80"), ("STOCK", "1", "sm90")], ids=["sm80", "sm90"]
+)
+def test_stock_kernels_are_in_the_table(lowering, monkeypatch, capsys, variable, value, arch):
+    monkeypatch.setenv(f"CUTLASS_BACKEND_{variable}", value)
+    lowering.winner = ".*_stock_"
+    lower(lowering, linear, [X, (BF16, N, K), VECTOR], ALONE | WITH_ATEN)
+    assert re.fullmatch(rf"cutlass_plugin_{arch}_dense_bf16_rc_stock_\w+_bias", table(capsys, "addmm")[0])
+    assert [kernel.family for plan in lowering.plans for kernel in plan.kernels] == [Family.STOCK]
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "view", "alignment"),
+    [
+        ((64, 64), (64, 64), lambda a: a, 16),
+        ((64, 64), (64, 36), lambda a: a, 8),
+        ((64, 30), (30, 64), lambda a: a, 4),
+        ((64, 65), (64, 64), lambda a: a[:, :64], 2),
+        ((64, 72), (64, 64), lambda a: a[:, 2:66], 4),
+        ((64, 72), (64, 64), lambda a: a[:, :60].T, 8),
+    ],
+    ids=["aligned", "b's pitch", "K", "a's pitch", "offset", "width"],
+)
+def test_operands_are_read_where_they_are(a100, a, b, view, alignment):
+    a100.compile(lambda a, b: view(a) @ b, a100.tensor(*a), a100.tensor(*b), options=ALONE)
+    assert [plan.spec.alignment for plan in a100.plans] == [alignment]
+    assert launches(a100) == ["cutlass_plugin_"]
+
+
+def test_an_unaligned_input_may_come_back_at_another_offset(cpu):
+    cpu.gpu = Gpu.typical(Arch.SM80)
+    flat, b = torch.randn(4 + 32 * 64, dtype=BF16), torch.randn(64, 48, dtype=BF16)
+    for offset in (4, 1):
+        a = flat[offset : offset + 32 * 64].view(32, 64)
+        assert [spec.alignment for spec in run(cpu, torch.mm, [a, b])] == [2]
+
+
+@pytest.mark.parametrize("stride", [(128, 2), (0, 1)])
+def test_strides_that_no_kernel_reads_are_refused(stride):
+    a, b = Strided((64, 64), stride, 0), Strided((64, 64), (64, 1), 0)
+    with pytest.raises(UnsupportedError, match="a has strides"):
+        dense_spec(DType.BF16, a, b, Arch.SM80, Epilogue.acc())
+
+
+def test_symbolic_m_with_a_ragged_k(a100, empty_cache):
+    x = a100.tensor(100, 250)
+    torch._dynamo.mark_dynamic(x, 0)
+    a100.compile(lambda x, w: x @ w.T, x, a100.tensor(4096, 250), options=ALONE)
+    (plan,) = a100.plans
+    assert plan.spec == GemmSpec("bf16", alignment=4)
+    assert all(kernel.config.vector == 2 for _, kernel in plan.ranges)
+
+
+@pytest.mark.parametrize(
+    ("function", "operands"), [(gpt_fast, [W, VECTOR]), (linear, [(BF16, N, K)])], ids=["int8", "dense"]
+)
+def test_a_single_row_is_ours(a100, function, operands):
+    lower(a100, function, [(BF16, 1, K), *operands], ALONE | SINGLE_ROWS_REDUCE)
+    assert a100.plans[0].kernels[0].arch is Arch.SM80
+
+
+@pytest.mark.parametrize(("function", "operands"), [(packed_linear, packed_int4), (sparse_mm, weight)])
+@pytest.mark.parametrize("is_symbolic", [False, True])
+def test_a_compressed_weight_is_not_made_dense_at_any_m(a100, empty_cache, function, operands, is_symbolic):
+    a100.winner, x = "de(quantize|compress)_mm", a100.tensor(4096, 256)
+    if is_symbolic:
+        torch._dynamo.mark_dynamic(x, 0)
+    a100.compile(function, x, *operands(a100), options=UNTIMED_FUSION | WITH_ATEN)
+    assert launches(a100) == ["cutlass_plugin_"]
+    assert all(kernel for _, kernel in a100.plans[0].ranges)
+
+
+@pytest.fixture
+def raced(monkeypatch, lowering, empty_cache):
+    """The entrants at each problem."""
+    seen = {}
+
+    def race(_spec, problem, entrants, _device):
+        seen[problem] = entrants
+        return dict.fromkeys(entrants, 1.0)
+
+    monkeypatch.setattr(tuner, "_race", race)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    yield seen
+    on_demand._tune.cache_clear()
+
+
+def test_both_families_race_in_every_range(a100, raced):
+    spec = GemmSpec("bf16", weights=WeightFormat("int8", scale_dtype="bf16"))
+    problems = [Problem(m, 4096, 4096) for m in (8, 256, 4096)]
+    assert ranges.RangeTuning(spec, problems, DEVICE, with_aten=False).is_whole
+    assert [{kernel.family for kernel in raced[problem]} for problem in problems] == [set(Family)] * 3
+
+
+def test_a_kernel_enters_only_the_ranges_that_it_suits(a100, raced):
+    spec, problems = GemmSpec("bf16", a_layout="column"), [Problem(m, 512, 512) for m in (62, 64)]
+    tuning = ranges.RangeTuning(spec, problems, DEVICE, with_aten=False)
+    assert tuning.is_whole
+    assert not all(stock.suits(kernel, problems[0], Gpu.typical(Arch.SM80)) for kernel in tuning.pool)
+    assert all(stock.suits(kernel, each, Gpu.typical(Arch.SM80)) for each in problems for kernel in raced[each])
+
+
+def test_eager_leaves_out_a_family_that_takes_only_the_rounded_size(raced, monkeypatch):
+    monkeypatch.setenv("CUTLASS_BACKEND_STOCK", "1")
+    spec = GemmSpec("bf16", a_layout="column")
+    assert families.serving(spec, Problem(256, 256, 201), Arch.SM90) == [Family.LEAN]
+    for k, expected in [(201, {Family.LEAN}), (256, set(Family))]:
+        on_demand.dispatcher(spec, Problem(256, 256, k), DEVICE)
+        assert {kernel.family for kernel in raced[Problem(256, 256, 256)]} == expected
+
+
+def test_without_nvcc_one_warning_and_the_lean_kernels_remain(a100, monkeypatch):
+    def two_layers(x, w, scales, dense):
+        return linear(gpt_fast(x, w, scales), dense)
+
+    lose_nvcc(monkeypatch)
+    with pytest.warns(CutlassBackendWarning, match="nvcc was not found") as caught:
+        lower(a100, two_layers, [X, W, VECTOR, (BF16, 64, N)], UNTIMED_FUSION)
+    assert sum(warning.category is CutlassBackendWarning for warning in caught) == 1
+    assert launches(a100) == ["cutlass_plugin_", "extern_kernels.mm"]
+
+
+def test_a_graph_that_lacked_nvcc_is_not_cached(a100, monkeypatch):
+    compile_expecting = with_the_fx_cache(a100, monkeypatch)
+    with monkeypatch.context() as bare, pytest.warns(CutlassBackendWarning, match="nvcc was not found"):
+        lose_nvcc(bare)
+        assert compile_expecting("aten") == "miss"
+    assert [compile_expecting("ours") for _ in range(2)] == ["miss", "hit"]
