@@ -5,8 +5,8 @@ import torch
 
 from cutlass_backend import load_quantized
 from cutlass_backend.weights.importers.torchao import unpack_tiles
+from tests.gpu.checks import poisoned, randn
 from tests.importers.folders import LAYER, SavedLayer, block_fp8_checkpoint, digest, llama
-from tests.sm90.checks import poisoned, randn
 
 
 def assert_runs_on_our_kernel(layer, exact):

@@ -12,7 +12,7 @@ from torch.nn import functional
 from cutlass_backend import CutlassBackendWarning, families
 from cutlass_backend.inductor.backend import backend
 from cutlass_backend.runtime.profiling import our_launches
-from tests.sm90.checks import ALONE, assert_rounded_once, check, poisoned, randn
+from tests.gpu.checks import ALONE, assert_rounded_once, check, ours_alone, poisoned, randn
 
 pytestmark = pytest.mark.usefixtures("fresh_inductor")
 
@@ -23,10 +23,6 @@ def mm(a, b):
 
 def linear(x, w, bias):
     return functional.linear(x, w, bias)
-
-
-def ours_alone(function, **how):
-    return torch.compile(function, options=ALONE, fullgraph=True, **how)
 
 
 @pytest.mark.parametrize(("a_is_row_major", "b_is_row_major"), [(1, 1), (1, 0), (0, 1), (0, 0)])

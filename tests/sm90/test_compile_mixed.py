@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn.functional import linear
 
 from cutlass_backend import quantize_
-from tests.sm90.checks import (
+from tests.gpu.checks import (
     ALONE,
     assert_close_in_norm,
     assert_rounded_once,

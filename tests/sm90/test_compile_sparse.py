@@ -10,7 +10,7 @@ from cutlass_backend.runtime.operands import RandomOperands
 from cutlass_backend.runtime.sparse import to_dense
 from cutlass_backend.spec import GemmSpec, Problem
 from cutlass_backend.weights.sparse_op import sparse_mm
-from tests.sm90.checks import ALONE, assert_close_in_norm, assert_rounded_once, ours_alone, poisoned, randn, timed_rows
+from tests.gpu.checks import ALONE, assert_close_in_norm, assert_rounded_once, ours_alone, poisoned, randn, timed_rows
 
 pytestmark = pytest.mark.usefixtures("fresh_inductor")
 N, K = 384, 512

@@ -7,24 +7,13 @@ import cutlass_backend
 from cutlass_backend import GemmSpec, Kernel, LeanConfig
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.runtime.profiling import our_launches
-from cutlass_backend.runtime.reference import evaluate
 from cutlass_backend.spec import Problem
+from tests.gpu.checks import assert_pdl_changes_nothing, assert_rounded_once, exact, operands_of, randn
 from tests.kernels import KERNELS
-from tests.sm90.checks import assert_pdl_changes_nothing, assert_rounded_once, operands_of, randn
-from tests.sm90.ragged import check_ragged_problems
 
 PLAIN = KERNELS[0]
 SPLIT = Kernel(GemmSpec("bf16"), LeanConfig(64, 16, 128, 5, split_k=3, swap=True))
 every_kernel = pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.name)
-
-
-def exact(kernel, a, b, *inputs):
-    return evaluate(kernel.spec.epilogue, a.double() @ b.double(), inputs)
-
-
-@every_kernel
-def test_ragged_problems_inside_guard_bands(kernel):
-    check_ragged_problems(kernel, operands_of, exact)
 
 
 @every_kernel

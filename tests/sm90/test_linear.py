@@ -9,7 +9,7 @@ from cutlass_backend import CutlassBackendWarning
 from cutlass_backend.eager import matmul
 from cutlass_backend.runtime.profiling import our_launches
 from cutlass_backend.tuning import on_demand, timer
-from tests.sm90.checks import assert_rounded_once, check, poisoned, randn
+from tests.gpu.checks import assert_rounded_once, check, poisoned, randn
 
 
 @pytest.mark.parametrize(("activation", "function"), [(None, lambda y: y), ("gelu", functional.gelu)])

@@ -1,82 +1,22 @@
-"""Single kernels for quantised weights against float64. Those built for sm80 run here from their PTX."""
+"""Single kernels for quantised weights against float64."""
 
 import pytest
 import torch
 
 import cutlass_backend
 from cutlass_backend.runtime.profiling import our_launches
-from cutlass_backend.runtime.quantized import dequantize
-from cutlass_backend.runtime.reference import evaluate
-from cutlass_backend.spec import Accumulator, DType, Problem, WeightType, Zeros
+from cutlass_backend.spec import Problem
+from tests.gpu.checks import (
+    assert_pdl_changes_nothing,
+    assert_rounded_once,
+    exact,
+    operands_of,
+    randn,
+    unrounded_operands,
+)
 from tests.kernels import MIXED_KERNELS
-from tests.sm90.checks import assert_pdl_changes_nothing, assert_rounded_once, operands_of, randn
-from tests.sm90.ragged import check_ragged_problems
 
 WGMMA_INT4, DECODE_INT4, WGMMA_INT8, DECODE_INT8 = (MIXED_KERNELS[index] for index in (0, 11, 6, 14))
-
-
-def kernels(condition=lambda spec: True):
-    chosen = [kernel for kernel in MIXED_KERNELS if condition(kernel.spec)]
-    return pytest.mark.parametrize("kernel", chosen, ids=lambda kernel: kernel.name)
-
-
-def exact(kernel, a, b, *rest):
-    sides, inputs = rest[: kernel.spec.side_operands], rest[kernel.spec.side_operands :]
-    weight = dequantize(kernel.spec.weights, a.shape[1], b, *sides, dtype=torch.float64)
-    return evaluate(kernel.spec.epilogue, a.double() @ weight, inputs)
-
-
-def unrounded_operands(kernel, problem):
-    """Scales are powers of two and offsets are multiples of them, so that no weight is rounded."""
-    operands, weights = operands_of(kernel, problem), kernel.spec.weights
-    if weights.scale_dtype:
-        operands[2].copy_(2.0 ** torch.randint_like(operands[2], -9, -5))
-    elif kernel.spec.dtype is DType.FP16:
-        operands[0].mul_(2**-5)
-    if weights.zeros is Zeros.OFFSET:
-        operands[3].copy_(operands[2] * torch.randint_like(operands[2], -8, 8))
-    return operands
-
-
-@kernels()
-def test_ragged_problems_inside_guard_bands(kernel):
-    check_ragged_problems(kernel, unrounded_operands, exact)
-
-
-@kernels(lambda spec: isinstance(spec.epilogue, Accumulator))
-@pytest.mark.parametrize("size", [1, 2**-10, 2**10])
-def test_each_weight_is_rounded_once_whatever_its_scale(kernel, size):
-    a, b, *sides = operands_of(kernel, Problem(512, 264, 512))
-    a.copy_(torch.eye(512))
-    for side in sides[: 2 if kernel.spec.weights.zeros is Zeros.OFFSET else 1]:
-        side.mul_(size)
-    out, ours = our_launches(lambda: cutlass_backend.run(kernel, a, b, *sides))
-    assert ours == [kernel.name]
-    precision = torch.finfo(out.dtype)
-    expected = exact(kernel, a, b, *sides)
-    torch.testing.assert_close(out.double(), expected, rtol=0.51 * precision.eps, atol=precision.tiny * precision.eps)
-
-
-@kernels(lambda spec: spec.dtype is DType.FP16 and spec.side_operands and spec.weights.bits == 8)
-def test_fp16_does_not_overflow_before_it_is_scaled(kernel):
-    a, b, scales, *zeros = unrounded_operands(kernel, Problem(4, 64, 4096))
-    a.abs_().mul_(8)
-    b.view(torch.uint8).bitwise_and_(0x7E)  # all positive, and no NaN
-    assert (a.double() @ b.double()).min() > torch.finfo(torch.float16).max
-    out, ours = our_launches(lambda: cutlass_backend.run(kernel, a, b, scales, *zeros))
-    assert ours == [kernel.name]
-    assert_rounded_once(out, exact(kernel, a, b, scales, *zeros))
-
-
-@kernels(lambda spec: spec.weights.dtype is WeightType.FP8)
-def test_every_e4m3_code_has_its_value(kernel):
-    a, b, *sides = unrounded_operands(kernel, Problem(2, 256, 128))
-    a.zero_()[:, 77] = 1
-    b.view(torch.uint8)[77] = torch.arange(256)
-    out, ours = our_launches(lambda: cutlass_backend.run(kernel, a, b, *sides))
-    assert ours == [kernel.name]
-    assert out.isnan().sum() == 4
-    torch.testing.assert_close(out, exact(kernel, a, b, *sides).to(out.dtype), equal_nan=True, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("kernel", [WGMMA_INT8, DECODE_INT8, DECODE_INT4], ids=["wgmma", "decode", "decode-int4"])

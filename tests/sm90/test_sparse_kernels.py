@@ -4,46 +4,12 @@ import pytest
 import torch
 
 import cutlass_backend
-from cutlass_backend.runtime import sparse
 from cutlass_backend.runtime.profiling import our_launches
-from cutlass_backend.runtime.reference import evaluate
-from cutlass_backend.spec import Accumulator, Problem
+from cutlass_backend.spec import Problem
+from tests.gpu.checks import assert_pdl_changes_nothing, assert_rounded_once, exact, operands_of
 from tests.kernels import SPARSE_KERNELS
-from tests.sm90.checks import assert_pdl_changes_nothing, assert_rounded_once, operands_of, randn
-from tests.sm90.ragged import check_ragged_problems
 
 SPLIT, WIDE, PROMOTING = (SPARSE_KERNELS[index] for index in (0, 1, 6))
-PLAIN = [kernel for kernel in SPARSE_KERNELS if isinstance(kernel.spec.epilogue, Accumulator)]
-
-
-def exact(kernel, a, b, metadata, *inputs):
-    return evaluate(kernel.spec.epilogue, a.double() @ sparse.to_dense(a.shape[1], b, metadata).double(), inputs)
-
-
-def exactly_summed_operands(kernel, problem):
-    """FP8 operands are small whole numbers, whose sums fit the tensor cores' short accumulators."""
-    operands = operands_of(kernel, problem)
-    for x in operands[:2] if kernel.spec.operands else []:
-        x.copy_(x.float().round())
-    return operands
-
-
-@pytest.mark.parametrize("kernel", SPARSE_KERNELS, ids=lambda kernel: kernel.name)
-def test_ragged_problems_inside_guard_bands(kernel):
-    check_ragged_problems(kernel, exactly_summed_operands, exact)
-
-
-@pytest.mark.parametrize("kernel", PLAIN, ids=lambda kernel: kernel.name)
-def test_every_value_of_a_compressed_weight_is_in_its_place(kernel):
-    n, k = 200, 448
-    identity = operands_of(kernel, Problem(k, n, k))[0].copy_(torch.eye(k))
-    keep = torch.rand(n, k // 4, 4, device="cuda").argsort() < torch.randint(3, (n, k // 4, 1), device="cuda")
-    weight = (randn(n, k) * keep.flatten(1)).to(identity.dtype)
-    values, positions = sparse.compress(weight, keep.flatten(1))
-    metadata = sparse.to_metadata(positions, weight.element_size())
-    out, ours = our_launches(lambda: cutlass_backend.run(kernel, identity, values.T, metadata))
-    assert ours == [kernel.name]
-    assert torch.equal(out, weight.T.to(out.dtype))
 
 
 def test_long_fp8_sums_keep_their_precision_unless_asked():

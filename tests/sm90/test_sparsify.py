@@ -8,7 +8,7 @@ from torch.sparse import SparseSemiStructuredTensorCUSPARSELT, SparseSemiStructu
 import cutlass_backend
 from cutlass_backend.errors import WeightError
 from cutlass_backend.runtime.profiling import our_launches
-from tests.sm90.checks import assert_rounded_once, poisoned, randn
+from tests.gpu.checks import assert_rounded_once, poisoned, randn
 from tests.weights import layer_of, sparse_layer, two_of_four
 
 M, N, K = 48, 256, 448

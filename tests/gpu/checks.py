@@ -2,6 +2,8 @@ import torch
 
 from cutlass_backend.runtime.operands import RandomOperands
 from cutlass_backend.runtime.profiling import our_launches
+from cutlass_backend.runtime.reference import dense_weight, evaluate
+from cutlass_backend.spec import DType, Zeros
 
 ALONE = {"max_autotune_gemm": True, "max_autotune_gemm_backends": "CUTLASS_PLUGIN"}
 
@@ -14,12 +16,35 @@ def operands_of(kernel, problem):
     return RandomOperands(kernel.spec, torch.device("cuda"))(problem)
 
 
-def assert_rounded_once(out, exact):
+def unrounded_operands(kernel, problem):
+    """Scales are powers of two and offsets are multiples of them, so that no weight is rounded.
+
+    FP8 operands are small whole numbers, whose sums fit the tensor cores' short accumulators.
+    """
+    operands, weights = operands_of(kernel, problem), kernel.spec.weights
+    for x in operands[:2] if kernel.spec.operands else []:
+        x.copy_(x.float().round())
+    if weights and weights.scale_dtype:
+        operands[2].copy_(2.0 ** torch.randint_like(operands[2], -9, -5))
+    elif weights and kernel.spec.dtype is DType.FP16:
+        operands[0].mul_(2**-5)
+    if weights and weights.zeros is Zeros.OFFSET:
+        operands[3].copy_(operands[2] * torch.randint_like(operands[2], -8, 8))
+    return operands
+
+
+def exact(kernel, a, b, *rest):
+    spec = kernel.spec
+    weight = dense_weight(spec, a.shape[1], b, *rest[: spec.side_operands], dtype=torch.float64)
+    return evaluate(spec.epilogue, a.double() @ weight, rest[spec.side_operands :])
+
+
+def assert_rounded_once(out, exact, where=""):
     """Within one rounding of float64, plus what fp32 accumulation loses near zero."""
     assert out.shape == exact.shape
     allowed = torch.finfo(out.dtype).eps * (0.51 * exact.abs() + 0.1 * exact.abs().mean()) + 1e-6
     wrong = ~((out - exact).abs() <= allowed)
-    assert not wrong.any(), f"{int(wrong.sum())} wrong values, the first at {wrong.nonzero()[0].tolist()}"
+    assert not wrong.any(), f"{where}{int(wrong.sum())} wrong values, the first at {wrong.nonzero()[0].tolist()}"
 
 
 def assert_pdl_changes_nothing(chain, launches):
@@ -47,16 +72,16 @@ def check(compiled, function, *inputs, launches=1):
     compiled(*inputs)
     out, ours = poisoned(lambda: compiled(*inputs))
     assert len(ours) == launches
-    exact = function(*(x.double() for x in inputs))
+    expected = function(*(x.double() for x in inputs))
     if launches:
-        assert_rounded_once(out, exact)
+        assert_rounded_once(out, expected)
     else:
-        torch.testing.assert_close(out.double(), exact, rtol=0.02, atol=0.2)
+        torch.testing.assert_close(out.double(), expected, rtol=0.02, atol=0.2)
     return ours
 
 
-def ours_alone(function):
-    return torch.compile(function, options=ALONE, fullgraph=True)
+def ours_alone(function, **how):
+    return torch.compile(function, options=ALONE, fullgraph=True, **how)
 
 
 def assert_close_in_norm(out, exact):

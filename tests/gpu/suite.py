@@ -1,0 +1,84 @@
+"""Points a test at one arch, and at the kernels that it should see."""
+
+import pytest
+import torch
+
+from cutlass_backend import families, settings
+from cutlass_backend.cli.gpu import require_gpu
+from cutlass_backend.eager import matmul
+from cutlass_backend.errors import UnsupportedError
+from cutlass_backend.families import stock
+from cutlass_backend.families.stock import built
+from cutlass_backend.runtime.device import gpu_of
+from cutlass_backend.spec import Arch, Family, Gpu, Problem
+from cutlass_backend.tuning import on_demand
+from cutlass_backend.weights import matmul as mixed_matmul
+from cutlass_backend.weights import sparse_matmul
+from tests.ampere_kernels import AMPERE_KERNELS
+from tests.kernels import KERNELS, MIXED_KERNELS, SPARSE_KERNELS
+from tests.stock_sm80_kernels import STOCK_SM80_KERNELS
+from tests.stock_sm90_kernels import STOCK_SM90_KERNELS
+
+STOCK = STOCK_SM80_KERNELS + STOCK_SM90_KERNELS
+LISTED = STOCK + KERNELS + MIXED_KERNELS + SPARSE_KERNELS + AMPERE_KERNELS  # the slowest to build come first
+ROUND = Problem(304, 544, 4224)  # every kernel takes it, and no tile divides its M or N
+
+
+def each(name, values):
+    """Runs a test of a `Matrix` on those of the values whose `arch` is the suite's."""
+
+    def decorate(test):
+        test.each = name, list(dict.fromkeys(values))
+        return test
+
+    return decorate
+
+
+class Matrix:
+    arch: Arch
+
+    def pytest_generate_tests(self, metafunc):
+        if hasattr(metafunc.function, "each"):
+            name, values = metafunc.function.each
+            metafunc.parametrize(name, [x for x in values if x.arch is self.arch], ids=lambda x: x.name)
+
+
+def enter(arch, request, monkeypatch):
+    """Skips the test unless this GPU runs the arch's kernels."""
+    monkeypatch.setenv(settings.arch.variable, "sm80" if arch is Arch.SM80 else "")
+    monkeypatch.setenv(settings.stock.variable, "")
+    monkeypatch.setenv(settings.candidates.variable, "2")  # enough for a race
+    monkeypatch.setattr(built, "recall", lambda *_: [])  # or a stock kernel that another test built would compete
+    try:
+        require_gpu()
+    except UnsupportedError as reason:
+        pytest.skip(f"needs a GPU that runs {arch} kernels: {reason}")
+    gpu = gpu_of(torch.device("cuda"))
+    if gpu.arch is not arch:
+        pytest.skip(f"needs an {arch} GPU")
+    kernel = request.node.callspec.params.get("kernel") if hasattr(request.node, "callspec") else None
+    if kernel in STOCK and gpu.shared_bytes < Gpu.typical(arch).shared_bytes and not stock.suits(kernel, ROUND, gpu):
+        pytest.skip("needs more shared memory")
+    torch.manual_seed(0)
+    _forget_eager_winners()
+
+
+def _forget_eager_winners():
+    """They were picked under another test's arch and settings."""
+    on_demand._tune.cache_clear()
+    matmul._prepare.cache_clear()
+    mixed_matmul._dispatchers.clear()
+    sparse_matmul._dispatchers.clear()
+
+
+def race_only(family, monkeypatch):
+    """A stock kernel is slow to build, so it has no rivals, and is a listed one if that will do."""
+    candidates = families.candidates
+
+    def of_one_family(spec, problem, gpu):
+        if family is Family.LEAN:
+            return candidates(spec, problem, gpu, family=family)
+        listed = [x for x in STOCK if (x.spec, x.arch) == (spec, gpu.arch) and stock.suits(x, problem, gpu)]
+        return listed[:1] or candidates(spec, problem, gpu, 1, family=family)
+
+    monkeypatch.setattr(families, "candidates", of_one_family)

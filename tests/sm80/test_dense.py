@@ -1,0 +1,100 @@
+"""Dense GEMMs, which on sm80 are all stock kernels, and take any alignment."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+import cutlass_backend
+from cutlass_backend import CutlassBackendWarning
+from cutlass_backend.spec import Family
+from tests.gpu.checks import (
+    ALONE,
+    assert_close_in_norm,
+    assert_rounded_once,
+    check,
+    ours_alone,
+    poisoned,
+    randn,
+    timed_rows,
+)
+from tests.gpu.layers import K, M, N
+from tests.gpu.programs import check_that_an_edit_is_caught
+from tests.gpu.suite import race_only
+from tests.stock_sm80_kernels import STOCK_SM80_KERNELS
+
+pytestmark = pytest.mark.usefixtures("fresh_inductor")
+FP16 = torch.float16
+
+
+@pytest.fixture
+def few_builds(monkeypatch):
+    race_only(Family.STOCK, monkeypatch)
+
+
+def linear(x, w, bias):
+    return functional.linear(x, w, bias)
+
+
+def test_stock_kernels_race_cublas_by_default(monkeypatch, capfd):
+    monkeypatch.setenv("CUTLASS_BACKEND_CANDIDATES", "1")
+    inputs = randn(M, K), randn(N, K), randn(N)
+    out = torch.compile(linear, options=ALONE | {"max_autotune_gemm_backends": "ATEN,CUTLASS_PLUGIN"})(*inputs)
+    assert_close_in_norm(out, linear(*(x.double() for x in inputs)))
+    timed = timed_rows(capfd, "addmm")
+    assert "addmm" in timed
+    assert any(name.startswith("cutlass_plugin_sm80_dense_bf16_rc_stock_") for name in timed)
+
+
+@pytest.mark.parametrize(("k", "alignment"), [(K + 4, 8), (K + 2, 4), (K + 1, 2)])
+def test_a_ragged_k_and_an_odd_n(few_builds, k, alignment):
+    inputs = randn(M, k, dtype=FP16), randn(N + 1, k, dtype=FP16), randn(N + 1, dtype=FP16)
+    for run in (cutlass_backend.linear, ours_alone(linear, dynamic=False)):
+        (name,) = check(run, linear, *inputs)
+        assert f"_align{alignment}_" in name
+
+
+def test_misaligned_views_inside_and_outside_the_graph(few_builds):
+    def inside(flat, w, bias):
+        return linear(flat[1 : 1 + M * K].view(M, K), w, bias)
+
+    flat, rest = randn(4 + M * K, dtype=FP16), (randn(N, K, dtype=FP16), randn(N, dtype=FP16))
+    names = check(ours_alone(inside), inside, flat, *rest)
+    compiled = ours_alone(linear)
+    for offset in (4, 1):  # the second does not recompile, so the first must not count on its 8 bytes
+        names += check(compiled, linear, flat[offset : offset + M * K].view(M, K), *rest)
+    names += check(cutlass_backend.linear, linear, flat[3:-1].view(M, K), *rest)
+    assert all("_align2_" in name for name in names)
+
+
+def test_symbolic_m_with_a_ragged_k(few_builds):
+    x, rest = randn(M, K + 1, dtype=FP16), (randn(N, K + 1, dtype=FP16), randn(N, dtype=FP16))
+    torch._dynamo.mark_dynamic(x, 0, min=2, max=300)
+    compiled = ours_alone(linear)
+    check(compiled, linear, x, *rest)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for m in (2, 17, 300):
+            check(compiled, linear, randn(m, K + 1, dtype=FP16), *rest)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True], ids=["eager", "compiled"])
+def test_backward(few_builds, is_compiled):
+    inputs = [x.requires_grad_() for x in (randn(M, K), randn(N, K), randn(N))]
+    grad, run = randn(M, N), ours_alone(linear) if is_compiled else cutlass_backend.linear
+    torch.autograd.grad(run(*inputs), inputs, grad)
+    grads, ours = poisoned(lambda: torch.autograd.grad(run(*inputs), inputs, grad))
+    assert sorted(name.split("_")[5] for name in ours) == ["cr", "rc", "rr"]
+    exact = [x.detach().double().requires_grad_() for x in inputs]
+    for found, expected in zip(grads, torch.autograd.grad(linear(*exact), exact, grad.double()), strict=True):
+        assert_rounded_once(found, expected)
+
+
+def test_a_model_still_runs_without_nvcc(monkeypatch):
+    monkeypatch.setenv("CUTLASS_BACKEND_NVCC", "no-such-nvcc")
+    with pytest.warns(CutlassBackendWarning, match="no-such-nvcc") as caught:
+        for run in (ours_alone(linear), cutlass_backend.linear):
+            check(run, linear, randn(M, K), randn(N, K), randn(N), launches=0)
+    assert sum(warning.category is CutlassBackendWarning for warning in caught) == 1
+
+
+def test_an_edited_stock_program_is_rebuilt_and_fails(tmp_path):
+    check_that_an_edit_is_caught(STOCK_SM80_KERNELS[2], tmp_path)

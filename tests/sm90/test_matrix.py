@@ -1,0 +1,10 @@
+"""The shared matrix of ops, on sm90 kernels."""
+
+from cutlass_backend.spec import Arch
+from tests.gpu.layers import Layers
+from tests.gpu.programs import Programs
+from tests.gpu.single import SingleKernels
+
+
+class TestMatrix(SingleKernels, Layers, Programs):
+    arch = Arch.SM90

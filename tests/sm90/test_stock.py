@@ -1,0 +1,23 @@
+"""When stock kernels join a race on Hopper."""
+
+import torch
+
+from cutlass_backend.families.stock import built
+from cutlass_backend.families.stock.built import recall
+from tests.gpu.checks import check, ours_alone, randn, timed_rows
+from tests.gpu.layers import K, M, N
+
+
+def linear(x, w, bias):
+    return torch.nn.functional.linear(x, w, bias)
+
+
+def test_they_race_when_asked_for_and_then_because_they_are_cached(monkeypatch, capfd, fresh_inductor):
+    monkeypatch.setenv("CUTLASS_BACKEND_CANDIDATES", "1")
+    monkeypatch.setattr(built, "recall", recall)
+    for setting in ("1", ""):
+        monkeypatch.setenv("CUTLASS_BACKEND_STOCK", setting)
+        torch.compiler.reset()
+        check(ours_alone(linear), linear, randn(M, K), randn(N, K), randn(N))
+        ours = [name for name in timed_rows(capfd, "addmm") if name.startswith("cutlass_plugin_sm90_dense_")]
+        assert {"_stock_" in name for name in ours} == {False, True}
