@@ -3,9 +3,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cutlass_backend
-from cutlass_backend import GemmSpec, WeightFormat
-from cutlass_backend.errors import SettingError, UnsupportedError
-from cutlass_backend.spec import DecodeConfig
+from cutlass_backend import GemmSpec, Kernel, WeightFormat, families
+from cutlass_backend.errors import SettingError, SpecError, UnsupportedError
+from cutlass_backend.spec import AmpereConfig, Arch, DecodeConfig, Family, Gpu, Problem
+from cutlass_backend.spec.names import kernel_named
 
 extents = st.integers(1, 300) | st.integers(1, 200_000)
 layouts = st.sampled_from(["row", "column"])
@@ -37,7 +38,7 @@ formats = st.builds(
 @given(extents, extents, extents, formats, layouts, st.sampled_from(["sm80", "sm90"]))
 def test_every_quantised_problem_has_candidates_that_render(m, n, k, weights, a_layout, arch):
     spec = GemmSpec("bf16", a_layout=a_layout if arch == "sm90" else "row", weights=weights)
-    kernels = cutlass_backend.candidates(spec, m, n, k, arch=arch)
+    kernels = cutlass_backend.candidates(spec, m, n, k, arch=arch, family="lean")
     assert 2 <= len(set(kernels)) == len(kernels) <= 8
     for kernel in kernels:
         assert f"void {kernel.name}(" in cutlass_backend.render(kernel)["kernel.cu"]
@@ -53,14 +54,71 @@ def test_every_sparse_problem_has_candidates_that_render(m, n, k, kind):
         assert f"void {kernel.name}(" in cutlass_backend.render(kernel)["kernel.cu"]
 
 
-def test_both_quantised_kernels_race_for_a_few_tokens():
-    spec = GemmSpec("bf16", weights=WeightFormat("int4", scale_dtype="bf16", group_size=128))
+INT4 = GemmSpec("bf16", weights=WeightFormat("int4", scale_dtype="bf16", group_size=128))
+SPARSE = GemmSpec("fp16", sparse=True)
 
+
+@pytest.mark.parametrize("arch", ["sm80", "sm90"])
+def test_both_quantised_kernels_race_for_a_few_tokens(arch):
     def decodes(m):
-        return {isinstance(kernel.config, DecodeConfig) for kernel in cutlass_backend.candidates(spec, m, 5120, 5120)}
+        kernels = cutlass_backend.candidates(INT4, m, 5120, 5120, arch=arch, family="lean")
+        return {isinstance(kernel.config, DecodeConfig) for kernel in kernels}
 
     assert decodes(1) == decodes(8) == {True, False}
     assert decodes(200) == {False}
+
+
+@settings(deadline=None, derandomize=True, max_examples=40)
+@given(extents, extents, extents, st.sampled_from([INT4, SPARSE]), st.sampled_from([101_376, 166_912]))
+def test_sm80_candidates_fit_the_gpu_and_their_names_spell_them_out(m, n, k, spec, shared_bytes):
+    kernels = families.candidates(spec, Problem(m, n, k), Gpu(Arch.SM80, 84, 9e5, shared_bytes), family=Family.LEAN)
+    assert len(set(kernels)) == 8
+    for kernel in kernels:
+        assert isinstance(kernel.config, DecodeConfig) or kernel.config.shared_bytes(spec) <= shared_bytes
+        assert kernel_named(kernel.name) == kernel == Kernel.from_json(kernel.to_json())
+
+
+@pytest.mark.parametrize("spec", [INT4, SPARSE], ids=["int4", "sparse"])
+def test_the_sm80_cost_model_follows_the_shape(spec):
+    few, many = (cutlass_backend.candidates(spec, m, 4096, 4096, arch="sm80", family="lean")[0] for m in (32, 8192))
+    assert few.config.warps_k > 1
+    assert few.config.tile_m <= 64
+    assert (many.config.accumulators, many.config.warps_k) == (128, 1)
+
+
+@pytest.mark.parametrize(
+    ("fields", "reason"),
+    [
+        ((96, 64, 64, 3, 2, 2, 1), "tile_m must be"),
+        ((64, 64, 32, 3, 2, 2, 1), "tile_k must be"),
+        ((64, 64, 64, 1, 2, 2, 1), "2 to 8 stages"),
+        ((64, 96, 64, 3, 2, 3, 1), "4 or 8 warps"),
+        ((64, 64, 64, 3, 1, 1, 4), "multiple of 16x8x32"),
+        ((256, 256, 64, 3, 4, 2, 1), "fit in registers"),
+    ],
+)
+def test_invalid_sm80_configs_are_refused(fields, reason):
+    with pytest.raises(SpecError, match=reason):
+        AmpereConfig(*fields)
+
+
+def test_a_ring_that_no_sm80_gpu_can_hold_is_refused():
+    with pytest.raises(UnsupportedError, match="bytes of shared memory"):
+        cutlass_backend.render(Kernel(SPARSE, AmpereConfig(256, 128, 256, 4, 4, 2, 1), "sm80"))
+
+
+@pytest.mark.parametrize(
+    ("spec", "reason"),
+    [
+        (GemmSpec("bf16"), "no lean dense kernels for sm80"),
+        (GemmSpec("bf16", sparse=True, operands="fp8"), "no lean fp8 kernels for sm80"),
+        (GemmSpec("bf16", sparse=True, semi_structured=True), "only stock kernels"),
+        (GemmSpec("bf16", b_layout="row", weights=WeightFormat("int8")), "contiguous along K"),
+    ],
+)
+def test_the_lean_family_says_what_it_lacks_on_sm80(spec, reason):
+    with pytest.raises(UnsupportedError, match=reason):
+        cutlass_backend.candidates(spec, 64, 64, 64, arch="sm80", family="lean")
 
 
 def test_the_cost_model_follows_the_shape():
@@ -74,7 +132,6 @@ def test_the_cost_model_follows_the_shape():
     ("dtype", "shape", "arch", "reason"),
     [
         ("fp32", (8, 8, 8), "sm90", "bf16 or fp16"),
-        ("bf16", (8, 8, 8), "sm80", "need sm90"),
         ("bf16", (8, 8, 0), "sm90", "is empty"),
         ("bf16", (2**31, 8, 8), "sm90", "extent above"),
     ],

@@ -5,6 +5,13 @@
 
 static CutlassPluginStatus launch_in_context(const CutlassPluginArgs* args, const Operands* operands, const Module* module);
 
+// In tiles. A wave of `clusters` reads the fewest bytes when it covers a square of the output.
+static inline int band_height(int tiles_down, int clusters, int height, int width) {
+  int band = 1;
+  while (band < tiles_down && (int64_t)band * band * height < (int64_t)clusters * width) band++;
+  return ceil_div(tiles_down, (tiles_down + band / 2) / band);
+}
+
 static CutlassPluginStatus enqueue(const CutlassPluginArgs* args, const Module* module, int clusters, void* params) {
   CUlaunchAttribute pdl = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
                            .value.programmaticStreamSerializationAllowed = 1};

@@ -58,6 +58,10 @@ static CutlassPluginStatus load_in_context(Module* module, CUdevice device) {
   TRY_DRIVER(cuModuleGetFunction, &module->function, image, kernel.name);
   if (!kernel.shared_bytes) return CUTLASS_PLUGIN_OK;  // it is not persistent, and wants its L1
 
+  int available;
+  TRY_DRIVER(cuDeviceGetAttribute, &available, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, device);
+  if (kernel.shared_bytes > available)
+    return fail(CUTLASS_PLUGIN_UNSUPPORTED, "the kernel needs %d bytes of shared memory, and this GPU has %d", kernel.shared_bytes, available);
   TRY_DRIVER(cuFuncSetAttribute, module->function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
              kernel.shared_bytes);
   // The full carve-out leaves room for the next kernel's CTA to start beside this one.

@@ -37,3 +37,19 @@ typedef struct {
   LeanMatrix codes, activations, out;
   LeanMatrix sides[LEAN_MAX_SIDES], inputs[LEAN_MAX_INPUTS];
 } LeanDecodeParams;
+
+// `lines` runs of `width` elements, each starting on 16 bytes. Metadata may be too wide for `width`, and does not use it.
+typedef struct {
+  const char* data;
+  long long pitch;  // in bytes
+  int width, lines;
+} LeanLines;
+
+typedef struct {
+  int rows, cols, steps;
+  int tiles_down, tiles_across, band;  // see sm80/tile.cuh
+  int out_is_aligned;                  // whether it can take 16-byte stores
+  LeanLines weight, activations, side_lines[LEAN_MAX_SIDES];  // sides only when they vary along K
+  LeanMatrix out;
+  LeanMatrix sides[LEAN_MAX_SIDES], inputs[LEAN_MAX_INPUTS];
+} LeanAsyncParams;

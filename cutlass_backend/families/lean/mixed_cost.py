@@ -7,7 +7,7 @@ from functools import partial
 from math import ceil
 
 from cutlass_backend.families.lean.waves import Latencies, bottleneck, grid, total_us
-from cutlass_backend.spec import DecodeConfig, DType, Gpu, MixedConfig, Problem, WeightFormat, WeightType, Zeros
+from cutlass_backend.spec import Arch, DecodeConfig, DType, Gpu, MixedConfig, Problem, WeightFormat, WeightType, Zeros
 
 _DRAM_EFFICIENCY = 0.878
 
@@ -39,6 +39,7 @@ _DECODE_LOAD = 0.483
 _STEP_STRETCH = 4.4  # how much longer one warp takes over a step than it occupies the SM
 _STEP_PER_INSTRUCTION = 2.11e-4
 _STEP_PER_TOKEN_BYTE = 1.40e-5
+_SLOWDOWN = {Arch.SM90: 1, Arch.SM80: 1.25}  # of a step, by the clocks of an H100 and an A100
 
 
 def wgmma_us(config: MixedConfig, problem: Problem, gpu: Gpu) -> float:
@@ -53,7 +54,7 @@ def _step_us(config: MixedConfig, sharing: int) -> float:
     warpgroups = config.tile_m // 64
     mmas = warpgroups * config.tile_k // 16
     reads = 4 if config.weights.bits == 8 else 0  # bytes come in pairs, not by ldmatrix
-    instructions = _instructions(config.weights) + reads
+    instructions = dequantising_instructions(config.weights) + reads
     issue = _ISSUE_PER_INSTRUCTION * instructions + _ISSUE_PER_COLUMN * config.tile_n
     waits = (_STEP + _SLICE * config.tile_k / config.slice_k) / (warpgroups * sharing)
     return bottleneck(
@@ -70,8 +71,10 @@ def decode_us(config: DecodeConfig, weights: WeightFormat, problem: Problem, gpu
     steps, blocks = ceil(problem.k / depth), config.tile_m // 16
     own_steps = ceil(steps / config.warps)
 
-    instructions = blocks * depth / 16 * (_instructions(weights) + ceil(config.tile_n / 8))
-    step = _STEP_PER_INSTRUCTION * instructions + _STEP_PER_TOKEN_BYTE * 2 * depth * config.tile_n
+    instructions = blocks * depth / 16 * (dequantising_instructions(weights) + ceil(config.tile_n / 8))
+    step = _SLOWDOWN[gpu.arch] * (
+        _STEP_PER_INSTRUCTION * instructions + _STEP_PER_TOKEN_BYTE * 2 * depth * config.tile_n
+    )
     latency = _CTA + _DECODE_LOAD * own_steps / min(config.stages, own_steps) + _STEP_STRETCH * step * own_steps
     busy = bottleneck(
         4,
@@ -82,7 +85,7 @@ def decode_us(config: DecodeConfig, weights: WeightFormat, problem: Problem, gpu
     return _DECODE_LAUNCH + busy + _TAIL * blocks
 
 
-def _instructions(weights: WeightFormat) -> float:
+def dequantising_instructions(weights: WeightFormat) -> float:
     """To dequantise a thread's eight weights for one MMA."""
     convert = {WeightType.INT4: 9, WeightType.INT8: 12, WeightType.FP8: 16}[weights.dtype]
     if not weights.group_size:

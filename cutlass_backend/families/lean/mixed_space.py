@@ -17,7 +17,7 @@ _DECODE_TILES = ((16, 4), (16, 8), (32, 8), (16, 16), (32, 16), (32, 32))
 
 @cache
 def configs(weights: WeightFormat) -> tuple[Config, ...]:
-    return *(deep for config in _shallow_configs(weights) for deep in space.deepen(config)), *_decode_configs(weights)
+    return *(deep for config in _shallow_configs(weights) for deep in space.deepen(config)), *decode_configs(weights)
 
 
 def _shallow_configs(weights: WeightFormat) -> Iterator[LeanConfig]:
@@ -28,7 +28,7 @@ def _shallow_configs(weights: WeightFormat) -> Iterator[LeanConfig]:
                 yield config
 
 
-def _decode_configs(weights: WeightFormat) -> Iterator[DecodeConfig]:
+def decode_configs(weights: WeightFormat) -> Iterator[DecodeConfig]:
     for tile, warps, stages in product(_DECODE_TILES, (4, 8, 16), (1, 2, 3, 4)):
         with suppress(SpecError):
             config = DecodeConfig(*tile, warps, stages)

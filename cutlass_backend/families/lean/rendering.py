@@ -5,7 +5,7 @@ from math import gcd
 from cutlass_backend import templates
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.families.lean import support
-from cutlass_backend.spec import Arch, Broadcast, DType, GemmSpec, Input, Kernel, LeanConfig
+from cutlass_backend.spec import AmpereConfig, Arch, Broadcast, DType, GemmSpec, Input, Kernel, LeanConfig
 from cutlass_backend.toolchain.nvrtc import NvrtcSources
 
 # CUTLASS keeps the atoms of other widths in a header that takes longer to parse.
@@ -23,13 +23,16 @@ def render(kernel: Kernel) -> NvrtcSources:
 
     context = {"name": kernel.name, "spec": spec, "config": config, "has_ptx": kernel.arch is Arch.SM80}
     if isinstance(config, LeanConfig):
-        directory, template = "sm90", "gemm"
+        template, launcher = "sm90/gemm", "sm90/launcher.h"
         context |= _gemm_context(spec, config)
+    elif isinstance(config, AmpereConfig):
+        template, launcher = "sm80/gemm", "sm80/gemm_launcher.h"
+        context |= {"shared_bytes": config.shared_bytes(spec), "inputs": _inputs(spec, swap=True)}
     else:
-        directory, template = "sm80", "decode"
+        template, launcher = "sm80/decode", "sm80/launcher.h"
     return NvrtcSources(
-        device=templates.render(f"lean/{directory}/{template}.cu.jinja", **context),
-        host=templates.render("lean/launcher.c.jinja", directory=directory, **context),
+        device=templates.render(f"lean/{template}.cu.jinja", **context),
+        host=templates.render("lean/launcher.c.jinja", launcher=launcher, **context),
         target=_TARGETS[kernel.arch],
     )
 
@@ -53,7 +56,8 @@ def _gemm_context(spec: GemmSpec, config: LeanConfig) -> dict[str, object]:
         "lhs": lhs,
         "rhs": rhs,
         "boxes": boxes,
-        "inputs": [{"reader": _reader(x, config.swap), "element": x.dtype} for x in spec.epilogue.inputs],
+        "shared_bytes": config.shared_bytes,
+        "inputs": _inputs(spec, config.swap),
     }
 
 
@@ -68,8 +72,12 @@ def _atom(spec: GemmSpec, width: int) -> str:
     )
 
 
+def _inputs(spec: GemmSpec, swap: bool) -> list[dict[str, str]]:
+    return [{"reader": _reader(x, swap), "element": x.dtype} for x in spec.epilogue.inputs]
+
+
 def _reader(node: Input, swap: bool) -> str:
-    """The struct of inputs.cuh that reads this input, in the MMA's frame."""
+    """The struct that reads this input, in the MMA's frame."""
     if node.broadcast is Broadcast.FULL:
         return "PerElement"
     return "PerColumn" if node.broadcast is (Broadcast.COLUMN if swap else Broadcast.ROW) else "PerRow"

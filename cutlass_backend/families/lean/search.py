@@ -1,13 +1,36 @@
 """Picks the few configs to build: those that the cost model likes, and that differ from each other."""
 
 from functools import lru_cache
+from math import ceil
 
-from cutlass_backend.families.lean import cost, mixed_cost, mixed_space, space, sparse_cost, sparse_space, support
+from cutlass_backend.families.lean import (
+    ampere_cost,
+    ampere_space,
+    cost,
+    mixed_cost,
+    mixed_space,
+    space,
+    sparse_cost,
+    sparse_space,
+    support,
+)
 from cutlass_backend.families.lean.waves import grid
-from cutlass_backend.spec import Config, DecodeConfig, GemmSpec, Gpu, LeanConfig, MixedConfig, Problem, SparseConfig
+from cutlass_backend.spec import (
+    AmpereConfig,
+    Arch,
+    Config,
+    DecodeConfig,
+    GemmSpec,
+    Gpu,
+    LeanConfig,
+    MixedConfig,
+    Problem,
+    SparseConfig,
+)
 from cutlass_backend.spec.kernel import config_kind
 
 _SHORTLIST = 8  # times the number wanted
+_RIVAL_MARGIN = 1.5  # how far the cost models of two kinds of kernel may disagree, where neither was fitted
 
 
 def candidates(spec: GemmSpec, problem: Problem, gpu: Gpu, count: int) -> list[Config]:
@@ -18,6 +41,8 @@ def estimate_us(spec: GemmSpec, config: Config, problem: Problem, gpu: Gpu) -> f
     if isinstance(config, DecodeConfig):
         assert spec.weights
         return mixed_cost.decode_us(config, spec.weights, problem, gpu)
+    if isinstance(config, AmpereConfig):
+        return ampere_cost.async_us(spec, config, problem, gpu)
     if isinstance(config, MixedConfig):
         return mixed_cost.wgmma_us(config, problem, gpu)
     if isinstance(config, SparseConfig):
@@ -31,8 +56,8 @@ def _search(spec: GemmSpec, problem: Problem, gpu: Gpu, count: int) -> tuple[Con
     ranked = sorted(
         (
             (estimate_us(spec, config, problem, gpu), config)
-            for config in _space(spec)
-            if not isinstance(config, LeanConfig) or _suits(spec, config, problem, gpu)
+            for config in _space(spec, gpu)
+            if _suits(spec, config, problem, gpu)
         ),
         key=lambda pair: pair[0],
     )
@@ -46,17 +71,32 @@ def _search(spec: GemmSpec, problem: Problem, gpu: Gpu, count: int) -> tuple[Con
         chosen.append(min(scores, key=scores.__getitem__))
         del scores[chosen[-1]]
         scores = {config: score * (1 + _likeness(config, chosen[-1])) for config, score in scores.items()}
+    if gpu.arch is Arch.SM80 and len(chosen) > 1 and (rival := _missing_kind(ranked, chosen)):
+        chosen[-1] = rival
     return tuple(chosen)
 
 
-def _space(spec: GemmSpec) -> tuple[Config, ...]:
+def _missing_kind(ranked: list[tuple[float, Config]], chosen: list[Config]) -> Config | None:
+    """The best config of a kind of kernel that was not chosen, if it might still win."""
+    kinds, limit = {type(config) for config in chosen}, ranked[0][0] * _RIVAL_MARGIN
+    return next((config for estimate, config in ranked if estimate <= limit and type(config) not in kinds), None)
+
+
+def _space(spec: GemmSpec, gpu: Gpu) -> tuple[Config, ...]:
+    if gpu.arch is Arch.SM80:
+        decoders = mixed_space.decode_configs(spec.weights) if spec.weights else ()
+        return *ampere_space.configs(spec, gpu.shared_bytes), *decoders
     if spec.weights:
         return mixed_space.configs(spec.weights)
     return sparse_space.configs(**config_kind(spec)[1]) if spec.sparse else space.configs()
 
 
-def _suits(spec: GemmSpec, config: LeanConfig, problem: Problem, gpu: Gpu) -> bool:
+def _suits(spec: GemmSpec, config: Config, problem: Problem, gpu: Gpu) -> bool:
     """Rules out features that would have nothing to work on."""
+    if isinstance(config, AmpereConfig):
+        return not _is_too_wide(config, ceil(problem.m / config.tile_n), problem.m)
+    if not isinstance(config, LeanConfig):
+        return True
     rows, cols, _, across, waves = grid(config, problem, gpu)
     shares_activations = (config.cluster_m if config.swap else config.cluster_n) > 1
     return not (
@@ -64,15 +104,22 @@ def _suits(spec: GemmSpec, config: LeanConfig, problem: Problem, gpu: Gpu) -> bo
         or (config.cluster_m > 1 and rows <= config.tile_m)
         or (config.cluster_n > 1 and cols <= config.tile_n)
         or (config.split_k - 1) * config.tile_k >= problem.k
-        # With a compressed weight, tiles that are wider than they need be cost so little that they would fill the list.
-        or ((spec.weights or spec.sparse) and spec.a_is_k_major and (config.tile_n - 16) * across >= cols)
+        or ((spec.weights or spec.sparse) and spec.a_is_k_major and _is_too_wide(config, across, cols))
         # The launcher cannot trim a shared tile to M, and TMA is slow to pad it.
         or (shares_activations and problem.m < config.output_tile[0])
     )
 
 
+def _is_too_wide(config: Config, across: int, tokens: int) -> bool:
+    """With a compressed weight, tiles that are wider than they need be cost so little that they would fill the list."""
+    return (config.tile_n - 16) * across >= tokens
+
+
 def _likeness(one: Config, other: Config) -> float:
     """A handicap for resembling a config that was already chosen, since the model errs alike on both."""
+    if isinstance(one, AmpereConfig) and isinstance(other, AmpereConfig):
+        same_tile = one.output_tile == other.output_tile
+        return 0.02 + 0.04 * same_tile + 0.04 * (same_tile and one.warp_tile == other.warp_tile)
     if not isinstance(one, LeanConfig) or not isinstance(other, LeanConfig):
         return 0.02 * (type(one) is type(other))
     same_split = one.split_k == other.split_k

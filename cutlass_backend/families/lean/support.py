@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.spec import Arch, Config, DType, GemmSpec, LeanConfig, Problem, WeightType
+from cutlass_backend.spec import AmpereConfig, Arch, Config, DType, GemmSpec, Gpu, LeanConfig, Problem, WeightType
 from cutlass_backend.spec.gemm import ALIGNMENT_BYTES
 
 
@@ -34,10 +34,8 @@ def operands(spec: GemmSpec, config: LeanConfig) -> tuple[Operand, Operand]:
 
 
 def check_spec(spec: GemmSpec, arch: Arch) -> None:
-    if arch is not Arch.SM90 and not spec.weights:
-        raise UnsupportedError(
-            f"there are no lean {'sparse' if spec.sparse else 'dense'} kernels for {arch}; they need sm90"
-        )
+    if arch is not Arch.SM90 and (spec.operands or not (spec.weights or spec.sparse)):
+        raise UnsupportedError(f"there are no lean {spec.operands or 'dense'} kernels for {arch}; they need sm90")
     if spec.semi_structured:
         raise UnsupportedError("only stock kernels for sm80 read the metadata of torch's sparse tensors")
     if spec.alignment < ALIGNMENT_BYTES:
@@ -59,6 +57,8 @@ def check(spec: GemmSpec, _problem: Problem, arch: Arch) -> None:
 
 
 def config_obstacle(spec: GemmSpec, config: Config, arch: Arch) -> str | None:
+    if isinstance(config, AmpereConfig) and (needed := config.shared_bytes(spec)) > Gpu.typical(arch).shared_bytes:
+        return f"it needs {needed} bytes of shared memory, which no {arch} GPU has"
     if not isinstance(config, LeanConfig):
         return None if spec.a_is_k_major and spec.b_is_k_major else "both operands must be contiguous along K"
     if arch is not Arch.SM90:

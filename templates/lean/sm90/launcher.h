@@ -51,11 +51,7 @@ static int schedule(LeanParams* params, int64_t depth, int resident) {
   const int tiles = params->tiles_down * params->tiles_across;
   const int clusters = kernel.splits > 1 ? tiles : ceil_div(tiles, ceil_div(tiles, resident));
 
-  // A wave reads the fewest bytes when it covers a square of the output.
-  int band = 1;
-  while (band < params->tiles_down && (int64_t)band * band * height < (int64_t)clusters * width) band++;
-  const int bands = (params->tiles_down + band / 2) / band;
-  params->band = ceil_div(params->tiles_down, bands);
+  params->band = band_height(params->tiles_down, clusters, height, width);
   params->streams_weight = (kernel.swapped ? params->tiles_across : params->tiles_down) == 1;
   params->is_memory_bound = params->streams_weight && (kernel.swapped ? params->cols : params->rows) <= MEMORY_BOUND_M;
   return clusters;

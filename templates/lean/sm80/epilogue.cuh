@@ -1,0 +1,117 @@
+// The end of the cp.async kernel. Sums pass through shared memory in fp32, which adds up the splits of K in a
+// fixed order, and leaves each thread with a run of rows: 16 adjacent bytes of the output.
+#pragma once
+
+#include "lean/sm80/tile.cuh"
+#include "pointwise.cuh"
+
+namespace lean {
+
+constexpr int kRunRows = 8;
+
+// Readers of an epilogue's inputs, for the run that starts at `row`. Elements are read singly, so they need no alignment.
+template <class Element, int Slot>
+struct PerElement {
+  const LeanAsyncParams& params;
+  int row;
+
+  LEAN_INLINE PerElement(const LeanAsyncParams& params, int row) : params(params), row(row) {}
+  LEAN_INLINE float at(int i, int col) const { return float(element_of<Element>(params.inputs[Slot], min(row + i, params.rows - 1), col)); }
+};
+
+template <class Element, int Slot>
+struct PerColumn {
+  const LeanMatrix& input;
+
+  LEAN_INLINE PerColumn(const LeanAsyncParams& params, int) : input(params.inputs[Slot]) {}
+  LEAN_INLINE float at(int, int col) const { return float(element_of<Element>(input, 0, col)); }
+};
+
+// With a stride of zero, a scalar.
+template <class Element, int Slot>
+struct PerRow {
+  float held[kRunRows];
+
+  LEAN_INLINE PerRow(const LeanAsyncParams& params, int row) {
+    LEAN_UNROLL for (int i = 0; i < kRunRows; i++) held[i] = PerElement<Element, Slot>(params, row).at(i, 0);
+  }
+  LEAN_INLINE float at(int i, int) const { return held[i]; }
+};
+
+template <class Tile, class Weight, class Expression, class... Inputs>
+class Epilogue : Inputs... {
+  // All of a tile's sums would not fit, so each warp stages a slab of its columns at a time.
+  static constexpr int kSlabCols = Tile::kWarpCols % 32 == 0 ? 32 : Tile::kWarpCols % 16 == 0 ? 16 : 8;
+  static constexpr int kLines = Tile::kWarpsAcross * kSlabCols, kRuns = Tile::kRows / kRunRows;
+
+ public:
+  using Staging = float[Tile::kSplits][kLines][Tile::kRows + 4];  // the padding spreads a quad's columns over the banks
+
+  LEAN_INLINE Epilogue(const LeanAsyncParams& params, Coord origin)
+      : Inputs(params, origin.row + row_of_run())..., params_(params), row_(origin.row + row_of_run()), col_(origin.col) {
+    LEAN_UNROLL for (int i = 0; i < kRunRows; i++) factors_[i] = Weight::sum_factor(params, min(row_ + i, params.rows - 1));
+  }
+
+  LEAN_INLINE void finish(const typename Tile::Accumulators& acc, Staging& staging) const {
+    LEAN_UNROLL for (int first = 0; first < Tile::kWarpCols; first += kSlabCols) {
+      if (first) __syncthreads();
+      stage(acc, first, staging);
+      __syncthreads();
+      _Pragma("unroll 1") for (unsigned line = threadIdx.x / kRuns; line < kLines; line += Tile::kThreads / kRuns) {
+        const int col = col_ + line / kSlabCols * Tile::kWarpCols + first + line % kSlabCols;
+        if (col < params_.cols && row_ < params_.rows) finish_run(staging, line, col);
+      }
+    }
+  }
+
+ private:
+  static LEAN_INLINE int row_of_run() { return threadIdx.x % kRuns * kRunRows; }
+
+  // Swaps the halves of four runs in every eight, so that threads that each read a half use all banks.
+  static LEAN_INLINE unsigned place_of(unsigned row) { return row ^ (row / 8 & 4); }
+
+  static LEAN_INLINE void stage(const typename Tile::Accumulators& acc, int first_col, Staging& staging) {
+    const WarpOrigin warp = Tile::origin_of_warp();
+    auto* lines = staging[warp.k / Tile::kWarpDepth] + warp.col / Tile::kWarpCols * kSlabCols + lane_index() % 4 * 2;
+    LEAN_UNROLL for (int block = 0; block < Tile::kBlocks; block++)
+      LEAN_UNROLL for (int col = 0; col < kSlabCols; col += 8)
+        LEAN_UNROLL for (int i = 0; i < 4; i++)
+          lines[col + i % 2][place_of(warp.row + 16 * block + i / 2 * 8 + lane_index() / 4)] = acc[block][(first_col + col) / 8][i];
+  }
+
+  LEAN_INLINE void finish_run(const Staging& staging, int line, int col) const {
+    uint32_t pairs[kRunRows / 2];
+    LEAN_UNROLL for (int i = 0; i < kRunRows; i += 4) {
+      const auto part = [&](int split) { return *reinterpret_cast<const float4*>(&staging[split][line][place_of(row_of_run() + i)]); };
+      float4 sums = part(0);
+      LEAN_UNROLL for (int split = 1; split < Tile::kSplits; split++) {
+        const float4 more = part(split);
+        sums = {sums.x + more.x, sums.y + more.y, sums.z + more.z, sums.w + more.w};
+      }
+      pairs[i / 2] = evaluate(sums.x, sums.y, i, col), pairs[i / 2 + 1] = evaluate(sums.z, sums.w, i + 2, col);
+    }
+    write(pairs, col);
+  }
+
+  LEAN_INLINE uint32_t evaluate(float upper, float lower, int i, int col) const {
+    return round_pair<typename Weight::Element>(Expression::evaluate(upper * factors_[i], Inputs::at(i, col)...),
+                                                Expression::evaluate(lower * factors_[i + 1], Inputs::at(i + 1, col)...));
+  }
+
+  LEAN_INLINE void write(const uint32_t (&pairs)[kRunRows / 2], int col) const {
+    const LeanMatrix& out = params_.out;
+    uint16_t* to = static_cast<uint16_t*>(out.data) + row_ * out.row_stride + col * out.col_stride;
+    if (params_.out_is_aligned && row_ + kRunRows <= params_.rows) {
+      *reinterpret_cast<uint4*>(to) = {pairs[0], pairs[1], pairs[2], pairs[3]};
+    } else {
+      LEAN_UNROLL for (int i = 0; i < kRunRows; i++)
+        if (row_ + i < params_.rows) to[i * out.row_stride] = pairs[i / 2] >> i % 2 * 16;
+    }
+  }
+
+  const LeanAsyncParams& params_;
+  int row_, col_;
+  float factors_[kRunRows];
+};
+
+}  // namespace lean

@@ -1,0 +1,129 @@
+// A quantised weight in the cp.async kernel. Its codes, scales and zeros pass through shared memory,
+// and each warp dequantises the rows that it multiplies.
+#pragma once
+
+#include "lean/sm80/operand.cuh"
+#include "lean/weight_format.cuh"
+
+#include <cute/arch/mma_sm80.hpp>
+
+namespace lean {
+
+template <class Tile, class Format>
+class MixedWeight {
+  using Scale = typename Format::Scale;
+  using Codes = SwizzledTile<Tile::kRows, Tile::kDepth * Format::kBits / 8, 1, Tile::kThreads>;
+
+  static constexpr bool kIsGrouped = Format::kGroupSize > 0;
+  static constexpr int kGroupSize = kIsGrouped ? Format::kGroupSize : Tile::kDepth;
+  static constexpr int kGroupsPerStep = (Tile::kDepth + kGroupSize - 1) / kGroupSize;
+  static constexpr int kChunkBytes = kChunkDepth * Format::kBits / 8;
+
+  struct CodesOnly {
+    Codes codes;
+  };
+  struct CodesAndSides : CodesOnly {
+    Scale sides[kIsGrouped ? Format::kSides : 1][kGroupsPerStep][Tile::kRows];
+  };
+
+ public:
+  using Element = typename Format::Element;
+  using Stage = cute::conditional_t<kIsGrouped, CodesAndSides, CodesOnly>;
+
+  // int4 is packed in the MMA's order of K. Plain bytes are not, so the activations follow theirs.
+  static constexpr bool kIsInMmaOrder = Format::kBits == 4;
+  static constexpr int kMmas = 2;  // for each chunk
+
+  class Loader {
+    static constexpr int kPieceRows = 16 / sizeof(Scale), kPieces = Tile::kRows / kPieceRows;
+
+   public:
+    LEAN_INLINE Loader(const LeanAsyncParams& params, int row) : params_(params), codes_(params.weight, row), row_(row) {}
+
+    template <bool Ragged>
+    LEAN_INLINE void load(Stage& stage, int step, bool is_wanted) const {
+      codes_.template load<Ragged>(stage.codes, step, is_wanted);
+      if constexpr (kIsGrouped)
+        LEAN_UNROLL for (int first = 0; first < kGroupsPerStep; first += Tile::kThreads / kPieces) {
+          const int slot = first + threadIdx.x / kPieces, group = unsigned(step) * Tile::kDepth / kGroupSize + slot;
+          // Groups past K get zeros, since a stale scale might be NaN.
+          const bool exists = !Ragged || group < params_.side_lines[0].lines;
+          load_sides(stage, slot, group, exists, is_wanted && slot < kGroupsPerStep);
+        }
+    }
+
+   private:
+    LEAN_INLINE void load_sides(Stage& stage, int slot, unsigned group, bool exists, bool is_wanted) const {
+      const int row = threadIdx.x % kPieces * kPieceRows, rows = exists ? min(max(params_.rows - row_ - row, 0), kPieceRows) : 0;
+      LEAN_UNROLL for (int i = 0; i < Format::kSides; i++) {
+        const char* from = params_.side_lines[i].data + (row_ + row) * sizeof(Scale) + group * params_.side_lines[i].pitch;
+        copy_async(&stage.sides[i][slot][row], from, rows * sizeof(Scale), is_wanted);
+      }
+    }
+
+    const LeanAsyncParams& params_;
+    typename Codes::Loader codes_;
+    int row_;
+  };
+
+  // Pair `index` along K of the upper and the lower of a thread's two rows in a block.
+  struct Fragment {
+    uint32_t pairs[4][2];
+  };
+
+  // Holds a chunk of each of a warp's blocks, as it is stored.
+  class Reader {
+   public:
+    LEAN_INLINE Reader(const LeanAsyncParams& params, int row, WarpOrigin warp)
+        : row_(warp.row + lane_index() / 4), group_(warp.k / kGroupSize) {
+      const int byte = warp.k * Format::kBits / 8;
+      start_ = kIsInMmaOrder ? Codes::offset(warp.row + lane_index() % 16, byte) : Codes::offset(row_, byte + lane_index() % 4 * 8);
+      LEAN_UNROLL for (int i = 0; i < 2 * Tile::kBlocks; i++)
+        sides_[i / 2][i % 2] = Format::read_sides(params.sides, min(row + row_ + 8 * i, params.rows - 1));
+    }
+
+    LEAN_INLINE void read(Stage& stage, int block, int chunk) {
+      uint2* codes = codes_[block];
+      if constexpr (kIsInMmaOrder)
+        cute::SM75_U32x2_LDSM_N::copy(stage.codes.template at<cute::uint128_t>(start_, 16 * block, chunk * kChunkBytes), codes[0].x, codes[1].x);
+      LEAN_UNROLL for (int half = 0; half < 2; half++) {
+        const int down = 16 * block + 8 * half;
+        if constexpr (!kIsInMmaOrder) codes[half] = stage.codes.template at<uint2>(start_, down, chunk * kChunkBytes);
+        if constexpr (kIsGrouped)
+          if (const int k = chunk * kChunkDepth, group = group_ + k / kGroupSize; k % kGroupSize == 0)
+            sides_[block][half] = {stage.sides[0][group][row_ + down], stage.sides[Format::kSides - 1][group][row_ + down]};
+      }
+    }
+
+    LEAN_INLINE Fragment fragment(int block) const {
+      Fragment result;
+      LEAN_UNROLL for (int half = 0; half < 2; half++) {
+        const typename Format::template Dequantizer<> dequantize(sides_[block][half]);
+        const uint2& codes = codes_[block][half];
+        LEAN_UNROLL for (int i = 0; i < 4; i++)
+          if constexpr (kIsInMmaOrder) result.pairs[i][half] = dequantize.nibbles(codes.x, i);
+          else result.pairs[i][half] = dequantize.bytes(i < 2 ? codes.x : codes.y, i % 2 * 2, i % 2 * 2 + 1);
+      }
+      return result;
+    }
+
+   private:
+    uint2 codes_[Tile::kBlocks][2];  // int4 needs only x
+    typename Format::Sides sides_[Tile::kBlocks][2];
+    unsigned start_;
+    int row_, group_;
+  };
+
+  static LEAN_INLINE void multiply(const Fragment& weights, uint4 tokens, int index, float (&acc)[4]) {
+    using Mma = cute::conditional_t<cute::is_same_v<Element, bf16>, cute::SM80_16x8x16_F32BF16BF16F32_TN, cute::SM80_16x8x16_F32F16F16F32_TN>;
+    const uint32_t *early = weights.pairs[2 * index], *late = weights.pairs[2 * index + 1];
+    Mma::fma(acc[0], acc[1], acc[2], acc[3], early[0], early[1], late[0], late[1], index ? tokens.z : tokens.x,
+             index ? tokens.w : tokens.y, acc[0], acc[1], acc[2], acc[3]);
+  }
+
+  static LEAN_INLINE float sum_factor(const LeanAsyncParams& params, int row) {
+    return Format::sum_factor(Format::read_sides(params.sides, row));
+  }
+};
+
+}  // namespace lean

@@ -1,0 +1,29 @@
+"""Kernels that between them use every feature of the lean `cp.async` kernel. All fit an sm86's shared memory."""
+
+from cutlass_backend import GemmSpec, Kernel
+from cutlass_backend.spec import AmpereConfig
+from tests.kernels import ACC, BIAS, BIAS_FP16, SCALED, _format, _input
+
+
+def _ampere(weights, tile, stages, warps, dtype="bf16", epilogue=ACC):
+    spec = GemmSpec(dtype, epilogue=epilogue, weights=weights, sparse=weights is None)
+    return Kernel(spec, AmpereConfig(*tile, stages, *warps), "sm80")
+
+
+SPARSE = None
+AMPERE_KERNELS = [
+    _ampere(_format("int4", "bf16", 128, "point"), (256, 128, 64), 3, (4, 2, 1), epilogue=BIAS),
+    _ampere(_format("int4", "bf16", 32), (64, 32, 256), 3, (2, 1, 4), epilogue=(ACC + _input("full")).apply("gelu")),
+    _ampere(_format("int4", "fp32", 64, "offset"), (128, 96, 128), 2, (2, 2, 2), "fp16", BIAS_FP16.apply("relu")),
+    _ampere(
+        _format("int4", "fp16", None, "point"), (32, 16, 256), 6, (1, 1, 8), "fp16", ACC * _input("scalar", "fp32")
+    ),
+    _ampere(_format("int8", "bf16"), (128, 128, 64), 3, (2, 2, 1), epilogue=BIAS.apply("silu")),
+    _ampere(_format("int8", "fp16", 32, "point"), (16, 24, 256), 4, (1, 1, 4), "fp16"),
+    _ampere(_format("fp8", "fp32", 128), (64, 64, 128), 3, (2, 1, 2), epilogue=ACC * 0.5 + _input("column") * -2),
+    _ampere(_format("fp8"), (128, 64, 64), 4, (4, 2, 1), "fp16"),
+    _ampere(SPARSE, (256, 128, 64), 2, (4, 2, 1), epilogue=BIAS),
+    _ampere(SPARSE, (128, 48, 128), 3, (2, 1, 2), "fp16", ACC + _input("full", "fp16")),
+    _ampere(SPARSE, (32, 8, 256), 5, (1, 1, 8), epilogue=SCALED.apply("gelu_tanh")),
+    _ampere(SPARSE, (16, 16, 256), 4, (1, 1, 4), "fp16"),
+]
