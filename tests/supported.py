@@ -11,6 +11,7 @@ from cutlass_backend.spec import (
     Call,
     DType,
     Epilogue,
+    Family,
     GemmSpec,
     Gpu,
     Problem,
@@ -21,15 +22,26 @@ from cutlass_backend.spec import (
 from cutlass_backend.spec.epilogue import FUNCTIONS
 from cutlass_backend.spec.ops import OPS, usual_spec
 
-RAGGED = Problem(77, 200, 1001)
+RAGGED, ALIGNED = Problem(77, 200, 1001), Problem(77, 224, 1152)
 
 
-def _top_kernels(specs, archs=(Arch.SM90,)):
+def _top_kernels(specs, archs=(Arch.SM90,), family=Family.LEAN, problem=RAGGED):
     kernels = []
     for spec, arch in product(specs, archs):
         with suppress(UnsupportedError):
-            kernels.append(families.candidates(spec, RAGGED, Gpu(arch))[0])
+            kernels.append(families.candidates(spec, problem, Gpu.typical(arch), family=family)[0])
     return kernels
+
+
+def _op_specs(arch, family):
+    for op, activations in product(OPS, [None, *WeightType]):
+        with suppress(UnsupportedError):
+            yield usual_spec(op, DType.BF16, bias=True, activations=activations, target=(arch, family))
+
+
+def op_kernels(family, problem):
+    """One for each op and arch that the family has."""
+    return [kernel for arch in Arch for kernel in _top_kernels(_op_specs(arch, family), [arch], family, problem)]
 
 
 def _weight_formats():

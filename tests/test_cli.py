@@ -1,3 +1,4 @@
+import re
 import threading
 from pathlib import Path
 
@@ -35,6 +36,11 @@ def test_render_accepts_the_usual_spellings(cli):
     [
         ("--op int4 --shape 1x512x4096 --arch sm80", "sm80_int4_g128bf16_point_bf16_rc_decode_"),
         ("--op INT8 --shape 512x4096x4096 --dtype fp16", "sm90_int8_chfp16_fp16_rc_"),
+        ("--shape 512x512x512 --arch sm80", "sm80_dense_bf16_rc_stock_"),
+        ("--op sparse --shape 512x512x512 --arch sm80", "sm80_sparse_bf16_rc_"),
+        ("--op sparse --shape 512x512x512 --arch sm80 --family stock", "sm80_sparse_semi_bf16_rc_stock_"),
+        ("--op int8 --shape 512x512x512 --family STOCK", "sm90_int8_chbf16_bf16_rc_stock_"),
+        ("--op fp8 --activations fp8 --shape 512x512x512 --family stock", "sm90_dense_fp8_bf16_rc_stock_"),
         ("--op sparse --shape 64x4096x4096 --bias", "sm90_sparse_bf16_rc_"),
         ("--op fp8 --shape 64x4096x4096 --bias", "sm90_fp8_chbf16_bf16_rc_"),
     ],
@@ -42,7 +48,7 @@ def test_render_accepts_the_usual_spellings(cli):
 def test_render_takes_a_weight_type(cli, options, name):
     status, out, _ = cli(f"render {options}")
     assert status == 0
-    assert f"void cutlass_plugin_{name}" in out
+    assert re.search(rf"void\s+cutlass_plugin_{name}", out)
 
 
 def test_build_prints_the_library_last(cli):
@@ -68,6 +74,8 @@ def test_repro_leaves_a_program_and_prints_its_path(cli, tmp_path):
         ("build --shape 8x8x8 --arch sm75", "'sm75' is not one of sm80, sm90"),
         ("build --shape 8x8x8 --op conv", "'conv' is not one of"),
         ("build --shape 8x8x8 --op int8 --activations int8", "8-bit operands"),
+        ("build --shape 8x8x8 --arch sm80 --family lean", "no lean dense kernels for sm80"),
+        ("build --shape 64x64x64 --arch sm80 --op int4 --family stock", "no kernel for int4"),
         ("render --shape 8x8x8 --activations fp8", "needs --op fp8"),
         ("repro --shape 8x8x8", "Missing option '--out'"),
         ("repro --out unused", "Missing option '--shape'"),

@@ -48,7 +48,8 @@ def _top_kernel(
 @_kernel_options
 def render(**options: Any) -> None:
     """Print a kernel's source. Needs no GPU."""
-    click.echo("\n".join(families.render(_top_kernel(**options)).files.values()), nl=False)
+    files = families.render(_top_kernel(**options)).files
+    click.echo("\n".join(text for name, text in files.items() if name.endswith((".cu", ".c"))), nl=False)
 
 
 @click.command()

@@ -57,7 +57,7 @@ def test_a_moved_folder_rebuilds_the_same_machine_code_from_its_own_headers(tmp_
     assert len(original) > 10_000
 
 
-@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc on PATH")
 @pytest.mark.parametrize("kernel", [PLAIN, MIXED_KERNELS[-1]], ids=["sm90", "sm80"])
 def test_nvcc_rebuilds_it_too(tmp_path, kernel):
     write(tmp_path, kernel)

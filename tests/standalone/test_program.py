@@ -8,12 +8,13 @@ import torch
 
 from cutlass_backend.runtime.capture import Capture
 from cutlass_backend.runtime.operands import TORCH_DTYPES, RandomOperands
-from cutlass_backend.spec import Problem
+from cutlass_backend.spec import Family, Problem
 from cutlass_backend.spec.operands import operands_of
 from cutlass_backend.standalone.case import Case
 from tests.kernels import KERNELS, MIXED_KERNELS, SPARSE_KERNELS
 from tests.standalone.programs import exact, load, manifest_of
-from tests.supported import RAGGED, SUPPORTED
+from tests.stock import needs_nvcc
+from tests.supported import ALIGNED, RAGGED, SUPPORTED, op_kernels
 
 EVERY_KIND = pytest.mark.parametrize(
     "kernel", SUPPORTED + KERNELS + MIXED_KERNELS + SPARSE_KERNELS, ids=lambda kernel: kernel.name
@@ -78,6 +79,14 @@ def test_captured_operands_are_loaded_with_their_strides(fake_gpu, kernel):
     assert [x["strides"] for x in manifest_of(fake_gpu.folder)["operands"][:2]] == [
         list(x.stride()) for x in operands[:2]
     ]
+
+
+@needs_nvcc
+@pytest.mark.parametrize("kernel", op_kernels(Family.STOCK, ALIGNED), ids=lambda kernel: kernel.name)
+def test_the_reference_agrees_with_torch_on_the_operands_of_stock_kernels(fake_gpu, kernel):
+    capture(fake_gpu, kernel, random_operands(kernel, ALIGNED))
+    status, report = fake_gpu.run()
+    assert (status, report["checked_values"]) == (0, ALIGNED.m * ALIGNED.n)
 
 
 def test_a_seed_gives_the_same_operands_each_time_and_replaces_captured_ones(fake_gpu):

@@ -74,7 +74,7 @@ struct Output {
 
   static Arguments arguments(const CutlassPluginArgs& args, int first_input) {
     Arguments made = {args.out, {}, int(args.m), int(args.n)};
-    for (size_t i = 0; i < sizeof...(Inputs); i++) {
+    for (int i = 0; i < int(sizeof...(Inputs)); i++) {
       made.inputs[i] = args.operands[first_input + i];
       if (kIsTransposed) std::swap(made.inputs[i].row_stride, made.inputs[i].col_stride);
     }

@@ -17,9 +17,12 @@ def configs(spec: GemmSpec, vector: int) -> list[StockSm80Config]:
         return _listed("TensorOp_16816_mixed_input_upcast_b")
     if vector == 8:
         return _listed("TensorOp_16816")
-    # Each narrow load needs a predicate and an address, and larger tiles have no registers to spare.
-    shallow = (x for x in _listed("TensorOp_16816") if x.tile_k == 32 and x.tile_m + x.tile_n <= 192 + 16 * vector * 2)
-    return list(dict.fromkeys(replace(x, vector=vector, stages=x.stages if vector > 1 else 2) for x in shallow))
+    # Each narrow load needs a predicate, and CUTLASS has too few for deeper tiles.
+    shallow = [config for config in _listed("TensorOp_16816") if config.tile_k == 32]
+    if vector > 1:
+        return [replace(config, vector=vector) for config in shallow]
+    # Single elements pass through registers, which larger tiles would spill.
+    return list(dict.fromkeys(replace(x, vector=1, stages=2) for x in shallow if x.tile_m + x.tile_n <= 192))
 
 
 @cache
