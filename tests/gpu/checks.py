@@ -1,4 +1,5 @@
 import torch
+from torch.nn import functional
 
 from cutlass_backend.runtime.operands import RandomOperands
 from cutlass_backend.runtime.profiling import our_launches
@@ -78,6 +79,17 @@ def check(compiled, function, *inputs, launches=1):
     else:
         torch.testing.assert_close(out.double(), expected, rtol=0.02, atol=0.2)
     return ours
+
+
+def check_gradients(linear, m, n, k):
+    """Its three GEMMs, each in another layout, must be ours."""
+    inputs, grad = [x.requires_grad_() for x in (randn(m, k), randn(n, k), randn(n))], randn(m, n)
+    torch.autograd.grad(linear(*inputs), inputs, grad)
+    grads, ours = poisoned(lambda: torch.autograd.grad(linear(*inputs), inputs, grad))
+    assert sorted(name.split("_")[5] for name in ours) == ["cr", "rc", "rr"]
+    wide = [x.detach().double().requires_grad_() for x in inputs]
+    for found, expected in zip(grads, torch.autograd.grad(functional.linear(*wide), wide, grad.double()), strict=True):
+        assert_rounded_once(found, expected)
 
 
 def ours_alone(function, **how):

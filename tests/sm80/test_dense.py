@@ -10,10 +10,9 @@ from cutlass_backend.spec import Family
 from tests.gpu.checks import (
     ALONE,
     assert_close_in_norm,
-    assert_rounded_once,
     check,
+    check_gradients,
     ours_alone,
-    poisoned,
     randn,
     timed_rows,
 )
@@ -78,14 +77,7 @@ def test_symbolic_m_with_a_ragged_k(few_builds):
 
 @pytest.mark.parametrize("is_compiled", [False, True], ids=["eager", "compiled"])
 def test_backward(few_builds, is_compiled):
-    inputs = [x.requires_grad_() for x in (randn(M, K), randn(N, K), randn(N))]
-    grad, run = randn(M, N), ours_alone(linear) if is_compiled else cutlass_backend.linear
-    torch.autograd.grad(run(*inputs), inputs, grad)
-    grads, ours = poisoned(lambda: torch.autograd.grad(run(*inputs), inputs, grad))
-    assert sorted(name.split("_")[5] for name in ours) == ["cr", "rc", "rr"]
-    exact = [x.detach().double().requires_grad_() for x in inputs]
-    for found, expected in zip(grads, torch.autograd.grad(linear(*exact), exact, grad.double()), strict=True):
-        assert_rounded_once(found, expected)
+    check_gradients(ours_alone(linear) if is_compiled else cutlass_backend.linear, M, N, K)
 
 
 def test_a_model_still_runs_without_nvcc(monkeypatch):

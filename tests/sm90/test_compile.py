@@ -12,7 +12,7 @@ from torch.nn import functional
 from cutlass_backend import CutlassBackendWarning, families
 from cutlass_backend.inductor.backend import backend
 from cutlass_backend.runtime.profiling import our_launches
-from tests.gpu.checks import ALONE, assert_rounded_once, check, ours_alone, poisoned, randn
+from tests.gpu.checks import ALONE, check, check_gradients, ours_alone, randn
 
 pytestmark = pytest.mark.usefixtures("fresh_inductor")
 
@@ -120,14 +120,7 @@ def test_a_symbolic_k_that_loses_alignment_goes_to_aten_with_a_warning():
 
 
 def test_backward():
-    inputs = [x.requires_grad_() for x in (randn(200, 256), randn(384, 256), randn(384))]
-    grad, compiled = randn(200, 384), ours_alone(linear)
-    torch.autograd.grad(compiled(*inputs), inputs, grad)
-    grads, ours = poisoned(lambda: torch.autograd.grad(compiled(*inputs), inputs, grad))
-    assert sorted(name.split("_")[5] for name in ours) == ["cr", "rc", "rr"]
-    exact = [x.detach().double().requires_grad_() for x in inputs]
-    for found, expected in zip(grads, torch.autograd.grad(linear(*exact), exact, grad.double()), strict=True):
-        assert_rounded_once(found, expected)
+    check_gradients(ours_alone(linear), 200, 384, 256)
 
 
 @pytest.mark.parametrize(
