@@ -14,7 +14,7 @@ from cutlass_backend.toolchain.build import Sources
 
 FORMAT_VERSION = 1  # as in runner/problem.h
 FILE = "manifest.json"
-_WARM_UP_US = 100_000
+_WARM_UP_US = 250_000  # an H100's clock swings for about 200 ms after a load begins
 _FLAT_LIST = re.compile(r"\[\n[^][{}]*\]")
 
 

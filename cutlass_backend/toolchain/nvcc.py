@@ -4,12 +4,11 @@ import os
 import platform
 import re
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
 from cutlass_backend import cache, settings, templates
 from cutlass_backend.toolchain import command, includes, locate
@@ -67,8 +66,11 @@ class NvccSources:
         links[-1].symlink_to(nvcc.resolve().parent.parent / "lib")  # a wheel has no lib64
         paths = [*(f"-I{link.name}" for link in links[:-1]), "-Llib"]
         host = ["-ccbin", locate.cxx_compiler()[-1]] if settings.cxx_compiler() else []
-        with _slot():
+        slot = _take_slot()
+        try:
             command.run([str(nvcc), "kernel.cu", "-o", LIBRARY, *self.flags["nvcc"], *paths, *host], directory)
+        finally:
+            slot.release()
         for link in links:
             link.unlink()
 
@@ -78,22 +80,17 @@ def jobs() -> int:
     return max(1, min(settings.build_jobs(), _available_bytes() // BYTES_PER_BUILD))
 
 
-@contextmanager
-def _slot() -> Iterator[None]:
+def _take_slot() -> BaseFileLock:
     """The locks are in the cache, so that all of a host's processes share the limit."""
-    while True:
-        for index in range(jobs()):
-            lock = FileLock(cache.lock_file(f"nvcc-{cache.digest(platform.node())[:8]}-{index}"))
-            try:
-                lock.acquire(blocking=False)
-            except Timeout:
-                continue
-            try:
-                yield
-            finally:
-                lock.release()
-            return
-        time.sleep(0.2)
+    prefix = f"nvcc-{cache.digest(platform.node())[:8]}"
+    with FileLock(cache.lock_file(f"{prefix}-queue")):  # or a process with many builds would keep every slot
+        while True:
+            for index in range(jobs()):
+                slot = FileLock(cache.lock_file(f"{prefix}-{index}"))
+                with suppress(Timeout):
+                    slot.acquire(blocking=False)
+                    return slot
+            time.sleep(0.1)
 
 
 def _available_bytes() -> int:

@@ -123,8 +123,9 @@ struct Output {
       static_cast<cutlass::Array<Element, kRun>&>(run) = cutlass::NumericArrayConverter<Element, float, kRun>()(values);
 
       if constexpr (kIsTransposed) {
+        // Through `data`, because an Array's own subscript rewrites a whole word, half of which is another thread's.
         CUTLASS_PRAGMA_UNROLL
-        for (int i = 0; i < kRun; i++) staged(col_in_tile(across) + i, row_in_tile / kRun)[row_in_tile % kRun] = run[i];
+        for (int i = 0; i < kRun; i++) staged(col_in_tile(across) + i, row_in_tile / kRun).data()[row_in_tile % kRun] = run[i];
       } else {
         RunAt<Element>(params.out, row, col, params.n).store(run);
       }
