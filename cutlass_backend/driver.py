@@ -1,4 +1,4 @@
-"""What the NVIDIA driver says of this machine. It asks NVML, which unlike CUDA leaves a process safe to fork."""
+"""What the NVIDIA driver says of this machine. Nothing here initialises CUDA, so a process stays safe to fork."""
 
 import ctypes
 from functools import cache
@@ -29,3 +29,14 @@ def machine() -> Machine:
         nvml.nvmlDeviceGetName(gpu, name, _TEXT_BYTES)
     nvml.nvmlShutdown()
     return Machine(name.value.decode() or None, version.value.decode() or None)
+
+
+@cache
+def cuda_major() -> int | None:
+    """Of the newest CUDA that the driver supports. Asking does not initialise CUDA."""
+    version = ctypes.c_int()
+    try:
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    except OSError:
+        return None
+    return version.value // 1000 or None

@@ -10,10 +10,13 @@ from cutlass_backend.spec import Arch, Family, GemmSpec, Gpu, Kernel, Problem
 def candidates(
     spec: GemmSpec, m: int, n: int, k: int, *, arch: str = "sm90", family: str | None = None
 ) -> list[Kernel]:
-    """The kernels that the autotuner would race at this size on an H100 or an A100, or one family's, best first."""
+    """The kernels that the autotuner would race at this size on an H100, or one family's, best first.
+
+    Those for "sm80" are ranked for an A100, among the kernels that also fit sm86 and sm89.
+    """
     require_type("spec", spec, GemmSpec)
     return families.candidates(
-        spec, Problem(m, n, k), Gpu.typical(Arch(arch)), family=None if family is None else Family(family)
+        spec, Problem(m, n, k), Gpu.portable(Arch(arch)), family=None if family is None else Family(family)
     )
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from cutlass_backend import standalone, templates
 from cutlass_backend.standalone import runner
 from cutlass_backend.standalone.case import Case
-from cutlass_backend.toolchain import linking, locate
+from cutlass_backend.toolchain import linking, locate, nvcc
 from cutlass_backend.toolchain.build import Sources
 from cutlass_backend.toolchain.nvrtc import NvrtcSources
 
@@ -21,6 +21,7 @@ def files(case: Case, sources: Sources, has_tensors: bool) -> dict[str, Path | s
         "case": case,
         "sources": sources,
         "has_tensors": has_tensors,
+        "nvcc_host": nvcc.host_flags(),
         "words": _words,
         "runner_flags": runner.FLAGS,
         "link_flags": linking.flags(linking.program_directories(locate.cxx_compiler())),

@@ -8,7 +8,7 @@ from itertools import product
 import pytest
 
 import cutlass_backend
-from cutlass_backend import GemmSpec, Kernel, WeightFormat, families
+from cutlass_backend import GemmSpec, Kernel, WeightFormat, driver, families
 from cutlass_backend.errors import CutlassBackendWarning, SettingError, SpecError, ToolchainError, UnsupportedError
 from cutlass_backend.families.stock.sm80 import space
 from cutlass_backend.spec import Arch, Family, Gpu, Problem, StockSm80Config
@@ -54,6 +54,12 @@ def test_on_sm90_they_compete_when_asked_and_once_cached(monkeypatch, tmp_path):
     assert stock_entrants(DENSE, "sm90") == stock_entrants(DENSE, "sm90", (2048, 512, 4096)) == [asked[1]]
     assert not stock_entrants(GemmSpec("fp16"), "sm90")
     assert not stock_entrants(DENSE, "sm90", (512, 1023, 1024))
+    monkeypatch.setenv("CUTLASS_BACKEND_NVCC", "no-such-nvcc")  # as in a runtime image
+    assert stock_entrants(DENSE, "sm90") == [asked[1]]
+    assert cutlass_backend.build(asked[1]) == library
+    with monkeypatch.context() as patch:
+        patch.setenv("CUTLASS_BACKEND_STOCK", "0")
+        assert not stock_entrants(DENSE, "sm90")
     library.write_text("damaged")  # which must not start a build of minutes
     assert not stock_entrants(DENSE, "sm90")
 
@@ -76,6 +82,23 @@ def test_without_nvcc_one_warning_says_so_and_the_rest_carries_on(monkeypatch):
     assert cutlass_backend.render(cutlass_backend.candidates(DENSE, *SHAPE, arch="sm80", family="stock")[0])
 
 
+def test_the_entrants_do_not_change_as_the_cache_fills():
+    before = stock_entrants(DENSE, "sm80", (8, 4096, 4096))
+    cutlass_backend.build(next(x for x in stock_entrants(DENSE, "sm80", (8192, 4096, 4096)) if x not in before))
+    assert stock_entrants(DENSE, "sm80", (8, 4096, 4096)) == before
+
+
+def test_an_nvcc_that_is_too_new_for_the_driver_builds_nothing(monkeypatch):
+    monkeypatch.setattr(driver, "cuda_major", lambda: 12)
+    with pytest.warns(CutlassBackendWarning, match="supports only CUDA 12. Upgrade the driver"):
+        assert not stock_entrants(INT8, "sm80")
+
+
+def test_nvcc_gets_the_cxx_compiler_and_its_flags(monkeypatch):
+    monkeypatch.setenv("CUTLASS_BACKEND_CXX", "env g++ -pthread")
+    assert nvcc.host_flags() == ["-ccbin=g++", "-Xcompiler=-pthread"]
+
+
 def test_nvcc_comes_from_the_setting_then_cuda_home_then_a_wheel_then_path(tmp_path, monkeypatch, fake_nvcc):
     home, wheel, on_path = (install_nvcc(tmp_path / name) for name in ("home", "site/nvidia/cu99", "path"))
     monkeypatch.setenv("CUDA_HOME", str(tmp_path / "home"))
@@ -90,13 +113,16 @@ def test_nvcc_comes_from_the_setting_then_cuda_home_then_a_wheel_then_path(tmp_p
         expected.unlink()
 
 
-def test_an_old_nvcc_is_named_and_a_new_one_is_a_miss(tmp_path, monkeypatch):
+def test_an_old_nvcc_is_named_and_a_new_one_or_a_flag_is_a_miss(tmp_path, monkeypatch):
     library = cutlass_backend.build(STOCK_SM80_KERNELS[0])
+    with monkeypatch.context() as patch:
+        patch.setenv("NVCC_APPEND_FLAGS", "--use_fast_math")
+        assert cutlass_backend.build(STOCK_SM80_KERNELS[0]) != library
     monkeypatch.setenv("CUTLASS_BACKEND_NVCC", str(install_nvcc(tmp_path / "new", "13.1.0")))
     assert cutlass_backend.build(STOCK_SM80_KERNELS[0]) != library
     monkeypatch.setenv("CUTLASS_BACKEND_NVCC", str(install_nvcc(tmp_path / "old", "11.8.0")))
     with pytest.raises(ToolchainError, match="not nvcc 12 or newer"):
-        cutlass_backend.build(STOCK_SM80_KERNELS[0])
+        cutlass_backend.build(STOCK_SM80_KERNELS[1])
 
 
 def test_a_checkout_of_cutlass_replaces_the_packaged_headers(tmp_path, monkeypatch):

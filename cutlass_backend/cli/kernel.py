@@ -41,7 +41,8 @@ def _top_kernel(
     if shape is None:
         raise click.UsageError("Missing option '--shape'.")
     spec = usual_spec(op, dtype, bias=bias, activations=activations, target=(arch, family))
-    return families.candidates(spec, shape, Gpu.typical(arch), family=families.serving(spec, shape, arch, family)[0])[0]
+    chosen = families.serving(spec, shape, arch, family)[0]
+    return families.candidates(spec, shape, Gpu.portable(arch), family=chosen)[0]
 
 
 @click.command()

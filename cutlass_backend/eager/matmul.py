@@ -4,6 +4,8 @@ from functools import lru_cache
 
 import torch
 
+from cutlass_backend import families
+from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.runtime.dispatch import Dispatcher
 from cutlass_backend.runtime.operands import Strided, dense_spec, dtype_of
@@ -17,6 +19,8 @@ _Strided = tuple[tuple[int, ...], tuple[int, ...], int]  # a Strided, which woul
 def matmul(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, activation: str | None) -> torch.Tensor:
     """`activation(a @ b + bias)`, for operands that agree. Raises UnsupportedError, having run nothing."""
     dispatcher = _prepare(a.device, a.dtype, _strided(a), _strided(b), bias is not None, activation)
+    if isinstance(dispatcher, str):
+        raise UnsupportedError(dispatcher)
     out = a.new_empty((a.shape[0], b.shape[1]))
     dispatcher(a, b, *(() if bias is None else (bias,)), out=out)
     return out
@@ -29,9 +33,14 @@ def _strided(x: torch.Tensor) -> _Strided:
 @lru_cache(maxsize=4096)
 def _prepare(
     device: torch.device, dtype: torch.dtype, a: _Strided, b: _Strided, has_bias: bool, activation: str | None
-) -> Dispatcher:
-    arch = gpu_of(device).arch
+) -> Dispatcher | str:
+    """Or why no kernel competes, which can take a search for nvcc to find out."""
+    gpu = gpu_of(device)
     (m, k), (_, n) = a[0], b[0]
     epilogue = linear_epilogue(dtype_of(dtype) if has_bias else None, activation)
-    spec = dense_spec(dtype_of(dtype), Strided(*a), Strided(*b), arch, epilogue)
+    spec = dense_spec(dtype_of(dtype), Strided(*a), Strided(*b), gpu.arch, epilogue)
+    try:
+        families.check(spec, Problem(m, n, k), gpu)
+    except UnsupportedError as reason:
+        return str(reason)
     return on_demand.dispatcher(spec, Problem(m, n, k), device)

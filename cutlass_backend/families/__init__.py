@@ -6,6 +6,7 @@ A family is a package with `check`, `candidates`, `estimate_us` and `render`.
 from collections.abc import Iterable
 from concurrent.futures import Future
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 from cutlass_backend import log, settings
@@ -14,7 +15,7 @@ from cutlass_backend.families import builders, lean, stock
 from cutlass_backend.families.stock import built
 from cutlass_backend.spec import Arch, Family, GemmSpec, Gpu, Kernel, Problem
 from cutlass_backend.toolchain import build as toolchain
-from cutlass_backend.toolchain import locate
+from cutlass_backend.toolchain import nvcc
 
 MAX_EXTENT = 2**31 - 1 - 4096  # as in abi.h
 _PACKAGES = {Family.LEAN: lean, Family.STOCK: stock}
@@ -100,6 +101,8 @@ def cancel_builds() -> None:
 def _usual_family(spec: GemmSpec, arch: Arch) -> Family:
     """The one whose refusal says most."""
     is_dense = not (spec.weights or spec.sparse)
+    if is_dense and spec.operands:
+        return Family.STOCK
     return Family.STOCK if arch is Arch.SM80 and (is_dense or spec.semi_structured) else Family.LEAN
 
 
@@ -111,23 +114,24 @@ def _ranked(family: Family, spec: GemmSpec, problem: Problem, gpu: Gpu, count: i
 
 
 def _stock_entrants(spec: GemmSpec, problem: Problem, gpu: Gpu, count: int) -> list[Kernel]:
-    """New ones if they are asked for, which on sm80 they are by default, and the best of those in the cache."""
-    is_asked = gpu.arch is Arch.SM80 if settings.stock() is None else settings.stock()
-    fresh = []
-    if is_asked:
+    """The best there are if they are asked for, as on sm80 by default, and otherwise the best in the cache.
+
+    Never both: a race whose entrants changed as the cache filled could not be remembered.
+    """
+    setting, missing = settings.stock(), None
+    if setting or (setting is None and gpu.arch is Arch.SM80):
         try:
-            locate.nvcc_version()
+            nvcc.check()
+            return _ranked(Family.STOCK, spec, problem, gpu, count)
         except ToolchainError as error:
-            log.warn_once(f"stock kernels are left out. {error}")
-            raise UnsupportedError("it needs a stock kernel, and nvcc is missing") from error
-        fresh = _ranked(Family.STOCK, spec, problem, gpu, count)
-    cached = [
-        x for x in built.recall(spec, gpu.arch) if x not in fresh and stock.suits(x, problem, gpu) and _is_built(x)
-    ]
-    cached.sort(key=lambda kernel: estimate_us(kernel, problem, gpu))
-    if not fresh + cached:
-        raise UnsupportedError(f"it needs a stock kernel; set {settings.stock.variable}=1 to build those")
-    return fresh + cached[: settings.candidates()]
+            log.warn_once(f"no stock kernels can be built. {error}")
+            missing = error
+    known = [] if setting is False else [x for x in built.recall(spec, gpu.arch) if stock.suits(x, problem, gpu)]
+    known.sort(key=lambda kernel: estimate_us(kernel, problem, gpu))
+    if cached := list(islice(filter(_is_built, known), count)):
+        return cached
+    remedy = "a suitable nvcc is missing" if missing else f"{settings.stock.variable}=1 builds those"
+    raise UnsupportedError(f"it needs a stock kernel, and {remedy}") from missing
 
 
 def _is_built(kernel: Kernel) -> bool:

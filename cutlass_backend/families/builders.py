@@ -8,6 +8,7 @@ from pathlib import Path
 
 from cutlass_backend import settings
 from cutlass_backend.spec import Family, Kernel
+from cutlass_backend.toolchain import nvcc
 
 
 class Builders:
@@ -34,6 +35,6 @@ def of(family: Family) -> Builders:
 
 
 @cache
-def _builders(_family: Family, jobs: int, _pid: int) -> Builders:
+def _builders(family: Family, jobs: int, _pid: int) -> Builders:
     """Threads do not survive a fork, hence the pid."""
-    return Builders(jobs)
+    return Builders(nvcc.jobs() if family is Family.STOCK else jobs)  # a build that waits in the queue can be cancelled

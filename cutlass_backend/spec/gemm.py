@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from cutlass_backend.errors import SpecError, require_type
@@ -132,3 +132,8 @@ class Gpu:
     def typical(arch: Arch) -> Gpu:
         """An H100 or an A100, for when there is no GPU to ask."""
         return Gpu() if arch is Arch.SM90 else Gpu(arch, 108, 2.04e6, 166_912)
+
+    @staticmethod
+    def portable(arch: Arch) -> Gpu:
+        """The same, with no more shared memory than every GPU that runs the arch's kernels has."""
+        return Gpu() if arch is Arch.SM90 else replace(Gpu.typical(arch), shared_bytes=101_376)

@@ -99,20 +99,24 @@ def nvcc() -> Path:
             homes += sorted(Path(root).glob("cu[0-9]*"), reverse=True)
         places = [*(str(home / "bin/nvcc") for home in homes), "nvcc", "/usr/local/cuda/bin/nvcc"]
         problem = "nvcc was not found."
-    if found := next(filter(None, map(shutil.which, places)), None):
-        return Path(found).absolute()
+    found = [Path(path).absolute() for path in map(shutil.which, places) if path]
+    if usable := next((path for path in found if _release_of(path)), None):
+        return usable
+    problem = f"{found[0]} is not nvcc {_OLDEST_NVCC} or newer." if found else problem
     raise ToolchainError(
-        f"{problem} Install this package's `nvcc` extra, or set CUDA_HOME or {settings.nvcc.variable}."
+        f"{problem} Set CUDA_HOME or {settings.nvcc.variable} to a CUDA toolkit's, "
+        "or with a torch for CUDA 13, install this package's `nvcc` extra."
     )
 
 
 def nvcc_version() -> str:
-    found = re.search(r", V(\d+\.\d+\.\d+)", _version_text(str(nvcc())))
-    if not found or int(found[1].partition(".")[0]) < _OLDEST_NVCC:
-        raise ToolchainError(
-            f"{nvcc()} is not nvcc {_OLDEST_NVCC} or newer. Set {settings.nvcc.variable} to one that is."
-        )
-    return found[1]
+    return _release_of(nvcc())
+
+
+def _release_of(program: Path) -> str:
+    """Empty unless it is new enough."""
+    found = re.search(r", V(\d+)(\.\d+\.\d+)", _version_text(str(program)))
+    return found[1] + found[2] if found and int(found[1]) >= _OLDEST_NVCC else ""
 
 
 def host() -> tuple[str, str | None]:

@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+import shutil
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,7 +11,8 @@ from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, Timeout
 
-from cutlass_backend import cache, settings, templates
+from cutlass_backend import cache, driver, settings, templates
+from cutlass_backend.errors import ToolchainError
 from cutlass_backend.toolchain import command, includes, locate
 from cutlass_backend.toolchain.command import LIBRARY
 
@@ -20,6 +22,8 @@ _FLAGS = (
     *("-std=c++17", "-O3", "-DNDEBUG", "--expt-relaxed-constexpr", "--ptxas-options=-v", "-shared"),
     *("-Xcompiler=-fPIC,-fvisibility=hidden,-fno-strict-aliasing", "-Xlinker=--version-script=exports.map"),
 )
+_FLAG_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
+_LAST_VERSION = "stock", "nvcc-version"  # a section of the cache, and a file
 _CGROUP_FILES = (("memory.max", "memory.stat"), ("memory/memory.limit_in_bytes", "memory/memory.stat"))
 
 
@@ -54,7 +58,8 @@ class NvccSources:
 
     def key(self) -> str:
         headers = includes.fingerprint(self.source, self.search_path())
-        return cache.digest(self.files, self.flags, self.versions, headers, locate.host())
+        injected = [os.environ[name] for name in _FLAG_VARIABLES if os.environ.get(name)]
+        return cache.digest(self.files, self.flags, {"nvcc": _version_for_key()}, headers, locate.host(), *injected)
 
     def compile(self, directory: Path) -> None:
         nvcc = locate.nvcc()
@@ -65,14 +70,43 @@ class NvccSources:
         links.append(directory / "lib")
         links[-1].symlink_to(nvcc.resolve().parent.parent / "lib")  # a wheel has no lib64
         paths = [*(f"-I{link.name}" for link in links[:-1]), "-Llib"]
-        host = ["-ccbin", locate.cxx_compiler()[-1]] if settings.cxx_compiler() else []
         slot = _take_slot()
         try:
-            command.run([str(nvcc), "kernel.cu", "-o", LIBRARY, *self.flags["nvcc"], *paths, *host], directory)
+            command.run([str(nvcc), "kernel.cu", "-o", LIBRARY, *self.flags["nvcc"], *paths, *host_flags()], directory)
         finally:
             slot.release()
         for link in links:
             link.unlink()
+        cache.write_file(*_LAST_VERSION, locate.nvcc_version())
+
+
+def check() -> None:
+    """Raises ToolchainError unless there is an nvcc whose libraries this machine's driver can load."""
+    version, newest = locate.nvcc_version(), driver.cuda_major()
+    if newest and int(version.partition(".")[0]) > newest:
+        raise ToolchainError(
+            f"{locate.nvcc()} is nvcc {version}, and the driver supports only CUDA {newest}. "
+            f"Upgrade the driver, or set {settings.nvcc.variable} to an nvcc {newest}."
+        )
+
+
+def host_flags() -> list[str]:
+    """nvcc takes one program, so a launcher such as ccache is left out."""
+    if not settings.cxx_compiler():
+        return []
+    words = locate.cxx_compiler()
+    last = max(index for index, word in enumerate(words) if shutil.which(word))
+    return [f"-ccbin={words[last]}", *(f"-Xcompiler={flag}" for flag in words[last + 1 :])]
+
+
+def _version_for_key() -> str:
+    """Where there is no nvcc, as in a runtime image, what the last one built can still be found."""
+    try:
+        return locate.nvcc_version()
+    except ToolchainError:
+        if version := cache.read_file(*_LAST_VERSION):
+            return version.decode(errors="replace")
+        raise
 
 
 def jobs() -> int:
