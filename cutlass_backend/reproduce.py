@@ -65,8 +65,8 @@ def repro(
 
 
 def _problem(shape: Sequence[int]) -> Problem:
-    if not isinstance(shape, Sequence) or len(shape) != 3 or any(type(extent) is not int for extent in shape):
-        raise SpecError(f"the shape must be three whole numbers, (M, N, K), not {shape!r}")
+    if not isinstance(shape, Sequence) or len(shape) not in (3, 4) or any(type(extent) is not int for extent in shape):
+        raise SpecError(f"the shape must be three whole numbers, (M, N, K), and then any batch size; not {shape!r}")
     return Problem(*shape)
 
 

@@ -22,7 +22,7 @@ def describe(case: Case, sources: Sources) -> dict[str, Any]:
     kernel, problem = case.kernel, case.problem
     *operands, out = case.tensors
     machine = case.machine or driver.machine()
-    tile_m, tile_n = kernel.config.output_tile
+    tile_m, tile_n = kernel.output_tile
     return {
         "version": FORMAT_VERSION,
         "name": kernel.name,

@@ -9,7 +9,7 @@ extern "C" {
 
 #define CUTLASS_PLUGIN_EXPORT __attribute__((visibility("default")))
 
-enum { CUTLASS_PLUGIN_MAX_OPERANDS = 10 };
+enum { CUTLASS_PLUGIN_MAX_OPERANDS = 16 };
 // Coordinates are 32-bit, and a ragged cluster reaches a little past the edge.
 enum { CUTLASS_PLUGIN_MAX_EXTENT = INT32_MAX - 4096 };
 
@@ -37,9 +37,12 @@ typedef struct {
   uint32_t flags;
   CutlassPluginMatrix out;  // [m, n]
   // a [m, k] and b [k, n]; the scales and zeros of a quantised b, as [groups, n], or the metadata of a
-  // sparse one; then the epilogue's inputs, each seen as [m, n]. The elements of an int4 b are its bytes,
-  // and those of a sparse one the values that it keeps.
+  // sparse one; the same again for a gated kernel's second weight; then the epilogue's inputs and the
+  // matrices that it stores, each seen as [m, n]. The elements of an int4 b are its bytes, and those of a
+  // sparse one the values that it keeps. A kernel in parts divides n, and takes all but a once for each part.
   CutlassPluginMatrix operands[CUTLASS_PLUGIN_MAX_OPERANDS];
+  // Only a batched kernel reads these.
+  int64_t batches, out_batch_stride, batch_strides[CUTLASS_PLUGIN_MAX_OPERANDS];
 } CutlassPluginArgs;
 
 // Loads the kernel onto a device. Optional: the first launch does it otherwise.

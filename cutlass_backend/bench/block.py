@@ -24,7 +24,7 @@ _HEAD_WIDTH = 128
 class Block(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.linears = nn.ModuleDict({name: nn.Linear(k, n, bias=False) for name, (_, n, k) in DEMO_LINEARS.items()})
+        self.linears = nn.ModuleDict({name: nn.Linear(k, n, bias=False) for name, (_, n, k, _) in DEMO_LINEARS.items()})
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         qkv = self.linears["qkv"](functional.rms_norm(x, [DEMO_WIDTH]))

@@ -33,7 +33,7 @@ def symbolic_m(options: Options, matmul: Matmul = dense_matmul, weights: WeightF
     title = f"A graph first seen at M = {_FIRST_M}, against one tuned for M = {_LATER_M} ({weights or 'dense'})"
     report = Report(title, ["M x N x K", "static us", "dynamic us", "dynamic / static"])
     spec = GemmSpec(options.dtype, weights=weights)
-    for n, k in dict.fromkeys(problem[1:] for problem in options.problems):
+    for n, k in dict.fromkeys(problem[1:3] for problem in options.problems):
         problem = Problem(_LATER_M, n, k)
         options.announce(f"compiling {problem}")
         first, dynamic = Case(Problem(_FIRST_M, n, k), spec), compiled(matmul, _ALL_BACKENDS)

@@ -23,7 +23,7 @@ int4, int8, fp8 = (partial(_run, codes) for codes in (WeightType.INT4, WeightTyp
 
 
 def _int4pack(case: Case) -> dict[str, timer.Entrant]:
-    (codes, scales, points), (_, n, k) = case.weight, case.problem
+    (codes, scales, points), (_, n, k, _) = case.weight, case.problem
     if scales.dtype != torch.bfloat16 or k % INT4_GROUP_SIZE or n % 8:
         return {}
     nibbles = (unpack_int4(codes.t(), k) + 8).to(torch.uint8)

@@ -38,7 +38,7 @@ fp8, fp8_fast = partial(_run_fp8, False), partial(_run_fp8, True)
 
 def _cusparselt(case: Case) -> dict[str, timer.Entrant]:
     """After its own search, for each layout of the output. A small M is padded beforehand, at no cost to it."""
-    m, n, k = case.problem
+    m, n, k, _ = case.problem
     if not torch.backends.cusparselt.is_available() or n % _CUSPARSELT_UNIT or k % _CUSPARSELT_UNIT:
         return {}
     compressed = torch._cslt_compress(to_dense(k, *case.weight).t().contiguous())

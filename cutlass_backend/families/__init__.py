@@ -101,8 +101,6 @@ def cancel_builds() -> None:
 def _usual_family(spec: GemmSpec, arch: Arch) -> Family:
     """The one whose refusal says most."""
     is_dense = not (spec.weights or spec.sparse)
-    if is_dense and spec.operands:
-        return Family.STOCK
     return Family.STOCK if arch is Arch.SM80 and (is_dense or spec.semi_structured) else Family.LEAN
 
 

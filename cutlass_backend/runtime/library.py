@@ -6,8 +6,8 @@ from enum import IntEnum
 from pathlib import Path
 
 from cutlass_backend.errors import LaunchError
+from cutlass_backend.spec.gemm import MAX_OPERANDS
 
-MAX_OPERANDS = 10
 FLAG_PDL = 1
 
 

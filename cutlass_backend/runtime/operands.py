@@ -9,15 +9,18 @@ import torch
 from cutlass_backend import families
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.runtime.quantized import CODE_DTYPES
-from cutlass_backend.spec import Arch, Broadcast, DType, Epilogue, GemmSpec, Layout, Problem, WeightType
+from cutlass_backend.spec import Arch, Broadcast, DType, Epilogue, GemmSpec, Layout, Problem, SpecialType, WeightType
 from cutlass_backend.spec.operands import ALIGNMENT_BYTES, Bits, Element, Operand, operands_of
 
 TORCH_DTYPES = {DType.BF16: torch.bfloat16, DType.FP16: torch.float16, DType.FP32: torch.float32}
+_SPECIAL_DTYPES = {SpecialType.BOOL: torch.bool, SpecialType.INT32: torch.int32, SpecialType.E5M2: torch.float8_e5m2}
 
 
 def torch_dtype(element: Element) -> torch.dtype:
     if isinstance(element, Bits):
         return torch.uint8
+    if isinstance(element, SpecialType):
+        return _SPECIAL_DTYPES[element]
     return TORCH_DTYPES[element] if isinstance(element, DType) else CODE_DTYPES[element]
 
 

@@ -10,13 +10,23 @@ from cutlass_backend.errors import MismatchError
 from cutlass_backend.runtime import quantized, sparse
 from cutlass_backend.spec import Call, Constant, Epilogue, GemmSpec, Input
 
+
+def _as_numbers(compare: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    return lambda x, y: compare(x, y).to(x.dtype)
+
+
 FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
-    "add": torch.add,
-    "mul": torch.mul,
-    "relu": torch.relu,
+    **{name: getattr(torch, name) for name in ("add", "sub", "mul", "div", "neg", "abs", "relu", "sigmoid", "tanh")},
+    **{name: getattr(torch, name) for name in ("erf", "exp", "log", "sqrt", "rsqrt")},
+    **{name: _as_numbers(getattr(torch, name)) for name in ("lt", "le", "eq", "ne")},
+    "min": torch.minimum,
+    "max": torch.maximum,
+    "where": lambda condition, x, y: torch.where(condition != 0, x, y),
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "silu": functional.silu,
+    "to_bf16": lambda x: x.bfloat16().to(x.dtype),
+    "to_fp16": lambda x: x.half().to(x.dtype),
 }
 _SAMPLED_LINES = 256
 

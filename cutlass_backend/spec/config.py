@@ -8,7 +8,7 @@ from cutlass_backend.spec.tiling import Tiling
 MAX_SHARED_BYTES = 232_448
 HALF_SM_SHARED_BYTES = 115_712  # the most at which two CTAs share an SM
 MAX_STAGES = 32
-_MAX_ACCUMULATORS = 208
+MAX_HELD_FLOATS = 208
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,10 @@ class LeanConfig(Tiling):
     PARTS = ("{tile_m}x{tile_n}x{tile_k}_s{stages}", "c{cluster_m}x{cluster_n}", "k{split_k}", "pingpong", "swap")
 
     def _flaw(self) -> str | None:
-        if self.tile_m not in (64, 128, 256) or self.tile_k not in (64, 128, 256):
-            return "tile_m and tile_k must be 64, 128 or 256"
+        if self.tile_m not in (64, 128, 256):
+            return "tile_m must be 64, 128 or 256"
+        if self.tile_k not in self.depths:
+            return f"tile_k must be one of {self.depths}"
         if self.tile_n % 16 or self.tile_n > 256:
             return "tile_n must be a multiple of 16, up to 256"
         if not 2 <= self.stages <= MAX_STAGES:
@@ -36,11 +38,15 @@ class LeanConfig(Tiling):
             return "a cluster holds at most 8 CTAs, splits of K included"
         if self.pingpong and self.split_k > 1:
             return "ping-pong needs several tiles for each CTA, and split-K has one"
-        if self.held_floats > _MAX_ACCUMULATORS:
+        if self.held_floats > MAX_HELD_FLOATS:
             return f"{self.held_floats} accumulators for each thread would spill"
         if self.shared_bytes > MAX_SHARED_BYTES:
             return f"it needs {self.shared_bytes} bytes of shared memory, and an SM has {MAX_SHARED_BYTES}"
         return None
+
+    @property
+    def depths(self) -> tuple[int, ...]:
+        return 64, 128, 256
 
     @property
     def cluster_size(self) -> int:

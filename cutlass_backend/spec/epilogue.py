@@ -4,48 +4,76 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from math import isinf
 from typing import Any
 
 from cutlass_backend.errors import SpecError
-from cutlass_backend.spec.tags import Broadcast, DType
+from cutlass_backend.spec.tags import Broadcast, DType, SpecialType, dtype_or
 
+ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
+UNARY = (*ACTIVATIONS, "sigmoid", "tanh", "erf", "exp", "log", "sqrt", "rsqrt", "neg", "abs", "to_bf16", "to_fp16")
 # By arity. templates/pointwise.cuh, runtime/reference.py and standalone/runner/epilogue.h implement each.
-FUNCTIONS = {"add": 2, "mul": 2, "relu": 1, "gelu": 1, "gelu_tanh": 1, "silu": 1}
-ACTIVATIONS = tuple(name for name, arity in FUNCTIONS.items() if arity == 1)
+# Comparisons give 0 or 1, `where` tests for zero, and `min` and `max` pass NaN on.
+FUNCTIONS = {
+    **dict.fromkeys(UNARY, 1),
+    **dict.fromkeys(["add", "sub", "mul", "div", "min", "max", "lt", "le", "eq", "ne"], 2),
+    "where": 3,
+}
 MAX_INPUTS = 8
-_FP32_MAX = 3.4028234e38
+MAX_STORES = 2
+_FP32_MAX = 3.4028235e38
 
 
 class Epilogue:
-    """Start from `Epilogue.acc()` and `Epilogue.input(...)`; combine with `+`, `*` and `apply`."""
+    """Start from `Epilogue.acc()` and `Epilogue.input(...)`; combine with arithmetic and `apply`."""
 
     @staticmethod
-    def acc() -> Epilogue:
-        """The product `a @ b`."""
-        return Accumulator()
+    def acc(index: int = 0) -> Epilogue:
+        """The product `a @ b`. Using index 1 makes a GEMM gated: that is the product with its second weight."""
+        return Accumulator(index)
 
     @staticmethod
     def input(index: int, broadcast: Broadcast | str, dtype: DType | str) -> Epilogue:
-        """The tensor passed `index` places after `b`: a "scalar", "row", "column" or "full" matrix."""
-        return Input(index, Broadcast(broadcast), DType(dtype))
+        """The tensor passed `index` places after the weights: a "scalar", "row", "column" or "full" matrix."""
+        return Input(index, Broadcast(broadcast), dtype_or(SpecialType.BOOL, dtype))
 
-    def apply(self, activation: str) -> Epilogue:
-        check_activation(activation)
-        return Call(activation, (self,))
+    def apply(self, activation: str, *others: Epilogue | float) -> Epilogue:
+        """One of `FUNCTIONS`, with this as its first operand."""
+        if activation not in FUNCTIONS:
+            raise SpecError(f"unknown activation {activation!r}; expected one of {', '.join(FUNCTIONS)}")
+        return Call(activation, (self, *map(_as_node, others)))
+
+    def store(self, index: int, dtype: DType | str) -> Epilogue:
+        """The same value, which is also rounded into the matrix passed `index` places after the inputs."""
+        return Store(index, DType(dtype), self)
 
     def __add__(self, other: Epilogue | float) -> Epilogue:
-        return Call("add", (self, _as_node(other)))
+        return self.apply("add", other)
+
+    def __sub__(self, other: Epilogue | float) -> Epilogue:
+        return self.apply("sub", other)
+
+    def __rsub__(self, other: float) -> Epilogue:
+        return _as_node(other) - self
 
     def __mul__(self, other: Epilogue | float) -> Epilogue:
-        factor = _as_node(other)
-        return self if factor == Constant(1) else Call("mul", (self, factor))
+        return self if _as_node(other) == Constant(1) else self.apply("mul", other)
+
+    def __truediv__(self, other: Epilogue | float) -> Epilogue:
+        return self.apply("div", other)
+
+    def __rtruediv__(self, other: float) -> Epilogue:
+        return _as_node(other) / self
+
+    def __neg__(self) -> Epilogue:
+        return self.apply("neg")
 
     __radd__ = __add__
     __rmul__ = __mul__
 
     def nodes(self) -> Iterator[Epilogue]:
         """Every node, operands first."""
-        if isinstance(self, Call):
+        if isinstance(self, Call | Store):
             for operand in self.operands:
                 yield from operand.nodes()
         yield self
@@ -54,10 +82,18 @@ class Epilogue:
     def inputs(self) -> tuple[Input, ...]:
         return tuple(sorted({node for node in self.nodes() if isinstance(node, Input)}, key=lambda x: x.index))
 
+    @property
+    def stores(self) -> tuple[Store, ...]:
+        return tuple(sorted({node for node in self.nodes() if isinstance(node, Store)}, key=lambda x: x.index))
+
     def to_json(self) -> Any:
         match self:
+            case Accumulator(1):
+                return "acc1"
             case Constant(value):
-                return value
+                return str(value) if isinf(value) else value
+            case Store(index, dtype, operand):
+                return ["store", index, dtype.value, operand.to_json()]
             case Input(index, broadcast, dtype):
                 return ["input", index, broadcast.value, dtype.value]
             case Call(function, operands):
@@ -67,9 +103,11 @@ class Epilogue:
     @staticmethod
     def from_json(data: Any) -> Epilogue:
         match data:
-            case "acc":
-                return Accumulator()
-            case int() | float():
+            case "acc" | "acc1":
+                return Accumulator(int(data == "acc1"))
+            case ["store", index, dtype, operand]:
+                return Epilogue.from_json(operand).store(index, dtype)
+            case int() | float() | "inf" | "-inf":
                 return Constant(float(data))
             case ["input", index, broadcast, dtype]:
                 return Epilogue.input(index, broadcast, dtype)
@@ -80,7 +118,10 @@ class Epilogue:
 
 @dataclass(frozen=True)
 class Accumulator(Epilogue):
-    pass
+    index: int = 0
+
+    def __post_init__(self) -> None:
+        _check_index("an accumulator", self.index, 2)
 
 
 @dataclass(frozen=True)
@@ -88,7 +129,7 @@ class Constant(Epilogue):
     value: float
 
     def __post_init__(self) -> None:
-        if not abs(self.value) <= _FP32_MAX:
+        if not (abs(self.value) <= _FP32_MAX or isinf(self.value)):
             raise SpecError(f"the constant {self.value} is not finite in fp32")
 
 
@@ -96,11 +137,24 @@ class Constant(Epilogue):
 class Input(Epilogue):
     index: int
     broadcast: Broadcast
-    dtype: DType
+    dtype: DType | SpecialType
 
     def __post_init__(self) -> None:
-        if type(self.index) is not int or not 0 <= self.index < MAX_INPUTS:
-            raise SpecError(f"an input's index must be from 0 to {MAX_INPUTS - 1}, not {self.index!r}")
+        _check_index("an input", self.index, MAX_INPUTS)
+
+
+@dataclass(frozen=True)
+class Store(Epilogue):
+    index: int
+    dtype: DType
+    operand: Epilogue
+
+    def __post_init__(self) -> None:
+        _check_index("a store", self.index, MAX_STORES)
+
+    @property
+    def operands(self) -> tuple[Epilogue]:
+        return (self.operand,)
 
 
 @dataclass(frozen=True)
@@ -122,6 +176,11 @@ def linear_epilogue(bias: DType | None, activation: str | None = None) -> Epilog
 def check_activation(activation: str) -> None:
     if activation not in ACTIVATIONS:
         raise SpecError(f"unknown activation {activation!r}; expected one of {', '.join(ACTIVATIONS)}")
+
+
+def _check_index(owner: str, index: object, count: int) -> None:
+    if type(index) is not int or not 0 <= index < count:
+        raise SpecError(f"{owner}'s index must be from 0 to {count - 1}, not {index!r}")
 
 
 def _as_node(value: Epilogue | float) -> Epilogue:

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from math import gcd
 from typing import Any, NamedTuple
 
 from cutlass_backend.errors import SpecError, require_type
 from cutlass_backend.spec.epilogue import MAX_INPUTS, Accumulator, Epilogue
 from cutlass_backend.spec.sparsity import kept_values
-from cutlass_backend.spec.tags import Arch, DType, Layout, WeightType
+from cutlass_backend.spec.tags import Arch, DType, Layout, SpecialType, WeightType, dtype_or
 from cutlass_backend.spec.weights import WeightFormat
 
 ALIGNMENT_BYTES = 16  # TMA's
+MAX_OPERANDS = 16  # as in abi.h
+MAX_PARTS = 3
 
 
 @dataclass(frozen=True, init=False)
@@ -25,6 +29,13 @@ class GemmSpec:
     in fp32, or with `fast_accumulation` in the tensor cores' 14 bits or so.
     The metadata of a `semi_structured` weight is laid out as in torch's `SparseSemiStructuredTensorCUTLASS`.
     Each line of `a` and `b` starts on a multiple of `alignment` bytes.
+    `e5m2` names the one fp8 operand, "a" or "b", that is not e4m3. fp32 operands are rounded to TF32, and need `tf32`.
+    `out_dtype` is for a result in another type than `a`; "int32" gives the exact sums of int8 products.
+    A `batched` GEMM gives every operand a first dimension.
+
+    The operands are `a`, `b` and its sides, a gated GEMM's second weight and its sides, the epilogue's inputs, and the
+    matrices that it stores. With `parts`, N is divided in those proportions among weights that lie anywhere, and each
+    part has its own of every operand after `a`.
     """
 
     dtype: DType
@@ -37,6 +48,11 @@ class GemmSpec:
     fast_accumulation: bool
     semi_structured: bool
     alignment: int
+    e5m2: str | None
+    tf32: bool
+    out_dtype: DType | SpecialType
+    batched: bool
+    parts: tuple[int, ...]
 
     def __init__(
         self,
@@ -51,34 +67,98 @@ class GemmSpec:
         fast_accumulation: bool = False,
         semi_structured: bool = False,
         alignment: int = ALIGNMENT_BYTES,
+        e5m2: str | None = None,
+        tf32: bool = False,
+        out_dtype: DType | str | None = None,
+        batched: bool = False,
+        parts: Sequence[int] = (),
     ) -> None:
         require_type("epilogue", epilogue, Epilogue)
-        indices = [node.index for node in epilogue.inputs]
-        if indices != list(range(len(indices))):
-            raise SpecError(f"epilogue inputs must be numbered from 0, each with one type; got {indices}")
         if weights is not None:
             require_type("weights", weights, WeightFormat)
-            if sparse or operands:
-                raise SpecError("`weights` cannot be combined with `sparse` or `operands`")
-        require_type("sparse", sparse, bool)
-        require_type("fast_accumulation", fast_accumulation, bool)
-        if fast_accumulation and not operands:
-            raise SpecError("fast_accumulation is for 8-bit operands")
-        require_type("semi_structured", semi_structured, bool)
-        if semi_structured and (operands or not sparse):
-            raise SpecError("semi_structured is for sparse weights of 16 bits")
+        switches = {"sparse": sparse, "fast_accumulation": fast_accumulation, "semi_structured": semi_structured}
+        switches |= {"tf32": tf32, "batched": batched}
+        for name, switch in switches.items():
+            require_type(name, switch, bool)
         if type(alignment) is not int or alignment not in (2, 4, 8, ALIGNMENT_BYTES):
             raise SpecError(f"alignment must be 2, 4, 8 or 16 bytes, not {alignment!r}")
-        layouts = {"a_layout": Layout(a_layout), "b_layout": Layout(b_layout)}
-        vars(self).update(dtype=DType(dtype), **layouts, epilogue=epilogue, weights=weights, sparse=sparse)
-        vars(self).update(operands=WeightType(operands) if operands else None, fast_accumulation=fast_accumulation)
-        vars(self).update(semi_structured=semi_structured, alignment=alignment)
-        if self.side_operands + len(indices) > MAX_INPUTS:
-            raise SpecError(f"scales, zeros, metadata and epilogue inputs must number at most {MAX_INPUTS}")
+        vars(self).update(dtype=DType(dtype), a_layout=Layout(a_layout), b_layout=Layout(b_layout), epilogue=epilogue)
+        vars(self).update(weights=weights, operands=WeightType(operands) if operands else None, **switches)
+        vars(self).update(alignment=alignment, e5m2=e5m2, out_dtype=dtype_or(SpecialType.INT32, out_dtype or dtype))
+        vars(self).update(parts=_lowest_terms(parts))
+        if flaw := self._flaw_in_types() or self._flaw_in_operands():
+            raise SpecError(flaw)
+
+    def _flaw_in_types(self) -> str | None:
+        if self.weights and (self.sparse or self.operands):
+            return "`weights` cannot be combined with `sparse` or `operands`"
+        if self.fast_accumulation and not self.operands:
+            return "fast_accumulation is for 8-bit operands"
+        if self.semi_structured and (self.operands or not self.sparse):
+            return "semi_structured is for sparse weights of 16 bits"
+        if self.e5m2 is not None and (self.e5m2 not in ("a", "b") or self.operands is not WeightType.FP8):
+            return 'e5m2 must be "a" or "b", and needs operands="fp8"'
+        if self.tf32 and (self.dtype is not DType.FP32 or self.operands or self.weights or self.sparse):
+            return "tf32 is for dense fp32 operands"
+        if self.out_dtype is SpecialType.INT32:
+            if (self.dtype, self.operands, self.epilogue) != (DType.FP32, WeightType.INT8, Accumulator()):
+                return 'an int32 result needs dtype="fp32", operands="int8" and no epilogue'
+        elif self.operands and self.out_dtype is not self.dtype:
+            return "with 8-bit operands, `dtype` is the result's"
+        return None
+
+    def _flaw_in_operands(self) -> str | None:
+        numbers = {"inputs": [x.index for x in self.epilogue.inputs], "stores": [x.index for x in self.epilogue.stores]}
+        for kind, indices in numbers.items():
+            if indices != list(range(len(indices))):
+                return f"epilogue {kind} must be numbered from 0, each with one type; got {indices}"
+        if self.parts and (self.gated or self.epilogue.stores):
+            return "a GEMM in parts cannot be gated, or store intermediates"
+        if self.batched and (self.weights or self.sparse or self.gated or self.parts):
+            return "a batched GEMM has one dense weight"
+        if self.side_operands + len(self.epilogue.inputs) > MAX_INPUTS:
+            return f"scales, zeros, metadata and epilogue inputs must number at most {MAX_INPUTS}"
+        if 1 + self.operands_per_part * len(self.parts or [1]) > MAX_OPERANDS:
+            return f"a kernel takes at most {MAX_OPERANDS} operands"
+        return None
+
+    @property
+    def gated(self) -> bool:
+        """Whether it has a second weight, of the same shape and format."""
+        return Accumulator(1) in self.epilogue.nodes()
+
+    @property
+    def weight_operands(self) -> int:
+        """How many operands stand between `a` and the epilogue's inputs."""
+        return (1 + self.gated) * (1 + self.side_operands)
+
+    @property
+    def operands_per_part(self) -> int:
+        return self.weight_operands + len(self.epilogue.inputs) + len(self.epilogue.stores)
+
+    def widths(self, n: int) -> list[int]:
+        """The N of each part."""
+        if self.parts and n % sum(self.parts):
+            raise SpecError(f"N = {n} cannot be divided in the proportions {self.parts}")
+        return [n // sum(self.parts) * part for part in self.parts] or [n]
+
+    @property
+    def hopper_feature(self) -> str | None:
+        """The first thing that it asks for which only lean sm90 kernels have."""
+        features = {
+            "a second weight": self.gated or self.parts,
+            "stored intermediates": self.epilogue.stores,
+            "a batch": self.batched,
+            "TF32": self.tf32,
+            "e5m2": self.e5m2,
+            f"a result in {self.out_dtype}": self.out_dtype is not self.dtype,
+            "a bool input": any(x.dtype is SpecialType.BOOL for x in self.epilogue.inputs),
+        }
+        return next((name for name, is_used in features.items() if is_used), None)
 
     @property
     def side_operands(self) -> int:
-        """How many operands stand between `b` and the epilogue's inputs."""
+        """How many scales, zeros and metadata follow a weight."""
         return self.weights.side_operands if self.weights else int(self.sparse)
 
     @property
@@ -102,7 +182,9 @@ class GemmSpec:
         data = {**vars(self), "epilogue": self.epilogue.to_json(), "weights": self.weights and vars(self.weights)}
         if self.alignment == ALIGNMENT_BYTES:
             del data["alignment"]
-        return {key: value for key, value in data.items() if value not in (None, False)}
+        if self.out_dtype is self.dtype:
+            del data["out_dtype"]
+        return {key: value for key, value in data.items() if value not in (None, False, ())}
 
     @staticmethod
     def from_json(data: dict[str, Any]) -> GemmSpec:
@@ -110,13 +192,23 @@ class GemmSpec:
         return GemmSpec(**{**data, "epilogue": Epilogue.from_json(data["epilogue"]), "weights": weights})
 
 
+def _lowest_terms(parts: Sequence[int]) -> tuple[int, ...]:
+    is_whole = isinstance(parts, Sequence) and all(type(part) is int and part > 0 for part in parts)
+    if not is_whole or len(parts) not in (0, *range(2, MAX_PARTS + 1)):
+        raise SpecError(f"parts must be 2 to {MAX_PARTS} positive integers, not {parts!r}")
+    return tuple(part // gcd(*parts) for part in parts)
+
+
 class Problem(NamedTuple):
+    """N is the result's: that of one weight of a gated GEMM, and of all parts together."""
+
     m: int
     n: int
     k: int
+    batches: int = 1
 
     def __str__(self) -> str:
-        return f"{self.m}x{self.n}x{self.k}"
+        return f"{self.m}x{self.n}x{self.k}" + f"x{self.batches}" * (self.batches != 1)
 
 
 @dataclass(frozen=True)

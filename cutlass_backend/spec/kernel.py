@@ -16,8 +16,9 @@ from cutlass_backend.spec.mixed_config import DecodeConfig, MixedConfig
 from cutlass_backend.spec.sparse_config import SparseConfig
 from cutlass_backend.spec.stock_sm80_config import StockSm80Config
 from cutlass_backend.spec.stock_sm90_config import StockSm90Config
-from cutlass_backend.spec.tags import Arch, Broadcast, DType, Family
+from cutlass_backend.spec.tags import Arch, Broadcast, DType, Family, WeightType
 from cutlass_backend.spec.tiling import Tiling
+from cutlass_backend.spec.typed_config import TypedConfig
 
 NAME_PREFIX = "cutlass_plugin_"
 Config = Tiling
@@ -50,6 +51,12 @@ class Kernel:
     @property
     def family(self) -> Family:
         return self.config.FAMILY
+
+    @property
+    def output_tile(self) -> tuple[int, int]:
+        """Along M and N. Half of a gated kernel's tile comes from each weight."""
+        tile_m, tile_n = self.config.output_tile
+        return tile_m, tile_n // (1 + self.spec.gated)
 
     @property
     def name(self) -> str:
@@ -88,32 +95,36 @@ def config_kind(spec: GemmSpec) -> tuple[type[LeanConfig], dict[str, Any]]:
     """The class of a spec's WGMMA configs, and those of their fields that the spec decides."""
     if spec.weights:
         return MixedConfig, {"weights": spec.weights}
-    if spec.sparse:
-        promotes = bool(spec.operands) and not spec.fast_accumulation
-        return SparseConfig, {"element_bytes": spec.operand_bytes, "promotes": promotes}
+    if spec.sparse or spec.operands or spec.tf32:
+        promotes = spec.operands is WeightType.FP8 and not spec.fast_accumulation
+        return SparseConfig if spec.sparse else TypedConfig, {"element_bytes": spec.operand_bytes, "promotes": promotes}
     return LeanConfig, {}
 
 
 def name_of(spec: GemmSpec, arch: Arch, tile: str) -> str:
     layouts = spec.a_layout.value[0] + spec.b_layout.value[0]
     alignment = [f"align{spec.alignment}"] if spec.alignment < ALIGNMENT_BYTES else []
-    parts = [arch, _op_name(spec), spec.dtype, layouts, *alignment, tile, *_describe(spec.epilogue, spec.dtype)]
+    types = ["tf32" if spec.tf32 else spec.dtype, *[f"to{spec.out_dtype}"] * (spec.out_dtype is not spec.dtype)]
+    parts = [arch, _op_name(spec), *types, layouts, *alignment, tile, *_describe(spec.epilogue, spec.dtype)]
     return NAME_PREFIX + "_".join(parts)
 
 
 def _op_name(spec: GemmSpec) -> str:
     op = "sparse" if spec.sparse else str(spec.weights or "dense")
-    return "_".join(filter(None, [op, "semi" * spec.semi_structured, spec.operands, "fast" * spec.fast_accumulation]))
+    types = [spec.operands, spec.e5m2 and f"e5m2{spec.e5m2}", "fast" * spec.fast_accumulation]
+    parts = "parts" * bool(spec.parts) + "x".join(map(str, spec.parts))
+    forms = ["gated" * spec.gated, parts, "batched" * spec.batched]
+    return "_".join(filter(None, [op, "semi" * spec.semi_structured, *types, *forms]))
 
 
 def _describe(epilogue: Epilogue, dtype: DType) -> list[str]:
     """Spells out the everyday epilogues. Others get their functions and a digest."""
     match epilogue:
-        case Accumulator():
+        case Accumulator(0):
             return []
         case Call(activation, (operand,)):
             return [*_describe(operand, dtype), activation]
-        case Call("add", (Accumulator(), Input(0, broadcast, input_dtype))) if input_dtype is dtype:
+        case Call("add", (Accumulator(0), Input(0, broadcast, input_dtype))) if input_dtype is dtype:
             return ["bias" if broadcast is Broadcast.ROW else f"{broadcast}bias"]
     functions = dict.fromkeys(node.function for node in epilogue.nodes() if isinstance(node, Call))
     return [*functions, hashlib.sha256(json.dumps(epilogue.to_json()).encode()).hexdigest()[:8]]

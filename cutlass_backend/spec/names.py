@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 from cutlass_backend.errors import SpecError
-from cutlass_backend.spec.epilogue import ACTIVATIONS, Epilogue
+from cutlass_backend.spec.epilogue import UNARY, Epilogue
 from cutlass_backend.spec.gemm import ALIGNMENT_BYTES, GemmSpec
 from cutlass_backend.spec.kernel import CONFIG_KINDS, NAME_PREFIX, Config, Kernel, make_config
 from cutlass_backend.spec.tags import Arch, Broadcast, DType, Layout, WeightType, Zeros
@@ -16,14 +16,16 @@ def _any_of(words: Iterable[str]) -> str:
 
 
 _NUMBER = "[0-9]{1,4}"
-_ACTIVATION = _any_of(ACTIVATIONS)
+_ACTIVATION = _any_of(UNARY)
 _LAYOUTS = {layout.value[0]: layout for layout in Layout}
 _NAME = re.compile(
     rf"""{NAME_PREFIX} (?P<arch>{_any_of(Arch)})
-    _(?: (?P<kind>dense|sparse) (?P<semi>_semi)? (?:_(?P<operands>{_any_of(WeightType)}))? (?P<fast>_fast)?
+    _(?: (?P<kind>dense|sparse) (?P<semi>_semi)? (?:_(?P<operands>{_any_of(WeightType)}))?
+         (?:_e5m2(?P<e5m2>[ab]))? (?P<fast>_fast)?
        | (?P<codes>{_any_of(WeightType)}) (?:_(?:ch|g(?P<group>{_NUMBER})) (?P<scales>{_any_of(DType)}))?
          (?:_(?P<zeros>{_any_of(Zeros)}))? )
-    _(?P<dtype>{_any_of(DType)}) _(?P<a>[rc])(?P<b>[rc])
+    (?:_parts(?P<parts>[0-9]{{1,9}}(?:x[0-9]{{1,9}})+))? (?P<batched>_batched)?
+    _(?P<dtype>{_any_of([*DType, "tf32"])}) (?:_to(?P<out>{_any_of([*DType, "int32"])}))? _(?P<a>[rc])(?P<b>[rc])
     (?:_align(?P<alignment>[248]))? _(?P<config>[a-z0-9_]+?)
     (?P<bias>_(?P<broadcast>{_any_of(Broadcast)})?bias)? (?P<activations>(?:_(?:{_ACTIVATION}))*)""",
     re.VERBOSE,
@@ -44,9 +46,10 @@ def kernel_named(name: str) -> Kernel | None:
 
 
 def _spec(parts: re.Match[str]) -> GemmSpec:
-    epilogue = Epilogue.acc()
+    epilogue, is_tf32 = Epilogue.acc(), parts["dtype"] == "tf32"
+    dtype = DType.FP32 if is_tf32 else parts["dtype"]
     if parts["bias"]:
-        epilogue += Epilogue.input(0, parts["broadcast"] or Broadcast.ROW, parts["dtype"])
+        epilogue += Epilogue.input(0, parts["broadcast"] or Broadcast.ROW, dtype)
     for activation in re.findall(_ACTIVATION, parts["activations"]):
         epilogue = epilogue.apply(activation)
     weights = None
@@ -55,7 +58,7 @@ def _spec(parts: re.Match[str]) -> GemmSpec:
         zeros = parts["zeros"] or Zeros.NONE
         weights = WeightFormat(parts["codes"], scale_dtype=parts["scales"], group_size=group_size, zeros=zeros)
     return GemmSpec(
-        parts["dtype"],
+        dtype,
         a_layout=_LAYOUTS[parts["a"]],
         b_layout=_LAYOUTS[parts["b"]],
         epilogue=epilogue,
@@ -65,6 +68,11 @@ def _spec(parts: re.Match[str]) -> GemmSpec:
         fast_accumulation=bool(parts["fast"]),
         semi_structured=bool(parts["semi"]),
         alignment=int(parts["alignment"] or ALIGNMENT_BYTES),
+        e5m2=parts["e5m2"],
+        tf32=is_tf32,
+        out_dtype=parts["out"],
+        batched=bool(parts["batched"]),
+        parts=[int(part) for part in parts["parts"].split("x")] if parts["parts"] else (),
     )
 
 

@@ -1,25 +1,21 @@
 """How the kernel for 2:4 weights divides its work. `tile_m` runs along N and `tile_n` along M."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from math import ceil
 
-from cutlass_backend.spec.config import LeanConfig
 from cutlass_backend.spec.sparsity import ATOM_DEPTH, METADATA_BYTES
+from cutlass_backend.spec.typed_config import TypedConfig
 
 
 @dataclass(frozen=True)
-class SparseConfig(LeanConfig):
+class SparseConfig(TypedConfig):
     """A kernel that `promotes` adds each stage's sums to a second set of accumulators, in full fp32."""
 
     swap: bool = True
-    element_bytes: int = field(default=2, kw_only=True)
-    promotes: bool = field(default=False, kw_only=True)
 
     def _flaw(self) -> str | None:
         if not self.swap:
             return "a sparse weight is always the MMA's left operand"
-        if self.tile_k * self.element_bytes < 128:
-            return "tile_k must be at least 128 for 8-bit operands"
         return super()._flaw()
 
     @property

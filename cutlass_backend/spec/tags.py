@@ -41,6 +41,22 @@ class WeightType(Tag):
     FP8 = "fp8"  # e4m3
 
 
+class SpecialType(Tag):
+    """Types that only one kind of operand has."""
+
+    BOOL = "bool"  # an epilogue's input
+    INT32 = "int32"  # the sums of int8 products
+    E5M2 = "e5m2"  # a or b
+
+    @property
+    def bytes(self) -> int:
+        return 4 if self is SpecialType.INT32 else 1
+
+
+def dtype_or(special: SpecialType, value: DType | SpecialType | str) -> DType | SpecialType:
+    return special if str(value).strip().lower().removeprefix("torch.") == special else DType(value)
+
+
 class Zeros(Tag):
     """What shifts the range of a quantised weight."""
 

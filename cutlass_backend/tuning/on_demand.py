@@ -15,7 +15,7 @@ from cutlass_backend.tuning import ranges, tuner
 
 def dispatcher(spec: GemmSpec, problem: Problem, device: torch.device) -> Dispatcher:
     """Raises UnsupportedError, having run nothing."""
-    m, n, k = problem
+    m, n, k, _ = problem
     able = tuple(families.serving(spec, problem, gpu_of(device).arch))
     bounds = ranges.bounds(spec, n)
     # In a weight's gradient it is K that follows the batch, so it gets ranges too.

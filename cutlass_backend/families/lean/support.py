@@ -40,15 +40,26 @@ def check_spec(spec: GemmSpec, arch: Arch) -> None:
         raise UnsupportedError("only stock kernels for sm80 read the metadata of torch's sparse tensors")
     if spec.alignment < ALIGNMENT_BYTES:
         raise UnsupportedError("the lines of a and b must start on 16 bytes")
-    if spec.operands and not (spec.sparse and spec.operands is WeightType.FP8):
-        raise UnsupportedError("the only lean kernels for 8-bit operands are sparse, and take fp8")
-    if spec.sparse and not (spec.a_is_k_major and spec.b_is_k_major):
+    if arch is not Arch.SM90 and (feature := spec.hopper_feature):
+        raise UnsupportedError(f"only lean kernels for sm90 take {feature}")
+    if spec.operands is WeightType.INT4:
+        raise UnsupportedError("there are no kernels for int4 activations")
+    if spec.sparse and (spec.operands is WeightType.INT8 or spec.e5m2):
+        raise UnsupportedError("the only 8-bit operands that sparse kernels take are e4m3")
+    if spec.sparse and spec.gated:
+        raise UnsupportedError("there are no gated kernels for 2:4 weights")
+    is_k_major = spec.a_is_k_major and spec.b_is_k_major
+    if spec.sparse and not is_k_major:
         raise UnsupportedError("with a sparse weight, both operands must be contiguous along K")
-    if spec.dtype not in (DType.BF16, DType.FP16):
-        raise UnsupportedError(f"the operands are {spec.dtype}; our kernels take bf16 or fp16")
+    if spec.dtype is DType.FP32 and not (spec.operands or spec.tf32):
+        raise UnsupportedError("the operands are fp32; our kernels take bf16 or fp16, or TF32 where it is allowed")
+    if spec.operand_bytes != 2 and not is_k_major:
+        raise UnsupportedError("operands of 8 or 32 bits must both be contiguous along K")
+    if spec.gated and not spec.b_is_k_major:
+        raise UnsupportedError("the weights of a gated GEMM must be contiguous along K")
     if spec.weights and spec.weights.dtype is WeightType.INT4 and not spec.b_is_k_major:
         raise UnsupportedError("int4 codes are packed along K, so b must be column-major")
-    if arch is Arch.SM80 and not (spec.a_is_k_major and spec.b_is_k_major):
+    if arch is Arch.SM80 and not is_k_major:
         raise UnsupportedError(f"on {arch}, both operands must be contiguous along K")
 
 

@@ -9,7 +9,7 @@ _ARCHS = {Arch.SM80: sm80, Arch.SM90: sm90}
 
 
 def check(spec: GemmSpec, problem: Problem, arch: Arch) -> None:
-    _ARCHS[arch].check_spec(spec)
+    _check_spec(spec, arch)
     _ARCHS[arch].check_problem(spec, problem)
 
 
@@ -28,7 +28,13 @@ def estimate_us(spec: GemmSpec, config: Config, problem: Problem, gpu: Gpu) -> f
 
 def render(kernel: Kernel) -> NvccSources:
     arch = _ARCHS[kernel.arch]
-    arch.check_spec(kernel.spec)
+    _check_spec(kernel.spec, kernel.arch)
     if obstacle := arch.config_obstacle(kernel.spec, kernel.config):
         raise UnsupportedError(f"{kernel.name}: {obstacle}")
     return NvccSources(arch.render(kernel), arch.TARGET)
+
+
+def _check_spec(spec: GemmSpec, arch: Arch) -> None:
+    if feature := spec.hopper_feature:
+        raise UnsupportedError(f"only lean kernels for sm90 take {feature}")
+    _ARCHS[arch].check_spec(spec)

@@ -44,6 +44,6 @@ def estimate_us(spec: GemmSpec, config: Config, problem: Problem, gpu: Gpu) -> f
     if not spec.sparse:
         busy = min(busy, busy * tiles / gpu.sms / waves + _FIX_UP_US)  # stream-K
 
-    m, n, k = problem
+    m, n, k, _ = problem
     weight_bytes = n * spec.b_rows(k) * (1 if spec.weights else 2)
     return _LAUNCH_US + bottleneck(4, busy, (weight_bytes + 2 * m * (n + k)) / gpu.peak_bytes_per_us)

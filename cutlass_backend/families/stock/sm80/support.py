@@ -38,7 +38,7 @@ def check_problem(spec: GemmSpec, problem: Problem) -> None:
 
 def widest_vector(spec: GemmSpec, problem: Problem) -> int:
     """A load must not cross the end of a line."""
-    m, n, k = problem
+    m, n, k, _ = problem
     return gcd(spec.alignment // spec.dtype.bytes, k if spec.a_is_k_major else m, k if spec.b_is_k_major else n)
 
 

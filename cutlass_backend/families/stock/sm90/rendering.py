@@ -3,7 +3,7 @@
 from cutlass_backend import templates
 from cutlass_backend.families.stock import catalogue
 from cutlass_backend.families.stock.epilogue import with_scales
-from cutlass_backend.spec import GemmSpec, Kernel, StockSm90Config
+from cutlass_backend.spec import DType, GemmSpec, Kernel, StockSm90Config
 
 TARGET = "sm_90a"
 
@@ -21,7 +21,7 @@ def render(kernel: Kernel) -> str:
         b=catalogue.type_tag(spec.weights.dtype if spec.weights else a),
         out=catalogue.type_tag(spec.dtype),
         epilogue=epilogue,
-        inputs=[(x.broadcast, catalogue.type_tag(x.dtype)) for x in epilogue.inputs],
+        inputs=[(x.broadcast, catalogue.type_tag(DType(x.dtype))) for x in epilogue.inputs],
         first_input=3 if spec.sparse else 2,
         **_policies(spec, config),
     )

@@ -1,0 +1,26 @@
+"""How a dense sm90 kernel divides its work when its operands are not of 16 bits."""
+
+from dataclasses import dataclass, field
+
+from cutlass_backend.spec.config import LeanConfig
+
+
+@dataclass(frozen=True)
+class TypedConfig(LeanConfig):
+    """A kernel that `promotes` sums each stage apart, one block of rows at a time, and adds that up in full fp32."""
+
+    element_bytes: int = field(default=2, kw_only=True)
+    promotes: bool = field(default=False, kw_only=True)
+
+    @property
+    def depths(self) -> tuple[int, ...]:
+        """A line of a stage is at least 128 bytes."""
+        return tuple(depth for depth in (32, 64, 128, 256) if 128 <= depth * self.element_bytes <= 512)
+
+    @property
+    def held_floats(self) -> int:
+        return self.accumulators + self.promotes * self.tile_n // 2
+
+    @property
+    def stage_bytes(self) -> int:
+        return (self.tile_m + self.tile_n) * self.tile_k * self.element_bytes
