@@ -15,8 +15,8 @@ from cutlass_backend.errors import SpecError, UnsupportedError
 from cutlass_backend.inductor import site, traced
 from cutlass_backend.inductor.compressed import semi_structured
 from cutlass_backend.inductor.compressed.quantised_weight import is_quantised, read_weight
-from cutlass_backend.inductor.compressed.views import CAST, RESHAPES, View, aten, same_sizes
 from cutlass_backend.inductor.traced import value
+from cutlass_backend.inductor.views import CAST, RESHAPES, View, aten, same_sizes
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.runtime.operands import TORCH_DTYPES, broadcast_of, dtype_of, weight_type_of
 from cutlass_backend.spec import Epilogue, GemmSpec, Layout, Problem, WeightFormat, Zeros

@@ -10,8 +10,8 @@ import torch
 from torch.fx import Node
 
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.inductor.compressed.views import CAST, RESHAPES, View, aten, is_view, same_sizes
 from cutlass_backend.inductor.traced import value
+from cutlass_backend.inductor.views import CAST, RESHAPES, View, aten, is_view, same_sizes
 
 _EXACT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)  # each holds every 8-bit code
 _REARRANGEMENTS = (CAST, aten.cat.default, aten.constant_pad_nd.default)

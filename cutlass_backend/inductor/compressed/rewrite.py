@@ -17,7 +17,7 @@ from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor import patterns, tokens, traced
 from cutlass_backend.inductor.compressed import lowering
 from cutlass_backend.inductor.compressed.product import GEMMS, SPARSE_GEMMS, Product, is_compressed, read_product
-from cutlass_backend.inductor.compressed.views import add_call, aten
+from cutlass_backend.inductor.views import add_call, aten
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.spec import GemmSpec
 

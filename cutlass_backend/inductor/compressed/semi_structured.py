@@ -11,8 +11,8 @@ from torch.fx import Node
 
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor import traced
-from cutlass_backend.inductor.compressed.views import View, aten, is_view, same_sizes
 from cutlass_backend.inductor.traced import value
+from cutlass_backend.inductor.views import View, aten, is_view, same_sizes
 
 OPS = [aten._sparse_semi_structured_mm.default, aten._sparse_semi_structured_addmm.default]
 _VALUES_PER_META = 8  # of those that are kept, in one int16
