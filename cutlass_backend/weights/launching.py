@@ -1,6 +1,7 @@
 """What eager products by quantised and 2:4 weights share: finding a kernel, feeding it, and doing without one."""
 
 import re
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -17,7 +18,11 @@ from cutlass_backend.spec.epilogue import linear_epilogue
 from cutlass_backend.spec.operands import ALIGNMENT_BYTES
 from cutlass_backend.tuning import on_demand
 
-_ROW_UNIT = ALIGNMENT_BYTES // 2  # in 16-bit activations
+# What torch does without a kernel, in the words of the warning.
+DEQUANTISES = "a quantised weight is dequantised"
+MAKES_DENSE = "a 2:4 weight is made dense"
+WIDENS = "8-bit activations and weights are widened"
+
 _MAX_REMEMBERED = 16384
 
 
@@ -30,33 +35,34 @@ class Dispatchers(dict[tuple[object, ...], Dispatcher]):
         self[key] = dispatcher
 
 
-def try_tuning(
-    a: torch.Tensor,
-    n: int,
-    bias: torch.Tensor | None,
-    activation: str | None,
-    *,
-    weights: WeightFormat | None = None,
-    sparse: bool = False,
-) -> Dispatcher | None:
-    """None if torch must multiply. On a GPU, a warning then says why."""
+def try_tuning(a: torch.Tensor, n: int, describe: Callable[[], GemmSpec], fallback: str) -> Dispatcher | None:
+    """None if torch must multiply. On a GPU, a warning then says why. `describe` may raise UnsupportedError."""
     if a.is_cpu or a.is_meta or a.numel() * n == 0:
         return None
     try:
         gpu_of(a.device)
-        if a.element_size() != 2:
-            raise UnsupportedError(f"the activations are {a.dtype}, and our kernels need bf16 or fp16")
-        epilogue = linear_epilogue(None if bias is None else dtype_of(bias.dtype), activation)
-        spec = GemmSpec(dtype_of(a.dtype), epilogue=epilogue, weights=weights, sparse=sparse)
-        return _tune(spec, Problem(a.shape[0], n, a.shape[1]), a.device)
+        return _tune(describe(), Problem(a.shape[0], n, a.shape[1]), a.device)
     except UnsupportedError as reason:
-        warn_fallback(reason, sparse)
+        warn_fallback(fallback, reason)
         return None
 
 
-def warn_fallback(reason: object, sparse: bool = False) -> None:
-    what = "a 2:4 weight is made dense" if sparse else "a quantised weight is dequantised"
-    message = f"{what} and multiplied by torch, because {reason}"
+def linear_spec(
+    a: torch.Tensor,
+    bias: torch.Tensor | None,
+    activation: str | None,
+    weights: WeightFormat | None = None,
+    sparse: bool = False,
+) -> GemmSpec:
+    """For activations that stay in 16 bits. Raises UnsupportedError."""
+    if a.element_size() != 2:
+        raise UnsupportedError(f"the activations are {a.dtype}, and our kernels need bf16 or fp16")
+    epilogue = linear_epilogue(None if bias is None else dtype_of(bias.dtype), activation)
+    return GemmSpec(dtype_of(a.dtype), epilogue=epilogue, weights=weights, sparse=sparse)
+
+
+def warn_fallback(fallback: str, reason: object) -> None:
+    message = f"{fallback} and multiplied by torch, because {reason}"
     log.warn_once(message, topic=re.sub(r"\d+", "", message))
 
 
@@ -64,9 +70,10 @@ def readable(a: torch.Tensor) -> torch.Tensor:
     """`a`, or a copy whose rows are contiguous and start on 16 bytes. It is small beside the weight."""
     pitch, step = a.stride()
     m, k = a.shape
-    if step == 1 and pitch >= k and pitch % _ROW_UNIT == 0 and a.data_ptr() % ALIGNMENT_BYTES == 0:
+    unit = ALIGNMENT_BYTES // a.element_size()
+    if step == 1 and pitch >= k and pitch % unit == 0 and a.data_ptr() % ALIGNMENT_BYTES == 0:
         return a
-    return a.new_empty((m, k + -k % _ROW_UNIT))[:, :k].copy_(a)
+    return a.new_empty((m, k + -k % unit))[:, :k].copy_(a)
 
 
 def in_torch(a: torch.Tensor, dense: torch.Tensor, bias: torch.Tensor | None, activation: str | None) -> torch.Tensor:

@@ -1,9 +1,11 @@
 """Multiplies by a quantised weight: on our kernels where they can, and otherwise in plain torch."""
 
+from functools import partial
+
 import torch
 
 from cutlass_backend.runtime.quantized import dequantize
-from cutlass_backend.weights.launching import Dispatchers, in_torch, readable, try_tuning
+from cutlass_backend.weights.launching import DEQUANTISES, Dispatchers, in_torch, linear_spec, readable, try_tuning
 from cutlass_backend.weights.operands import check_operands
 
 _dispatchers = Dispatchers()
@@ -26,7 +28,7 @@ def matmul(
     dispatcher = _dispatchers.get(key)
     if dispatcher is None:
         weights = check_operands(a, b, scales, points, offsets, bias, group_size)
-        dispatcher = try_tuning(a, b.shape[1], bias, activation, weights=weights)
+        dispatcher = try_tuning(a, b.shape[1], partial(linear_spec, a, bias, activation, weights), DEQUANTISES)
         if dispatcher is None:
             dense = dequantize(weights, a.shape[1], b, *inputs[: weights.side_operands], dtype=a.dtype)
             return in_torch(a, dense, bias, activation)

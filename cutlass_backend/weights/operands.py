@@ -1,4 +1,4 @@
-"""What the arguments of `mixed_mm` and `sparse_mm` must be, and which format they spell."""
+"""What the arguments of `mixed_mm`, `sparse_mm` and `scaled_mm` must be, and which format they spell."""
 
 import torch
 
@@ -70,12 +70,45 @@ def check_sparse_operands(a: torch.Tensor, b: torch.Tensor, metadata: torch.Tens
     """Raises SpecError. It reads no values, and sizes may be symbolic."""
     if a.dtype not in ACTIVATION_DTYPES or b.dtype != a.dtype:
         raise SpecError(f"the activations and the values must have one floating dtype, not {a.dtype} and {b.dtype}")
+    _check_two_of_four(a, b, metadata)
+    _check_bias_and_devices(a, b.shape[1], bias, {"the weight": b, "the metadata": metadata})
+
+
+def check_scaled_operands(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    metadata: torch.Tensor | None,
+    a_scales: torch.Tensor,
+    b_scales: torch.Tensor,
+    bias: torch.Tensor | None,
+    out_dtype: torch.dtype,
+) -> None:
+    """Raises SpecError. It reads no values, and sizes may be symbolic."""
+    if a.dtype not in (torch.int8, torch.float8_e4m3fn) or b.dtype != a.dtype:
+        raise SpecError(f"a and b must both be int8 or both be float8_e4m3fn, not {a.dtype} and {b.dtype}")
+    if metadata is not None:
+        _check_two_of_four(a, b, metadata)
+    elif a.dim() != 2 or b.dim() != 2 or b.shape[0] != a.shape[1]:
+        raise SpecError(f"cannot multiply {list(a.shape)} by {list(b.shape)}")
+    m, n = a.shape[0], b.shape[1]
+    if a_scales.shape != (m, 1) or a_scales.dtype != torch.float32:
+        raise SpecError(f"a_scales must be torch.float32 [{m}, 1], not {a_scales.dtype} {list(a_scales.shape)}")
+    if b_scales.shape != (1, n) or b_scales.dtype not in ACTIVATION_DTYPES:
+        raise SpecError(
+            f"b_scales must be [1, {n}] and floating point, not {list(b_scales.shape)} and {b_scales.dtype}"
+        )
+    if out_dtype not in ACTIVATION_DTYPES:
+        raise SpecError(f"out_dtype must be bfloat16, float16, float32 or float64, not {out_dtype}")
+    others = {"the weight": b, "the metadata": metadata, "a_scales": a_scales, "b_scales": b_scales}
+    _check_bias_and_devices(a, n, bias, others)
+
+
+def _check_two_of_four(a: torch.Tensor, b: torch.Tensor, metadata: torch.Tensor) -> None:
     if a.dim() != 2 or b.dim() != 2 or b.shape[0] != kept_values(a.shape[1]):
         raise SpecError(f"cannot multiply {list(a.shape)} by 2:4 values of shape {list(b.shape)}")
     shape = metadata_shape(b.shape[1], a.shape[1])
     if metadata.dtype != torch.uint8 or metadata.shape != shape:
         raise SpecError(f"the metadata must be torch.uint8 {list(shape)}, not {metadata.dtype} {list(metadata.shape)}")
-    _check_bias_and_devices(a, b.shape[1], bias, {"the weight": b, "the metadata": metadata})
 
 
 def _check_bias_and_devices(

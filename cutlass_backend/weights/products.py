@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from cutlass_backend.errors import SpecError, UnsupportedError
 from cutlass_backend.runtime.reference import activate
-from cutlass_backend.weights.launching import warn_fallback
+from cutlass_backend.weights.launching import DEQUANTISES, MAKES_DENSE, warn_fallback
 from cutlass_backend.weights.registration import autocast
 
 if TYPE_CHECKING:
@@ -47,7 +47,10 @@ def _product(
     if sums_over_k and not _is_transformed():
         return weight.project(x.reshape(-1, k), bias, activation).view(*x.shape[:-1], n)
     if x.is_cuda and sums_over_k and not torch.compiler.is_compiling():
-        warn_fallback("it is under a function transform, or forward-mode autograd", weight.IS_SPARSE)
+        warn_fallback(
+            MAKES_DENSE if weight.IS_SPARSE else DEQUANTISES,
+            "it is under a function transform, or forward-mode autograd",
+        )
     dense = weight.expand_parts(dtype)  # [N, K]
     return activate(functional.linear(x, dense if sums_over_k else dense.t(), bias), activation)
 

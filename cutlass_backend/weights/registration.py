@@ -1,4 +1,4 @@
-"""What `mixed_mm` and `sparse_mm` share as torch ops."""
+"""What `mixed_mm`, `sparse_mm` and `scaled_mm` share as torch ops."""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,11 +14,11 @@ def define_op(
     arguments: str,
     run: Callable[..., torch.Tensor],
     fake: Callable[..., torch.Tensor],
-    under_autocast: Callable[..., torch.Tensor],
+    under_autocast: Callable[..., torch.Tensor] | None,
     save_for_backward: Callable[..., None],
     backward: Callable[..., Any],
 ) -> Any:
-    """`under_autocast` takes the device type first."""
+    """`under_autocast` takes the device type first. Without it, autocast leaves the op alone."""
     qualified = f"cutlass_backend::{name}"
     tags = torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides  # the strides hold the weight's padding
     torch.library.define(qualified, f"({arguments}) -> Tensor", tags=tags)
@@ -26,8 +26,9 @@ def define_op(
     torch.library.impl(qualified, "default", run)
     torch.library.register_fake(op, fake)
     torch.library.register_autograd(op, backward, setup_context=save_for_backward)
-    for device_type, key in _AUTOCAST_KEYS.items():
-        torch.library.impl(qualified, key, partial(under_autocast, device_type))
+    if under_autocast:
+        for device_type, key in _AUTOCAST_KEYS.items():
+            torch.library.impl(qualified, key, partial(under_autocast, device_type))
     return op
 
 

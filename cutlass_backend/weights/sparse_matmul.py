@@ -1,9 +1,11 @@
 """Multiplies by a 2:4 weight: on our kernels where they can, and otherwise in plain torch."""
 
+from functools import partial
+
 import torch
 
 from cutlass_backend.runtime.sparse import to_dense
-from cutlass_backend.weights.launching import Dispatchers, in_torch, readable, try_tuning
+from cutlass_backend.weights.launching import MAKES_DENSE, Dispatchers, in_torch, linear_spec, readable, try_tuning
 from cutlass_backend.weights.operands import check_sparse_operands
 
 _dispatchers = Dispatchers()
@@ -18,7 +20,7 @@ def matmul(
     dispatcher = _dispatchers.get(key)
     if dispatcher is None:
         check_sparse_operands(a, b, metadata, bias)
-        dispatcher = try_tuning(a, b.shape[1], bias, activation, sparse=True)
+        dispatcher = try_tuning(a, b.shape[1], partial(linear_spec, a, bias, activation, sparse=True), MAKES_DENSE)
         if dispatcher is None:
             return in_torch(a, to_dense(a.shape[1], b, metadata), bias, activation)
         _dispatchers.remember(key, dispatcher)

@@ -1,0 +1,75 @@
+"""Multiplies 8-bit activations by an 8-bit weight: on our kernels where they can, and otherwise in plain torch."""
+
+from functools import partial
+
+import torch
+
+from cutlass_backend.runtime.operands import dtype_of, weight_type_of
+from cutlass_backend.runtime.reference import activate
+from cutlass_backend.runtime.sparse import to_dense
+from cutlass_backend.spec import Epilogue, GemmSpec
+from cutlass_backend.weights.launching import WIDENS, Dispatchers, readable, try_tuning
+from cutlass_backend.weights.operands import check_scaled_operands
+
+_dispatchers = Dispatchers()
+
+
+def matmul(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    metadata: torch.Tensor | None,
+    a_scales: torch.Tensor,
+    b_scales: torch.Tensor,
+    bias: torch.Tensor | None,
+    out_dtype: torch.dtype,
+    activation: str | None = None,
+) -> torch.Tensor:
+    """`scaled_mm` and then an activation, without autograd."""
+    given = a, b, metadata, a_scales, b_scales, bias
+    key = (*[x if x is None else (x.shape, x.dtype, x.device) for x in given], out_dtype, activation)
+    dispatcher = _dispatchers.get(key)
+    if dispatcher is None:
+        check_scaled_operands(*given, out_dtype)
+        spec = partial(
+            scaled_spec,
+            a.dtype,
+            metadata is not None,
+            b_scales.dtype,
+            None if bias is None else bias.dtype,
+            out_dtype,
+            activation,
+        )
+        dispatcher = try_tuning(a, b.shape[1], spec, WIDENS)
+        if dispatcher is None:
+            out = _sums(a, b if metadata is None else to_dense(a.shape[1], b, metadata)) * a_scales * b_scales
+            return activate(out if bias is None else out + bias, activation).to(out_dtype)
+        _dispatchers.remember(key, dispatcher)
+    out = a.new_empty((a.shape[0], b.shape[1]), dtype=out_dtype)
+    dispatcher(readable(a), *[x for x in given[1:] if x is not None], out=out)
+    return out
+
+
+def scaled_spec(
+    codes: torch.dtype,
+    sparse: bool,
+    b_scales: torch.dtype,
+    bias: torch.dtype | None,
+    out: torch.dtype,
+    activation: str | None = None,
+) -> GemmSpec:
+    """Its operands are the op's tensors, in order. Raises UnsupportedError."""
+    epilogue = Epilogue.acc() * Epilogue.input(0, "column", "fp32") * Epilogue.input(1, "row", dtype_of(b_scales))
+    if bias is not None:
+        epilogue += Epilogue.input(2, "row", dtype_of(bias))
+    if activation:
+        epilogue = epilogue.apply(activation)
+    return GemmSpec(dtype_of(out), epilogue=epilogue, sparse=sparse, operands=weight_type_of(codes))
+
+
+def _sums(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """In fp32. Both kinds of code are exact in fp16, which a GPU multiplies much faster."""
+    if a.is_cuda:
+        with torch.autocast("cuda", enabled=False):
+            return torch.mm(a.half(), b.half(), out_dtype=torch.float32)
+    with torch.autocast("cpu", enabled=False):
+        return a.float() @ b.float()
