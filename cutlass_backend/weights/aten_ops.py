@@ -34,7 +34,10 @@ def set_data(weight: torch.Tensor, source: torch.Tensor) -> None:
     if not (_is_packed(weight) and _is_packed(source)):
         raise UnsupportedError("`.data = ...` cannot make a packed weight dense, or the reverse; set a new Parameter")
     if type(weight) is not type(source):
-        raise UnsupportedError("`.data = ...` cannot make a quantised weight 2:4, or the reverse; set a new Parameter")
+        raise UnsupportedError(
+            "`.data = ...` cannot make a quantised weight 2:4, or the reverse, or change how it treats "
+            "activations; set a new Parameter"
+        )
     torch.Tensor.data.__set__(weight, source)  # type: ignore[attr-defined]
     vars(weight).update({name: value for name, value in vars(source).items() if name != "_is_param"})
 

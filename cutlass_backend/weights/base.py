@@ -13,14 +13,14 @@ from torch import nn
 from torch.nn import functional
 
 from cutlass_backend.weights import aten_ops, attention, pickling, products
-from cutlass_backend.weights.packing import Extents, Packing, Parts
+from cutlass_backend.weights.packing import AnyPacking, Parts
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
 _MATMULS = (torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__)
 _SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
-_Context = tuple[Packing | Extents, torch.dtype, bool]
+_Context = tuple[AnyPacking, torch.dtype, bool]
 
 
 class CompressedWeight(torch.Tensor):
@@ -30,14 +30,14 @@ class CompressedWeight(torch.Tensor):
     CAST_PARTS: ClassVar[tuple[str, ...]] = ()  # those that have the weight's own dtype
     IS_SPARSE: ClassVar[bool] = False
 
-    packing: Packing | Extents
+    packing: AnyPacking
     transposed: bool
 
     @staticmethod
     def __new__(
         cls,
         parts: Parts,
-        packing: Packing | Extents,
+        packing: AnyPacking,
         dtype: torch.dtype,
         transposed: bool = False,
         size: Sequence[int] | None = None,

@@ -6,12 +6,14 @@ from typing import Any
 import torch
 
 from cutlass_backend.errors import FormatError, SpecError
-from cutlass_backend.runtime.operands import TORCH_DTYPES
+from cutlass_backend.runtime.operands import TORCH_DTYPES, dtype_of, weight_type_of
 from cutlass_backend.spec import WeightFormat
 from cutlass_backend.weights.operands import ACTIVATION_DTYPES
-from cutlass_backend.weights.packing import Extents, Packing, Parts
+from cutlass_backend.weights.packing import AnyPacking, Extents, Packing, Parts, ScaledExtents
 
-VERSION = 1
+# Each weight is saved in the oldest version that can describe it, so that older releases open all that they can run.
+_FIRST_VERSION = 1
+_ACTIVATIONS_VERSION = _NEWEST_VERSION = 2
 _TWO_OF_FOUR = "2:4"
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in ACTIVATION_DTYPES}
 
@@ -34,7 +36,18 @@ def write_sparse(extents: Extents, dtype: torch.dtype) -> str:
     return json.dumps({**_common_fields(extents, dtype), "sparsity": _TWO_OF_FOUR})
 
 
-def read(header: str | bytes, parts: Parts) -> tuple[Parts, Packing | Extents, torch.dtype]:
+def write_scaled(parts: Parts, extents: ScaledExtents, dtype: torch.dtype) -> str:
+    codes, scales = weight_type_of(parts["codes"].dtype), dtype_of(parts["scales"].dtype)
+    fields = {
+        **_common_fields(extents, dtype, _ACTIVATIONS_VERSION),
+        "codes": codes,
+        "scales": scales,
+        "activations": codes,
+    }
+    return json.dumps({**fields, "sparsity": _TWO_OF_FOUR} if "positions" in parts else fields)
+
+
+def read(header: str | bytes, parts: Parts) -> tuple[Parts, AnyPacking, torch.dtype]:
     """The parts, checked, and what they do not tell. It reads no tensor's values. Raises FormatError."""
     try:
         expected, packing, dtype = _parse(json.loads(header))
@@ -49,25 +62,27 @@ def read(header: str | bytes, parts: Parts) -> tuple[Parts, Packing | Extents, t
     return {name: part.contiguous() for name, part in parts.items()}, packing, dtype
 
 
-def _common_fields(packing: Packing | Extents, dtype: torch.dtype) -> dict[str, object]:
-    return {"version": VERSION, "shape": [packing.n, packing.k], "dtype": str(dtype).removeprefix("torch.")}
+def _common_fields(packing: AnyPacking, dtype: torch.dtype, version: int = _FIRST_VERSION) -> dict[str, object]:
+    return {"version": version, "shape": [packing.n, packing.k], "dtype": str(dtype).removeprefix("torch.")}
 
 
-def _parse(fields: dict[str, Any]) -> tuple[Parts, Packing | Extents, torch.dtype]:
+def _parse(fields: dict[str, Any]) -> tuple[Parts, AnyPacking, torch.dtype]:
     if type(fields["version"]) is not int:
         raise ValueError(f"the version is {fields['version']!r}")
-    if fields["version"] != VERSION:
+    if not _FIRST_VERSION <= fields["version"] <= _NEWEST_VERSION:
         raise FormatError(
-            f"the weight was saved in format version {fields['version']}, and this release reads version {VERSION}; "
-            "upgrade cutlass-backend"
+            f"the weight was saved in format version {fields['version']}, and this release reads versions "
+            f"{_FIRST_VERSION} to {_NEWEST_VERSION}; upgrade cutlass-backend"
         )
     n, k = fields["shape"]
     if not all(type(extent) is int and 0 < extent < 2**31 for extent in (n, k)):
         raise ValueError(f"the shape is {[n, k]}")
     dtype = _DTYPES[fields["dtype"]]
+    if fields.get("sparsity", _TWO_OF_FOUR) != _TWO_OF_FOUR:
+        raise ValueError(f"the sparsity is {fields['sparsity']!r}")
+    if fields["version"] == _ACTIVATIONS_VERSION:
+        return _scaled_parts(fields, ScaledExtents(n, k)), ScaledExtents(n, k), dtype
     if "sparsity" in fields:
-        if fields["sparsity"] != _TWO_OF_FOUR:
-            raise ValueError(f"the sparsity is {fields['sparsity']!r}")
         return Extents(n, k).allocate(dtype, torch.device("meta")), Extents(n, k), dtype
     packing = Packing(n, k, fields["group_size"])
     weights = WeightFormat(
@@ -77,6 +92,14 @@ def _parse(fields: dict[str, Any]) -> tuple[Parts, Packing | Extents, torch.dtyp
     if fields["order"]:
         expected["order"] = torch.empty(k, dtype=torch.int32, device="meta")
     return expected, packing, dtype
+
+
+def _scaled_parts(fields: dict[str, Any], extents: ScaledExtents) -> Parts:
+    codes, activations, is_sparse = fields["codes"], fields["activations"], "sparsity" in fields
+    if activations != codes or codes not in (["fp8"] if is_sparse else ["fp8", "int8"]):
+        raise ValueError(f"the codes are {codes!r}{' and 2:4' * is_sparse}, and the activations {activations!r}")
+    weights = WeightFormat(codes, scale_dtype=fields["scales"])
+    return extents.allocate(weights, TORCH_DTYPES[fields["scales"]], is_sparse, torch.device("meta"))
 
 
 def _describe(part: object) -> str:

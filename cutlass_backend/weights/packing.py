@@ -50,8 +50,28 @@ class Extents(NamedTuple):
         width = kept_values(self.k)
         return {
             "values": torch.zeros(self.n, width + -width % VALUE_PITCH, dtype=dtype, device=device),
-            "positions": torch.zeros(self.n, (self.k + 7) // 8, dtype=torch.uint8, device=device),
+            "positions": _positions(self.n, self.k, device),
         }
+
+
+class ScaledExtents(NamedTuple):
+    """The same for a weight whose activations are quantised too."""
+
+    n: int
+    k: int
+
+    def allocate(self, weights: WeightFormat, scale_dtype: torch.dtype, is_sparse: bool, device: torch.device) -> Parts:
+        """Codes and scales as in a `Packing`. A 2:4 weight has codes for the kept values only, and positions."""
+        n, k = self
+        parts = Packing(n, kept_values(k) if is_sparse else k, None).allocate(weights, scale_dtype, device)
+        return parts | {"positions": _positions(n, k, device)} if is_sparse else parts
+
+
+AnyPacking = Packing | Extents | ScaledExtents
+
+
+def _positions(n: int, k: int, device: torch.device) -> torch.Tensor:
+    return torch.zeros(n, (k + 7) // 8, dtype=torch.uint8, device=device)
 
 
 def write_rows(parts: Parts, first: int, codes: torch.Tensor, sides: Mapping[str, torch.Tensor]) -> None:

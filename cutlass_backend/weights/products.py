@@ -60,13 +60,17 @@ def _is_transformed() -> bool:
     return bool(torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
 
 
+def needs_gradient(rows: torch.Tensor, bias: torch.Tensor | None) -> bool:
+    return torch.is_grad_enabled() and (rows.requires_grad or (bias is not None and bias.requires_grad))
+
+
 def is_unobserved(rows: torch.Tensor, part: torch.Tensor, bias: torch.Tensor | None) -> bool:
     """Whether neither autograd nor a tracer needs to see the op, whose dispatch costs more than a launch."""
     return not (
         torch.compiler.is_compiling()
         or type(rows) is not torch.Tensor
         or type(part) is not torch.Tensor
-        or (torch.is_grad_enabled() and (rows.requires_grad or (bias is not None and bias.requires_grad)))
+        or needs_gradient(rows, bias)
         or torch._C._len_torch_dispatch_stack()
         or torch._C._get_tracing_state()
     )

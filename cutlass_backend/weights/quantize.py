@@ -6,11 +6,14 @@ from torch import nn
 from cutlass_backend.errors import UnsupportedError, WeightError
 from cutlass_backend.spec import DType, WeightType
 from cutlass_backend.spec.weights import GROUP_SIZES, usual_format
+from cutlass_backend.weights.base import CompressedWeight
 from cutlass_backend.weights.convert import Report, replace_weights, warn_if_mostly_skipped
-from cutlass_backend.weights.packed import PackedWeight
-from cutlass_backend.weights.packing import row_chunks
+from cutlass_backend.weights.packing import ScaledExtents, row_chunks
 from cutlass_backend.weights.rounding import round_to_nearest
-from cutlass_backend.weights.selection import Filter, linear_layers, plain_weight
+from cutlass_backend.weights.scaled import ScaledWeight
+from cutlass_backend.weights.selection import Filter, check_matrix, linear_layers, plain_weight
+from cutlass_backend.weights.sparse import SparseWeight
+from cutlass_backend.weights.tokens import activation_type
 
 _PER_CHANNEL = -1
 
@@ -25,27 +28,47 @@ def quantize_(
     """Rounds the weight of every `nn.Linear` under `model` to "int4", "int8" or "fp8", in place.
 
     `group_size` is 32, 64 or 128, or -1 for one scale per channel. None means 128 for int4, and -1 otherwise.
+    `activations`, if given, is the weights' own type, "int8" or "fp8". Each token is then rounded to it at run time,
+    and the weights have one scale per channel. With "fp8", layers that `sparsify_` converted become FP8 2:4.
     `filter_fn(layer, name)` says whether to convert a linear layer.
     Every layer is checked first, so a WeightError leaves the model unchanged.
     """
     names = linear_layers(model, filter_fn)
     kind = WeightType(weights)
-    if activations is not None:
-        raise UnsupportedError(f"activations={activations!r} is not supported yet; pass None to keep them in 16 bits")
+    if activations is not None and activation_type(activations) is not kind:
+        raise UnsupportedError(f"activations={activations!r} needs weights of that type, not {weights!r}")
     size = (usual_format(kind, DType.BF16).group_size or _PER_CHANNEL) if group_size is None else group_size
 
+    def weight_of(layer: nn.Module) -> torch.Tensor:
+        weight = layer._parameters.get("weight")
+        if isinstance(weight, SparseWeight) and activations and kind is WeightType.FP8:
+            check_matrix(weight)
+            return weight
+        return plain_weight(layer)
+
     def check(_name: str, layer: nn.Module) -> None:
-        weight = plain_weight(layer)
+        weight = weight_of(layer)
+        if activations and size not in (_PER_CHANNEL, weight.shape[1]):
+            raise WeightError(f"quantised activations need one scale per channel, not group_size={size!r}")
         _group_size(size, weight.shape[1])
         _check_finite(weight)
 
-    def pack(_name: str, layer: nn.Module) -> PackedWeight:
-        weight = plain_weight(layer)
-        return round_to_nearest(weight.detach(), kind, _group_size(size, weight.shape[1]))
+    def pack(_name: str, layer: nn.Module) -> CompressedWeight:
+        weight = weight_of(layer)
+        if isinstance(weight, SparseWeight):
+            return _to_fp8(weight)
+        packed = round_to_nearest(weight.detach(), kind, _group_size(size, weight.shape[1]))
+        return ScaledWeight.from_packed(packed, kind) if activations else packed
 
     report = replace_weights(model, names, pack, check)
     warn_if_mostly_skipped(report)
     return report
+
+
+def _to_fp8(weight: SparseWeight) -> ScaledWeight:
+    b, _ = weight.operands()
+    parts = round_to_nearest(b.t(), WeightType.FP8, None).parts | {"positions": weight.positions()}
+    return ScaledWeight.from_saved(parts, ScaledExtents(*weight.packing), weight.dtype)
 
 
 def _group_size(size: object, k: int) -> int | None:
@@ -61,8 +84,10 @@ def _group_size(size: object, k: int) -> int | None:
 
 
 def _check_finite(weight: torch.Tensor) -> None:
-    if weight.is_meta or all(extreme.isfinite() for extreme in weight.aminmax()):
+    values = weight.kept if isinstance(weight, SparseWeight) else weight
+    if weight.is_meta or all(extreme.isfinite() for extreme in values.aminmax()):
         return
+    weight = weight.to_dense()
     for rows in row_chunks(*weight.shape):
         for row, column in (~weight[rows].isfinite()).nonzero()[:1].tolist():
             value = float(weight[rows][row, column])

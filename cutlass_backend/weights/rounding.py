@@ -7,8 +7,8 @@ from cutlass_backend.spec import WeightType
 from cutlass_backend.weights.operands import weight_format
 from cutlass_backend.weights.packed import PackedWeight
 from cutlass_backend.weights.packing import Packing, Parts, row_chunks, write_rows
+from cutlass_backend.weights.tokens import LARGEST_CODES
 
-_LARGEST_CODE = {WeightType.INT8: 127, WeightType.FP8: 448}
 _INT4_LOW, _INT4_HIGH = -8, 7
 _RANGE_SHARES = (1.0, 0.98, 0.96, 0.94, 0.92, 0.9, 0.87)  # a narrower range has finer steps, but clips
 _ERROR_POWER = 4  # squares would clip the outliers, which matter more to a model than their size suggests
@@ -29,7 +29,7 @@ def round_to_nearest(weight: torch.Tensor, kind: WeightType, group_size: int | N
 
 
 def _symmetric(groups: torch.Tensor, scale_dtype: torch.dtype, kind: WeightType) -> tuple[torch.Tensor, Parts]:
-    largest = _LARGEST_CODE[kind]
+    largest = LARGEST_CODES[CODE_DTYPES[kind]]
     scales = _round_up(groups.abs().amax(2) / largest, scale_dtype)
     overflows = scales.float() * largest > torch.finfo(scale_dtype).max
     scales = torch.where(overflows, _next(scales, -1), scales)

@@ -15,7 +15,8 @@ from cutlass_backend.weights import aten_ops, header, two_of_four
 from cutlass_backend.weights.base import CompressedWeight
 from cutlass_backend.weights.naming import naming
 from cutlass_backend.weights.packed import PackedWeight
-from cutlass_backend.weights.packing import PART_NAMES, SPARSE_PART_NAMES, Extents, Parts
+from cutlass_backend.weights.packing import PART_NAMES, SPARSE_PART_NAMES, Extents, Parts, ScaledExtents
+from cutlass_backend.weights.scaled import ScaledWeight
 from cutlass_backend.weights.sparse import SparseWeight
 
 
@@ -74,8 +75,11 @@ def pop_parts(state: dict[str, Any], key: str) -> Parts:
 def restore(text: str | bytes, parts: Parts, transposed: bool = False) -> CompressedWeight:
     """The inverse of a weight's `saved`. Raises FormatError."""
     parts, packing, dtype = header.read(text, parts)
-    if isinstance(packing, Extents):
+    if "positions" in parts:
         two_of_four.check_positions(parts["positions"])
+    if isinstance(packing, ScaledExtents):
+        return ScaledWeight.from_saved(parts, packing, dtype, transposed)
+    if isinstance(packing, Extents):
         return SparseWeight.from_saved(parts, packing, transposed)
     return PackedWeight(parts, packing, dtype, transposed)
 
@@ -89,6 +93,7 @@ def _bytes_of(saved: torch.Tensor) -> bytes:
 def _make_room(own: object, saved: torch.Tensor) -> None:
     """Scales keep the dtype that they were saved in, which may differ when the model's dtype does."""
     aten_ops.check_alike(own, saved)
-    if isinstance(own, PackedWeight) and isinstance(saved, PackedWeight) and own.format != saved.format:
+    quantised = PackedWeight, ScaledWeight
+    if isinstance(own, quantised) and isinstance(saved, quantised) and own.scales.dtype != saved.scales.dtype:
         with torch.inference_mode(False):
             vars(own).update({name: torch.empty_like(x, device=own.device) for name, x in saved.parts.items()})

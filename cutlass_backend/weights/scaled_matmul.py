@@ -22,6 +22,7 @@ def matmul(
     b_scales: torch.Tensor,
     bias: torch.Tensor | None,
     out_dtype: torch.dtype,
+    *,
     activation: str | None = None,
 ) -> torch.Tensor:
     """`scaled_mm` and then an activation, without autograd."""

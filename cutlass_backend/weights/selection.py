@@ -11,6 +11,7 @@ from cutlass_backend.weights.base import CompressedWeight
 from cutlass_backend.weights.packed import PackedWeight
 
 Filter = Callable[[nn.Module, str], bool]
+_FP8_TWO_OF_FOUR = 'sparsify_ and then quantize_(model, "fp8", activations="fp8")'
 _OR_FILTER = "or leave it out with filter_fn"
 
 
@@ -32,9 +33,10 @@ def plain_weight(layer: nn.Module, for_sparsity: bool = False) -> torch.Tensor:
     if weight is None:
         raise WeightError(f"its weight is computed, not stored; remove its parametrisation or pruning, {_OR_FILTER}")
     if isinstance(weight, CompressedWeight):
-        state = f"quantised, as {weight.format}" if isinstance(weight, PackedWeight) else "2:4"
+        kind = weight.format if isinstance(weight, PackedWeight) else weight.describe()
+        state = "2:4" if weight.IS_SPARSE else f"quantised, as {kind}"
         if for_sparsity != weight.IS_SPARSE:
-            state += ", and no weight can be both quantised and 2:4 yet"
+            state += f", and a weight is both quantised and 2:4 only after {_FP8_TWO_OF_FOUR}"
         raise WeightError(f"it is already {state}; start from dense weights, {_OR_FILTER}")
     if is_torchao(weight):
         raise WeightError(f"its weight is torchao's {type(weight).__name__}; convert it with repack_, {_OR_FILTER}")

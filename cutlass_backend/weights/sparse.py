@@ -33,9 +33,11 @@ class SparseWeight(CompressedWeight):
         held = {"kept": parts["values"], "metadata": to_metadata(parts["positions"], _ELEMENT_BYTES)}
         return cls(held, extents, parts["values"].dtype, transposed)
 
+    def positions(self) -> torch.Tensor:
+        return to_positions(self.metadata, _ELEMENT_BYTES, *self.packing)
+
     def saved(self) -> tuple[str, Parts]:
-        positions = to_positions(self.metadata, _ELEMENT_BYTES, *self.packing)
-        parts = {"values": self.kept, "positions": positions.clone(memory_format=torch.contiguous_format)}
+        parts = {"values": self.kept, "positions": self.positions().clone(memory_format=torch.contiguous_format)}
         return header.write_sparse(self.packing, self.dtype), parts
 
     def operands(self, dtype: torch.dtype | None = None) -> tuple[torch.Tensor, torch.Tensor]:
@@ -43,7 +45,7 @@ class SparseWeight(CompressedWeight):
         kept, metadata, width = self.kept, self.metadata, kept_values(self.packing.k)
         if dtype is not None and dtype.itemsize == 1:
             kept = functional.pad(kept, (0, -kept.shape[1] % CODE_PITCH))
-            metadata = to_metadata(to_positions(metadata, _ELEMENT_BYTES, *self.packing), 1)
+            metadata = to_metadata(self.positions(), 1)
         if dtype is not None and dtype != kept.dtype:
             kept = kept.to(dtype)  # before the view that leaves out the padding
         return (kept if kept.shape[1] == width else kept[:, :width]).t(), metadata

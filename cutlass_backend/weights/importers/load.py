@@ -9,30 +9,38 @@ from torch import nn
 from cutlass_backend.errors import FormatError, SpecError
 from cutlass_backend.weights.base import CompressedWeight
 from cutlass_backend.weights.convert import install
-from cutlass_backend.weights.importers import activations, own
+from cutlass_backend.weights.importers import own
+from cutlass_backend.weights.importers.activations import quantizing, warn_not_quantized
 from cutlass_backend.weights.importers.fields import Fields
 from cutlass_backend.weights.importers.files import map_tensors
 from cutlass_backend.weights.importers.formats import find_format, not_quantized
 from cutlass_backend.weights.importers.layer import Format, StoredLayer
 from cutlass_backend.weights.naming import naming
 from cutlass_backend.weights.operands import ACTIVATION_DTYPES
+from cutlass_backend.weights.tokens import activation_type
 
 
 def load_quantized(
-    folder: str | os.PathLike[str], *, dtype: torch.dtype | None = None, device: torch.device | str | int | None = None
+    folder: str | os.PathLike[str],
+    *,
+    dtype: torch.dtype | None = None,
+    device: torch.device | str | int | None = None,
+    activations: str | None = None,
 ) -> nn.Module:
     """The transformers model in a GPTQ, AWQ, compressed-tensors or FP8 checkpoint, with its weights repacked.
 
     A model that was saved after `quantize_` or `sparsify_` loads too.
 
     `dtype` is that of the activations and the unquantised tensors, and is the checkpoint's by default. Scales keep
-    their own. Raises FormatError, UnsupportedError or WeightError.
+    their own. `activations` works as in `quantize_`, for every quantised layer.
+    Raises FormatError, UnsupportedError or WeightError.
     """
     from cutlass_backend.weights.importers.skeleton import Skeleton  # transformers is optional
 
     if dtype is not None and dtype not in ACTIVATION_DTYPES:
         raise SpecError(f"dtype must be torch.bfloat16, float16, float32 or float64, not {dtype!r}")
     device = _one_device(device)
+    tokens = None if activations is None else activation_type(activations)
     path = Path(folder).expanduser()
     if not path.is_dir():
         raise FormatError(f"{path} is not a folder; huggingface_hub.snapshot_download gives one for a model's name")
@@ -54,7 +62,8 @@ def load_quantized(
             name, linear = skeleton.find_linear(stored_name)
             layer = StoredLayer(stored_name, name, linear, unread, device)
             own_dtype = skeleton.dtype_of(name, dtype)
-            weights[name] = stored_as.read(layer).pack(own_dtype) if stored_as else own.read(layer, own_dtype)
+            stored = stored_as.read(layer).pack(own_dtype) if stored_as else own.read(layer, own_dtype)
+            weights[name] = quantizing(stored, tokens)
             if layer.peek("weight") is not None:
                 raise FormatError("it has both a quantised weight and a dense one")
         # One value with the layer's shape satisfies transformers, and takes no memory.
@@ -64,8 +73,8 @@ def load_quantized(
     model = skeleton.fill(_dense_tensors(unread) | stand_ins, dtype, quantized=weights)
     for name, weight in weights.items():
         install(weight, [model.get_submodule(name)])
-    if activation_parts:
-        activations.warn_not_quantized(str(path))
+    if activation_parts and not tokens:
+        warn_not_quantized(str(path))
     return model.to(device)
 
 
