@@ -31,9 +31,9 @@ def repro(
 ) -> Path:
     """Writes a folder with a C++ program that runs, checks and times a kernel. Returns the program's path.
 
-    The program makes its operands from `seed`, at `shape`, which is (M, N, K). A name that was tuned on this
-    machine needs no shape. Or it loads `operands`, which are as for `run`; the kernel then runs once, here,
-    so that the program can compare its output. A folder that is not empty is refused, unless `force` is set.
+    The program makes its operands from `seed`, at `shape`, which is (M, N, K) and then any batch size. A name
+    that was tuned on this machine needs no shape. Or it loads `operands`, which are as for `run`; the kernel then
+    runs once, here, so that the program can compare its output. A folder that is not empty needs `force`.
     """
     if type(seed) is not int or not 0 <= seed <= MAX_SEED:
         raise SpecError(f"the seed must be a whole number from 0 to {MAX_SEED}, not {seed!r}")
@@ -49,9 +49,13 @@ def repro(
     from cutlass_backend.eager import kernels
     from cutlass_backend.runtime.capture import Capture
     from cutlass_backend.runtime.launcher import Launcher
+    from cutlass_backend.runtime.operands import problem_between
 
-    kernel, _ = _identify(kernel, kernels.problem_of(operands))
+    if isinstance(kernel, str):
+        is_batched = any(getattr(a, "ndim", 0) == 3 for a in operands[:1])
+        kernel, _ = _look_up(kernel.strip(), kernels.problem_of(operands, batched=is_batched))
     operands, result = kernels.prepare(kernel, operands)
+    families.serving(kernel.spec, problem_between(operands[0], result), kernel.arch, kernel.family)
     capture = Capture(kernel, operands, result, with_values=True, seed=seed)
     program = capture.write(directory, force=force)
     try:

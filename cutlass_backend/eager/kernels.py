@@ -7,53 +7,68 @@ import torch
 from cutlass_backend.errors import SpecError, require_type
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.runtime.launcher import Launcher
-from cutlass_backend.runtime.operands import TORCH_DTYPES, torch_dtype
-from cutlass_backend.spec import Kernel, Problem
-from cutlass_backend.spec.operands import operands_of
+from cutlass_backend.runtime.operands import empty_output, size_of, torch_dtype
+from cutlass_backend.runtime.parts import n_of
+from cutlass_backend.spec import GemmSpec, Kernel, Problem
+from cutlass_backend.spec.operands import Operand, operands_of
+
+_OVERLAPS = 1  # at::MemOverlap::Yes
 
 
 def run(kernel: Kernel, a: torch.Tensor, b: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
     """`epilogue(a @ b, *inputs)` on exactly this kernel, without autograd. It never falls back.
 
-    A quantised `b` is followed by its scales and zeros, and a sparse one by its metadata.
+    A quantised `b` is followed by its scales and zeros, and a sparse one by its metadata. `GemmSpec` gives the
+    order of all operands. The last are the matrices that the epilogue stores, which the caller allocates.
     """
     operands, out = prepare(kernel, [a, b, *inputs])
     Launcher(kernel, a.get_device())(*operands, out=out)
     return out
 
 
-def problem_of(operands: Sequence[torch.Tensor]) -> Problem:
+def problem_of(operands: Sequence[torch.Tensor], *, batched: bool = False) -> Problem:
+    """That of `a` and the first weight."""
     for x in operands:
         require_type("each operand", x, torch.Tensor)
-    if len(operands) < 2 or operands[0].dim() != 2 or operands[1].dim() != 2:
-        raise SpecError(
-            f"cannot multiply {' by '.join(str(list(x.shape)) for x in operands[:2])}; two matrices are needed"
-        )
-    return Problem(operands[0].shape[0], operands[1].shape[1], operands[0].shape[1])
+    if [x.dim() for x in operands[:2]] != [2 + batched] * 2:
+        shapes = " by ".join(str(list(x.shape)) for x in operands[:2])
+        raise SpecError(f"cannot multiply {shapes}; two {'batches of ' * batched}matrices are needed")
+    a, b, *_ = operands
+    return Problem(a.shape[-2], b.shape[-1], a.shape[-1], len(b if len(a) == 1 else a) if batched else 1)
 
 
 def prepare(kernel: Kernel, operands: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], torch.Tensor]:
     """The operands, checked and broadcast, and an empty output."""
     require_type("kernel", kernel, Kernel)
-    spec, problem = kernel.spec, problem_of(operands)
-    roles, (a, b, *inputs) = operands_of(spec, problem), operands
+    spec = kernel.spec
+    problem = problem_of(operands, batched=spec.batched)
+    problem = problem._replace(n=n_of(spec, problem.n))
+    roles, a = operands_of(spec, problem), operands[0]
     if len(operands) != len(roles):
-        sides = f"the weight takes {spec.side_operands} more operands, " if spec.side_operands else ""
-        raise SpecError(f"{sides}the epilogue takes {len(spec.epilogue.inputs)} inputs, and {len(inputs)} were given")
-    if b.shape != roles[1].shape:
-        raise SpecError(f"cannot multiply {list(a.shape)} by {list(b.shape)}")
+        raise SpecError(f"{_describe_operands(spec, roles)}, and {len(operands) - 2} were given")
 
     broadcast = []
     for x, role in zip(operands, roles, strict=True):
+        size = size_of(role)
+        if role.name.partition("_")[0] == "b" and x.shape[-2:] != role.shape:
+            wanted = f"; {role.title} must be {list(size)}" if spec.gated or spec.parts else ""
+            raise SpecError(f"cannot multiply {list(a.shape)} by {list(x.shape)}{wanted}")
         _check_type(role.title, x, torch_dtype(role.element), a.device)
+        if role.is_written and (x.shape != size or torch._debug_has_internal_overlap(x) == _OVERLAPS):
+            raise SpecError(f"{role.title} is written, so it must be {list(size)} and not broadcast")
         try:
-            broadcast.append(x.expand(role.shape))
+            broadcast.append(x.expand(size))
         except RuntimeError:
-            raise SpecError(
-                f"{role.title} is {list(x.shape)}, which does not broadcast to {list(role.shape)}"
-            ) from None
+            raise SpecError(f"{role.title} is {list(x.shape)}, which does not broadcast to {list(size)}") from None
     gpu_of(a.device)
-    return broadcast, a.new_empty(problem.m, problem.n, dtype=TORCH_DTYPES[spec.dtype])
+    return broadcast, empty_output(spec, problem, a.device)
+
+
+def _describe_operands(spec: GemmSpec, roles: Sequence[Operand]) -> str:
+    if spec.gated or spec.parts or spec.epilogue.stores:
+        return f"after a and b the kernel takes {len(roles) - 2} operands ({', '.join(x.name for x in roles[2:])})"
+    sides = f"the weight takes {spec.side_operands} more operands, " if spec.side_operands else ""
+    return f"{sides}the epilogue takes {len(spec.epilogue.inputs)} inputs"
 
 
 def _check_type(name: str, x: torch.Tensor, dtype: torch.dtype, device: torch.device) -> None:

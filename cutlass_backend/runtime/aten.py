@@ -1,34 +1,93 @@
 """A spec computed by ATen, as eager code would: the peer in a race, and the way out when we cannot run."""
 
+from collections.abc import Sequence
+
 import torch
 from torch.nn import functional
 
-from cutlass_backend.runtime import reference
-from cutlass_backend.spec import Accumulator, Broadcast, Call, Constant, Epilogue, GemmSpec, Input
+from cutlass_backend.runtime import aten_8bit, reference
+from cutlass_backend.runtime.parts import Part, parts_of
+from cutlass_backend.spec import (
+    Accumulator,
+    Broadcast,
+    Call,
+    Constant,
+    Epilogue,
+    GemmSpec,
+    Input,
+    SpecialType,
+    WeightType,
+)
 
 _SPARSE_ROW_UNIT = 8  # torch's sparse kernel stores this many of M at a time
 
 
-def run(spec: GemmSpec, a: torch.Tensor, b: torch.Tensor, *inputs: torch.Tensor, out: torch.Tensor) -> None:
+def run(spec: GemmSpec, a: torch.Tensor, *after_a: torch.Tensor, out: torch.Tensor) -> None:
+    for part in parts_of(spec, after_a, out.shape[-1]):
+        _run_part(spec, a, part, out[..., part.columns] if spec.parts else out)
+
+
+def _run_part(spec: GemmSpec, a: torch.Tensor, part: Part[torch.Tensor], out: torch.Tensor) -> None:
     if spec.semi_structured and has_sparse_kernel(a.device):
-        out.copy_(sparse_mm(spec, a, b, *inputs))
+        out.copy_(sparse_mm(spec, a, *part.weights[0], *part.inputs, *part.stores))
         return
-    # 8-bit operands widen exactly.
-    a, b = a.to(out.dtype), reference.dense_weight(spec, a.shape[1], b, *inputs[: spec.side_operands], dtype=out.dtype)
-    inputs = inputs[spec.side_operands :]
+    weights = [reference.dense_weight(spec, a.shape[-1], *weight, dtype=_b_dtype(spec, a)) for weight in part.weights]
+    if spec.batched:
+        a, weights = a.expand(len(out), -1, -1), [b.expand(len(out), -1, -1) for b in weights]
+    if spec.gated or not _run_as_one_op(spec, a, weights[0], part.inputs, out):
+        sums = [_sums(spec, a, b) for b in weights]
+        out.copy_(reference.evaluate(spec.epilogue, sums, [*part.inputs, *part.stores]))
+
+
+def _b_dtype(spec: GemmSpec, a: torch.Tensor) -> torch.dtype:
+    return {"a": torch.float8_e4m3fn, "b": torch.float8_e5m2, None: a.dtype}[spec.e5m2]
+
+
+def _run_as_one_op(
+    spec: GemmSpec, a: torch.Tensor, b: torch.Tensor, inputs: Sequence[torch.Tensor], out: torch.Tensor
+) -> bool:
+    if spec.out_dtype is SpecialType.INT32:
+        for x, y, sums in zip(a, b, out, strict=True) if spec.batched else [(a, b, out)]:
+            sums.copy_(aten_8bit.int_mm(x, y, sums))  # which costs nothing if they are there already
+        return True
+    if aten_8bit.takes_fp8(spec, a, b):
+        return aten_8bit.try_scaled_mm(spec, a, b, inputs, out)
+    if a.dtype != out.dtype or _would_lose_precision(spec, a):
+        return False
     match spec.epilogue:
         case Accumulator():
-            torch.mm(a, b, out=out)
-            return
+            (torch.bmm if spec.batched else torch.mm)(a, b, out=out)
+            return True
         case Call("add", (product, addend)):
             (product, alpha), (addend, beta) = _unscale(product), _unscale(addend)
-            if isinstance(product, Accumulator) and isinstance(addend, Input) and inputs[0].dtype == out.dtype:
+            # ATen would take a factor of zero to mean that NaN does not count.
+            if product == Accumulator() and isinstance(addend, Input) and addend.dtype is spec.dtype and alpha * beta:
                 bias = inputs[0]
                 if addend.broadcast is Broadcast.ROW and bias.dim() == 2:
                     bias = bias[0]  # only a 1-D bias is fused into the GEMM
-                torch.addmm(bias, a, b, alpha=alpha, beta=beta, out=out)
-                return
-    out.copy_(reference.evaluate(spec.epilogue, torch.mm(a, b, out_dtype=torch.float32), inputs))
+                (torch.baddbmm if spec.batched else torch.addmm)(bias, a, b, alpha=alpha, beta=beta, out=out)
+                return True
+    return False
+
+
+def _sums(spec: GemmSpec, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """`a @ b`, in fp32."""
+    if spec.operands is WeightType.INT8 and not spec.batched:
+        return aten_8bit.int_mm(a, b).float()
+    if aten_8bit.takes_fp8(spec, a, b):
+        return aten_8bit.fp8_mm(spec, a, b)
+    if _would_lose_precision(spec, a):
+        return (a.double() @ b.double()).float()
+    if a.dtype == torch.float32 or not a.is_cuda:
+        return a.float() @ b.float()
+    if spec.operands:  # they widen exactly
+        a, b = a.bfloat16(), b.bfloat16()
+    return (torch.bmm if spec.batched else torch.mm)(a, b, out_dtype=torch.float32)
+
+
+def _would_lose_precision(spec: GemmSpec, a: torch.Tensor) -> bool:
+    """Torch's switch for TF32 is shared by all threads, so it is only read. Where it is off, we get full fp32."""
+    return a.dtype == torch.float32 and not spec.tf32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def has_sparse_kernel(device: torch.device) -> bool:

@@ -32,7 +32,7 @@ class Dispatcher:
     def __call__(self, a: torch.Tensor, b: torch.Tensor, *inputs: torch.Tensor, out: torch.Tensor) -> None:
         device = out.get_device()
         launchers = self._launchers.get(device) or self._load(device)
-        if launcher := launchers[bisect_left(self._bounds, a.shape[0]) if self._bounds else 0]:
+        if launcher := launchers[bisect_left(self._bounds, a.shape[-2]) if self._bounds else 0]:
             try:
                 return launcher(a, b, *inputs, out=out)
             except UnsupportedError as reason:

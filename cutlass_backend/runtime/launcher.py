@@ -22,27 +22,41 @@ class Launcher:
         self._launch = self._library.launch
         self._device = device
         self._flags = FLAG_PDL if (settings.pdl() if pdl is None else pdl) else 0
-        self._varies = [operand.varies for operand in operands_of(kernel.spec, Problem(1, 1, 1))[2:]]
-        self._pack = args_format(2 + len(self._varies)).pack
+        roles = operands_of(kernel.spec, Problem(1, sum(kernel.spec.parts), 1))
+        self._varies = [role.varies for role in roles[2:]]
+        self._is_batched = kernel.spec.batched
+        self._pack = args_format(len(roles), batched=self._is_batched).pack
 
     def __call__(self, a: torch.Tensor, b: torch.Tensor, *inputs: torch.Tensor, out: torch.Tensor) -> None:
         """Raises UnsupportedError, having run nothing, if an operand is misaligned or laid out otherwise."""
-        m, k = a.shape
-        matrices = [out.data_ptr(), *out.stride(), a.data_ptr(), *a.stride(), b.data_ptr(), *b.stride()]
+        if self._is_batched:
+            batches, m, n = out.shape
+            k = a.shape[2]
+            matrices = [field for x in (out, a, b) for field in (x.data_ptr(), *x.stride()[1:])]
+        else:
+            m, k = a.shape
+            n = out.shape[1]
+            matrices = [out.data_ptr(), *out.stride(), a.data_ptr(), *a.stride(), b.data_ptr(), *b.stride()]
         for x, (down, across) in zip(inputs, self._varies, strict=True):
             strides = x.stride()
             matrices += x.data_ptr(), strides[-2] if down else 0, strides[-1] if across else 0
+        if self._is_batched:
+            matrices += batches, *map(batch_stride, (out, a, b, *inputs))
         stream = torch._C._cuda_getCurrentRawStream(self._device)
-        status = self._launch(args := self._pack(m, b.shape[1], k, stream, 0, 0, self._device, self._flags, *matrices))
+        status = self._launch(args := self._pack(m, n, k, stream, 0, 0, self._device, self._flags, *matrices))
         if status and status == Status.NEEDS_WORKSPACE:
             # Each launch has its own, which the allocator reuses only in this stream's order.
             size = self._library.workspace_size(args)
             workspace = torch.empty(size, dtype=torch.uint8, device=out.device)
-            head = m, b.shape[1], k, stream, workspace.data_ptr(), size
+            head = m, n, k, stream, workspace.data_ptr(), size
             status = self._launch(self._pack(*head, self._device, self._flags, *matrices))
         if status:
             error = UnsupportedError if status == Status.UNSUPPORTED else LaunchError
             raise error(f"{self.kernel.name}: {self._library.last_error()}")
+
+
+def batch_stride(x: torch.Tensor) -> int:
+    return x.stride(0) if x.dim() == 3 and x.shape[0] > 1 else 0
 
 
 @lru_cache(maxsize=4096)

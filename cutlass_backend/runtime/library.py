@@ -18,10 +18,11 @@ class Status(IntEnum):
     DRIVER_ERROR = 3
 
 
-def args_format(operands: int) -> struct.Struct:
+def args_format(operands: int, *, batched: bool = False) -> struct.Struct:
     """CutlassPluginArgs, with the unused operands zeroed. One packed struct is the cheapest ctypes call."""
-    matrix = "Qqq"
-    return struct.Struct(f"=qqqQQQiI{matrix * (1 + operands)}{24 * (MAX_OPERANDS - operands)}x")
+    matrix, unused = "Qqq", MAX_OPERANDS - operands
+    batches = f"qq{operands}q{8 * unused}x" if batched else f"{8 * (2 + MAX_OPERANDS)}x"
+    return struct.Struct(f"=qqqQQQiI{matrix * (1 + operands)}{24 * unused}x{batches}")
 
 
 class Library:

@@ -10,7 +10,7 @@ from cutlass_backend import families
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.runtime.quantized import CODE_DTYPES
 from cutlass_backend.spec import Arch, Broadcast, DType, Epilogue, GemmSpec, Layout, Problem, SpecialType, WeightType
-from cutlass_backend.spec.operands import ALIGNMENT_BYTES, Bits, Element, Operand, operands_of
+from cutlass_backend.spec.operands import ALIGNMENT_BYTES, Bits, Element, Operand, operands_of, output_of
 
 TORCH_DTYPES = {DType.BF16: torch.bfloat16, DType.FP16: torch.float16, DType.FP32: torch.float32}
 _SPECIAL_DTYPES = {SpecialType.BOOL: torch.bool, SpecialType.INT32: torch.int32, SpecialType.E5M2: torch.float8_e5m2}
@@ -94,6 +94,19 @@ def broadcast_of(size: Sequence[object], stride: Sequence[object]) -> Broadcast:
     return next(broadcast for broadcast in Broadcast if broadcast.varies == tuple(varies[-2:]))
 
 
+def size_of(operand: Operand) -> tuple[int, ...]:
+    return operand.shape if operand.batches is None else (operand.batches, *operand.shape)
+
+
+def empty_output(spec: GemmSpec, problem: Problem, device: torch.device) -> torch.Tensor:
+    return torch.empty(size_of(output_of(spec, problem)), dtype=torch_dtype(spec.out_dtype), device=device)
+
+
+def problem_between(a: torch.Tensor, out: torch.Tensor) -> Problem:
+    *batches, m, n = out.shape
+    return Problem(m, n, a.shape[-1], *batches)
+
+
 class RandomOperands:
     """From a generator of their own, so that the user's is untouched."""
 
@@ -110,16 +123,19 @@ class RandomOperands:
         # No better aligned than the spec promises, or cuBLAS would race on easier operands than it will get.
         skipped_bytes = self._spec.alignment % ALIGNMENT_BYTES if operand.name in ("a", "b") else 0
         skipped = skipped_bytes // torch_dtype(operand.element).itemsize
-        values = self._values(operand, (lines, skipped + operand.pitch))[:, skipped : skipped + width]
-        return values if is_row_major else values.t()
+        size = (*size_of(operand)[:-2], lines, skipped + operand.pitch)
+        values = self._values(operand, size)[..., skipped : skipped + width]
+        return values if is_row_major else values.mT
 
-    def _values(self, operand: Operand, size: tuple[int, int]) -> torch.Tensor:
+    def _values(self, operand: Operand, size: tuple[int, ...]) -> torch.Tensor:
         element, generator = operand.element, self._generator
         if isinstance(element, Bits):  # any of the six pairs of places, in every group, so the layout does not matter
             pairs = torch.randint(6, (*size, 2), generator=generator, device=generator.device, dtype=torch.uint8)
             low, high = (4 + pairs + 3 * (pairs >= 1).byte() + 2 * (pairs >= 3).byte()).unbind(2)  # 4, 8, 9, 12, 13, 14
             return torch.bitwise_or(low, high << 4)
         dtype = torch_dtype(element)
+        if dtype == torch.bool:
+            return torch.randint(2, size, generator=generator, device=generator.device, dtype=dtype)
         if not dtype.is_floating_point:
             return (
                 torch.empty(size, dtype=torch.uint8, device=generator.device).random_(generator=generator).view(dtype)

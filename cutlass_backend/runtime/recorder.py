@@ -14,6 +14,7 @@ import torch
 from cutlass_backend import cache, log, settings
 from cutlass_backend.errors import CutlassBackendError, UnsupportedError
 from cutlass_backend.runtime.capture import Capture
+from cutlass_backend.runtime.operands import problem_between
 from cutlass_backend.spec import Kernel, Plan, Problem
 from cutlass_backend.standalone import folder
 from cutlass_backend.standalone.case import Case
@@ -29,7 +30,7 @@ class Recorder:
         self._launch, self._kernel, self._plan, self._root = launch, kernel, plan, root
 
     def __call__(self, *operands: torch.Tensor, out: torch.Tensor) -> None:
-        problem = Problem(out.shape[0], out.shape[1], operands[0].shape[1])
+        problem = problem_between(operands[0], out)
         if not min(problem) or self._key(self._kernel, problem) in _recorded:
             return self._launch(*operands, out=out)
 

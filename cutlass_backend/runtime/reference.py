@@ -2,13 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch.nn import functional
 
 from cutlass_backend.errors import MismatchError
-from cutlass_backend.runtime import quantized, sparse
-from cutlass_backend.spec import Call, Constant, Epilogue, GemmSpec, Input
+from cutlass_backend.runtime import bounds, quantized, sparse
+from cutlass_backend.runtime.bounds import Bounds
+from cutlass_backend.runtime.operands import torch_dtype
+from cutlass_backend.runtime.parts import Part, n_of, parts_of, stores_in
+from cutlass_backend.spec import Accumulator, Call, Constant, Epilogue, GemmSpec, Input, SpecialType, Store
+from cutlass_backend.spec.accuracy import slack_in_sums
 
 
 def _as_numbers(compare: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
@@ -28,7 +33,8 @@ FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
     "to_bf16": lambda x: x.bfloat16().to(x.dtype),
     "to_fp16": lambda x: x.half().to(x.dtype),
 }
-_SAMPLED_LINES = 256
+_UNLIKELY = -12345
+T = TypeVar("T")
 
 
 def dense_weight(spec: GemmSpec, k: int, b: torch.Tensor, *sides: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -44,47 +50,146 @@ def activate(x: torch.Tensor, activation: str | None) -> torch.Tensor:
     return FUNCTIONS[activation](x) if activation else x
 
 
-def evaluate(epilogue: Epilogue, acc: torch.Tensor, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
-    """Computes in the dtype of `acc`."""
-    match epilogue:
-        case Constant(value):
-            return acc.new_full((), value)
-        case Input(index):
-            return inputs[index].to(acc.dtype)
-        case Call(function, operands):
-            return FUNCTIONS[function](*(evaluate(operand, acc, inputs) for operand in operands))
-    return acc
+def evaluate(
+    epilogue: Epilogue, acc: torch.Tensor | Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]
+) -> torch.Tensor:
+    """Computes in the dtype of `acc`, of which a gated GEMM has two. Stores go to any matrices after the inputs."""
+    sums = [acc] if isinstance(acc, torch.Tensor) else acc
+    stores = inputs[len(epilogue.inputs) :]
+
+    def visit(node: Epilogue, *operands: torch.Tensor) -> torch.Tensor:
+        match node:
+            case Accumulator(index):
+                return sums[index]
+            case Constant(value):
+                return sums[0].new_full((), value)
+            case Input(index):
+                return inputs[index].to(sums[0].dtype)
+            case Call(function):
+                return FUNCTIONS[function](*operands)
+            case Store(index) if stores:
+                stores[index].copy_(operands[0])
+        return operands[0]
+
+    return _fold(epilogue, visit)
+
+
+def _fold(epilogue: Epilogue, visit: Callable[..., T]) -> T:
+    """Visits each distinct node once, with its operands' results, and keeps none after its last use."""
+    steps = {node: node.operands if isinstance(node, Call | Store) else () for node in epilogue.nodes()}
+    last_user = {operand: node for node, operands in steps.items() for operand in operands}
+    results: dict[Epilogue, T] = {}
+    for node, operands in steps.items():
+        results[node] = visit(node, *(results[operand] for operand in operands))
+        for operand in operands:
+            if last_user[operand] is node:
+                results.pop(operand, None)
+    return results[epilogue]
+
+
+def run(spec: GemmSpec, a: torch.Tensor, *after_a: torch.Tensor, out: torch.Tensor) -> None:
+    """As a kernel would, but in float64."""
+    for part in parts_of(spec, after_a, out.shape[-1]):
+        sums = [a.double() @ dense_weight(spec, a.shape[-1], *weight, dtype=torch.float64) for weight in part.weights]
+        out[..., part.columns] = evaluate(spec.epilogue, sums, [*part.inputs, *part.stores])
 
 
 class Reference:
-    """A float64 result, over a grid of rows and columns that includes the edges when the problem is large."""
+    """The results that are right, on a grid of at most `lines` rows and columns that includes each part's edges.
 
-    def __init__(self, spec: GemmSpec, a: torch.Tensor, b: torch.Tensor, *inputs: torch.Tensor) -> None:
-        m, n = a.shape[0], b.shape[1]
-        self._rows, self._cols = _sample(m, a.device)[:, None], _sample(n, a.device)
-        sides, inputs = inputs[: spec.side_operands], inputs[spec.side_operands :]
-        k, b = a.shape[1], b[:, self._cols]
-        if spec.weights:
-            b = quantized.dequantize(spec.weights, k, b, *(x[..., self._cols] for x in sides), dtype=torch.float64)
-        elif spec.sparse:
-            b = sparse.decompress(b.t(), sparse.positions_in(spec, sides[0], n, k)[self._cols], k).t()
-        self._least_eps = 2**-7 if spec.fast_accumulation else 0
-        acc = a[self._rows[:, 0]].double() @ b.double()
-        self._expected = evaluate(spec.epilogue, acc, [x.expand(m, n)[self._rows, self._cols] for x in inputs])
+    Unless it is `strict`, it allows the further roundings of other libraries' kernels.
+    """
+
+    def __init__(
+        self, spec: GemmSpec, a: torch.Tensor, *after_a: torch.Tensor, strict: bool = False, lines: int = 256
+    ) -> None:
+        self._spec, self._k, self._lines = spec, a.shape[-1], lines
+        self._roundings = 0 if strict else 4
+        self._stores = stores_in(spec, after_a)
+        self._rows: tuple[torch.Tensor, ...] = (_sample(a.shape[-2], lines, a.device),)
+        self._batches: tuple[torch.Tensor, ...] = ()
+        if spec.batched:
+            self._batches = (_sample(a.shape[0], max(2, lines // 64), a.device),)
+            self._rows = self._batches[0][:, None], *self._rows
+        self._shape, self._a = a.shape[:-1], a[self._rows].double()
+        self._grids: list[_Grid] = []
+        for part in parts_of(spec, after_a, n_of(spec, after_a[0].shape[-1])):
+            self._add_grids(part)
+        del self._a
+
+    def _add_grids(self, part: Part[torch.Tensor]) -> None:
+        width = part.columns.stop - part.columns.start
+        columns = _sample(width, self._lines, self._a.device)
+        rows = [index[..., None] for index in self._rows]
+        places = (*rows, columns + part.columns.start)
+        weights = [self._weight(columns, *weight) for weight in part.weights]
+        if self._spec.out_dtype is SpecialType.INT32:
+            exact = self._a @ weights[0]
+            self._grids.append(_Grid(None, places, Bounds(exact, exact, exact.isnan())))
+            return
+        sums = [self._sums(weight) for weight in weights]
+
+        def visit(node: Epilogue, *operands: Bounds) -> Bounds:
+            match node:
+                case Accumulator(index):
+                    return sums[index]
+                case Constant(value):
+                    return Bounds.around(self._a.new_full([1] * self._a.dim(), value))
+                case Input(index):
+                    return Bounds.around(part.inputs[index].expand(*self._shape, width)[(*rows, columns)].double())
+                case Call(function):
+                    return bounds.apply(function, FUNCTIONS[function], operands)
+                case Store(index, dtype):
+                    self._grids.append(_Grid(index, places, operands[0].rounded(torch_dtype(dtype), self._roundings)))
+            return operands[0]
+
+        result = _fold(self._spec.epilogue, visit)
+        self._grids.append(_Grid(None, places, result.rounded(torch_dtype(self._spec.out_dtype), self._roundings)))
+
+    def _weight(self, columns: torch.Tensor, b: torch.Tensor, *sides: torch.Tensor) -> torch.Tensor:
+        spec, k = self._spec, self._k
+        if spec.sparse:
+            positions = sparse.positions_in(spec, sides[0], b.shape[1], k)
+            return sparse.decompress(b[:, columns].t(), positions[columns], k).t().double()
+        b = b.expand(self._shape[0], -1, -1)[self._batches] if self._batches else b
+        return dense_weight(spec, k, *(x[..., columns] for x in (b, *sides)), dtype=torch.float64)
+
+    def _sums(self, b: torch.Tensor) -> Bounds:
+        share = slack_in_sums(self._spec, self._k) + self._roundings * torch.finfo(torch_dtype(self._spec.dtype)).eps
+        sums = self._a @ b
+        return Bounds.around(sums, share * (sums.abs() + (self._a.square() @ b.square()).sqrt()))
+
+    def poison(self, out: torch.Tensor) -> None:
+        """Fills the output and the stored matrices with values that will not pass, even where NaN is right."""
+        for x in (out, *self._stores):
+            x.fill_(torch.nan if x.is_floating_point() else torch.iinfo(x.dtype).min)
+        for store, places, allowed in self._grids:
+            x = out if store is None else self._stores[store]
+            x[places] = x[places].masked_fill(allowed.may_be_nan, _UNLIKELY)
 
     def check(self, name: str, out: torch.Tensor) -> None:
-        """Raises MismatchError. Allows a few roundings, since peers round partial sums too."""
-        precision = torch.finfo(out.dtype)
-        size = self._expected.abs()
-        allowed = 4 * max(precision.eps, self._least_eps) * (size + size.mean()) + precision.tiny
-        wrong = ~((out[self._rows, self._cols] - self._expected).abs() <= allowed)
-        wrong &= size + allowed < precision.max  # where the output may overflow, any answer passes
-        if count := int(wrong.sum()):
-            raise MismatchError(f"{name} got {count} of {wrong.numel()} checked values wrong")
+        """Raises MismatchError. Also checks the stored matrices that were among the operands."""
+        for store, places, allowed in self._grids:
+            found = (out if store is None else self._stores[store])[places]
+            wrong = ~allowed.hold(found.double())
+            if count := int(wrong.sum()):
+                first = tuple(wrong.nonzero()[0])
+                place = [int(index.expand_as(wrong)[first]) for index in places]
+                low, high = (float(x.expand_as(wrong)[first]) for x in (allowed.low, allowed.high))
+                raise MismatchError(
+                    f"{name} got {count} of {wrong.numel()} checked values wrong: "
+                    f"{'out' if store is None else f'store{store}'}{place} is {found[first]:g}, not {low:g} to {high:g}"
+                )
 
 
-def _sample(extent: int, device: torch.device) -> torch.Tensor:
-    return torch.linspace(0, extent - 1, min(extent, _SAMPLED_LINES), dtype=torch.float64, device=device).round().long()
+class _Grid(NamedTuple):
+    store: int | None  # or the output
+    places: tuple[torch.Tensor, ...]
+    allowed: Bounds
+
+
+def _sample(extent: int, most: int, device: torch.device) -> torch.Tensor:
+    return torch.linspace(0, extent - 1, min(extent, most), dtype=torch.float64, device=device).round().long()
 
 
 def check_model(ours: torch.Tensor, eager: torch.Tensor, exact: torch.Tensor) -> tuple[float, float]:

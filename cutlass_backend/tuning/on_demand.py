@@ -15,12 +15,12 @@ from cutlass_backend.tuning import ranges, tuner
 
 def dispatcher(spec: GemmSpec, problem: Problem, device: torch.device) -> Dispatcher:
     """Raises UnsupportedError, having run nothing."""
-    m, n, k, _ = problem
+    m, n, k, batches = problem
     able = tuple(families.serving(spec, problem, gpu_of(device).arch))
-    bounds = ranges.bounds(spec, n)
+    bounds = ranges.bounds(spec, n, batches=batches)
     # In a weight's gradient it is K that follows the batch, so it gets ranges too.
     tuned_k = k if spec.a_is_k_major else 1 << (k - 1).bit_length()
-    return _tune(spec, Problem(bounds[bisect_left(bounds[:-1], m)], n, tuned_k), able, device)
+    return _tune(spec, Problem(bounds[bisect_left(bounds[:-1], m)], n, tuned_k, batches), able, device)
 
 
 @lru_cache(maxsize=4096)

@@ -22,18 +22,19 @@ _BOUNDS = (
     *(1024, 1280, 1536, 2048, 2560, 3072, 4096, 6144, 8192),
 )
 _NARROWEST_TILE = 4  # which only quantised weights have
+_TALLEST_TILE = 256
 _DECODING_M = 16
 _MANY_WAVES = 2**26  # output elements
 _POOL_MULTIPLE = 3
 _ENTRANTS_PER_RANGE = 4
 
 
-def bounds(spec: GemmSpec, n: int, max_m: float = inf) -> list[int]:
+def bounds(spec: GemmSpec, n: int, max_m: float = inf, batches: int = 1) -> list[int]:
     """The upper ends of the ranges. They stop where a larger M would have the same winner."""
-    kept = []
+    kept, tall = [], max(_TALLEST_TILE, 1024 // max(batches, 1))
     for bound in (_NARROWEST_TILE, *_BOUNDS) if spec.weights else _BOUNDS:
         kept.append(bound)
-        if bound >= max_m or (bound >= 1024 and bound * n >= _MANY_WAVES):
+        if bound >= max_m or (bound >= tall and bound * n * batches >= _MANY_WAVES):
             break
     return kept
 

@@ -16,7 +16,7 @@ import torch
 
 from cutlass_backend.spec import replay
 
-Weight = Sequence[torch.Tensor]  # the weight itself, then any scales and zeros
+Weight = Sequence[torch.Tensor]  # every weight of a GEMM, each with its scales, zeros or metadata
 Contender = Callable[..., object]  # runs once on the current stream, given the tensors of one copy of the weight
 Entrant = tuple[Contender, Sequence[Weight]]  # with the copies that it rotates through
 Key = TypeVar("Key")

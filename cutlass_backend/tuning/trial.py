@@ -13,13 +13,14 @@ class Trial:
     def __init__(self, spec: GemmSpec, operands: list[torch.Tensor], out: torch.Tensor) -> None:
         self._operands = operands
         self._out = out
-        self._reference = Reference(spec, *operands)
+        self._reference = Reference(spec, *operands, strict=True)
 
     def admit(self, kernel: Kernel) -> Launcher | None:
         """Returns None, with a warning, for a kernel that fails."""
         try:
             launcher = Launcher(kernel, self._out.get_device())
-            launcher(*self._operands, out=self._out.fill_(torch.nan))
+            self._reference.poison(self._out)
+            launcher(*self._operands, out=self._out)
             self._reference.check("it", self._out)
         except CutlassBackendError as error:
             warn_dropped(kernel, error)

@@ -8,7 +8,8 @@ import torch
 
 from cutlass_backend import families, log
 from cutlass_backend.runtime import aten
-from cutlass_backend.runtime.operands import TORCH_DTYPES, RandomOperands
+from cutlass_backend.runtime.operands import RandomOperands, empty_output
+from cutlass_backend.runtime.parts import weight_places
 from cutlass_backend.spec import GemmSpec, Kernel, Plan, Problem
 from cutlass_backend.tuning import timer
 from cutlass_backend.tuning.records import Record
@@ -54,14 +55,14 @@ def _record(problem: Problem, entrants: Sequence[Kernel | None], device: torch.d
 @torch.no_grad()
 def _race(spec: GemmSpec, problem: Problem, entrants: Sequence[Kernel | None], device: torch.device) -> Times:
     families.start_builds(filter(None, entrants))
-    a, *rest = operands = RandomOperands(spec, device)(problem)
-    weight, inputs = rest[: 1 + spec.side_operands], rest[1 + spec.side_operands :]
-    out = a.new_empty(problem.m, problem.n, dtype=TORCH_DTYPES[spec.dtype])
+    operands, out = RandomOperands(spec, device)(problem), empty_output(spec, problem, device)
+    places = weight_places(spec)
     trial = Trial(spec, operands, out)
 
     def contender(run: Callable[..., None]) -> timer.Contender:
-        return lambda *copy: run(a, *copy, *inputs, out=out)
+        return lambda *copy: run(*(dict(enumerate(operands)) | dict(zip(places, copy, strict=True))).values(), out=out)
 
     runs = {kernel: trial.admit(kernel) if kernel else partial(aten.run, spec) for kernel in entrants}
     admitted = {kernel: contender(run) for kernel, run in runs.items() if run}
-    return dict.fromkeys(entrants, inf) | timer.rank(admitted, timer.weight_copies(weight, problem.m))
+    copies = timer.weight_copies([operands[place] for place in places], problem.m)
+    return dict.fromkeys(entrants, inf) | timer.rank(admitted, copies)

@@ -10,10 +10,11 @@ from torch._inductor import graph, utils
 from cutlass_backend import families
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor import activation  # noqa: F401  # loads every module that `pretend` patches
-from cutlass_backend.runtime import dispatch, quantized, reference
-from cutlass_backend.runtime.operands import ALIGNMENT_BYTES, TORCH_DTYPES, layout_of
+from cutlass_backend.runtime import dispatch, reference
+from cutlass_backend.runtime.launcher import batch_stride
+from cutlass_backend.runtime.operands import ALIGNMENT_BYTES, layout_of, problem_between, torch_dtype
 from cutlass_backend.spec import Gpu
-from cutlass_backend.spec.sparsity import kept_values, metadata_shape, semi_structured_shape
+from cutlass_backend.spec.operands import operands_of, output_of
 from cutlass_backend.tuning import timer, trial
 from tests.lowering.test_selection import ALONE
 
@@ -29,23 +30,12 @@ class Cpu:
     timed: list = field(default_factory=list)
 
     def launcher(self, kernel, _device):
-        def launch(a, b, *inputs, out):
-            spec = kernel.spec
-            self.launches.append((spec, [a, b, *inputs]))
-            sides, inputs = inputs[: spec.side_operands], inputs[spec.side_operands :]
-            for x, layout in [(a, spec.a_layout), (b, spec.b_layout)]:
-                as_if_bytes = x.element_size() * ALIGNMENT_BYTES // spec.alignment
-                if layout_of("it", x.shape, x.stride(), x.storage_offset(), layout, as_if_bytes) is not layout:
-                    raise UnsupportedError("it has another layout")
-            assert [x.dtype for x in inputs] == [TORCH_DTYPES[node.dtype] for node in spec.epilogue.inputs]
-            if spec.sparse:
-                b = checked_to_dense(spec, a.shape[1], b, *sides)
-            if spec.weights:
-                assert all(x.shape == (spec.weights.groups(a.shape[1]), b.shape[1]) for x in sides)
-                assert b.dtype == quantized.CODE_DTYPES[spec.weights.dtype]
-                assert all(x.dtype == TORCH_DTYPES[spec.weights.scale_dtype] for x in sides)
-                b = quantized.dequantize(spec.weights, a.shape[1], b, *sides, dtype=torch.float64)
-            out.copy_(reference.evaluate(spec.epilogue, a.double() @ b.double(), inputs) * (-1 if self.spoil else 1))
+        def launch(*operands, out):
+            self.launches.append((kernel.spec, list(operands)))
+            check_operands(kernel.spec, operands, out)
+            reference.run(kernel.spec, *operands, out=out)
+            if self.spoil:
+                out.neg_()
 
         return launch
 
@@ -63,13 +53,34 @@ class Cpu:
         return work(), [spec for spec, _ in self.launches]
 
 
-def checked_to_dense(spec, k, b, metadata):
-    shape_of = semi_structured_shape if spec.semi_structured else metadata_shape
-    assert (b.shape[0], metadata.shape, metadata.dtype) == (kept_values(k), shape_of(b.shape[1], k), torch.uint8)
-    assert metadata.is_contiguous()
-    for nibbles in (metadata & 15, metadata >> 4):
-        assert (nibbles & 3 < nibbles >> 2).all(), "the tensor cores need each pair of places in order"
-    return reference.dense_weight(spec, k, b, metadata, dtype=b.dtype)
+def check_operands(spec, operands, out):
+    """Asserts what a Launcher's caller vouches for, and refuses what a kernel's library would."""
+    problem = problem_between(operands[0], out)
+    for x, role in zip([*operands, out], [*operands_of(spec, problem), output_of(spec, problem)], strict=True):
+        kind = role.name.partition("_")[0]
+        assert x.dtype == torch_dtype(role.element), role.name
+        if kind.startswith("input"):
+            whole = x.expand(*out.shape[:-1], x.shape[-1] if x.dim() and not role.varies[1] else role.shape[1])
+            for dim, varies in zip((-2, -1), role.varies, strict=True):
+                assert x.dim() >= -dim if varies else whole.shape[dim] == 1 or not whole.stride(dim), role.name
+            continue
+        assert (x.dim(), x.shape[-2:]) == (2 + spec.batched, role.shape), role.name
+        if kind in ("a", "b"):
+            check_lines(spec, x, role.layout)
+        elif kind == "metadata":
+            assert x.is_contiguous()
+            for nibbles in (x & 15, x >> 4):
+                assert (nibbles & 3 < nibbles >> 2).all(), "the tensor cores need each pair of places in order"
+        elif role.is_written and x.shape[-1] > 1 and x.stride(-1) != 1:
+            raise UnsupportedError(f"{role.name} is not row-major")
+
+
+def check_lines(spec, x, layout):
+    as_if_bytes = x.element_size() * ALIGNMENT_BYTES // spec.alignment
+    if layout_of("it", x.shape[-2:], x.stride()[-2:], x.storage_offset(), layout, as_if_bytes) is not layout:
+        raise UnsupportedError("it has another layout")
+    if batch_stride(x) * x.element_size() % ALIGNMENT_BYTES:
+        raise UnsupportedError("its batches are not on 16-byte boundaries")
 
 
 def strided_copy(x):

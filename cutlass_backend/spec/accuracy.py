@@ -1,0 +1,16 @@
+"""How far a right kernel's sums may be from the exact ones."""
+
+from cutlass_backend.spec.gemm import GemmSpec
+from cutlass_backend.spec.tags import DType, WeightType
+
+
+def slack_in_sums(spec: GemmSpec, k: int) -> float:
+    """As a share of a sum's size plus the root of its terms' squares, when the terms have random signs."""
+    if spec.operands is WeightType.INT8:
+        return 2**-22
+    if spec.operands:  # the tensor cores cut each term to 14 bits of the running sum
+        return max(2**-6, 2**-11 * float(k**0.5) * spec.fast_accumulation)
+    in_fp32 = 2**-14 + 2**-25 * k  # they cut there too, so that errors do not cancel
+    if spec.weights:  # a weight may be rounded to the type of `a`
+        return in_fp32 + (2**-6 if spec.dtype is DType.BF16 else 2**-9)
+    return in_fp32 + 2**-8 * spec.tf32
