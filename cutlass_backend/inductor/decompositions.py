@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch._inductor import config, decomposition
 from torch._inductor.pattern_matcher import Arg, CallFunction, Match
+from torch._inductor.virtualized import V
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -27,6 +28,7 @@ def install() -> None:
     }
     table.update({op: partial(_if_selected, amend, table[op]) for op, amend in amendments.items() if op in table})
     decomposition.fast_random_decomps.cache_clear()  # it keeps a copy of the table
+    patterns.register(CallFunction(torch.ops.aten.bmm.default, Arg(), Arg()), _is_one_mm, _stack_rows)
     patterns.register(CallFunction(_PRODUCTS, Arg(), Arg()), _is_kept_in_vain, _decompose_after_all)
 
 
@@ -39,7 +41,7 @@ def _keep_single_rows(decompose: Callable[..., Any], a: torch.Tensor, b: torch.T
 
     Whether we want it depends on where the weight comes from, which only the finished graph tells.
     """
-    if _is_single_row(a, b):
+    if config.coordinate_descent_tuning and _is_single_row(a, b):
         try:
             traced.check_activations(a)
         except UnsupportedError as reason:
@@ -52,12 +54,25 @@ def _keep_single_rows(decompose: Callable[..., Any], a: torch.Tensor, b: torch.T
 def _is_single_row(a: torch.Tensor, b: torch.Tensor) -> bool:
     """A bmm counts when its whole batch shares one matrix, as when `linear` is given `x[:, -1:]`."""
     has_one_matrix = b.dim() == 2 or statically_known_true(b.stride(0) == 0) or statically_known_true(b.shape[0] == 1)
-    return config.coordinate_descent_tuning and has_one_matrix and statically_known_true(a.shape[-2] == 1)
+    return has_one_matrix and statically_known_true(a.shape[-2] == 1)
+
+
+def _is_one_mm(match: Match) -> bool:
+    a, b = (traced.value(node) for node in match.args)
+    if not tokens.is_selected() or not _is_single_row(a, b) or is_quantised(match.args[1]):
+        return False
+    with V.fake_mode:
+        return traced.is_served(a[:, 0], b[0])
+
+
+def _stack_rows(match: Match, a: Node, b: Node) -> None:
+    """A bmm would read the matrix once for each row."""
+    match.replace_by_example(lambda a, b: torch.mm(a[:, 0], b[0]).unsqueeze(1), [a, b])
 
 
 def _is_kept_in_vain(match: Match) -> bool:
     a, b = (traced.value(node) for node in match.args)
-    if not tokens.is_selected() or not _is_single_row(a, b):
+    if not (tokens.is_selected() and config.coordinate_descent_tuning and _is_single_row(a, b)):
         return False
     try:
         traced.check_activations(a)
@@ -66,8 +81,6 @@ def _is_kept_in_vain(match: Match) -> bool:
     if is_quantised(match.args[1]):  # and declined; a dense kernel would need it dequantised to memory
         return True
     try:
-        if a.dim() == 3:
-            raise UnsupportedError("only mm and addmm have kernels")
         traced.check_mm(a, b)
     except UnsupportedError as reason:
         traced.log_declined("mm" if a.dim() == 2 else "bmm", (a, b), reason)

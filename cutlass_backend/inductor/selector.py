@@ -11,13 +11,9 @@ from torch._inductor.select_algorithm import ExternKernelCaller, get_algorithm_s
 
 from cutlass_backend import log
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.inductor import graph_cache, site, timing, tokens
+from cutlass_backend.inductor import graph_cache, lowered, site, timing, tokens
 from cutlass_backend.inductor.choices import Choice, RangeChoice, Row, entrants
 from cutlass_backend.tuning.records import fingerprint
-
-# By the names of their ATen choices.
-_OUR_GEMMS = ("mm", "addmm")
-_OTHER_GEMMS = ("mm_dtype", "bmm", "bmm_dtype", "baddbmm", "_int_mm", "_scaled_mm", "_mm_plus_mm", "_grouped_mm")
 
 
 def install() -> None:
@@ -32,13 +28,11 @@ def _add_choices(choices: list[ChoiceCaller]) -> list[ChoiceCaller]:
     if not tokens.is_selected():
         return choices
     atens = [choice for choice in choices if type(choice) is ExternKernelCaller]
-    aten = next((choice for choice in atens if choice.name in _OUR_GEMMS + _OTHER_GEMMS), None)
+    aten = next((choice for choice in atens if choice.name in lowered.ATEN_NAMES), None)
     if aten is None:
         return choices
     try:
-        if aten.name not in _OUR_GEMMS:
-            raise UnsupportedError("only mm and addmm have kernels")
-        return _enter(site.read(aten), choices, atens)
+        return _enter(lowered.read(aten), choices, atens)
     except UnsupportedError as reason:
         shapes = ", ".join("x".join(map(str, node.get_size())) for node in aten.input_nodes)
         log.info(f"declined {aten.name}({shapes}): {reason}")

@@ -1,4 +1,6 @@
-"""One GEMM in Inductor's IR, and how to read an mm or addmm as one."""
+"""One GEMM in Inductor's IR, and what must hold for us to run it."""
+
+from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,17 +10,17 @@ from typing import Any, TypeVar
 import sympy
 import torch
 from torch._inductor import config, ir
-from torch._inductor.select_algorithm import ExternKernelCaller
 from torch._inductor.virtualized import V
 
 from cutlass_backend import families
 from cutlass_backend.errors import SpecError, ToolchainError, UnsupportedError
 from cutlass_backend.inductor import graph_cache, tokens
-from cutlass_backend.runtime.device import gpu_of
-from cutlass_backend.runtime.operands import Strided, broadcast_of, dense_spec, dtype_of
+from cutlass_backend.runtime.operands import Strided
 from cutlass_backend.spec import Epilogue, GemmSpec, Gpu, Problem
+from cutlass_backend.tuning import ranges
 
 T = TypeVar("T")
+_LARGE_BATCH = 2**26  # elements of `a` or the result, beyond which the winner stays the same
 _UNSUPPORTED_MODES = ("pipeline_max_autotune_gemm", "distributed_max_autotune_gemm")
 
 
@@ -31,19 +33,34 @@ class Site:
     spec: GemmSpec
     problem: Problem  # at Inductor's hints
     max_m: float | None  # None unless M is symbolic
+    order: Sequence[int] | None = None  # where our operands are among the inputs, if those are in another order
+    equal_to_m: Sequence[str] = ()  # fields of the problem, as N is in attention's scores
+
+    @staticmethod
+    def of(inputs: list[Any], layout: ir.Layout, spec: GemmSpec, order: Sequence[int] | None = None) -> Site:
+        """Takes its sizes from `a` and the layout."""
+        *batch, m, n = map(V.graph.sizevars.simplify, layout.size)
+        k = V.graph.sizevars.simplify(inputs[order[0] if order else 0].get_size()[-1])
+        equal_to_m = [name for name, size in [("n", n), ("k", k)] if size == m]
+        return Site(inputs, layout, spec, Problem(*hints([m, n, k, *batch])), upper_bound(m), order, equal_to_m)
 
     @property
     def device(self) -> torch.device:
         return self.layout.device
 
     @property
-    def is_compressed(self) -> bool:
-        """Whether the weight is quantised or sparse."""
-        return self.spec.sparse or self.spec.weights is not None
+    def problems(self) -> list[Problem]:
+        """For a symbolic M: where each of its ranges is tuned."""
+        problems = []
+        for m in ranges.bounds(self.spec, self.problem.n, self.max_m or inf):
+            problems.append(last := self.problem._replace(m=m, **dict.fromkeys(self.equal_to_m, m)))
+            if self.spec.batched and last.batches * m * max(last.n, last.k) >= _LARGE_BATCH:
+                break
+        return problems
 
     def operands(self, inputs: Sequence[T]) -> list[T]:
-        """In our order. A dense race has ATen's, which is ([bias,] a, b)."""
-        return list(inputs) if self.is_compressed else [*inputs[-2:], *inputs[: len(self.spec.epilogue.inputs)]]
+        """In our order."""
+        return [inputs[index] for index in self.order] if self.order else list(inputs)
 
 
 def check_mode(owner: Any) -> None:
@@ -68,25 +85,6 @@ def check_served(spec: GemmSpec, problem: Problem, gpu: Gpu) -> None:
         if isinstance(reason.__cause__, ToolchainError):
             graph_cache.skip_this_graph()
         raise
-
-
-def read(aten: ExternKernelCaller) -> Site:
-    """Raises UnsupportedError with the reason."""
-    check_mode(V.graph)
-    check_timed()
-    gpu = gpu_of(aten.layout.device)
-    *bias, a, b = nodes = aten.input_nodes
-    if any(node.get_dtype() != aten.layout.dtype for node in nodes):
-        raise UnsupportedError("the operands and the result differ in dtype")
-    dtype = dtype_of(aten.layout.dtype)
-    (m, k), (_, n) = a.get_size(), b.get_size()
-    problem = Problem(*hints([m, n, k]))
-    families.serving(GemmSpec(dtype), problem, gpu.arch)  # before any layout is frozen for our sake
-
-    addends = [Epilogue.input(0, broadcast_of(node.get_size(), node.get_stride()), dtype) for node in bias]
-    spec = dense_spec(dtype, strided(a), strided(b), gpu.arch, addmm_epilogue(*addends, **aten.kwargs))
-    check_served(spec, problem, gpu)
-    return Site(nodes, aten.layout, spec, problem, upper_bound(m))
 
 
 def hints(expressions: Sequence[Any]) -> list[int]:

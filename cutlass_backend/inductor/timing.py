@@ -13,7 +13,9 @@ from cutlass_backend import families, log
 from cutlass_backend.inductor.choices import Choice, KernelChoice, RangeChoice, Row
 from cutlass_backend.inductor.site import Site
 from cutlass_backend.runtime.device import gpu_of
-from cutlass_backend.runtime.operands import RandomOperands
+from cutlass_backend.runtime.operands import RandomOperands, torch_dtype
+from cutlass_backend.spec import DType, WeightType
+from cutlass_backend.spec.operands import operands_of
 from cutlass_backend.tuning import timer, tuner
 from cutlass_backend.tuning.records import Record
 from cutlass_backend.tuning.trial import Trial
@@ -25,7 +27,8 @@ def time_choices(make_inputs: Callable[[], AutotuneArgs], choices: Sequence[Choi
     ours = next(choice for choice in choices if isinstance(choice, Choice))
     if isinstance(ours, RangeChoice):
         ours.description = str(ours.plan)
-        us = {choice: ours.tuning.mean_us if choice is ours else ours.tuning.aten_mean_us for choice in choices}
+        theirs = ours.tuning.aten_mean_us if _aten_takes_any_m(ours.site) else inf
+        us = {choice: ours.tuning.mean_us if choice is ours else theirs for choice in choices}
     else:
         try:
             with torch.no_grad(), torch.cuda.device(ours.site.device):
@@ -38,6 +41,11 @@ def time_choices(make_inputs: Callable[[], AutotuneArgs], choices: Sequence[Choi
     else:
         us = _untimed(ours.site, choices)
     return {choice: us.get(choice, inf) / 1000 for choice in choices}
+
+
+def _aten_takes_any_m(site: Site) -> bool:
+    """`_int_mm` refuses 16 rows or fewer. Our dispatcher does not, even in the ranges that it leaves to ATen."""
+    return site.spec.operands is not WeightType.INT8
 
 
 def _record(site: Site, us: dict[ChoiceCaller, float]) -> None:
@@ -58,13 +66,15 @@ def _untimed(site: Site, choices: Sequence[ChoiceCaller]) -> dict[ChoiceCaller, 
 def _race(site: Site, arguments: AutotuneArgs, choices: Sequence[ChoiceCaller]) -> dict[ChoiceCaller, float]:
     inputs, out = arguments.extern.unpack()
     inputs = [x.view(node.get_dtype()) for x, node in zip(inputs, site.inputs, strict=True)]  # 2.11 loses dtype views
+    missing = operands_of(site.spec, site.problem)[len(site.operands(inputs)) :]  # only the matrices to store can be
+    inputs += [torch.empty_like(out, dtype=torch_dtype(store.element)) for store in missing]
     operands = site.operands(inputs)
-    weight = operands[1 : 2 + site.spec.side_operands]
-    if site.is_compressed:
-        _fill_with_valid_values(site, weight)
+    _fill_with_valid_values(site, operands)
     trial = Trial(site.spec, operands, out)
+    per_part, per_weight = site.spec.operands_per_part, site.spec.weight_operands
+    weights = [x for index, x in enumerate(operands[1:]) if index % per_part < per_weight]
     # Triton's choices take whole buffers and the others take views, so it is the storage that rotates.
-    storages = list({storage.data_ptr(): storage for storage in map(_whole_storage, weight)}.values())
+    storages = list({storage.data_ptr(): storage for storage in map(_whole_storage, weights)}.values())
 
     contenders = {}
     for choice in choices:
@@ -79,15 +89,16 @@ def _race(site: Site, arguments: AutotuneArgs, choices: Sequence[ChoiceCaller]) 
     return timer.rank(contenders, timer.weight_copies(storages, site.problem.m))
 
 
-def _fill_with_valid_values(site: Site, weight: Sequence[torch.Tensor]) -> None:
-    """Inductor's integers are all zero: such codes let a wrong kernel pass, and such metadata is illegal.
+def _fill_with_valid_values(site: Site, operands: Sequence[torch.Tensor]) -> None:
+    """Inductor's integers and bools are all zero: such codes let a wrong kernel pass, and such metadata is illegal.
 
-    Nor are its zero points whole.
+    Nor are its zero points whole, or its scales in proportion to the codes.
     """
-    _, *valid = RandomOperands(site.spec, weight[0].device)(site.problem._replace(m=1))
-    for x, values in zip(weight, valid, strict=False):
-        distinct = tuple(slice(None if step else 1) for step in x.stride())
-        x[distinct] = values[distinct]
+    if site.spec.operands or any(not isinstance(x.element, DType) for x in operands_of(site.spec, site.problem)):
+        for x, values in zip(operands, RandomOperands(site.spec, site.device)(site.problem), strict=True):
+            x = x[(None,) * (values.dim() - x.dim())]
+            distinct = tuple(slice(extent if step else 1) for extent, step in zip(x.shape, x.stride(), strict=True))
+            x[distinct] = values[distinct]
 
 
 def _whole_storage(x: torch.Tensor) -> torch.Tensor:

@@ -7,10 +7,10 @@ import torch
 
 from cutlass_backend import log
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.inductor import site
+from cutlass_backend.inductor import specs
 from cutlass_backend.runtime.device import gpu_of
-from cutlass_backend.runtime.operands import Strided, dense_spec, dtype_of, layout_of
-from cutlass_backend.spec import Epilogue, Layout, Problem
+from cutlass_backend.runtime.operands import Strided, broadcast_of, dtype_of, layout_of
+from cutlass_backend.spec import Layout
 
 _UNKNOWN = 4096  # stands in for a size that depends on data
 
@@ -28,10 +28,22 @@ def check_activations(a: torch.Tensor) -> None:
 
 def check_mm(a: torch.Tensor, b: torch.Tensor) -> None:
     """Raises UnsupportedError, with the reason, if lowering is going to decline `a @ b`."""
-    (m, k), (_, n) = hints(a.shape), hints(b.shape)
-    gpu = gpu_of(a.device)
-    left, right = (Strided(hints(x.shape), hints(x.stride()), 0) for x in (a, b))
-    site.check_served(dense_spec(dtype_of(a.dtype), left, right, gpu.arch, Epilogue.acc()), Problem(m, n, k), gpu)
+    specs.product(matrix(a), matrix(b), out_dtype=a.dtype)
+
+
+def is_served(a: torch.Tensor, b: torch.Tensor) -> bool:
+    try:
+        check_mm(a, b)
+    except UnsupportedError:
+        return False
+    return True
+
+
+def matrix(x: torch.Tensor) -> specs.Matrix:
+    # A symbol is neither 0 nor 1, whatever its hint.
+    size, stride = ([each if isinstance(each, int) else None for each in xs] for xs in (x.shape, x.stride()))
+    strided = Strided(hints(x.shape), hints(x.stride()), *hints([x.storage_offset()]))
+    return specs.Matrix(x.device, x.dtype, strided.size, broadcast_of(size, stride), lambda: strided)
 
 
 def read_layout(name: str, x: torch.Tensor, preferred: Layout) -> Layout:

@@ -87,12 +87,12 @@ def test_inside_a_subgraph(lowering):
 @pytest.mark.parametrize(
     ("function", "a", "b", "dtype", "reason"),
     [
-        (torch.mm, (64, 64), (64, 64), torch.float32, "take bf16 or fp16"),
+        (torch.mm, (64, 64), (64, 64), torch.float32, "does not allow TF32"),
         (torch.mm, (64, 64), (64, 64), torch.float64, "no kernels for torch.float64"),
         (torch.mm, (64, 30), (30, 64), torch.bfloat16, "a has strides (30, 1)"),
         (torch.mm, (64, 64), (64, 36), torch.bfloat16, "b has strides (36, 1)"),
         (lambda a, b: a[1:4097].view(64, 64) @ b, (5000,), (64, 64), torch.bfloat16, "16-byte boundary"),
-        (torch.bmm, (4, 64, 64), (4, 64, 64), torch.bfloat16, "only mm and addmm"),
+        (torch.bmm, (4, 64, 1), (4, 1, 64), torch.bfloat16, "K is under 8"),
     ],
 )
 def test_declines_give_their_reason_and_leave_aten(lowering, caplog, function, a, b, dtype, reason):
