@@ -86,3 +86,66 @@ SPARSE_KERNELS = [
     _sparse(128, 128, 256, 4, cluster_n=2, operands="fp8", epilogue=SCALED + _input("row", index=2)),
     _sparse(64, 16, 128, 8, split_k=4, operands="fp8", dtype="fp16"),
 ]
+
+
+def _featured(*tile, dtype="bf16", layouts="rc", spec=None, **options):
+    a_layout, b_layout = ({"r": "row", "c": "column"}[letter] for letter in layouts)
+    spec = GemmSpec(dtype, a_layout=a_layout, b_layout=b_layout, **spec)
+    kind, fixed = config_kind(spec)
+    return Kernel(spec, DecodeConfig(*tile) if options.pop("decode", False) else kind(*tile, **options, **fixed))
+
+
+UP = Epilogue.acc(1)
+GATED = ACC.apply("silu") * UP
+RESIDUAL = BIAS + _input("full", index=1)
+STORING = BIAS.store(0, "bf16").apply("gelu")
+MASKED = _input("full", "bool").apply("where", ACC, 0) + _input("row", "bool", 1) + _input("full", "fp32", 2)
+INT4, INT8 = _format("int4", "bf16", 128, "point"), _format("int8", "bf16")
+FP8, FAST = {"operands": "fp8"}, {"operands": "fp8", "fast_accumulation": True}
+FEATURE_KERNELS = [
+    _featured(128, 256, 64, 4, cluster_m=2, spec={"epilogue": RESIDUAL}),
+    _featured(128, 144, 64, 5, pingpong=True, spec={"epilogue": STORING + _input("full", "fp16", 1)}),
+    _featured(128, 96, 64, 4, spec={"epilogue": MASKED, "out_dtype": "fp32"}),
+    _featured(
+        64,
+        48,
+        128,
+        4,
+        swap=True,
+        split_k=2,
+        spec={"epilogue": BIAS.store(0, "fp32").apply("tanh").store(1, "fp16") * 2},
+    ),
+    _featured(128, 256, 64, 4, cluster_m=2, spec={"epilogue": GATED}),
+    _featured(64, 224, 64, 5, split_k=2, spec={"epilogue": STORING * (UP + _input("row", index=1)).store(1, "bf16")}),
+    _featured(128, 128, 128, 4, pingpong=True, spec={"epilogue": GATED + _input("full"), **FAST}),
+    _featured(64, 16, 128, 6, split_k=2, spec={"epilogue": GATED, "weights": INT4}),
+    _featured(
+        128, 208, 64, 5, spec={"epilogue": BIAS.store(0, "fp32") * UP + _input("full", index=1), "weights": INT8}
+    ),
+    _featured(128, 64, 256, 3, spec={"epilogue": GATED, "weights": _format("fp8", "fp32", 64, "none")}),
+    _featured(16, 4, 8, 2, decode=True, spec={"epilogue": GATED, "weights": INT4}),
+    _featured(32, 8, 4, 2, decode=True, spec={"epilogue": STORING * UP, "weights": INT8, "out_dtype": "fp32"}),
+    _featured(64, 16, 256, 5, swap=True, spec={"epilogue": BIAS, "parts": (4, 1, 1)}),
+    _featured(64, 16, 256, 4, split_k=2, spec={"epilogue": BIAS, "weights": INT4, "parts": (1, 1, 1)}),
+    _featured(16, 8, 8, 2, decode=True, spec={"epilogue": BIAS, "weights": INT4, "parts": (2, 1, 1)}),
+    _featured(128, 32, 128, 4, cluster_m=2, spec={"sparse": True, "parts": (3, 1)}),
+    _featured(128, 128, 64, 4, cluster_m=2, layouts="rr", spec={"epilogue": RESIDUAL, "batched": True}),
+    _featured(
+        64,
+        64,
+        64,
+        4,
+        swap=True,
+        pingpong=True,
+        dtype="fp16",
+        layouts="cc",
+        spec={"epilogue": ACC * _input("column"), "batched": True},
+    ),
+    _featured(128, 256, 128, 4, cluster_m=2, spec={"epilogue": SCALED, **FAST}),
+    _featured(256, 128, 128, 4, cluster_n=2, spec={"epilogue": SCALED + _input("row", index=2), **FP8, "e5m2": "a"}),
+    _featured(64, 16, 256, 6, swap=True, split_k=2, dtype="fp32", spec={**FP8, "e5m2": "a"}),
+    _featured(128, 256, 128, 4, dtype="fp32", spec={"operands": "int8", "out_dtype": "int32"}),
+    _featured(64, 48, 256, 4, swap=True, split_k=3, dtype="fp16", spec={"epilogue": SCALED, "operands": "int8"}),
+    _featured(128, 208, 32, 4, cluster_m=2, dtype="fp32", spec={"epilogue": ACC + _input("row", "fp32"), "tf32": True}),
+    _featured(64, 32, 64, 4, swap=True, split_k=2, dtype="fp32", spec={"tf32": True, "batched": True}),
+]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from math import gcd
 from typing import Any, NamedTuple
 
@@ -122,7 +123,7 @@ class GemmSpec:
             return f"a kernel takes at most {MAX_OPERANDS} operands"
         return None
 
-    @property
+    @cached_property
     def gated(self) -> bool:
         """Whether it has a second weight, of the same shape and format."""
         return Accumulator(1) in self.epilogue.nodes()
@@ -179,7 +180,8 @@ class GemmSpec:
         return self.b_layout is Layout.COLUMN
 
     def to_json(self) -> dict[str, Any]:
-        data = {**vars(self), "epilogue": self.epilogue.to_json(), "weights": self.weights and vars(self.weights)}
+        data = {field.name: getattr(self, field.name) for field in fields(self)}
+        data |= {"epilogue": self.epilogue.to_json(), "weights": self.weights and vars(self.weights)}
         if self.alignment == ALIGNMENT_BYTES:
             del data["alignment"]
         if self.out_dtype is self.dtype:

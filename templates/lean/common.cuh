@@ -20,10 +20,29 @@ namespace lean {
 using bf16 = cutlass::bfloat16_t;
 using fp16 = cutlass::half_t;
 using fp32 = float;
+using int32 = int;  // held in a float's bits
+
+template <class...>
+struct Types {};
 
 struct Coord {
-  int row, col;
+  int row, col, batch;
 };
+
+template <class Params>
+struct Parts {
+  Params all[kParts];
+
+  LEAN_INLINE const Params& own() const {
+    int part = 0;
+    LEAN_UNROLL for (int next = 1; next < kParts; next++) part += blockIdx.x >= all[next].first_cta;
+    return all[part];
+  }
+};
+
+// Within its part.
+template <class Params>
+LEAN_INLINE unsigned cta_index(const Params& params) { return kParts > 1 ? blockIdx.x - params.first_cta : blockIdx.x; }
 
 LEAN_INLINE int lane_index() { return threadIdx.x % 32; }
 // The shuffle tells the compiler that the value is uniform, which keeps descriptors in uniform registers.
@@ -39,8 +58,13 @@ LEAN_INLINE void let_next_kernel_start() {}
 #endif
 
 template <class Element>
-LEAN_INLINE Element element_of(const LeanMatrix& matrix, int row, int col) {
-  return static_cast<const Element*>(matrix.data)[row * matrix.row_stride + col * matrix.col_stride];
+LEAN_INLINE Element* start_of(const LeanMatrix& matrix, int batch) {
+  return static_cast<Element*>(matrix.data) + (kIsBatched ? batch * matrix.batch_stride : 0);
+}
+
+template <class Element>
+LEAN_INLINE Element& element_of(const LeanMatrix& matrix, int row, int col, int batch = 0) {
+  return start_of<Element>(matrix, batch)[row * matrix.row_stride + col * matrix.col_stride];
 }
 
 template <class Element>

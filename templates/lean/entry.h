@@ -3,7 +3,7 @@
 
 #include "lean/operands.h"
 
-static CutlassPluginStatus launch_in_context(const CutlassPluginArgs* args, const Operands* operands, const Module* module);
+static CutlassPluginStatus launch_in_context(const CutlassPluginArgs* args, const Operands* parts, const Module* module);
 
 // In tiles. A wave of `clusters` reads the fewest bytes when it covers a square of the output.
 static inline int band_height(int tiles_down, int clusters, int height, int width) {
@@ -24,19 +24,19 @@ static CutlassPluginStatus enqueue(const CutlassPluginArgs* args, const Module* 
 }
 
 CutlassPluginStatus cutlass_plugin_launch(const CutlassPluginArgs* args) {
-  if (args->m == 0 || args->n == 0) return CUTLASS_PLUGIN_OK;
+  if (args->m == 0 || args->n == 0 || (kIsBatched && args->batches == 0)) return CUTLASS_PLUGIN_OK;
   TRY(check_extents(args));
-  Operands operands;
-  TRY(read_operands(args, &operands));
+  Operands parts[kParts];
+  TRY(read_operands(args, parts));
 
   TRY(cutlass_plugin_load(args->device));
   const Module* module = &modules[args->device];
   CUcontext current;
   TRY_DRIVER(cuCtxGetCurrent, &current);
-  if (current == module->context) return launch_in_context(args, &operands, module);
+  if (current == module->context) return launch_in_context(args, parts, module);
 
   TRY_DRIVER(cuCtxPushCurrent, module->context);
-  CutlassPluginStatus status = launch_in_context(args, &operands, module);
+  CutlassPluginStatus status = launch_in_context(args, parts, module);
   driver.cuCtxPopCurrent(&current);
   return status;
 }

@@ -2,10 +2,12 @@
 #pragma once
 
 #include <pthread.h>
+#include <stdalign.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 
 #include "lean/driver.h"
+#include "lean/params.h"
 
 // The piece of a matrix that one TMA instruction moves: `lines` runs of `width` adjacent elements.
 typedef struct {
@@ -19,10 +21,11 @@ typedef struct {
   int threads, shared_bytes;
   int tile_rows, tile_cols, tile_depth;
   int cluster_rows, cluster_cols, splits;
-  int inputs;
+  int inputs, out_bytes[kOutputs];
+  int parts[kParts];  // their shares of N
   int a_bytes, b_bits, sides, side_bytes, group_size;
   bool swapped, is_sparse, a_is_k_major, b_is_k_major;
-  LeanBox a_box, b_box, side_box, out_box;
+  LeanBox a_box, b_box, side_box, out_boxes[kOutputs];
 } LeanKernel;
 
 #define EMBED(symbol, file)                                                                                  \

@@ -4,6 +4,9 @@
 // a x b, or its transpose when the operands are swapped. Everything here is in that frame.
 #pragma once
 
+// A gated kernel has two weights. Its outputs are the result, then what the epilogue stores. A kernel in parts
+// takes one set of parameters for each, and deals its CTAs among them.
+enum { LEAN_FORM };
 enum { LEAN_MAX_INPUTS = 8, LEAN_MAX_SIDES = 2 };  // a quantised weight's sides are its scales and zeros, and a sparse one's its metadata
 
 typedef struct {
@@ -12,11 +15,11 @@ typedef struct {
 
 typedef struct {
   void* data;
-  long long row_stride, col_stride;
+  long long row_stride, col_stride, batch_stride;
 } LeanMatrix;
 
 typedef struct {
-  LeanTensorMap lhs_map, rhs_map, out_map, side_maps[LEAN_MAX_SIDES];
+  LeanTensorMap a_map, b_maps[kWeights], out_maps[kOutputs], side_maps[kWeights][LEAN_MAX_SIDES];
   int rows, cols;
   int last_row, last_col;        // no tile starts beyond these
   int steps;                     // tiles along the depth; at least one for each split
@@ -25,17 +28,24 @@ typedef struct {
   int stage_bytes;               // what TMA delivers for each step
   int streams_weight;            // whether each part of b is read once
   int is_memory_bound;           // whether M is also so small that the MMAs mostly wait
-  int out_is_mapped;             // whether TMA can address the output
+  int out_is_mapped[kOutputs];   // whether TMA can address it
+  int inputs_are_aligned;        // a bit for each that can be read 16 bytes at a time
+  int batches;
+  int a_varies, b_varies;        // by batch
+  int first_cta, ctas;           // of this part
   int last_atom, atom_bytes;     // of a sparse weight's metadata: along the depth, and for one tile's rows
-  LeanMatrix out;
-  LeanMatrix sides[LEAN_MAX_SIDES], inputs[LEAN_MAX_INPUTS];
+  LeanMatrix outs[kOutputs], sides[kWeights][LEAN_MAX_SIDES], inputs[LEAN_MAX_INPUTS];
 } LeanParams;
 
 typedef struct {
-  int rows, cols, depth, tiles_across;
   unsigned side_pitches[LEAN_MAX_SIDES];  // in bytes, from one group to the next
-  LeanMatrix codes, activations, out;
-  LeanMatrix sides[LEAN_MAX_SIDES], inputs[LEAN_MAX_INPUTS];
+  LeanMatrix codes, sides[LEAN_MAX_SIDES];
+} LeanDecodeWeight;
+
+typedef struct {
+  int rows, cols, depth, tiles_across, first_cta;
+  LeanDecodeWeight weights[kWeights];
+  LeanMatrix activations, outs[kOutputs], inputs[LEAN_MAX_INPUTS];
 } LeanDecodeParams;
 
 // `lines` runs of `width` elements, each starting on 16 bytes. Metadata may be too wide for `width`, and does not use it.

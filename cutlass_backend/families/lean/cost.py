@@ -6,10 +6,10 @@ Rates and latencies are least-squares fits to H100 timings, on shapes outside th
 from functools import partial
 
 from cutlass_backend.families.lean.waves import Latencies, bottleneck, grid, total_us
-from cutlass_backend.spec import Gpu, LeanConfig, Problem
+from cutlass_backend.spec import Gpu, LeanConfig, Problem, TypedConfig
 
 # Rates, per microsecond.
-_FMAS_PER_SM = 3.3e6
+_FMAS_PER_SM = 3.3e6  # of 16-bit elements; in bytes of K, every type runs at one rate
 _SHARED_BYTES_PER_SM = 2.3e5
 _L2_BYTES = 12.4e6
 _L2_FILL_BYTES = 5.5e6  # L2 has two halves, and a line that several SMs read is brought into both
@@ -29,13 +29,14 @@ _LATENCIES = Latencies(
 _LOAD = 0.48
 _STEP = 0.082
 _MULTICAST_STEP = 0.038
+_PROMOTION, _PROMOTION_PER_ACCUMULATOR = 0.05, 7e-4  # for each block of rows
 
 _IDLE_STAGES = 1.5  # being read or released, and so not hiding a load
 
 
 def dense_us(config: LeanConfig, problem: Problem, gpu: Gpu) -> float:
     rows, cols, down, across, waves = grid(config, problem, gpu)
-    line_bytes = 2 * problem.k
+    line_bytes = _element_bytes(config) * problem.k * problem.batches
     lines_per_cluster = config.tile_m * config.cluster_m + config.tile_n * config.cluster_n
     limits = (
         line_bytes * down * across * lines_per_cluster / _L2_BYTES,
@@ -47,12 +48,26 @@ def dense_us(config: LeanConfig, problem: Problem, gpu: Gpu) -> float:
 
 def _step_us(config: LeanConfig, sharing: int) -> float:
     """One stage of the mainloop, on one SM."""
-    operand_bytes = config.tile_m // 64 * (64 + config.tile_n) * config.tile_k * 2  # each WGMMA reads both sides
+    line_bytes = config.tile_k * _element_bytes(config)
+    operand_bytes = config.tile_m // 64 * (64 + config.tile_n) * line_bytes  # each WGMMA reads both sides
+    mma_us = config.tile_m * config.tile_n * line_bytes / 2 / _FMAS_PER_SM
     step = bottleneck(
         3,
-        config.tile_m * config.tile_n * config.tile_k / _FMAS_PER_SM,
+        max(mma_us, _promoting_us(config, mma_us) / sharing),
         operand_bytes / _SHARED_BYTES_PER_SM,
         _LOAD / ((config.stages - _IDLE_STAGES) * sharing),
         _STEP,
     )
     return step + _MULTICAST_STEP * (config.cluster_m * config.cluster_n > 1)
+
+
+def _promoting_us(config: LeanConfig, mma_us: float) -> float:
+    """One warpgroup's stage, if it stops after each block to add up its sums."""
+    if not (isinstance(config, TypedConfig) and config.promotes):
+        return 0
+    blocks = config.accumulators * 2 // config.tile_n
+    return mma_us * blocks * 64 / config.tile_m + blocks * _PROMOTION + config.accumulators * _PROMOTION_PER_ACCUMULATOR
+
+
+def _element_bytes(config: LeanConfig) -> int:
+    return config.element_bytes if isinstance(config, TypedConfig) else 2

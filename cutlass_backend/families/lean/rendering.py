@@ -5,7 +5,18 @@ from math import gcd
 from cutlass_backend import templates
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.families.lean import support
-from cutlass_backend.spec import AmpereConfig, Arch, Broadcast, DType, GemmSpec, Input, Kernel, LeanConfig
+from cutlass_backend.spec import (
+    AmpereConfig,
+    Arch,
+    Broadcast,
+    DType,
+    GemmSpec,
+    Input,
+    Kernel,
+    LeanConfig,
+    SpecialType,
+    WeightType,
+)
 from cutlass_backend.toolchain.nvrtc import NvrtcSources
 
 # CUTLASS keeps the atoms of other widths in a header that takes longer to parse.
@@ -22,6 +33,7 @@ def render(kernel: Kernel) -> NvrtcSources:
         raise UnsupportedError(f"{kernel.name}: {obstacle}")
 
     context = {"name": kernel.name, "spec": spec, "config": config, "has_ptx": kernel.arch is Arch.SM80}
+    context["outputs"] = _outputs(spec)
     if isinstance(config, LeanConfig):
         template, launcher = "sm90/gemm", "sm90/launcher.h"
         context |= _gemm_context(spec, config)
@@ -40,44 +52,64 @@ def render(kernel: Kernel) -> NvrtcSources:
 def _gemm_context(spec: GemmSpec, config: LeanConfig) -> dict[str, object]:
     lhs, rhs = support.operands(spec, config)
     a, b = (rhs, lhs) if config.swap else (lhs, rhs)
-    line, out_width = _LINE_BYTES // spec.operand_bytes, gcd(config.tile_n, 64)
-    boxes = {
-        "a": (line, a.box_lines),
-        "b": (min(line, b.depth // 2) if spec.sparse else line, b.box_lines),
-        "out": (16, out_width) if config.swap else (out_width, 16),
-    }
+    line = _LINE_BYTES // spec.operand_bytes
+    boxes = {"a": (line, a.box_lines), "b": (min(line, b.depth // 2) if spec.sparse else line, b.box_lines)}
     if weights := spec.weights:
         boxes["b"] = min(_LINE_BYTES, weights.code_bytes(b.depth) if b.k_major else b.extent), b.box_lines
         boxes["side"] = b.extent, weights.groups(b.depth)
     return {
         "mainloop": "mixed" if weights else "sparse" if spec.sparse else "dense",
-        "atom": _atom(spec, config.tile_n),
+        "atom": _atom(spec, config.tile_n, lhs, rhs),
         "extended_atom": config.tile_n not in STANDARD_WIDTHS,
+        "sums": _sums(spec),
         "lhs": lhs,
         "rhs": rhs,
         "boxes": boxes,
+        "out_boxes": [_out_box(spec, config, rhs.extent, output.bytes) for output in _outputs(spec)],
         "shared_bytes": config.shared_bytes,
-        "inputs": _inputs(spec, config.swap),
+        "inputs": _inputs(spec, config.swap, has_lines=True),
     }
 
 
-def _atom(spec: GemmSpec, width: int) -> str:
+def _outputs(spec: GemmSpec) -> list[DType | SpecialType]:
+    return [spec.out_dtype, *(store.dtype for store in spec.epilogue.stores)]
+
+
+def _out_box(spec: GemmSpec, config: LeanConfig, out_cols: int, element_bytes: int) -> tuple[int, int]:
+    """As in StoreBuffer."""
+    cols = gcd(out_cols, 64) * 2 // element_bytes
+    return (8 if spec.gated else 16, cols) if config.swap else (cols, 16)
+
+
+def _atom(spec: GemmSpec, width: int, lhs: support.Operand, rhs: support.Operand) -> str:
+    depth = (64 if spec.sparse else 32) // spec.operand_bytes
+    shape = f"{'SPARSE::GMMA' if spec.sparse else 'MMA'}_64x{width}x{depth}"
+    if spec.operands is WeightType.INT8:
+        return f"{shape}_S32S8S8_SS_TN"
     if spec.operands:
-        return f"GMMA_64x{width}x64_F32E4M3E4M3_SS_TN"
+        return f"{shape}_F32{''.join('E5M2' if x.name == spec.e5m2 else 'E4M3' for x in (lhs, rhs))}_SS_TN<>"
+    if spec.tf32:
+        return f"{shape}_F32TF32TF32_SS_TN<>"
     types = f"F32{_ATOM_TYPES[spec.dtype] * 2}"
     return (
-        f"GMMA_64x{width}x32_{types}_SS"
-        if spec.sparse
-        else f"MMA_64x{width}x16_{types}_{'RS' if spec.weights else 'SS'}"
+        f"{shape}_{types}_RS<Major::K, {rhs.order}>"
+        if spec.weights
+        else f"{shape}_{types}_SS<{lhs.order}, {rhs.order}>"
     )
 
 
-def _inputs(spec: GemmSpec, swap: bool) -> list[dict[str, str]]:
-    return [{"reader": _reader(x, swap), "element": x.dtype} for x in spec.epilogue.inputs]
+def _sums(spec: GemmSpec) -> str:
+    if spec.operands is WeightType.INT8:
+        return "integers" if spec.out_dtype is SpecialType.INT32 else "converted"
+    return "promoted" if spec.operands and not spec.fast_accumulation else "plain"
 
 
-def _reader(node: Input, swap: bool) -> str:
+def _inputs(spec: GemmSpec, swap: bool, has_lines: bool = False) -> list[dict[str, str]]:
+    return [{"reader": _reader(x, swap, has_lines), "element": x.dtype} for x in spec.epilogue.inputs]
+
+
+def _reader(node: Input, swap: bool, has_lines: bool) -> str:
     """The struct that reads this input, in the MMA's frame."""
     if node.broadcast is Broadcast.FULL:
-        return "PerElement"
+        return "PerLine" if has_lines and node.dtype.bytes == 2 else "PerElement"
     return "PerColumn" if node.broadcast is (Broadcast.COLUMN if swap else Broadcast.ROW) else "PerRow"

@@ -14,6 +14,7 @@ from cutlass_backend.families.lean import (
     sparse_space,
     support,
 )
+from cutlass_backend.families.lean.epilogue_cost import EpilogueCost
 from cutlass_backend.families.lean.waves import grid
 from cutlass_backend.spec import (
     AmpereConfig,
@@ -40,15 +41,27 @@ def candidates(spec: GemmSpec, problem: Problem, gpu: Gpu, count: int) -> list[C
 def estimate_us(spec: GemmSpec, config: Config, problem: Problem, gpu: Gpu) -> float:
     if isinstance(config, DecodeConfig):
         assert spec.weights
-        return mixed_cost.decode_us(config, spec.weights, problem, gpu)
+        both = problem._replace(k=problem.k * (1 + spec.gated))  # its warps divide a second weight as they divide K
+        return mixed_cost.decode_us(config, spec.weights, both, gpu)
     if isinstance(config, AmpereConfig):
         return ampere_cost.async_us(spec, config, problem, gpu)
-    if isinstance(config, MixedConfig):
-        return mixed_cost.wgmma_us(config, problem, gpu)
-    if isinstance(config, SparseConfig):
-        return sparse_cost.sparse_us(config, problem, gpu)
     assert isinstance(config, LeanConfig)
-    return cost.dense_us(config, problem, gpu)
+    return _wgmma_us(config, _side_by_side(spec, problem), gpu, EpilogueCost.of(spec))
+
+
+def _wgmma_us(config: LeanConfig, problem: Problem, gpu: Gpu, epilogue: EpilogueCost) -> float:
+    if isinstance(config, MixedConfig):
+        plain_us = mixed_cost.wgmma_us(config, problem, gpu)
+    elif isinstance(config, SparseConfig):
+        plain_us = sparse_cost.sparse_us(config, problem, gpu)
+    else:
+        plain_us = cost.dense_us(config, problem, gpu)
+    return plain_us + epilogue.extra_us(config, grid(config, problem, gpu).waves, plain_us)
+
+
+def _side_by_side(spec: GemmSpec, problem: Problem) -> Problem:
+    """A gated GEMM has the tiles of one whose weights are joined along N."""
+    return problem._replace(n=2 * problem.n) if spec.gated else problem
 
 
 @lru_cache(maxsize=1024)
@@ -88,7 +101,8 @@ def _space(spec: GemmSpec, gpu: Gpu) -> tuple[Config, ...]:
         return *ampere_space.configs(spec, gpu.shared_bytes), *decoders
     if spec.weights:
         return mixed_space.configs(spec.weights)
-    return sparse_space.configs(**config_kind(spec)[1]) if spec.sparse else space.configs()
+    kind, fixed = config_kind(spec)
+    return sparse_space.configs(**fixed) if spec.sparse else space.configs(kind, **fixed)
 
 
 def _suits(spec: GemmSpec, config: Config, problem: Problem, gpu: Gpu) -> bool:
@@ -97,10 +111,11 @@ def _suits(spec: GemmSpec, config: Config, problem: Problem, gpu: Gpu) -> bool:
         return not _is_too_wide(config, ceil(problem.m / config.tile_n), problem.m)
     if not isinstance(config, LeanConfig):
         return True
-    rows, cols, _, across, waves = grid(config, problem, gpu)
+    rows, cols, _, across, waves = grid(config, _side_by_side(spec, problem), gpu)
     shares_activations = (config.cluster_m if config.swap else config.cluster_n) > 1
     return not (
         (config.pingpong and waves == 1)
+        or not EpilogueCost.of(spec).fits(config)
         or (config.cluster_m > 1 and rows <= config.tile_m)
         or (config.cluster_n > 1 and cols <= config.tile_n)
         or (config.split_k - 1) * config.tile_k >= problem.k

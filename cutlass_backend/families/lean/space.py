@@ -5,11 +5,12 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from itertools import product
+from typing import Any
 
 from cutlass_backend.errors import SpecError
 from cutlass_backend.spec import LeanConfig
 
-TILES = tuple(product((64, 128, 256), range(16, 257, 16), (64, 128, 256)))
+TILES = tuple(product((64, 128, 256), range(16, 257, 16), (32, 64, 128, 256)))
 MIN_STAGES, _MAX_STAGES = 3, 12
 _STAGE_BYTES = range(16 * 1024, 56 * 1024 + 1)  # smaller ones cost barriers, larger ones starve the ring
 # Multicast pairs, or splits of K. Larger multicast clusters strand more SMs than they save in traffic.
@@ -17,15 +18,15 @@ CLUSTERS = [(1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2), (1, 1, 3), (1, 1, 4), (1
 
 
 @cache
-def configs() -> tuple[LeanConfig, ...]:
-    return tuple(deepened for config in _shallow_configs() for deepened in deepen(config))
+def configs(kind: type[LeanConfig], **fixed: Any) -> tuple[LeanConfig, ...]:
+    return tuple(deepened for config in _shallow_configs(kind, fixed) for deepened in deepen(config))
 
 
-def _shallow_configs() -> Iterator[LeanConfig]:
+def _shallow_configs(kind: type[LeanConfig], fixed: dict[str, Any]) -> Iterator[LeanConfig]:
     for tile, cluster, pingpong, swap in product(TILES, CLUSTERS, (False, True), (False, True)):
-        if (tile[0] + tile[1]) * tile[2] * 2 in _STAGE_BYTES:
+        if (tile[0] + tile[1]) * tile[2] * fixed.get("element_bytes", 2) in _STAGE_BYTES:
             with suppress(SpecError):
-                yield LeanConfig(*tile, MIN_STAGES, *cluster, pingpong=pingpong, swap=swap)
+                yield kind(*tile, MIN_STAGES, *cluster, pingpong=pingpong, swap=swap, **fixed)
 
 
 def deepen(config: LeanConfig) -> list[LeanConfig]:

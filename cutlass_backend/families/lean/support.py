@@ -3,17 +3,33 @@
 from typing import NamedTuple
 
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.spec import AmpereConfig, Arch, Config, DType, GemmSpec, Gpu, LeanConfig, Problem, WeightType
+from cutlass_backend.spec import (
+    AmpereConfig,
+    Arch,
+    Config,
+    DType,
+    GemmSpec,
+    Gpu,
+    LeanConfig,
+    Problem,
+    SpecialType,
+    WeightType,
+)
 from cutlass_backend.spec.gemm import ALIGNMENT_BYTES
 
 
 class Operand(NamedTuple):
-    """One side of the MMA, as OperandTile in operand.cuh sees it."""
+    """One side of the MMA, as OperandTile in operand.cuh sees it. Its extent is that of one weight."""
 
+    name: str
     k_major: bool
     extent: int
     depth: int
     sharers: int
+
+    @property
+    def order(self) -> str:
+        return "Major::K" if self.k_major else "Major::MN"
 
     @property
     def lines(self) -> int:
@@ -26,11 +42,11 @@ class Operand(NamedTuple):
 
 def operands(spec: GemmSpec, config: LeanConfig) -> tuple[Operand, Operand]:
     """The MMA's left and right operands."""
-    left, right = (spec.b_is_k_major, spec.a_is_k_major) if config.swap else (spec.a_is_k_major, spec.b_is_k_major)
-    return (
-        Operand(left, config.tile_m, config.tile_k, config.cluster_n),
-        Operand(right, config.tile_n, config.tile_k, config.cluster_m),
-    )
+    sides = [(config.tile_m, config.cluster_n), (config.tile_n, config.cluster_m)]
+    (a_extent, a_sharers), (b_extent, b_sharers) = reversed(sides) if config.swap else sides
+    a = Operand("a", spec.a_is_k_major, a_extent, config.tile_k, a_sharers)
+    b = Operand("b", spec.b_is_k_major, b_extent // (1 + spec.gated), config.tile_k, b_sharers)
+    return (b, a) if config.swap else (a, b)
 
 
 def check_spec(spec: GemmSpec, arch: Arch) -> None:
@@ -74,6 +90,10 @@ def config_obstacle(spec: GemmSpec, config: Config, arch: Arch) -> str | None:
         return None if spec.a_is_k_major and spec.b_is_k_major else "both operands must be contiguous along K"
     if arch is not Arch.SM90:
         return "it uses TMA and WGMMA, which need sm90"
+    if spec.gated and not spec.weights and (config.swap or config.tile_n % 32):
+        return "a dense gated kernel does not swap its operands, and its tile_n is a multiple of 32"
+    if spec.out_dtype is SpecialType.INT32 and config.split_k > 1:
+        return "splits of K are added in fp32, which would round an int32 result"
     for operand in operands(spec, config):
         if not operand.k_major and operand.extent % 64:
             return "an operand that is not contiguous along K needs a tile extent that is a multiple of 64"

@@ -36,7 +36,7 @@ def grid(config: LeanConfig, problem: Problem, gpu: Gpu) -> Grid:
     across = ceil(cols / (config.tile_n * config.cluster_n))
     # A cluster cannot span GPCs, so those larger than a pair strand about one SM in eleven.
     usable = gpu.sms if config.cluster_size <= 2 else gpu.sms * 10 // 11 - (config.cluster_size % 2)
-    return Grid(rows, cols, down, across, ceil(down * across / max(1, usable // config.cluster_size)))
+    return Grid(rows, cols, down, across, ceil(down * across * problem.batches / max(1, usable // config.cluster_size)))
 
 
 def total_us(

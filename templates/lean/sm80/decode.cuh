@@ -11,40 +11,44 @@
 namespace lean {
 
 // A CTA computes Rows of the weight by Cols tokens. Each warp keeps Stages steps in flight.
-template <int Rows, int Cols, int Warps, int Stages, class Format, class Expression, class... Inputs>
+// The two weights of a gated kernel each have half of the warps.
+template <int Rows, int Cols, int Warps, int Stages, class Format, class Expression, class Outputs, class... Inputs>
 class Decode {
+  static constexpr int kTeamWarps = Warps / kWeights;
   using Element = typename Format::Element;
-  using Reader = Stream<Rows, Cols, Warps, Format>;
+  using Reader = Stream<Rows, Cols, kTeamWarps, Format>;
   using Step = typename Reader::Step;
   using Mma = cute::conditional_t<cute::is_same_v<Element, bf16>, cute::SM80_16x8x16_F32BF16BF16F32_TN,
                                   cute::SM80_16x8x16_F32F16F16F32_TN>;
 
   static constexpr int kThreadRows = Reader::kThreadRows, kThreadCols = Reader::kThreadCols, kFolds = Reader::kFolds;
-  static constexpr int kThreads = 32 * Warps, kOutputs = (Rows * Cols + kThreads - 1) / kThreads;
+  static constexpr int kThreads = 32 * Warps, kOwned = (Rows * Cols + kThreads - 1) / kThreads;
 
   // Of every eight columns of the MMA, a thread holds `first_col()` and the next.
   using Sums = float[kThreadRows][kThreadCols][2];
   static LEAN_INLINE unsigned first_col() { return lane_index() % 4 * 2; }
 
-  // An output's scale and epilogue inputs, read ahead of the mainloop.
+  // An output's scales and epilogue inputs, read ahead of the mainloop.
   struct Extras {
-    float scale, inputs[sizeof...(Inputs) + 1];
+    float scales[kWeights], inputs[sizeof...(Inputs) + 1];
   };
 
  public:
   static LEAN_INLINE void run(const LeanDecodeParams& params) {
-    const Coord origin = {int(blockIdx.x / params.tiles_across * Rows), int(blockIdx.x % params.tiles_across * Cols)};
-    const int warp = warp_index();
+    const unsigned tile = cta_index(params);
+    const Coord origin = {int(tile / params.tiles_across * Rows), int(tile % params.tiles_across * Cols)};
+    const int warp = warp_index(), team = kWeights > 1 ? warp / kTeamWarps : 0, member = warp - team * kTeamWarps;
+    const LeanDecodeWeight& weight = params.weights[team];
     wait_for_previous_kernel();
 
     constexpr auto kInputs = cute::make_index_sequence<sizeof...(Inputs)>{};
-    Extras extras[kOutputs];
-    LEAN_UNROLL for (int i = 0; i < kOutputs; i++) extras[i] = read_extras(params, origin, output_of_thread(i), kInputs);
+    Extras extras[kOwned];
+    LEAN_UNROLL for (int i = 0; i < kOwned; i++) extras[i] = read_extras(params, origin, output_of_thread(i), kInputs);
 
     Sums acc = {};
-    multiply_whole_steps(Reader(params, origin, warp), acc);
-    if (params.depth % Reader::kStepDepth && warp == Warps - 1) {
-      const Reader reader(params, origin, params.depth / Reader::kStepDepth);
+    multiply_whole_steps(Reader(params, weight, origin, member), acc);
+    if (params.depth % Reader::kStepDepth && member == kTeamWarps - 1) {
+      const Reader reader(params, weight, origin, params.depth / Reader::kStepDepth);
       Step last = {};
       reader.template read<true>(0, last);
       multiply(reader, last, acc);
@@ -58,12 +62,12 @@ class Decode {
     });
     __syncthreads();
 
-    LEAN_UNROLL for (int i = 0; i < kOutputs; i++) {
+    LEAN_UNROLL for (int i = 0; i < kOwned; i++) {
       const Coord at = output_of_thread(i);
       if (at.col >= Cols || origin.row + at.row >= params.rows || origin.col + at.col >= params.cols) continue;
-      float sum = 0;
-      LEAN_UNROLL for (int from = 0; from < Warps * kFolds; from++) sum += partial[from][at.col][at.row];
-      write(params.out, {origin.row + at.row, origin.col + at.col}, sum, extras[i], kInputs);
+      float sums[kWeights] = {};
+      LEAN_UNROLL for (int from = 0; from < Warps * kFolds; from++) sums[from / (kTeamWarps * kFolds)] += partial[from][at.col][at.row];
+      finish(params, {origin.row + at.row, origin.col + at.col}, sums, extras[i], kInputs, Outputs{});
     }
   }
 
@@ -125,13 +129,24 @@ class Decode {
   template <size_t... I>
   static LEAN_INLINE Extras read_extras(const LeanDecodeParams& params, Coord origin, Coord at, cute::index_sequence<I...>) {
     const int row = min(origin.row + at.row, params.rows - 1), col = min(origin.col + at.col, params.cols - 1);
-    return {Format::sum_factor(Format::read_sides(params.sides, row)), {float(element_of<Inputs>(params.inputs[I], row, col))...}};
+    Extras extras = {{}, {float(element_of<Inputs>(params.inputs[I], row, col))...}};
+    LEAN_UNROLL for (int i = 0; i < kWeights; i++) extras.scales[i] = Format::sum_factor(Format::read_sides(params.weights[i].sides, row));
+    return extras;
   }
 
-  template <size_t... I>
-  static LEAN_INLINE void write(const LeanMatrix& out, Coord at, float sum, const Extras& extras, cute::index_sequence<I...>) {
-    const float value = Expression::evaluate(sum * extras.scale, extras.inputs[I]...);
-    static_cast<uint16_t*>(out.data)[at.row * out.row_stride + at.col * out.col_stride] = round_pair<Element>(value, 0.f);
+  template <size_t... I, class... Out>
+  static LEAN_INLINE void finish(const LeanDecodeParams& params, Coord at, const float* sums, const Extras& extras,
+                                 cute::index_sequence<I...>, Types<Out...>) {
+    float results[kOutputs];
+    Expression::evaluate(results, sums[0] * extras.scales[0], sums[kWeights - 1] * extras.scales[kWeights - 1], extras.inputs[I]...);
+    int i = 0;
+    ((write<Out>(params.outs[i], at, results[i]), i++), ...);
+  }
+
+  template <class Out>
+  static LEAN_INLINE void write(const LeanMatrix& out, Coord at, float value) {
+    if constexpr (sizeof(Out) == 2) element_of<uint16_t>(out, at.row, at.col) = round_pair<Out>(value, 0.f);
+    else element_of<float>(out, at.row, at.col) = value;
   }
 };
 

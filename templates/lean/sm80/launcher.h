@@ -3,19 +3,31 @@
 
 #include "lean/entry.h"
 
-static CutlassPluginStatus launch_in_context(const CutlassPluginArgs* args, const Operands* operands, const Module* module) {
-  LeanDecodeParams params = {.rows = args->n, .cols = args->m, .depth = args->k,
-                             .tiles_across = ceil_div(args->m, kernel.tile_cols),
-                             .activations = in_mma_frame(args->operands[0]),
-                             .codes = in_mma_frame(args->operands[1]),
-                             .out = in_mma_frame(args->out)};
-  copy_sides_and_inputs(args, params.sides, params.inputs);
+// The kernel reads the strides between lines, in the MMA's frame.
+static CutlassPluginStatus describe(const Weight* weight, LeanDecodeWeight* described) {
+  described->codes = (LeanMatrix){.data = weight->b.data, .row_stride = weight->b.pitch};
+  copy_to_mma_frame(described->sides, weight->sides, kernel.sides);
   for (int i = 0; kernel.group_size && i < kernel.sides; i++) {
-    const int64_t pitch = operands->sides[i].pitch * kernel.side_bytes;
+    const int64_t pitch = weight->side_lines[i].pitch * kernel.side_bytes;
     if (pitch > UINT32_MAX) return fail(CUTLASS_PLUGIN_UNSUPPORTED, "groups of scales are over 4 GB apart");
-    params.side_pitches[i] = pitch;
+    described->side_pitches[i] = pitch;
   }
-  const int64_t tiles = ceil_div(args->n, kernel.tile_rows) * params.tiles_across;
-  if (tiles > INT32_MAX) return fail(CUTLASS_PLUGIN_UNSUPPORTED, "the output has too many tiles");
-  return enqueue(args, module, tiles, &params);
+  return CUTLASS_PLUGIN_OK;
+}
+
+static CutlassPluginStatus launch_in_context(const CutlassPluginArgs* args, const Operands* parts, const Module* module) {
+  LeanDecodeParams all[kParts];
+  int64_t tiles = 0;
+  for (int p = 0; p < kParts; p++) {
+    const Operands* part = &parts[p];
+    all[p] = (LeanDecodeParams){.rows = part->n, .cols = args->m, .depth = args->k, .first_cta = tiles,
+                                .tiles_across = ceil_div(args->m, kernel.tile_cols),
+                                .activations = {.data = part->a.data, .col_stride = part->a.pitch}};
+    for (int i = 0; i < kWeights; i++) TRY(describe(&part->weights[i], &all[p].weights[i]));
+    copy_to_mma_frame(all[p].inputs, part->inputs, kernel.inputs);
+    copy_to_mma_frame(all[p].outs, part->outs, kOutputs);
+    tiles += ceil_div(part->n, kernel.tile_rows) * all[p].tiles_across;
+    if (tiles > INT32_MAX) return fail(CUTLASS_PLUGIN_UNSUPPORTED, "the output has too many tiles");
+  }
+  return enqueue(args, module, tiles, all);
 }

@@ -47,18 +47,19 @@ class Stream {
   };
 
   // Rows past the edge repeat earlier ones.
-  LEAN_INLINE Stream(const LeanDecodeParams& params, Coord origin, int first_step) : params_(params) {
+  LEAN_INLINE Stream(const LeanDecodeParams& params, const LeanDecodeWeight& weight, Coord origin, int first_step)
+      : params_(params), weight_(weight) {
     k_ = first_step * kStepDepth;
     const unsigned k = lane_k(0);
     first_row_ = min(origin.row + row_of_thread(0), (params.rows - 1) / kThreadRows * kThreadRows);
     LEAN_UNROLL for (int r = 0; r < kThreadRows; r++)
-      codes_[r] = static_cast<const Words*>(params.codes.data) + row(r) * (params.codes.row_stride / 16) + k / kLaneDepth;
+      codes_[r] = static_cast<const Words*>(weight.codes.data) + row(r) * (weight.codes.row_stride / 16) + k / kLaneDepth;
     const int token = origin.col + lane_index() / 4 % Cols;
     tokens_left_ = params.cols - token;
     tokens_ = static_cast<const Element*>(params.activations.data) + token * params.activations.col_stride + k + 8 * fold();
     if constexpr (kIsGrouped)
-      LEAN_UNROLL for (int i = 0; i < Format::kSides; i++) sides_[i] = static_cast<const Scale*>(params.sides[i].data) + first_row_;
-    LEAN_UNROLL for (int r = 0; r < kThreadRows; r++) row_sides_[r] = Format::read_sides(params_.sides, row(r));
+      LEAN_UNROLL for (int i = 0; i < Format::kSides; i++) sides_[i] = static_cast<const Scale*>(weight.sides[i].data) + first_row_;
+    LEAN_UNROLL for (int r = 0; r < kThreadRows; r++) row_sides_[r] = Format::read_sides(weight.sides, row(r));
   }
 
   // `ahead` counts the warp's own steps.
@@ -116,7 +117,7 @@ class Stream {
     // Left to itself, the compiler would hold a 64-bit multiple of the pitch for each stage.
     const unsigned group = (Format::kGroupSize < kStepDepth ? lane_k(ahead) : k_ + ahead * kStride) / Format::kGroupSize;
     const Scale* at;
-    asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(at) : "r"(group), "r"(params_.side_pitches[index]), "l"(sides_[index]));
+    asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(at) : "r"(group), "r"(weight_.side_pitches[index]), "l"(sides_[index]));
     return at;
   }
 
@@ -133,6 +134,7 @@ class Stream {
   }
 
   const LeanDecodeParams& params_;
+  const LeanDecodeWeight& weight_;
   const Words* codes_[kThreadRows];
   const Element* tokens_;
   const Scale* sides_[2];

@@ -14,25 +14,28 @@ struct CodeTile {
   static constexpr int kLineBytes = kWidth < 128 ? kWidth : 128, kPanels = kWidth / kLineBytes;
   static constexpr int kPanelBytes = kLines * kLineBytes;
   static_assert(kIsKMajor || Bits == 8, "int4 is packed along K");
+  static_assert(kIsKMajor || kWeights == 1);
+  // From a thread's upper row to its lower one. In a gated tile, that is the same row of the second weight.
+  static constexpr int kRowsApart = kWeights > 1 ? Rows / 2 : 8;
 
   alignas(1024) char panels[kPanels][kPanelBytes];
 
   static LEAN_INLINE int x(int row, int step, int panel) { return (kIsKMajor ? step * kWidth : row) + panel * kLineBytes; }
   static LEAN_INLINE int y(int row, int step) { return kIsKMajor ? row : step * Depth; }
 
-  LEAN_INLINE void load(const LeanTensorMap* map, int row, int step, CacheHint hint, uint64_t* landed) {
+  LEAN_INLINE void load(const LeanTensorMap* map, int weight, int row, int step, CacheHint hint, uint64_t* landed) {
     LEAN_UNROLL for (int p = 0; p < kPanels; p++)
-      cute::SM90_TMA_LOAD_2D::copy(map, landed, uint64_t(hint), panels[p], x(row, step, p), y(row, step));
+      cute::SM90_TMA_LOAD_2D::copy(map, landed, uint64_t(hint), panels[p] + weight * kPanelBytes / 2, x(row, step, p), y(row, step));
   }
 
   static LEAN_INLINE void prefetch_to_l2(const LeanTensorMap* map, int row, int step, CacheHint hint) {
     LEAN_UNROLL for (int p = 0; p < kPanels; p++) prefetch_box(map, x(row, step, p), y(row, step), hint);
   }
 
-  // Which of its warp's sixteen rows a thread feeds to the MMA's upper or lower half. A transposing
+  // Which of its warp's rows a thread feeds to the MMA's upper or lower half. A transposing
   // ldmatrix moves two bytes at a time, so a tile that is not K-major gives it two adjacent rows.
   static LEAN_INLINE int row_of_thread(int half) {
-    return kIsKMajor ? lane_index() / 4 + 8 * half : lane_index() / 4 * 2 + half;
+    return kIsKMajor ? lane_index() / 4 + (kWeights > 1 ? 0 : 8 * half) : lane_index() / 4 * 2 + half;
   }
 
   // A thread's share of 16 rows by 32 of K.
@@ -51,7 +54,7 @@ struct CodeTile {
   // Where a thread's first chunk is, for the warp whose rows start at `row`.
   static LEAN_INLINE unsigned start_of_thread(int row) {
     const int lane = lane_index();
-    if constexpr (Bits == 4) return offset(row + lane % 16, 0);
+    if constexpr (Bits == 4) return offset(row + (kWeights > 1 ? lane % 8 + lane / 8 % 2 * kRowsApart : lane % 16), 0);
     else if constexpr (kIsKMajor) return offset(row + lane / 4, lane % 4 * 2);
     else return offset(lane, row);
   }
@@ -64,7 +67,7 @@ struct CodeTile {
       cute::SM75_U32x2_LDSM_N::copy(at<cute::uint128_t>(start, 0, k / 2), w[0], w[1]);
     } else if constexpr (kIsKMajor) {
       // ldmatrix would give a thread four adjacent codes, and WGMMA fixes the order of K.
-      LEAN_UNROLL for (int i = 0; i < 8; i++) w[i] = at<uint16_t>(start, i % 2 * 8, k + i / 2 * 8);
+      LEAN_UNROLL for (int i = 0; i < 8; i++) w[i] = at<uint16_t>(start, i % 2 * kRowsApart, k + i / 2 * 8);
     } else {
       cute::SM75_U16x8_LDSM_T::copy(at<cute::uint128_t>(start, k, 0), w[0], w[1], w[2], w[3]);
     }

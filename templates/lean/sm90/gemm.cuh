@@ -44,10 +44,8 @@ class Gemm {
       shared.ring.init(lane_index());
       shared.reduction.init(lane_index());
       cutlass::arch::fence_barrier_init();
-    } else if (warp == 1 && lane_index() < Mainloop::kSideMaps + 2 + params.out_is_mapped) {
-      const int index = lane_index() - Mainloop::kSideMaps;
-      const LeanTensorMap* map = index < 0 ? params.side_maps + lane_index() : &params.lhs_map + index;
-      cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(map));
+    } else if (warp == 1) {
+      prefetch_maps(params);
     }
     if constexpr (Cluster::kSize > 1)
       sync_cluster();
@@ -65,6 +63,14 @@ class Gemm {
   }
 
  private:
+  // A lane for each, in the order of LeanParams.
+  static LEAN_INLINE void prefetch_maps(const LeanParams& params) {
+    const int out = lane_index() - 1 - kWeights, side = out - kOutputs;
+    bool is_used = out < 0 || (side >= 0 && side < kWeights * LEAN_MAX_SIDES && side % LEAN_MAX_SIDES < Mainloop::kSideMaps);
+    LEAN_UNROLL for (int i = 0; i < kOutputs; i++) is_used |= out == i && params.out_is_mapped[i];
+    if (is_used) cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(&params.a_map + lane_index()));
+  }
+
   static LEAN_INLINE void produce(const LeanParams& params, Shared& shared) {
     const Schedule schedule{params};
     const int first = schedule.first_step(), end = schedule.end_step();
@@ -100,7 +106,7 @@ class Gemm {
     for (int tile = schedule.first() + turn * schedule.stride(); tile < schedule.count();
          tile += (Tile::kPingPong ? 2 : 1) * schedule.stride()) {
       const Coord origin = schedule.origin(tile);
-      const Output output(params, {origin.row + Tile::first_row_of_warp(warp), origin.col});
+      Output output(params, {origin.row + Tile::first_row_of_warp(warp), origin.col, origin.batch});
       const typename Mainloop::Multiplier multiplier(params, origin, warp);
       typename Tile::Accumulators acc;
 
@@ -111,8 +117,9 @@ class Gemm {
         if (tile + schedule.stride() < schedule.count()) cutlass::arch::NamedBarrier::arrive(256, turn ^ 1);
         cursor.skip(steps);
       }
+      output.start();
       cute::warpgroup_wait<0>();
-      fence(acc);
+      Tile::each(acc, [](float& sum) { cute::warpgroup_fence_operand(sum); });  // or reads of it could move above the wait
       shared.ring.release(last_stage);
       multiplier.finish(acc);
 
@@ -125,12 +132,6 @@ class Gemm {
       }
     }
     writer.drain();
-  }
-
-  // Stops the compiler from moving reads of the accumulators above the wait for the MMAs.
-  static LEAN_INLINE void fence(typename Tile::Accumulators& acc) {
-    LEAN_UNROLL for (int block = 0; block < Tile::kBlocks; block++)
-      LEAN_UNROLL for (int i = 0; i < Tile::kCols / 2; i++) cute::warpgroup_fence_operand(acc[block][i]);
   }
 };
 

@@ -7,9 +7,16 @@
 
 namespace lean {
 
+// A reader that cannot hold its whole input is told to `fetch` each slab, and to `advance` to it before its use.
+template <int Slot>
+struct Unbuffered {
+  LEAN_INLINE void fetch(int, int) {}
+  LEAN_INLINE void advance() {}
+};
+
 // One value for each row; with a stride of zero, a scalar.
 template <class Tile, class Element, int Slot>
-struct PerRow {
+struct PerRow : Unbuffered<Slot> {
   Element held[Tile::kBlocks][2];
 
   LEAN_INLINE PerRow(const LeanParams& params, Coord warp) {
@@ -17,7 +24,7 @@ struct PerRow {
     LEAN_UNROLL for (int block = 0; block < Tile::kBlocks; block++)
       LEAN_UNROLL for (int half = 0; half < 2; half++) {
         const int row = min(warp.row + 64 * block + 8 * half + lane_index() / 4, params.rows - 1);
-        held[block][half] = static_cast<const Element*>(input.data)[row * input.row_stride];
+        held[block][half] = start_of<Element>(input, warp.batch)[row * input.row_stride];
       }
   }
 
@@ -30,8 +37,8 @@ struct PerRow {
 // One value for each column. The warp holds the vector once, two of every 64 columns in each lane,
 // and shuffles it to where it is needed: a few registers, and no shared memory or barrier.
 template <class Tile, class Element, int Slot>
-struct PerColumn {
-  static constexpr int kSpans = (Tile::kCols + 63) / 64;
+struct PerColumn : Unbuffered<Slot> {
+  static constexpr int kSpans = (Tile::kOutCols + 63) / 64;
   Element held[kSpans][2];
 
   LEAN_INLINE PerColumn(const LeanParams& params, Coord warp) {
@@ -39,7 +46,7 @@ struct PerColumn {
     LEAN_UNROLL for (int span = 0; span < kSpans; span++)
       LEAN_UNROLL for (int i = 0; i < 2; i++) {
         const int col = min(warp.col + 64 * span + 2 * lane_index() + i, params.cols - 1);
-        held[span][i] = static_cast<const Element*>(input.data)[col * input.col_stride];
+        held[span][i] = start_of<Element>(input, warp.batch)[col * input.col_stride];
       }
   }
 
@@ -51,31 +58,9 @@ struct PerColumn {
       const uint32_t bits = __shfl_sync(~0u, pair[0].raw() | uint32_t(pair[1].raw()) << 16, holder);
       left = float(Element::bitcast(uint16_t(bits))), right = float(Element::bitcast(uint16_t(bits >> 16)));
     } else {
-      left = __shfl_sync(~0u, pair[0], holder), right = __shfl_sync(~0u, pair[1], holder);
+      left = __shfl_sync(~0u, float(pair[0]), holder), right = __shfl_sync(~0u, float(pair[1]), holder);
     }
     return {left, right, left, right};
-  }
-};
-
-// A full matrix with any strides. Too large to hold, so it is read as it is used.
-template <class Tile, class Element, int Slot>
-struct PerElement {
-  const LeanParams& params;
-  Coord first;
-
-  LEAN_INLINE PerElement(const LeanParams& params, Coord warp)
-      : params(params), first{warp.row + lane_index() / 4, warp.col + lane_index() % 4 * 2} {}
-
-  LEAN_INLINE float4 at(int block, int group) const {
-    const int row = first.row + 64 * block, col = first.col + 8 * group;
-    return {read(row, col), read(row, col + 1), read(row + 8, col), read(row + 8, col + 1)};
-  }
-
- private:
-  LEAN_INLINE float read(int row, int col) const {
-    const LeanMatrix& input = params.inputs[Slot];
-    const Element* line = static_cast<const Element*>(input.data) + min(row, params.rows - 1) * input.row_stride;
-    return float(line[min(col, params.cols - 1) * input.col_stride]);
   }
 };
 

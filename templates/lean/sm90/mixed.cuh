@@ -9,15 +9,12 @@
 namespace lean {
 
 // A slice is the part of K that is dequantised while the MMAs of the one before it run.
-template <class Tile, class Cluster,
-          template <Major, Major, cute::SM90::GMMA::ScaleIn, cute::SM90::GMMA::ScaleIn> class Atom,
-          Major CodeOrder, Major RhsOrder, class Format, int SliceDepth>
+template <class Tile, class Cluster, class Mma, Major CodeOrder, Major RhsOrder, class Format, int SliceDepth>
 struct MixedMainloop {
   static_assert(Tile::kSwapped && Cluster::kCols == 1, "the weight is on the left, and too small to be worth sharing");
   static_assert(Tile::kBlocks == 1, "a second block's fragments make ptxas serialise the MMAs");
   using Codes = CodeTile<Tile::kRows, Tile::kDepth, Format::kBits, CodeOrder>;
   using Rhs = OperandTile<Tile::kCols, Tile::kDepth, RhsOrder, Cluster::kRows>;
-  using Mma = Atom<Major::K, RhsOrder, cute::SM90::GMMA::ScaleIn::One, cute::SM90::GMMA::ScaleIn::One>;
   using Ring = Pipeline<Tile, Cluster>;
 
   static constexpr bool kIsGrouped = Format::kGroupSize > 0;
@@ -30,8 +27,11 @@ struct MixedMainloop {
     Rhs rhs;
     Codes codes;
   };
+  struct alignas(128) Side {
+    typename Format::Scale of[kGroupsPerStep][Tile::kOutRows];
+  };
   struct OperandsAndSides : Operands {
-    typename Format::Scale sides[kIsGrouped ? kSideMaps : 1][kGroupsPerStep][Tile::kRows];
+    Side sides[kWeights][kIsGrouped ? kSideMaps : 1];
   };
   using Stage = cute::conditional_t<kIsGrouped, OperandsAndSides, Operands>;
 
@@ -43,23 +43,27 @@ struct MixedMainloop {
 
     LEAN_INLINE Loader(const LeanParams& params, Coord origin)
         : params(&params),
-          rhs{&params.rhs_map, origin.col, Cluster::row(), Cluster::same_col_mask(), CacheHint::EVICT_NORMAL},
+          rhs{&params.a_map, origin.col, Cluster::row(), Cluster::same_col_mask(), CacheHint::EVICT_NORMAL},
           row(origin.row),
           hint(weight_hint(params)) {}
 
     static LEAN_INLINE int group(int step) { return unsigned(step) * Tile::kDepth / kGroupSize; }
 
     LEAN_INLINE void load(Stage& stage, int step, uint64_t* landed) const {
-      stage.codes.load(&params->lhs_map, row, step, hint, landed);
-      if constexpr (kIsGrouped)
-        LEAN_UNROLL for (int side = 0; side < kSideMaps; side++)
-          cute::SM90_TMA_LOAD_2D::copy(params->side_maps + side, landed, uint64_t(hint), stage.sides[side], row, group(step));
+      LEAN_UNROLL for (int i = 0; i < kWeights; i++) {
+        stage.codes.load(params->b_maps + i, i, row, step, hint, landed);
+        if constexpr (kIsGrouped)
+          LEAN_UNROLL for (int side = 0; side < kSideMaps; side++)
+            cute::SM90_TMA_LOAD_2D::copy(params->side_maps[i] + side, landed, uint64_t(hint), &stage.sides[i][side], row, group(step));
+      }
       stage.rhs.load(rhs, step, landed);
     }
 
     LEAN_INLINE void prefetch_weight(int step) const {
-      Codes::prefetch_to_l2(&params->lhs_map, row, step, hint);
-      LEAN_UNROLL for (int side = 0; side < kSideMaps; side++) prefetch_box(params->side_maps + side, row, group(step), hint);
+      LEAN_UNROLL for (int i = 0; i < kWeights; i++) {
+        Codes::prefetch_to_l2(params->b_maps + i, row, step, hint);
+        LEAN_UNROLL for (int side = 0; side < kSideMaps; side++) prefetch_box(params->side_maps[i] + side, row, group(step), hint);
+      }
     }
   };
 
@@ -77,7 +81,7 @@ struct MixedMainloop {
    public:
     LEAN_INLINE Multiplier(const LeanParams& params, Coord origin, int warp) : row_(Tile::first_row_of_warp(warp)) {
       LEAN_UNROLL for (int half = 0; half < 2; half++)
-        row_sides_[half] = Format::read_sides(params.sides, min(origin.row + row(half), params.rows - 1));
+        row_sides_[half] = Format::read_sides(params.sides[half % kWeights], min(origin.row + row(half), params.rows - 1));
     }
 
     // Returns the stage that the last MMAs are still reading.
@@ -128,8 +132,12 @@ struct MixedMainloop {
     }
 
     LEAN_INLINE typename Format::Sides read_sides(const Stage& stage, int group, int half) const {
-      if constexpr (kIsGrouped) return {stage.sides[0][group][row(half)], stage.sides[kSideMaps - 1][group][row(half)]};
-      else return row_sides_[half];
+      if constexpr (kIsGrouped) {
+        const Side* sides = stage.sides[half % kWeights];
+        return {sides[0].of[group][row(half)], sides[kSideMaps - 1].of[group][row(half)]};
+      } else {
+        return row_sides_[half];
+      }
     }
 
     static LEAN_INLINE void dequantize(const Slice& slice, Fragments& fragments) {

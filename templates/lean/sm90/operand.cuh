@@ -7,22 +7,24 @@ namespace lean {
 
 // The tile is a row of panels, each made of swizzled lines of 128 or 64 bytes that run along the
 // operand's contiguous axis. `Sharers` CTAs need the same tile; each loads a slice of every panel for all.
-template <int Extent, int Depth, Major Order, int Sharers, int Bytes = 2>
+// The lines are divided among `Maps` matrices.
+template <int Extent, int Depth, Major Order, int Sharers, int Bytes = 2, int Maps = 1>
 struct OperandTile {
   static constexpr bool kIsKMajor = Order == Major::K;
   static constexpr int kLineBytes = kIsKMajor && Depth * Bytes < 128 ? 64 : 128, kLineElements = kLineBytes / Bytes;
   static constexpr int kLines = kIsKMajor ? Extent : Depth;
   static constexpr int kPanels = (kIsKMajor ? Depth : Extent) / kLineElements;
-  static constexpr int kPanelBytes = kLines * kLineBytes, kSliceLines = kLines / Sharers;
+  static constexpr int kPanelBytes = kLines * kLineBytes, kSliceLines = kLines / Maps / Sharers;
   static_assert(kPanels * kLines * kLineElements == Extent * Depth, "the tile must be whole panels");
-  static_assert(kSliceLines % 8 == 0 && kSliceLines * Sharers == kLines, "slices must be whole swizzle atoms");
+  static_assert(kSliceLines % 8 == 0 && kSliceLines * Sharers * Maps == kLines, "slices must be whole swizzle atoms");
 
   // One CTA's part in loading a strip of tiles along K.
   struct Source {
-    const LeanTensorMap* map;
+    const LeanTensorMap* maps;
     int origin, slice;
     uint16_t sharers;
     CacheHint hint;
+    int batch;
 
     LEAN_INLINE int x(int step, int panel) const { return (kIsKMajor ? step * Depth : origin) + panel * kLineElements; }
     LEAN_INLINE int y(int step) const { return (kIsKMajor ? origin : step * Depth) + slice * kSliceLines; }
@@ -31,17 +33,16 @@ struct OperandTile {
   alignas(1024) char panels[kPanels][kPanelBytes];
 
   LEAN_INLINE void load(Source from, int step, uint64_t* landed) {
-    LEAN_UNROLL for (int p = 0; p < kPanels; p++) {
-      char* to = panels[p] + from.slice * kSliceLines * kLineBytes;
-      if constexpr (Sharers > 1)
-        cute::SM90_TMA_LOAD_MULTICAST_2D::copy(from.map, landed, from.sharers, uint64_t(from.hint), to, from.x(step, p), from.y(step));
-      else
-        cute::SM90_TMA_LOAD_2D::copy(from.map, landed, uint64_t(from.hint), to, from.x(step, p), from.y(step));
-    }
+    LEAN_UNROLL for (int p = 0; p < kPanels; p++)
+      LEAN_UNROLL for (int i = 0; i < Maps; i++) {
+        char* to = panels[p] + (i * Sharers + from.slice) * kSliceLines * kLineBytes;
+        load_box<(Sharers > 1)>(to, from.maps + i, from.x(step, p), from.y(step), from.batch, from.sharers, from.hint, landed);
+      }
   }
 
   static LEAN_INLINE void prefetch_to_l2(Source from, int step) {
-    LEAN_UNROLL for (int p = 0; p < kPanels; p++) prefetch_box(from.map, from.x(step, p), from.y(step), from.hint);
+    LEAN_UNROLL for (int p = 0; p < kPanels; p++)
+      LEAN_UNROLL for (int i = 0; i < Maps; i++) prefetch_box(from.maps + i, from.x(step, p), from.y(step), from.hint);
   }
 
   LEAN_INLINE uint64_t descriptor() const {
@@ -53,7 +54,7 @@ struct OperandTile {
     return descriptor.desc_ | (cute::cast_smem_ptr_to_uint(panels) >> 4 & 0x3fff);
   }
 
-  // What to add to the descriptor to start at (index, k). `index` is a multiple of 64, `k` of 16.
+  // What to add to the descriptor to start at (index, k). `index` is a multiple of 64, and `k` of an MMA's depth.
   static LEAN_INLINE uint32_t offset(uint32_t index, uint32_t k) {
     const uint32_t along = kIsKMajor ? k : index, line = kIsKMajor ? index : k;
     return (along / kLineElements * kPanelBytes + line * kLineBytes + along % kLineElements * Bytes) >> 4;

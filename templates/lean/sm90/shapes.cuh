@@ -16,12 +16,27 @@ struct TileShape {
   // One WGMMA covers a block of 64 rows, 16 for each warp.
   static constexpr int kBlocks = Rows / (16 * kWarpsPerTile);
 
+  // Half of a gated tile comes from each weight, such that a thread holds both sums of an output: half a tile
+  // apart when the weights are on the right, and eight rows apart when they are on the left.
+  static constexpr int kRowsPerOutput = Swapped ? kWeights : 1, kColsPerOutput = Swapped ? 1 : kWeights;
+  static constexpr int kOutRows = Rows / kRowsPerOutput, kOutCols = Cols / kColsPerOutput;
+  static_assert(kRowsPerOutput == 1 || kBlocks == 1);
+
+  // A warp finishes its outputs in slabs.
+  static constexpr int kSlabRows = 16 / kRowsPerOutput, kSlabCols = kOutCols < 64 ? kOutCols : 64;
+
   // For each group of eight columns a thread holds four values: columns 2 * (lane % 4) and the next,
   // in row lane / 4 of its warp's sixteen, then the same columns eight rows down.
   using Accumulators = float[kBlocks][Cols / 2];
 
+  template <class Visit>
+  static LEAN_INLINE void each(Accumulators& acc, Visit visit) {
+    LEAN_UNROLL for (int block = 0; block < kBlocks; block++)
+      LEAN_UNROLL for (int i = 0; i < Cols / 2; i++) visit(acc[block][i]);
+  }
+
   static LEAN_INLINE int first_row_of_warpgroup(int warp) { return warp % kWarpsPerTile / 4 * kBlocks * 64; }
-  static LEAN_INLINE int first_row_of_warp(int warp) { return first_row_of_warpgroup(warp) + warp % 4 * 16; }
+  static LEAN_INLINE int first_row_of_warp(int warp) { return (first_row_of_warpgroup(warp) + warp % 4 * 16) / kRowsPerOutput; }
 };
 
 // A cluster is `Splits` teams, each with its own range of K. A team is a Rows x Cols grid of CTAs

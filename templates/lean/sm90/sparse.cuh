@@ -20,8 +20,9 @@ struct MetadataTile {
 
   // Past K, the last atom serves again: the values there are zeros, and any places will do.
   static LEAN_INLINE const char* source(const LeanParams& params, int row, int step, int atom) {
+    const LeanMatrix& metadata = params.sides[0][0];
     const int depth = min(unsigned(step) * Depth / kAtomDepth + atom, params.last_atom);
-    return static_cast<const char*>(params.sides[0].data) + depth * params.sides[0].col_stride + row * size_t(kRowBytes);
+    return static_cast<const char*>(metadata.data) + depth * metadata.col_stride + row * size_t(kRowBytes);
   }
 
   LEAN_INLINE void load(const LeanParams& params, int row, int step, CacheHint hint, uint64_t* landed) {
@@ -75,8 +76,8 @@ struct SparseMainloop {
 
     LEAN_INLINE Loader(const LeanParams& params, Coord origin)
         : params(&params),
-          values{&params.lhs_map, origin.row, Cluster::col(), Cluster::same_row_mask(), weight_hint(params)},
-          rhs{&params.rhs_map, origin.col, Cluster::row(), Cluster::same_col_mask(), CacheHint::EVICT_NORMAL} {}
+          values{params.b_maps, origin.row, Cluster::col(), Cluster::same_row_mask(), weight_hint(params)},
+          rhs{&params.a_map, origin.col, Cluster::row(), Cluster::same_col_mask(), CacheHint::EVICT_NORMAL} {}
 
     LEAN_INLINE void load(Stage& stage, int step, uint64_t* landed) const {
       stage.values.load(values, step, landed);
