@@ -10,7 +10,7 @@ from cutlass_backend.bench.report import Options, Report
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.runtime.device import gpu_of, index_of
 from cutlass_backend.runtime.launcher import Launcher
-from cutlass_backend.runtime.operands import TORCH_DTYPES
+from cutlass_backend.runtime.operands import torch_dtype
 from cutlass_backend.spec import GemmSpec, Kernel, Problem
 from cutlass_backend.tuning import timer, tuner
 
@@ -76,7 +76,7 @@ def launching(kernel: Kernel, pdl: bool | None = None) -> Matmul:
     launcher = Launcher(kernel, index_of(DEVICE), pdl=pdl)
 
     def matmul(a: torch.Tensor, b: torch.Tensor, *sides: torch.Tensor) -> torch.Tensor:
-        out = a.new_empty(a.shape[0], b.shape[1], dtype=TORCH_DTYPES[kernel.spec.dtype])
+        out = a.new_empty(*a.shape[:-1], b.shape[-1], dtype=torch_dtype(kernel.spec.out_dtype))
         launcher(a, b, *sides, out=out)
         return out
 

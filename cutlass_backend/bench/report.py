@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from cutlass_backend.bench.shapes import SUITE
 from cutlass_backend.spec import DType, Problem
 
 
@@ -13,6 +14,14 @@ class Options:
     rounds: int
     announce: Callable[[str], None]  # told each step before it starts
     peers: bool = True  # whether to time others' kernels for quantised or sparse weights
+
+    @property
+    def is_suite(self) -> bool:
+        return tuple(self.problems) == SUITE
+
+    def problems_or(self, usual: Sequence[Problem]) -> Sequence[Problem]:
+        """For a section that has sizes of its own, which those of the user replace."""
+        return usual if self.is_suite else self.problems
 
 
 @dataclass

@@ -1,0 +1,72 @@
+"""Fills the caches of compiled kernels for several sections at once, so that the timed run mostly waits for the GPU.
+
+Processes that share a GPU time it wrongly, so each keeps its choices to itself. They share only binaries.
+"""
+
+import importlib
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
+
+from cutlass_backend import cache, families, settings
+from cutlass_backend.bench.child import output_of
+from cutlass_backend.bench.harness import DEVICE
+from cutlass_backend.bench.report import Options
+from cutlass_backend.errors import CutlassBackendError
+from cutlass_backend.runtime.device import index_of
+from cutlass_backend.spec import DType, Problem
+from cutlass_backend.toolchain.build import CACHE_SECTION
+
+_JOBS_IN_A_CHILD = "4"
+
+
+def warm(modules: Sequence[str], options: Options) -> None:
+    """A section's module takes part if it has `entrants`, which are kernels by race, or `comparisons`."""
+    kernels, rows = [], []
+    for module in map(importlib.import_module, dict.fromkeys(modules)):
+        if hasattr(module, "comparisons"):
+            rows += [(module.__name__, index) for index in range(len(module.comparisons(options)))]
+        if hasattr(module, "entrants"):
+            kernels += [kernel for race in module.entrants(options).values() for kernel in race]
+    options.announce(f"compiling {len(rows)} comparisons, and building {len(set(kernels))} more kernels")
+    with ThreadPoolExecutor(settings.build_jobs()) as pool:
+        children = [pool.submit(_in_child, *row, options) for row in rows]
+        for job in [*families.start_builds(kernels).values(), *children]:
+            try:
+                job.result()
+            except CutlassBackendError as error:  # the timed run does without, or meets it again and reports it
+                options.announce(f"not warmed: {str(error).strip().splitlines()[-1]}")
+
+
+def _in_child(module: str, index: int, options: Options) -> None:
+    cache.check_writable(CACHE_SECTION)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as private:
+        Path(private, CACHE_SECTION).symlink_to(settings.cache_dir() / CACHE_SECTION)
+        variables = {
+            settings.cache_dir.variable: private,
+            settings.build_jobs.variable: _JOBS_IN_A_CHILD,
+            "TORCHINDUCTOR_CACHE_DIR": os.path.join(private, "inductor"),
+            "TORCHINDUCTOR_COMPILE_THREADS": _JOBS_IN_A_CHILD,
+            "TRITON_CACHE_DIR": triton_cache_dir(index_of(DEVICE)),
+        }
+        output_of(
+            [sys.executable, "-m", __name__, json.dumps([module, index, options.problems, options.dtype])], variables
+        )
+
+
+@torch.no_grad()
+def compile_row(module: str, index: int, problems: Sequence[Sequence[int]], dtype: str) -> None:
+    options = Options([Problem(*sizes) for sizes in problems], DType(dtype), rounds=0, announce=print)
+    for _, contender, x, rest in importlib.import_module(module).comparisons(options)[index].prepared(options):
+        contender.run(x, *rest)
+
+
+if __name__ == "__main__":
+    compile_row(*json.loads(sys.argv[1]))
