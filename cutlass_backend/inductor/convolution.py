@@ -1,6 +1,7 @@
 """Turns 1x1 and patch-embedding convolutions into GEMMs, where that is faster than cuDNN."""
 
 from collections.abc import Callable
+from enum import Enum
 from functools import partial
 from math import prod
 from typing import Any
@@ -24,6 +25,11 @@ from cutlass_backend.tuning.records import Record
 
 CONVOLUTION = torch.ops.aten.convolution.default
 Form = Callable[..., torch.Tensor]  # of (x, weight, bias)
+
+
+class _Way(Enum):
+    CUDNN = "cudnn"
+    GEMM = "gemm"
 
 
 def rewrite_convolutions(graph: Graph) -> None:
@@ -70,15 +76,15 @@ def _choose_form(node: Any, is_relaid: bool) -> Form:
     gives_channels_last = patches.is_channels_last(value(node))
     with V.fake_mode:
         stand_ins = [_like(x, is_relaid), _like(weight)]
-        by_images = is_1x1 and not gives_channels_last and not has_free_symbols(x.shape[2:])
+        by_images = is_1x1 and not (is_channels_last or gives_channels_last) and not has_free_symbols(x.shape[2:])
         by_images = by_images and traced.is_served(*patches.as_images(*stand_ins))
         a, b = (patches.as_images if by_images else patches.as_rows)(*stand_ins)
     traced.check_mm(a, b)
 
     gemm = patches.by_images if by_images else patches.by_rows
-    if is_1x1 and is_channels_last and gives_channels_last:  # Inductor would make this mm itself, but too late to fuse
-        return gemm if node.args[0].op == "placeholder" else partial(_in_place, gemm)
     form = gemm if gives_channels_last else lambda *operands: gemm(*operands).contiguous()
+    if is_1x1 and is_channels_last:  # Inductor would make this mm itself, but too late for fusion
+        return form if node.args[0].op == "placeholder" else partial(_in_place, form)
     if not (is_1x1 and config.conv_1x1_as_mm):
         _check_faster(gemm if is_relaid else form, *stand_ins, specs.problem_of(traced.matrix(a), traced.matrix(b)))
     return form
@@ -99,7 +105,7 @@ def _check_faster(form: Form, x: torch.Tensor, weight: torch.Tensor, problem: Pr
     if config.deterministic:
         raise UnsupportedError("deterministic mode times nothing, and only a race can tell if a GEMM is faster")
     operands = "_".join(f"{list(each.shape)}{list(each.stride())}" for each in (x, weight))
-    record = Record(problem, [f"{name}_{x.dtype}_{operands}" for name in ("cudnn", "gemm")], x.device)
+    record = Record(problem, [f"{way.value}_{x.dtype}_{operands}" for way in _Way], x.device)
     if not (times := record.load()):
         try:
             times = _race(form, x, weight, problem)
@@ -122,8 +128,8 @@ def _race(form: Form, x: torch.Tensor, weight: torch.Tensor, problem: Problem) -
             each.new_empty(0).set_(each.untyped_storage()).normal_(generator=generator)
         window = list(weight.shape[2:])
         ones, zeros = [1] * len(window), [0] * len(window)
-        contenders: dict[str, timer.Contender] = {
-            "cudnn": lambda weight: CONVOLUTION(x, weight, None, window, zeros, ones, False, zeros, 1),
-            "gemm": partial(form, x),
+        contenders: dict[_Way, timer.Contender] = {
+            _Way.CUDNN: lambda weight: CONVOLUTION(x, weight, None, window, zeros, ones, False, zeros, 1),
+            _Way.GEMM: partial(form, x),
         }
         return list(timer.rank(contenders, timer.weight_copies([weight], problem.m)).values())

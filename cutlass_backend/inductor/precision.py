@@ -1,13 +1,32 @@
 """Where torch lets fp32 operands be rounded to TF32. `allow_tf32` and its like set the values that are read here."""
 
 import os
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
+import wrapt
 
 from cutlass_backend.errors import UnsupportedError
+from cutlass_backend.inductor import tokens
 
 _CUDNN: Any = torch.backends.cudnn
+
+
+@cache
+def install() -> None:
+    wrapt.wrap_function_wrapper(torch._C, "_get_float32_matmul_precision", _old_setting)
+
+
+def _old_setting(read: Callable[[], str], *_: Any) -> str:
+    """Inductor keys its races by the old setting, which torch refuses to give once `fp32_precision` has been set."""
+    try:
+        return read()
+    except RuntimeError:
+        if not tokens.is_selected():
+            raise
+        return "high" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "highest"
 
 
 def check_matmul(dtype: torch.dtype) -> None:

@@ -11,12 +11,13 @@ from torch._inductor.select_algorithm import ExternKernelCaller, get_algorithm_s
 
 from cutlass_backend import log
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.inductor import graph_cache, lowered, site, timing, tokens
+from cutlass_backend.inductor import graph_cache, lowered, precision, site, timing, tokens
 from cutlass_backend.inductor.choices import Choice, RangeChoice, Row, entrants
 from cutlass_backend.tuning.records import fingerprint
 
 
 def install() -> None:
+    precision.install()
     selector: Any = get_algorithm_selector_cache()
     if _add_choices not in selector.preprocessing_fns:
         selector.preprocessing_fns.insert(0, _add_choices)  # first, so that the user's filters see ours

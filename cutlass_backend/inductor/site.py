@@ -20,7 +20,6 @@ from cutlass_backend.spec import Epilogue, GemmSpec, Gpu, Problem
 from cutlass_backend.tuning import ranges
 
 T = TypeVar("T")
-_LARGE_BATCH = 2**26  # elements of `a` or the result, beyond which the winner stays the same
 _UNSUPPORTED_MODES = ("pipeline_max_autotune_gemm", "distributed_max_autotune_gemm")
 
 
@@ -34,14 +33,14 @@ class Site:
     problem: Problem  # at Inductor's hints
     max_m: float | None  # None unless M is symbolic
     order: Sequence[int] | None = None  # where our operands are among the inputs, if those are in another order
-    equal_to_m: Sequence[str] = ()  # fields of the problem, as N is in attention's scores
+    equal_to_m: Sequence[str] = ()  # fields of a batched problem, as N is in attention's scores
 
     @staticmethod
     def of(inputs: list[Any], layout: ir.Layout, spec: GemmSpec, order: Sequence[int] | None = None) -> Site:
         """Takes its sizes from `a` and the layout."""
         *batch, m, n = map(V.graph.sizevars.simplify, layout.size)
         k = V.graph.sizevars.simplify(inputs[order[0] if order else 0].get_size()[-1])
-        equal_to_m = [name for name, size in [("n", n), ("k", k)] if size == m]
+        equal_to_m = [name for name, size in [("n", n), ("k", k)] if size == m and spec.batched]
         return Site(inputs, layout, spec, Problem(*hints([m, n, k, *batch])), upper_bound(m), order, equal_to_m)
 
     @property
@@ -52,9 +51,10 @@ class Site:
     def problems(self) -> list[Problem]:
         """For a symbolic M: where each of its ranges is tuned."""
         problems = []
-        for m in ranges.bounds(self.spec, self.problem.n, self.max_m or inf):
+        for m in ranges.bounds(self.spec, 1, self.max_m or inf):
             problems.append(last := self.problem._replace(m=m, **dict.fromkeys(self.equal_to_m, m)))
-            if self.spec.batched and last.batches * m * max(last.n, last.k) >= _LARGE_BATCH:
+            width = m if self.equal_to_m else last.n
+            if m >= ranges.bounds(self.spec, width, batches=last.batches)[-1]:
                 break
         return problems
 

@@ -14,6 +14,7 @@ from cutlass_backend.inductor.choices import Choice, KernelChoice, RangeChoice, 
 from cutlass_backend.inductor.site import Site
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.runtime.operands import RandomOperands, torch_dtype
+from cutlass_backend.runtime.parts import weight_places
 from cutlass_backend.spec import DType, WeightType
 from cutlass_backend.spec.operands import operands_of
 from cutlass_backend.tuning import timer, tuner
@@ -71,8 +72,7 @@ def _race(site: Site, arguments: AutotuneArgs, choices: Sequence[ChoiceCaller]) 
     operands = site.operands(inputs)
     _fill_with_valid_values(site, operands)
     trial = Trial(site.spec, operands, out)
-    per_part, per_weight = site.spec.operands_per_part, site.spec.weight_operands
-    weights = [x for index, x in enumerate(operands[1:]) if index % per_part < per_weight]
+    weights = [operands[place] for place in weight_places(site.spec)]
     # Triton's choices take whole buffers and the others take views, so it is the storage that rotates.
     storages = list({storage.data_ptr(): storage for storage in map(_whole_storage, weights)}.values())
 
