@@ -27,27 +27,36 @@ class Epilogue<Tile, Expression, Types<Slabs...>, Inputs...> : Inputs... {
   // Inputs are fetched one slab ahead of their use, and the first under the last MMAs.
   LEAN_INLINE void start() { fetch(0); }
 
+  // Recursion rather than loops: the compiler declines to unroll a long one, and then keeps the sums in memory.
+  template <int Slab = 0>
   LEAN_INLINE void finish(const typename Tile::Accumulators& acc, Writer& writer) {
-    LEAN_UNROLL for (int slab = 0; slab < Tile::kBlocks * kSlabsAcross; slab++) {
-      const int block = slab / kSlabsAcross, col = slab % kSlabsAcross * kSlabCols, cols = min(kSlabCols, Tile::kOutCols - col);
-      (Inputs::advance(), ...);
-      if (slab + 1 < Tile::kBlocks * kSlabsAcross) fetch(slab + 1);
-      Results results;
-      LEAN_UNROLL for (int i = 0; i < kSlabCols / 8; i++) {
-        const int group = col / 8 + i;
-        if (8 * i < cols) evaluate(results, i, &acc[block][4 * group], Inputs::at(block, group)...);
-      }
-      (writer.write(static_cast<Slabs&>(results), cols, {origin_.row + 64 * block, origin_.col + col, origin_.batch}), ...);
-    }
+    constexpr int kBlock = Slab / kSlabsAcross, kCol = Slab % kSlabsAcross * kSlabCols;
+    constexpr int kCols = Tile::kOutCols - kCol < kSlabCols ? Tile::kOutCols - kCol : kSlabCols;
+    constexpr bool kIsLast = Slab + 1 == Tile::kBlocks * kSlabsAcross;
+    (Inputs::advance(), ...);
+    if constexpr (!kIsLast) fetch(Slab + 1);
+    Results results;
+    evaluate_slab(results, acc[kBlock], kBlock, kCol / 8, cute::make_index_sequence<kCols / 8>{});
+    (writer.write(static_cast<Slabs&>(results), kCols, {origin_.row + 64 * kBlock, origin_.col + kCol, origin_.batch}), ...);
+    if constexpr (!kIsLast) finish<Slab + 1>(acc, writer);
   }
 
  private:
   LEAN_INLINE void fetch(int slab) { (Inputs::fetch(slab / kSlabsAcross, slab % kSlabsAcross * kSlabCols), ...); }
 
+  template <size_t... I>
+  LEAN_INLINE void evaluate_slab(Results& results, const float* acc, int block, int first_group, cute::index_sequence<I...>) const {
+    (read_and_evaluate(results, 2 * I, acc, block, first_group + I), ...);
+  }
+
+  LEAN_INLINE void read_and_evaluate(Results& results, int first_pair, const float* acc, int block, int group) const {
+    evaluate_group(results, first_pair, acc + 4 * group, Inputs::at(block, group)...);
+  }
+
   template <class... Float4>
-  static LEAN_INLINE void evaluate(Results& results, int group, const float* acc, Float4... in) {
-    evaluate_pair(results, 2 * group, acc, float2{in.x, in.y}...);
-    if constexpr (Tile::kSlabRows == 16) evaluate_pair(results, 2 * group + 1, acc + 2, float2{in.z, in.w}...);
+  static LEAN_INLINE void evaluate_group(Results& results, int first_pair, const float* acc, Float4... in) {
+    evaluate_pair(results, first_pair, acc, float2{in.x, in.y}...);
+    if constexpr (Tile::kSlabRows == 16) evaluate_pair(results, first_pair + 1, acc + 2, float2{in.z, in.w}...);
   }
 
   template <class... Float2>

@@ -50,6 +50,7 @@ struct StoreBuffer {
       const int col = origin.col + box * kBoxCols;
       store_box(data + box * kBoxBytes, map, Tile::kSwapped ? origin.row : col, Tile::kSwapped ? col : origin.row, origin.batch);
     }
+    cute::tma_store_arrive();
   }
 
   // For outputs that TMA cannot address, such as logits over an odd vocabulary.
@@ -60,6 +61,7 @@ struct StoreBuffer {
       const int row = origin.row + down, col = origin.col + across;
       if (row < params.rows && col < params.cols) element_of<Bits>(out, row, col, origin.batch) = at<Bits>(down, across);
     }
+    if (kOutputs > 1) cute::tma_store_arrive();  // buffers are counted by their groups of copies, and another output may have some
   }
 
  private:
@@ -109,7 +111,6 @@ class SlabWriter {
         buffer.copy_elements(params_, params_.outs[Slab::kIndex], count, to);
       else if (lane_index() == 0)
         buffer.copy_boxes(&params_.out_maps[Slab::kIndex], count, to);
-      if (lane_index() == 0) cute::tma_store_arrive();  // even with no copies, since buffers are counted by their groups
     }
   }
 
