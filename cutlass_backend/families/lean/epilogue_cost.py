@@ -1,0 +1,39 @@
+"""What an epilogue adds to an sm90 kernel, beyond the bias that the fitted models include. Counted, not fitted."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from cutlass_backend.spec import Broadcast, Call, GemmSpec, LeanConfig
+from cutlass_backend.spec.config import MAX_HELD_FLOATS
+
+_CYCLES_PER_US = 1700
+# For a warp to finish one value in each lane. The special function unit takes eight for each instruction.
+_CYCLES = {"gelu": 13, "gelu_tanh": 16, "silu": 16, "sigmoid": 16, "tanh": 20, "erf": 26, "exp": 10, "log": 22}
+_CYCLES |= {"div": 10, "sqrt": 8, "rsqrt": 8}
+_CYCLES_PER_BYTE = 2.5  # of a full input, or of a result beyond the usual two
+_MOST_REGISTERS = 144  # so that some tiles always remain
+
+
+class EpilogueCost(NamedTuple):
+    cycles_per_accumulator: float
+    registers: int  # for two slabs of each full input, and one of each further result
+
+    @staticmethod
+    @lru_cache(maxsize=256)
+    def of(spec: GemmSpec) -> "EpilogueCost":
+        epilogue = spec.epilogue
+        calls = sum(_CYCLES.get(node.function, 1) for node in set(epilogue.nodes()) if isinstance(node, Call))
+        read = sum(x.dtype.bytes for x in epilogue.inputs if x.broadcast is Broadcast.FULL)
+        written = spec.out_dtype.bytes - 2 + sum(x.dtype.bytes for x in epilogue.stores)
+        cycles = max(calls - 1, 0) + _CYCLES_PER_BYTE * (read + written)
+        return EpilogueCost(cycles / (1 + spec.gated), min(16 * read + 8 * written, _MOST_REGISTERS))
+
+    def fits(self, config: LeanConfig) -> bool:
+        return config.accumulators + self.registers <= MAX_HELD_FLOATS
+
+    def extra_us(self, config: LeanConfig, waves: int, plain_us: float) -> float:
+        """With ping-pong, all but the last tile's runs under the other warpgroup's MMAs, for as long as those last."""
+        tile_us = self.cycles_per_accumulator * config.accumulators / _CYCLES_PER_US
+        if config.pingpong:
+            return tile_us + (waves - 1) * max(tile_us - plain_us / waves, 0.1 * tile_us)
+        return waves * tile_us * config.consumers
