@@ -38,19 +38,25 @@ def write(case: Case, directory: Path, *, force: bool = False) -> Path:
         runner.PROGRAM: program,
     }
     with _writing(directory):
-        for operand in case.tensors[:-1]:
-            _write_values(operand, directory)
+        add_operands(case, directory)
         _write_files(files, directory)
     return directory / runner.PROGRAM
 
 
+def add_operands(case: Case, directory: Path) -> None:
+    for tensor in case.tensors:
+        if not tensor.role.is_written:
+            _write_values(tensor, directory)
+
+
 def add_output(case: Case, directory: Path) -> None:
     """Adds what the kernel computed from captured operands, for the program to compare with."""
-    out = case.tensors[-1]
     with _writing(directory):
-        _write_values(out, directory)
         described = json.loads((directory / manifest.FILE).read_text())
-        described["out"]["file"] = out.file
+        for tensor, entry in zip(case.tensors, [*described["operands"], described["out"]], strict=True):
+            if tensor.role.is_written:
+                _write_values(tensor, directory)
+                entry["file"] = tensor.file
         _write_files({manifest.FILE: manifest.dumps(described)}, directory)
 
 

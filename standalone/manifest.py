@@ -63,10 +63,13 @@ def dumps(manifest: dict[str, Any]) -> str:
 def _matrix(tensor: Tensor) -> dict[str, Any]:
     role = tensor.role
     layout = {"shape": role.shape, "strides": tensor.strides, "misalignment": tensor.misalignment}
-    return {"name": role.name, "type": role.element, **layout}
+    batches = {"batches": role.batches, "batch_stride": tensor.batch_stride} if tensor.batch_stride else {}
+    return {"name": role.name, "type": role.element, **layout, **batches}
 
 
 def _operand(tensor: Tensor) -> dict[str, Any]:
+    if tensor.role.is_written:
+        return _matrix(tensor)
     values = {"spread": tensor.role.spread, "whole_up_to": tensor.role.whole_up_to}
     return {**_matrix(tensor), **values, "file": tensor.file if tensor.write else None}
 

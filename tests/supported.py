@@ -1,6 +1,7 @@
 """What the package supports, read from its own lists, so that a new op, function or arch is tested at once."""
 
 from contextlib import suppress
+from dataclasses import replace
 from itertools import cycle, product
 
 from cutlass_backend import families
@@ -15,6 +16,7 @@ from cutlass_backend.spec import (
     GemmSpec,
     Gpu,
     Problem,
+    SpecialType,
     WeightFormat,
     WeightType,
     Zeros,
@@ -22,14 +24,20 @@ from cutlass_backend.spec import (
 from cutlass_backend.spec.epilogue import FUNCTIONS
 from cutlass_backend.spec.ops import OPS, usual_spec
 
+ACC = Epilogue.acc()
 RAGGED, ALIGNED = Problem(77, 200, 1001), Problem(77, 224, 1152)
+
+
+def fitted(spec, problem):
+    """The nearest problem that suits the spec's parts and batches."""
+    return problem._replace(n=problem.n + -problem.n % sum(spec.parts or [1]), batches=3 if spec.batched else 1)
 
 
 def _top_kernels(specs, archs=(Arch.SM90,), family=Family.LEAN, problem=RAGGED):
     kernels = []
     for spec, arch in product(specs, archs):
         with suppress(UnsupportedError):
-            kernels.append(families.candidates(spec, problem, Gpu.typical(arch), family=family)[0])
+            kernels.append(families.candidates(spec, fitted(spec, problem), Gpu.typical(arch), family=family)[0])
     return kernels
 
 
@@ -52,11 +60,26 @@ def _weight_formats():
 
 
 def _epilogues():
-    """Each function, and each broadcast and type of input."""
-    inputs = zip(cycle(Broadcast), cycle(DType), strict=False)
+    """Each function, and each broadcast and type of input. Some leave little of the sum, so it is added again."""
+    inputs = zip(cycle(Broadcast), cycle([*DType, SpecialType.BOOL, DType.BF16]), strict=False)
     for function, arity in FUNCTIONS.items():
         operands = [Epilogue.input(index, *next(inputs)) for index in range(arity)]
-        yield Call(function, (Epilogue.acc() * 0.125 + operands[0], *operands[1:]))
+        yield Call(function, (ACC * 0.125 + operands[0], *operands[1:])) + ACC * 2**-5
+
+
+def _forms():
+    """Each type of operand and result, and each way to have more matrices with each kind of weight."""
+    yield GemmSpec("fp32", tf32=True)
+    yield GemmSpec("fp32", operands="int8", out_dtype=SpecialType.INT32)
+    yield from (GemmSpec("fp16", out_dtype=dtype) for dtype in DType)
+    yield from (GemmSpec("fp32", operands="fp8", e5m2=name) for name in "ab")
+    biased = ACC + Epilogue.input(0, "row", "fp32")
+    stored = [biased.store(0, dtype).apply("relu") for dtype in DType]
+    forms = [{"epilogue": biased * Epilogue.acc(1)}, {"parts": (2, 1, 1)}, {"batched": True}]
+    for op, epilogue in zip(["dense", "int4", "sparse"], stored, strict=True):
+        for form in [*forms, {"epilogue": epilogue}]:
+            with suppress(SpecError):
+                yield replace(usual_spec(op, DType.BF16, bias=False), **{"epilogue": biased, **form})
 
 
 OP_KERNELS = _top_kernels([usual_spec(op, DType.BF16, bias=True) for op in OPS], Arch)
@@ -65,4 +88,5 @@ SUPPORTED = [
     *_top_kernels(GemmSpec("fp16", weights=weights) for weights in _weight_formats()),
     *_top_kernels(GemmSpec("bf16", epilogue=epilogue) for epilogue in _epilogues()),
     *_top_kernels(GemmSpec("bf16", sparse=sparse, operands=each) for each in WeightType for sparse in (False, True)),
+    *_top_kernels(_forms()),
 ]

@@ -97,14 +97,23 @@ def run(spec: GemmSpec, a: torch.Tensor, *after_a: torch.Tensor, out: torch.Tens
 class Reference:
     """The results that are right, on a grid of at most `lines` rows and columns that includes each part's edges.
 
-    Unless it is `strict`, it allows the further roundings of other libraries' kernels.
+    Unless it is `strict`, it allows the further roundings of other libraries' kernels. Any `slack` takes the place of
+    `slack_in_sums`, for operands that are known to lose less.
     """
 
     def __init__(
-        self, spec: GemmSpec, a: torch.Tensor, *after_a: torch.Tensor, strict: bool = False, lines: int = 256
+        self,
+        spec: GemmSpec,
+        a: torch.Tensor,
+        *after_a: torch.Tensor,
+        strict: bool = False,
+        lines: int = 256,
+        slack: float = 0,
     ) -> None:
         self._spec, self._k, self._lines = spec, a.shape[-1], lines
         self._roundings = 0 if strict else 4
+        eps = torch.finfo(torch_dtype(spec.dtype)).eps
+        self._slack = (slack or slack_in_sums(spec, self._k)) + self._roundings * eps
         self._stores = stores_in(spec, after_a)
         self._rows: tuple[torch.Tensor, ...] = (_sample(a.shape[-2], lines, a.device),)
         self._batches: tuple[torch.Tensor, ...] = ()
@@ -155,9 +164,8 @@ class Reference:
         return dense_weight(spec, k, *(x[..., columns] for x in (b, *sides)), dtype=torch.float64)
 
     def _sums(self, b: torch.Tensor) -> Bounds:
-        share = slack_in_sums(self._spec, self._k) + self._roundings * torch.finfo(torch_dtype(self._spec.dtype)).eps
         sums = self._a @ b
-        return Bounds.around(sums, share * (sums.abs() + (self._a.square() @ b.square()).sqrt()))
+        return Bounds.around(sums, self._slack * (sums.abs() + (self._a.square() @ b.square()).sqrt()))
 
     def poison(self, out: torch.Tensor) -> None:
         """Fills the output and the stored matrices with values that will not pass, even where NaN is right."""

@@ -1,21 +1,26 @@
-// Whether an output is right.
+// Whether the outputs are right.
 #pragma once
 
 #include <mutex>
-#include <utility>
+#include <tuple>
 
 #include "reference.h"
 
 namespace repro {
+
+using Indices = std::vector<int64_t>;
 
 struct Accuracy {
   int64_t checked = 0, wrong = 0;
   double error_squared = 0, size_squared = 0;
   double worst_share = 0;  // of what is allowed
   struct {
-    int64_t row = INT64_MAX, col = 0;
-    double got, expected, allowed;
-  } first_wrong;
+    size_t output = SIZE_MAX;
+    Place place;
+    double got, low, high;
+
+    auto order() const { return std::tuple(output, place.batch, place.row, place.col); }
+  } first_wrong = {};
 
   double relative_error() const { return error_squared ? std::sqrt(error_squared / size_squared) : 0; }
 
@@ -23,86 +28,105 @@ struct Accuracy {
     checked += other.checked, wrong += other.wrong;
     error_squared += other.error_squared, size_squared += other.size_squared;
     worst_share = std::max(worst_share, other.worst_share);
-    if (std::pair(other.first_wrong.row, other.first_wrong.col) < std::pair(first_wrong.row, first_wrong.col))
-      first_wrong = other.first_wrong;
+    if (other.first_wrong.order() < first_wrong.order()) first_wrong = other.first_wrong;
   }
 };
 
-inline Accuracy compare(const Problem& problem, const Tensor& out, int64_t row, int64_t col, Estimate expected) {
-  const Element& type = out.element;
-  const double got = out(row, col), size = std::abs(expected.value), error = std::abs(got - expected.value);
-  const double slack = std::isfinite(expected.slack) ? expected.slack : 0;  // as for the ReLU of minus infinity
-  const double allowed = slack + type.roundoff() * std::max(size + slack, type.least_normal());
-  Accuracy result{1};
-  if (!std::isfinite(expected.value)) {
-    // The order of a sum can turn infinity into NaN, and a sparse kernel never multiplies by its zeros.
-    result.wrong = got == -expected.value || (std::isfinite(got) && !problem.weight.is_sparse());
-  } else if (!std::isfinite(got)) {
-    result.wrong = !(got * expected.value > 0 && size + allowed > type.largest());
-  } else {
-    result = {1, error > allowed, error * error, size * size, error / allowed};
+// The greatest value that rounding to a type can make of `x`, or a little more.
+inline double rounded_up(const Element& type, double x) {
+  if (!type.is_float() || std::isinf(x)) return x;
+  const double most = x + type.roundoff() * std::max(std::abs(x), type.least_normal());
+  return most > type.largest() ? INFINITY : most;
+}
+
+inline Accuracy compare(const Outputs& outputs, size_t output, Place place, const Estimate& expected) {
+  const Tensor& out = outputs[output];
+  const double got = out(place.row, place.col, place.batch), error = got - expected.value;
+  const double low = -rounded_up(out.element, -expected.low), high = rounded_up(out.element, expected.high);
+  Accuracy result{1, std::isnan(got) ? !expected.may_be_nan : !(low <= got && got <= high)};
+  if (std::isfinite(error)) {
+    result.error_squared = error * error, result.size_squared = expected.value * expected.value;
+    if (error) result.worst_share = std::abs(error / ((error < 0 ? low : high) - expected.value));
   }
-  if (result.wrong) result.first_wrong = {row, col, got, expected.value, allowed};
+  if (result.wrong) result.first_wrong = {output, place, got, low, high};
   return result;
 }
 
-inline Accuracy check_grid(const Problem& problem, const Tensor& out, const Indices& rows, const Indices& cols) {
-  using Block = ReferenceBlock;
-  const int64_t across = ceil_div(cols.size(), Block::kCols);
+inline Accuracy check_block(const Problem& problem, const Part& part, const Outputs& outputs, const Block& block) {
+  std::vector<ReferenceSums> sums;
+  for (const Weight& weight : part.weights) sums.emplace_back(problem, weight, block);
+  Accuracy accuracy;
+  for (int i = 0; i < block.height; i++)
+    for (int j = 0; j < block.width; j++) {
+      Evaluation at{{block.batch, block.rows[i], block.cols[j]}};
+      for (size_t weight = 0; weight < sums.size(); weight++) at.sums[weight] = sums[weight](i, j);
+      part.evaluate(at);
+      at.place.col += part.first_col;
+      for (size_t output = 0; output < outputs.size(); output++) accuracy.merge(compare(outputs, output, at.place, at.results[output]));
+    }
+  return accuracy;
+}
+
+inline Accuracy check_grid(const Problem& problem, const Part& part, const Outputs& outputs, const Indices& rows, const Indices& cols) {
+  const int64_t down = ceil_div(rows.size(), Block::kRows), across = ceil_div(cols.size(), Block::kCols);
   Accuracy total;
   std::mutex lock;
-  parallel_for(ceil_div(rows.size(), Block::kRows) * across, [&](int64_t index) {
-    const size_t top = index / across * Block::kRows, left = index % across * Block::kCols;
+  parallel_for(problem.batches * down * across, [&](int64_t index) {
+    const size_t top = index / across % down * Block::kRows, left = index % across * Block::kCols;
     const int height = std::min<size_t>(Block::kRows, rows.size() - top), width = std::min<size_t>(Block::kCols, cols.size() - left);
-    const Block expected(problem, &rows[top], height, &cols[left], width);
-    Accuracy own;
-    for (int i = 0; i < height; i++)
-      for (int j = 0; j < width; j++) own.merge(compare(problem, out, rows[top + i], cols[left + j], expected(i, j)));
+    const Accuracy own = check_block(problem, part, outputs, {index / across / down, &rows[top], &cols[left], height, width});
     const std::lock_guard guard(lock);
     total.merge(own);
   });
   return total;
 }
 
-// A large problem is checked in its last row and its last column of tiles, in its first row, and in a random row
-// of every band. No band crosses the edge of a tile, so every tile is sampled.
-inline Accuracy check_values(const Problem& problem, const Tensor& out, bool checks_all, Random random) {
+// A large problem is checked in its last row and each part's last column of tiles, in its first row, and in a random
+// row of every band. No band crosses the edge of a tile, so every tile is sampled.
+inline Accuracy check_values(const Problem& problem, const Outputs& outputs, bool checks_all, Random random) {
   constexpr double kSmallFlops = 0x1p33;
   constexpr int64_t kLeastBands = 64;
   const int64_t tile_m = problem.manifest["tile"]["m"].integer(1), tile_n = problem.manifest["tile"]["n"].integer(1);
   const int64_t band = checks_all || problem.flops() <= kSmallFlops ? 1 : std::min(tile_m, ceil_div(problem.m, kLeastBands));
 
-  Indices whole_rows, other_rows, all_cols, edge_cols;
+  Indices whole_rows, other_rows;
   for (int64_t row = 0, sampled = 0; row < problem.m; row++) {
     if (row && row % tile_m % band == 0) sampled = row + random.next() % std::min(band, tile_m - row % tile_m);
     (row == sampled || row >= problem.m - tile_m ? whole_rows : other_rows).push_back(row);
   }
-  for (int64_t col = 0; col < problem.n; col++) {
-    all_cols.push_back(col);
-    if (col >= problem.n - tile_n) edge_cols.push_back(col);
+  Accuracy accuracy;
+  for (const Part& part : problem.parts) {
+    Indices cols(part.n);
+    std::iota(cols.begin(), cols.end(), 0);
+    accuracy.merge(check_grid(problem, part, outputs, whole_rows, cols));
+    accuracy.merge(check_grid(problem, part, outputs, other_rows, {cols.end() - std::min(tile_n, part.n), cols.end()}));
   }
-  Accuracy accuracy = check_grid(problem, out, whole_rows, all_cols);
-  accuracy.merge(check_grid(problem, out, other_rows, edge_cols));
   return accuracy;
 }
 
 template <class Predicate>
 int64_t count_elements(const Tensor& tensor, Predicate holds) {
   std::atomic<int64_t> total{0};
-  parallel_for(tensor.rows, [&](int64_t row) {
+  parallel_for(tensor.batches * tensor.rows, [&](int64_t index) {
+    const int64_t batch = index / tensor.rows, row = index % tensor.rows;
     int64_t count = 0;
-    for (int64_t col = 0; col < tensor.cols; col++) count += holds(row, col);
+    for (int64_t col = 0; col < tensor.cols; col++) count += holds(row, col, batch);
     total += count;
   });
   return total;
 }
 
-inline int64_t count_unwritten(const Tensor& out) {
-  return count_elements(out, [&](int64_t row, int64_t col) { return out.is_poison(row, col); });
+inline int64_t count_unwritten(const Outputs& outputs) {
+  int64_t count = 0;
+  for (const Tensor& out : outputs) count += count_elements(out, [&](auto... place) { return out.bits(place...) == out.blank_bits(); });
+  return count;
 }
 
-inline int64_t count_differences(const Tensor& one, const Tensor& other) {
-  return count_elements(one, [&](int64_t row, int64_t col) { return one.bits(row, col) != other.bits(row, col); });
+inline int64_t count_differences(const Outputs& some, const Outputs& others) {
+  int64_t count = 0;
+  for (size_t i = 0; i < some.size(); i++)
+    count += count_elements(some[i], [&](auto... place) { return some[i].bits(place...) != others[i].bits(place...); });
+  return count;
 }
 
 inline int64_t count_written_bytes(const std::vector<uint8_t>& bytes) {
@@ -110,9 +134,12 @@ inline int64_t count_written_bytes(const std::vector<uint8_t>& bytes) {
 }
 
 // In the guard bands, and in the gaps between lines.
-inline int64_t count_stray_bytes(const Tensor& out) {
-  int64_t count = count_written_bytes(out.image);
-  for (int64_t line = 0; line < out.lines(); line++) count -= count_written_bytes(out.line(line));
+inline int64_t count_stray_bytes(const Outputs& outputs) {
+  int64_t count = 0;
+  for (const Tensor& out : outputs) {
+    count += count_written_bytes(out.image);
+    for (int64_t line = 0; line < out.lines(); line++) count -= count_written_bytes(out.line(line));
+  }
   return count;
 }
 

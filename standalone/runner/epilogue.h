@@ -1,75 +1,62 @@
-// The epilogue in float64, with a bound on how far a correct fp32 evaluation may stray from it.
+// The epilogue's expression, evaluated at one place of the output.
 #pragma once
 
+#include "bounds.h"
 #include "tensor.h"
 
 namespace repro {
 
-struct Estimate {
-  double value, slack;
+constexpr int kMaxStores = 2;
+
+struct Place {
+  int64_t batch, row, col;
 };
 
-struct Function {
-  const char* name;
-  size_t arity;
-  double (*evaluate)(const double* x);
-};
-
-inline const Function kFunctions[] = {
-    {"add", 2, [](const double* x) { return x[0] + x[1]; }},
-    {"mul", 2, [](const double* x) { return x[0] * x[1]; }},
-    {"relu", 1, [](const double* x) { return *x < 0 ? 0 : *x; }},
-    {"gelu", 1, [](const double* x) { return *x / 2 * std::erfc(-*x / std::sqrt(2.)); }},
-    {"gelu_tanh", 1, [](const double* x) { return *x / 2 * (1 + std::tanh(std::sqrt(2 / M_PI) * (*x + 0.044715 * std::pow(*x, 3)))); }},
-    {"silu", 1, [](const double* x) { return *x / (1 + std::exp(-*x)); }},
+struct Evaluation {
+  Place place;  // within its part
+  Estimate sums[2];
+  Estimate results[1 + kMaxStores];  // the output, then what is stored
 };
 
 class Expression {
  public:
-  // A node is "acc", a number, ["input", index, ...] or [function, operands...].
-  Expression(const Json& node, const std::vector<const Tensor*>& inputs) {
+  // A node is "acc", "acc1", a number, "inf", "-inf", ["input", index, ...], ["store", index, type, operand]
+  // or [function, operands...].
+  Expression(const Json& node, const std::vector<const Tensor*>& inputs, int sums, int stores) {
     if (node.is_number()) {
       constant_ = node.number();
     } else if (node.is_text()) {
-      if (node.text() != "acc") node.refuse("must be \"acc\", a number or a list");
-      is_accumulator_ = true;
+      if (node.text() == "inf" || node.text() == "-inf") constant_ = std::stod(node.text());
+      else if (node.text() == "acc" || (node.text() == "acc1" && sums > 1)) sum_ = node.text() == "acc1";
+      else node.refuse("must be a weight's sums, a number or a list");
     } else if (node.at(0).text() == "input") {
       input_ = inputs[node.at(1).integer(0, int64_t(inputs.size()) - 1)];
+    } else if (node.at(0).text() == "store") {
+      store_ = node.at(1).integer(0, stores - 1);
+      operands_.emplace_back(node.at(3), inputs, sums, stores);
     } else {
-      for (size_t i = 1; i < node.items().size(); i++) operands_.emplace_back(node.at(i), inputs);
+      for (size_t i = 1; i < node.items().size(); i++) operands_.emplace_back(node.at(i), inputs, sums, stores);
       for (const Function& function : kFunctions)
         if (function.name == node.at(0).text() && function.arity == operands_.size()) function_ = &function;
       if (!function_) node.refuse("is not a known function");
     }
   }
 
-  Estimate operator()(Estimate acc, int64_t row, int64_t col) const {
-    if (is_accumulator_) return acc;
-    if (input_) return {(*input_)(input_->rows > 1 ? row : 0, input_->cols > 1 ? col : 0), 0};
-    if (!function_) return {constant_, kRoundoff * std::abs(constant_)};
-
-    double x[kMaxArity], slacks[kMaxArity];
-    for (size_t i = 0; i < operands_.size(); i++) {
-      const Estimate operand = operands_[i](acc, row, col);
-      x[i] = operand.value, slacks[i] = operand.slack;
-    }
-    const double value = function_->evaluate(x);
-    // An activation's tail is a difference of numbers near one, times its operand.
-    double slack = kRoundoff * (std::abs(value) + (function_->arity == 1 ? std::abs(x[0]) : 0));
-    for (size_t i = 0; i < operands_.size(); i++) {
-      const double centre = x[i];
-      const auto change = [&](double moved) { return x[i] = moved, std::abs(function_->evaluate(x) - value); };
-      if (slacks[i]) slack += std::max(change(centre - slacks[i]), change(centre + slacks[i]));
-      x[i] = centre;
-    }
-    return {value, slack};
+  Estimate operator()(Evaluation& at) const {
+    if (sum_ >= 0) return at.sums[sum_];
+    if (store_ >= 0) return at.results[1 + store_] = operands_[0](at);
+    if (!function_) return Estimate::near(input_ ? read(*input_, at.place) : constant_).in_fp32();
+    Estimate operands[kMaxArity];
+    for (size_t i = 0; i < operands_.size(); i++) operands[i] = operands_[i](at);
+    return (*function_)(operands);
   }
 
  private:
-  static constexpr size_t kMaxArity = 2;
-  static constexpr double kRoundoff = 0x1p-21;  // four ulps of fp32
+  static double read(const Tensor& input, Place place) {
+    return input(input.rows > 1 ? place.row : 0, input.cols > 1 ? place.col : 0, place.batch);
+  }
 
-  bool is_accumulator_ = false;
+  int sum_ = -1, store_ = -1;
   double constant_ = 0;
   const Tensor* input_ = nullptr;
   const Function* function_ = nullptr;

@@ -43,8 +43,15 @@ class Launch {
     if (problem.operands.size() > CUTLASS_PLUGIN_MAX_OPERANDS) problem.manifest["operands"].refuse("is too long");
     args.m = problem.m, args.n = problem.n, args.k = problem.k;
     args.stream = gpu.stream, args.device = gpu.ordinal, args.flags = uses_pdl ? CUTLASS_PLUGIN_PDL : 0;
-    args.out = upload(problem.blank_output());
-    for (size_t i = 0; i < problem.operands.size(); i++) args.operands[i] = upload(problem.operands[i]);
+    const Outputs blanks = problem.blank_outputs();
+    args.batches = problem.batches, args.out = upload(blanks[0]), args.out_batch_stride = blanks[0].batch_stride;
+    outputs_.push_back(address(args.out.data));
+    for (size_t i = 0; i < problem.operands.size(); i++) {
+      const bool is_stored = problem.operands[i].is("store");
+      const Tensor& operand = is_stored ? blanks[outputs_.size()] : problem.operands[i];
+      args.operands[i] = upload(operand), args.batch_strides[i] = operand.batch_stride;
+      if (is_stored) outputs_.push_back(address(args.operands[i].data));
+    }
 
     args.workspace_bytes = kernel.workspace_size(args);
     uint8_t* workspace = allocate(args.workspace_bytes + 2 * kGuardBytes);
@@ -58,15 +65,16 @@ class Launch {
     gpu.finish();
   }
 
-  void poison_output() const {
-    const Tensor out = problem.blank_output();
-    CUDA(cuMemcpyHtoD, address(args.out.data) - out.start, out.image.data(), out.image.size());
+  void poison_outputs() const {
+    auto first = outputs_.begin();
+    for (const Tensor& blank : problem.blank_outputs()) CUDA(cuMemcpyHtoD, *first++ - blank.start, blank.image.data(), blank.image.size());
   }
 
-  Tensor output() const {
-    Tensor out = problem.blank_output();
-    CUDA(cuMemcpyDtoH, out.image.data(), address(args.out.data) - out.start, out.image.size());
-    return out;
+  Outputs outputs() const {
+    Outputs found = problem.blank_outputs();
+    auto first = outputs_.begin();
+    for (Tensor& out : found) CUDA(cuMemcpyDtoH, out.image.data(), *first++ - out.start, out.image.size());
+    return found;
   }
 
   // In the operands, around them, and around the workspace.
@@ -75,7 +83,8 @@ class Launch {
     int64_t count = count_changes(address(args.workspace) - kGuardBytes, guard) +
                     count_changes(address(args.workspace) + args.workspace_bytes, guard);
     for (size_t i = 0; i < problem.operands.size(); i++)
-      count += count_changes(address(args.operands[i].data) - problem.operands[i].start, problem.operands[i].image);
+      if (!problem.operands[i].is("store"))
+        count += count_changes(address(args.operands[i].data) - problem.operands[i].start, problem.operands[i].image);
     return count;
   }
 
@@ -97,6 +106,8 @@ class Launch {
     }
     return count;
   }
+
+  std::vector<CUdeviceptr> outputs_;  // where the first element of each is
 };
 
 }  // namespace repro

@@ -11,32 +11,38 @@ void require_arch(const Gpu& gpu, const std::string& arch) {
     throw Failure{Exit::no_gpu, format("the kernel is for %s, and %s is sm%d", arch.c_str(), gpu.name().c_str(), gpu.capability())};
 }
 
-void save(const std::string& folder, const Problem& problem, const Tensor& out) {
+void save(const std::string& folder, const Problem& problem, const Outputs& outputs) {
   if (is_same_file(folder, own_folder() + "tensors")) throw Failure{Exit::bad_input, "--save would overwrite the captured tensors"};
   mkdir(folder.c_str(), 0777);  // opening a file reports any failure
-  for (const Tensor& operand : problem.operands) operand.save(folder + "/" + operand.name + ".bin");
-  out.save(folder + "/out.bin");
+  for (const Tensor& operand : problem.operands)
+    if (!operand.is("store")) operand.save(folder + "/" + operand.name + ".bin");
+  for (const Tensor& out : outputs) out.save(folder + "/" + out.name + ".bin");
 }
 
-void report_accuracy(const Problem& problem, const Accuracy& accuracy, Report& report) {
+void report_accuracy(const Problem& problem, const Outputs& outputs, const Accuracy& accuracy, Report& report) {
+  const int64_t values = problem.batches * problem.m * problem.n * outputs.size();
   report.line("error", format("%.2e relative to float64, over %ld of %ld values; the worst is %.2f of its tolerance",
-                              accuracy.relative_error(), accuracy.checked, problem.m * problem.n, accuracy.worst_share));
+                              accuracy.relative_error(), accuracy.checked, values, accuracy.worst_share));
   report.field("relative_error", accuracy.relative_error());
   report.field("worst_share_of_tolerance", accuracy.worst_share);
   report.field("checked_values", accuracy.checked);
-  const auto& first = accuracy.first_wrong;
+  if (!accuracy.wrong) return report.field("wrong_values", 0);
+
+  const auto& [output, place, got, low, high] = accuracy.first_wrong;
+  const std::string &name = outputs[output].name, batch = problem.batches > 1 ? format("%ld, ", place.batch) : "";
   report.fault("wrong_values", accuracy.wrong,
-               format("values are wrong; the first is out[%ld, %ld] = %g, and should be %g +- %.2g", first.row, first.col,
-                      first.got, first.expected, first.allowed));
-  if (!accuracy.wrong) return;
-  report.field("first_wrong_row", first.row);
-  report.field("first_wrong_column", first.col);
+               format("values are wrong; the first is %s[%s%ld, %ld] = %.10g, and should be %.10g to %.10g", name.c_str(),
+                      batch.c_str(), place.row, place.col, got, low, high));
+  report.field("first_wrong_matrix", name);
+  report.field("first_wrong_batch", place.batch);
+  report.field("first_wrong_row", place.row);
+  report.field("first_wrong_column", place.col);
 }
 
-void compare_with_capture(const Problem& problem, const std::string& file, const Tensor& out, Report& report) {
-  Tensor captured = problem.blank_output();
-  captured.load(file);
-  const int64_t differences = count_differences(out, captured);
+void compare_with_capture(const Problem& problem, const std::string& folder, const Outputs& outputs, Report& report) {
+  Outputs captured = problem.blank_outputs();
+  for (size_t i = 0; i < captured.size(); i++) captured[i].load(folder + (*problem.output_descriptions()[i])["file"].text());
+  const int64_t differences = count_differences(outputs, captured);
   if (!differences) report.line("capture", "bit-identical to the captured output");
   report.fault("differences_from_capture", differences, "values differ from the captured output");
 }
@@ -72,27 +78,25 @@ void reproduce(const Options& options, Report& report) {
   const bool is_captured = !options.seed && manifest["operands"].at(0).find("file");
   const uint32_t seed = options.seed.value_or(manifest["seed"].integer(0, UINT32_MAX));
   const Problem problem(manifest, is_captured ? &folder : nullptr, seed);
-  const std::string shape = format("%ldx%ldx%ld", problem.m, problem.n, problem.k);
-  report.line("problem", shape + (is_captured ? ", on captured operands" : format(", on operands from seed %u", seed)));
-  report.field("problem", shape);
+  report.line("problem", problem.shape() + (is_captured ? ", on captured operands" : format(", on operands from seed %u", seed)));
+  report.field("problem", problem.shape());
   if (!is_captured) report.field("seed", seed);
 
   const Launch launch(problem, kernel, gpu, options.allows_pdl && manifest["pdl"].flag());
   launch.run();
-  const Tensor out = launch.output();
-  if (options.save_folder) save(*options.save_folder, problem, out);
+  const Outputs outputs = launch.outputs();
+  if (options.save_folder) save(*options.save_folder, problem, outputs);
 
-  report_accuracy(problem, check_values(problem, out, options.checks_all, Random(seed)), report);
-  report.fault("unwritten_values", count_unwritten(out), "values were never written");
-  report.fault("stray_bytes", count_stray_bytes(out) + launch.count_damaged_bytes(), "bytes outside the output were written");
-  if (const Json* file = is_captured ? manifest["out"].find("file") : nullptr)
-    compare_with_capture(problem, folder + file->text(), out, report);
+  report_accuracy(problem, outputs, check_values(problem, outputs, options.checks_all, Random(seed)), report);
+  report.fault("unwritten_values", count_unwritten(outputs), "values were never written");
+  report.fault("stray_bytes", count_stray_bytes(outputs) + launch.count_damaged_bytes(), "bytes outside the output were written");
+  if (is_captured && manifest["out"].find("file")) compare_with_capture(problem, folder, outputs, report);
 
   if (!options.rounds) return;
-  launch.poison_output();
+  launch.poison_outputs();
   report_times(problem, Timer(launch).measure(options.rounds), report);
-  const Tensor last = launch.output();
-  report.fault("unrepeatable_values", count_differences(out, last), "values changed from one launch to another");
+  const Outputs last = launch.outputs();
+  report.fault("unrepeatable_values", count_differences(outputs, last), "values changed from one launch to another");
   report.fault("stray_bytes_after_timing", count_stray_bytes(last) + launch.count_damaged_bytes(),
                "bytes outside the output were written by then");
 }

@@ -5,61 +5,69 @@
 
 namespace repro {
 
-using Indices = std::vector<int64_t>;
-
-// Any rows by any columns of the output.
-class ReferenceBlock {
- public:
+// Any rows by any columns of one batch.
+struct Block {
   static constexpr int kRows = 128, kCols = 64;
 
-  ReferenceBlock(const Problem& problem, const int64_t* rows, int height, const int64_t* cols, int width)
-      : problem_(problem), rows_(rows), cols_(cols), sums_(4 * kRows * kCols) {
-    const Element& type = problem.a().element;
-    weight_roundoff_ = problem.weight.may_be_rounded() ? type.roundoff() : 0;
-    sum_roundoff_ = accumulation_roundoff();
+  int64_t batch;
+  const int64_t *rows, *cols;
+  int height, width;
+};
 
-    std::vector<double> left(2 * kRows * kDepth), right(3 * kDepth * kCols);
-    double *a = &left[0], *a_squared = &left[kRows * kDepth];
-    double *b = &right[0], *b_squared = &right[kDepth * kCols], *b_rounding = &right[2 * kDepth * kCols];
+class ReferenceSums {
+ public:
+  ReferenceSums(const Problem& problem, const Weight& weight, const Block& block)
+      : is_sparse_(weight.is_sparse()), sum_roundoff_(accumulation_roundoff(problem)), sums_(4 * kRows * kCols) {
+    const bool is_tf32 = problem.spec().find("tf32");
+    const Element& type = is_tf32 ? *Element::find("tf32") : problem.a().element;
+    operand_roundoff_ = is_tf32 || weight.may_be_rounded() ? type.roundoff() : 0;
+
+    std::vector<double> left(3 * kRows * kDepth), right(3 * kDepth * kCols);
+    double *a = &left[0], *a_squared = &left[kRows * kDepth], *a_rounded = &left[2 * kRows * kDepth];
+    double *b = &right[0], *b_squared = &right[kDepth * kCols], *b_rounded = &right[2 * kDepth * kCols];
     for (int64_t start = 0; start < problem.k; start += kDepth) {
       const int depth = std::min<int64_t>(kDepth, problem.k - start);
-      for (int i = 0; i < height; i++)
+      for (int i = 0; i < block.height; i++)
         for (int k = 0; k < depth; k++) {
-          const double x = problem.a()(rows[i], start + k);
-          a[i * kDepth + k] = x, a_squared[i * kDepth + k] = x * x;
+          const double x = problem.a()(block.rows[i], start + k, block.batch);
+          a[i * kDepth + k] = x, a_squared[i * kDepth + k] = x * x, a_rounded[i * kDepth + k] = type.round(x);
         }
-      for (int j = 0; j < width; j++)
+      for (int j = 0; j < block.width; j++)
         for (int k = 0; k < depth; k++) {
-          const double x = problem.weight(start + k, cols[j]);
-          b[k * kCols + j] = x, b_squared[k * kCols + j] = x * x, b_rounding[k * kCols + j] = type.round(x) - x;
+          const double x = weight(start + k, block.cols[j], block.batch);
+          b[k * kCols + j] = x, b_squared[k * kCols + j] = x * x, b_rounded[k * kCols + j] = type.round(x);
         }
-      accumulate(a, b, &sums_[kExact], height, depth);
-      accumulate(a_squared, b_squared, &sums_[kSquares], height, depth);
-      if (weight_roundoff_) accumulate(a, b_rounding, &sums_[kRounding], height, depth);
-      for (int i = 0; i < height * kCols; i++) sums_[kPeak + i] = std::max(sums_[kPeak + i], std::abs(sums_[kExact + i]));
+      accumulate(a, b, &sums_[kExact], block.height, depth);
+      accumulate(a_squared, b_squared, &sums_[kSquares], block.height, depth);
+      if (operand_roundoff_) accumulate(a_rounded, b_rounded, &sums_[kRounded], block.height, depth);
+      for (int i = 0; i < block.height * kCols; i++) sums_[kPeak + i] = std::max(sums_[kPeak + i], std::abs(sums_[kExact + i]));
     }
   }
 
-  // Before the output's own rounding.
   Estimate operator()(int i, int j) const {
     const double* sums = &sums_[i * kCols + j];
     const double exact = sums[kExact], norm = std::sqrt(sums[kSquares]);
+    // A sparse kernel never multiplies by its zeros, and the order of a sum can turn infinity into NaN.
+    if (std::isnan(exact) && is_sparse_) return {exact, -INFINITY, INFINITY, true};
+    if (!std::isfinite(exact)) return {exact, exact, exact, true};
     const double largest_partial_sum = sums[kPeak] + 3 * norm;  // a kernel may add in another order
-    // Rounding the weights moves the sum by a known amount, give or take the few that lie near a tie.
-    const double slack = sum_roundoff_ * largest_partial_sum + std::abs(sums[kRounding]) + 2 * weight_roundoff_ * norm;
-    return problem_.epilogue({exact, slack}, rows_[i], cols_[j]);
+    // Rounding the operands moves the sum by a known amount, give or take the few that lie near a tie.
+    const double rounding = operand_roundoff_ ? std::abs(sums[kRounded] - exact) + 2 * operand_roundoff_ * norm : 0;
+    return Estimate::near(exact, sum_roundoff_ * largest_partial_sum + rounding);
   }
 
  private:
-  static constexpr int kDepth = 64;
-  static constexpr int kExact = 0, kSquares = kRows * kCols, kRounding = 2 * kSquares, kPeak = 3 * kSquares;
+  static constexpr int kRows = Block::kRows, kCols = Block::kCols, kDepth = 64;
+  static constexpr int kExact = 0, kSquares = kRows * kCols, kRounded = 2 * kSquares, kPeak = 3 * kSquares;
 
   // Tensor cores truncate at each MMA, so errors add up rather than cancel. With FP8 operands they keep 14 bits,
   // which a kernel moves into fp32 after each stage unless it was asked for fast accumulation.
-  double accumulation_roundoff() const {
-    const double in_fp32 = (4 + problem_.k / 16.) * 0x1p-22;
-    if (problem_.a().element.name != "fp8") return in_fp32;
-    const int64_t run = problem_.spec().find("fast_accumulation") ? problem_.k : std::min<int64_t>(problem_.k, 256);
+  static double accumulation_roundoff(const Problem& problem) {
+    const Element& type = problem.a().element;
+    if (!type.is_float()) return problem.manifest["out"]["type"].text() == "int32" ? 0 : 0x1p-22;
+    const double in_fp32 = (4 + problem.k * std::max(type.bytes, 2) / 32.) * 0x1p-22;
+    if (type.bytes > 1) return in_fp32;
+    const int64_t run = problem.spec().find("fast_accumulation") ? problem.k : std::min<int64_t>(problem.k, 256);
     return in_fp32 + (4 + run / 32.) * 0x1p-14;
   }
 
@@ -78,9 +86,8 @@ class ReferenceBlock {
       }
   }
 
-  const Problem& problem_;
-  const int64_t *rows_, *cols_;
-  double weight_roundoff_, sum_roundoff_;
+  bool is_sparse_;
+  double sum_roundoff_, operand_roundoff_;
   std::vector<double> sums_;
 };
 

@@ -37,6 +37,7 @@ inline uint32_t draw(const Element& element, double spread, double whole_up_to, 
     const double value = spread * random.normal();
     return element.encode(whole_up_to ? std::clamp(std::nearbyint(value), -whole_up_to, whole_up_to) : value);
   }
+  if (element.name == "bool") return random.next() & 1;
   if (element.name != "metadata") return random.next() & 0xff;
   // A nibble holds two of four places, in ascending order. Any other value is illegal.
   const uint32_t pairs[] = {0b0100, 0b1000, 0b1100, 0b1001, 0b1101, 0b1110};

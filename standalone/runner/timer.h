@@ -1,4 +1,4 @@
-// The tuner's method: replay a CUDA graph whose calls rotate through more copies of the weight than L2 holds.
+// The tuner's method: replay a CUDA graph whose calls rotate through more copies of the weights than L2 holds.
 #pragma once
 
 #include "launch.h"
@@ -45,7 +45,10 @@ class Timer {
 
   // Within a quarter of the free memory.
   void copy_weight() {
-    const auto& weight = launch_.problem.weight.tensors;
+    const Problem& problem = launch_.problem;
+    std::vector<const Tensor*> weight;
+    for (const Part& part : problem.parts)
+      for (const Weight& each : part.weights) weight.insert(weight.end(), each.tensors.begin(), each.tensors.end());
     size_t bytes = 0, free, total;
     for (const Tensor* tensor : weight) bytes += tensor->span_bytes();
     CUDA(cuMemGetInfo, &free, &total);
@@ -55,7 +58,7 @@ class Timer {
     copies_.assign(std::max<int64_t>(count, 1), launch_.args);
     for (size_t copy = 1; copy < copies_.size(); copy++)
       for (size_t i = 0; i < weight.size(); i++) {
-        void*& data = copies_[copy].operands[1 + i].data;
+        void*& data = copies_[copy].operands[weight[i] - problem.operands.data()].data;
         uint8_t* fresh = allocate(weight[i]->span_bytes());
         CUDA(cuMemcpyDtoD, address(fresh), address(data), weight[i]->span_bytes());
         data = fresh;

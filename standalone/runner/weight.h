@@ -16,15 +16,9 @@ class Weight {
  public:
   std::vector<const Tensor*> tensors;  // b first
 
-  Weight(const Json& spec, const std::vector<Tensor>& operands, int64_t n, int64_t k) {
-    for (size_t i = 1; i < operands.size() && operands[i].name.rfind("input", 0) != 0; i++) {
-      const Tensor* tensor = tensors.emplace_back(&operands[i]);
-      if (tensor->name == "scales") scales_ = tensor;
-      if (tensor->name == "zeros") zeros_ = tensor;
-      if (tensor->name == "metadata") metadata_ = tensor;
-    }
-    if (tensors.empty()) throw Failure{Exit::bad_input, "the manifest has no operand b"};
-    b_ = tensors[0];
+  Weight(const Json& spec, const Tensor* b, const Tensor* end, int64_t n, int64_t k) : tensors{b}, b_(b) {
+    const auto take = [&](const char* kind) { return b + 1 != end && b[1].is(kind) ? tensors.emplace_back(++b) : nullptr; };
+    scales_ = take("scales"), zeros_ = scales_ ? take("zeros") : nullptr, metadata_ = take("metadata");
     is_int4_ = b_->element.name == "int4";
     const Json* group_size = scales_ ? spec["weights"].find("group_size") : nullptr;
     group_size_ = group_size ? group_size->integer(1) : k;
@@ -44,9 +38,9 @@ class Weight {
   // Whether a kernel has reason to round each weight to the activations' type. One scale for all of K can wait.
   bool may_be_rounded() const { return may_be_rounded_; }
 
-  double operator()(int64_t k, int64_t n) const {
+  double operator()(int64_t k, int64_t n, int64_t batch) const {
     if (metadata_) return kept_value(k, n);
-    const double code = is_int4_ ? int4_code(k, n) : (*b_)(k, n);
+    const double code = is_int4_ ? int4_code(k, n) : (*b_)(k, n, batch);
     if (!scales_) return code;
     const double scale = (*scales_)(k / group_size_, n), zero = zeros_ ? (*zeros_)(k / group_size_, n) : 0;
     return has_offsets_ ? code * scale + zero : (code - zero) * scale;
@@ -77,7 +71,7 @@ class Weight {
     return metadata_->bits(k / 32, n / 32 * 128 + n % 8 * 16 + n / 16 % 2 * 8 + k / 16 % 2 * 4 + n / 8 % 2 * 2 + k / 8 % 2);
   }
 
-  const Tensor *b_, *scales_ = nullptr, *zeros_ = nullptr, *metadata_ = nullptr;
+  const Tensor *b_, *scales_, *zeros_, *metadata_;
   int64_t group_size_;
   bool is_int4_, is_semi_structured_, has_offsets_, may_be_rounded_;
 };

@@ -1,10 +1,13 @@
 import torch
 from torch.nn import functional
 
+from cutlass_backend.runtime import reference
 from cutlass_backend.runtime.operands import RandomOperands
+from cutlass_backend.runtime.parts import n_of, parts_of
 from cutlass_backend.runtime.profiling import our_launches
-from cutlass_backend.runtime.reference import dense_weight, evaluate
-from cutlass_backend.spec import DType, Zeros
+from cutlass_backend.runtime.reference import Reference
+from cutlass_backend.spec import Call, DType, WeightType, Zeros
+from cutlass_backend.spec.epilogue import ACTIVATIONS
 
 ALONE = {"max_autotune_gemm": True, "max_autotune_gemm_backends": "CUTLASS_PLUGIN"}
 
@@ -13,31 +16,51 @@ def randn(*size, dtype=torch.bfloat16):
     return torch.randn(size, dtype=dtype, device="cuda")
 
 
-def operands_of(kernel, problem):
-    return RandomOperands(kernel.spec, torch.device("cuda"))(problem)
+def operands_of(kernel, problem, device="cuda"):
+    return RandomOperands(kernel.spec, torch.device(device))(problem)
 
 
-def unrounded_operands(kernel, problem):
+def unrounded_operands(kernel, problem, device="cuda"):
     """Scales are powers of two and offsets are multiples of them, so that no weight is rounded.
 
-    FP8 operands are small whole numbers, whose sums fit the tensor cores' short accumulators.
+    FP8 operands are small whole numbers, whose sums fit the tensor cores' short accumulators. TF32 ones fit TF32.
     """
-    operands, weights = operands_of(kernel, problem), kernel.spec.weights
-    for x in operands[:2] if kernel.spec.operands else []:
-        x.copy_(x.float().round())
-    if weights and weights.scale_dtype:
-        operands[2].copy_(2.0 ** torch.randint_like(operands[2], -9, -5))
-    elif weights and kernel.spec.dtype is DType.FP16:
-        operands[0].mul_(2**-5)
-    if weights and weights.zeros is Zeros.OFFSET:
-        operands[3].copy_(operands[2] * torch.randint_like(operands[2], -8, 8))
+    spec, weights = kernel.spec, kernel.spec.weights
+    a, *after_a = operands = operands_of(kernel, problem, device)
+    every_weight = [weight for part in parts_of(spec, after_a, problem.n) for weight in part.weights]
+    for x in [a, *(b for b, *_ in every_weight)] if spec.operands or spec.tf32 else []:
+        x.copy_(x.half() if spec.tf32 else x.float().round())
+    if weights and not weights.scale_dtype and spec.dtype is DType.FP16:
+        a.mul_(2**-5)
+    for _, scales, *zeros in every_weight if weights and weights.scale_dtype else []:
+        scales.copy_(2.0 ** torch.randint_like(scales, -9, -5))
+        if weights.zeros is Zeros.OFFSET:
+            zeros[0].copy_(scales * torch.randint_like(scales, -8, 8))
     return operands
 
 
 def exact(kernel, a, b, *rest):
+    """In float64. What the epilogue stores is overwritten."""
+    out = a.new_empty(*a.shape[:-1], n_of(kernel.spec, b.shape[-1]), dtype=torch.float64)
+    reference.run(kernel.spec, a, b, *rest, out=out)
+    return out
+
+
+def assert_right(kernel, operands, out, where=""):
+    """Checks any kernel's output and stores on `unrounded_operands`, and that a race would admit it."""
     spec = kernel.spec
-    weight = dense_weight(spec, a.shape[1], b, *rest[: spec.side_operands], dtype=torch.float64)
-    return evaluate(spec.epilogue, a.double() @ weight, rest[spec.side_operands :])
+    functions = {node.function for node in spec.epilogue.nodes() if isinstance(node, Call)}
+    is_smooth = functions <= {"add", "mul", *ACTIVATIONS} and spec.operands is not WeightType.INT8
+    if is_smooth and spec.dtype is not DType.FP32 and not spec.hopper_feature:
+        assert_rounded_once(out, exact(kernel, *operands), where)
+    else:
+        lines = max(out.shape) if out.numel() < 2**21 else 1024
+        Reference(spec, *operands, strict=True, lines=lines, slack=2**-11).check(f"{where}it", out)
+    Reference(spec, *operands, strict=True).check(f"{where}by the tuner's check, it", out)
+
+
+def bits(x):
+    return x.view({2: torch.int16, 4: torch.int32}[x.element_size()])
 
 
 def assert_rounded_once(out, exact, where=""):

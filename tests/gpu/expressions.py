@@ -3,18 +3,35 @@
 import random
 from math import inf
 
-from cutlass_backend.spec import Accumulator, Broadcast, Constant, DType, Epilogue, SpecialType
+from cutlass_backend import families
+from cutlass_backend.spec import (
+    Accumulator,
+    Broadcast,
+    Constant,
+    DecodeConfig,
+    DType,
+    Epilogue,
+    GemmSpec,
+    Gpu,
+    Kernel,
+    LeanConfig,
+    Problem,
+    SpecialType,
+    WeightFormat,
+)
 from cutlass_backend.spec.epilogue import FUNCTIONS, MAX_STORES
 
 _CONSTANTS = [0, 0.5, -1.5, 2, 0.1, -0.03, 7, inf, -inf]
 _COMPARISONS = ["lt", "le", "eq", "ne"]
 _MOST_INPUTS = 4
+_INT4 = WeightFormat("int4", scale_dtype="bf16", group_size=128)
+KINDS = {"dense": {}, "mixed": {"weights": _INT4}, "decode": {"weights": _INT4}, "sparse": {"sparse": True}}
 
 
-def random_epilogue(seed, *, gated=False, stores=False, bools=True, calls=5):
+def random_epilogue(seed, *, gated=False, stores=False, calls=5):
     """Seeds take turns at `FUNCTIONS`, so that as many in a row use all of them. Results may be used twice."""
     chance = random.Random(seed)
-    types = [*DType, *[SpecialType.BOOL] * bools]
+    types = [*DType, SpecialType.BOOL]
     inputs, earlier = [], [Accumulator()]
 
     def other():
@@ -40,3 +57,14 @@ def random_epilogue(seed, *, gated=False, stores=False, bools=True, calls=5):
             value = value * chance.choice(earlier) + earlier[-1]
         earlier.append(value)
     return value * Epilogue.acc(1) if gated else value
+
+
+def random_kernel(seed):
+    """Seeds take turns at `KINDS` too."""
+    chance, kind = random.Random(seed), list(KINDS)[seed % len(KINDS)]
+    epilogue = random_epilogue(seed, gated=kind != "sparse" and chance.random() < 0.3, stores=chance.random() < 0.4)
+    spec = GemmSpec("bf16", epilogue=epilogue, out_dtype=chance.choice(list(DType)), **KINDS[kind])
+    if kind == "decode":
+        return Kernel(spec, DecodeConfig(16, 8, 8, 2))
+    ranked = families.candidates(spec, Problem(chance.choice([48, 2048]), 2048, 1024), Gpu())
+    return next(kernel for kernel in ranked if isinstance(kernel.config, LeanConfig))

@@ -11,7 +11,7 @@ from tests.gpu.checks import ours_alone, randn
 from tests.gpu.layers import CASES, K, M, layer_for
 from tests.gpu.suite import LISTED, ROUND, Matrix, each, race_only
 from tests.standalone.programs import manifest_of, raw, run
-from tests.supported import OP_KERNELS, SUPPORTED
+from tests.supported import OP_KERNELS, SUPPORTED, fitted
 
 LEAN_OP_KERNELS = [kernel for kernel in OP_KERNELS if kernel.family is Family.LEAN]
 
@@ -29,6 +29,14 @@ def rebuild(folder, old, new, *options):
     subprocess.run(["make", *options], cwd=folder, check=True, capture_output=True)
 
 
+def check_program(kernel, folder):
+    problem = fitted(kernel.spec, ROUND if kernel.family is Family.STOCK else Problem(301, 520, 4101))
+    report = assert_passes(cutlass_backend.repro(kernel, folder, shape=problem), "--rounds", "3")
+    values = problem.m * problem.n * problem.batches * (1 + len(kernel.spec.epilogue.stores))
+    assert (report["kernel"], report["checked_values"]) == (kernel.name, values)
+    assert report["us"] > 0
+
+
 def check_that_an_edit_is_caught(kernel, folder):
     program = cutlass_backend.repro(kernel, folder, shape=Problem(77, 224, 1024))
     rebuild(folder, "(acc, in0)", "(acc * 1.02f, in0)")
@@ -40,10 +48,7 @@ def check_that_an_edit_is_caught(kernel, folder):
 class Programs(Matrix):
     @each("kernel", SUPPORTED + LISTED)
     def test_the_program_passes_on_seeded_operands(self, tmp_path, kernel):
-        problem = ROUND if kernel.family is Family.STOCK else Problem(301, 520, 4101)
-        report = assert_passes(cutlass_backend.repro(kernel, tmp_path, shape=problem), "--rounds", "3")
-        assert (report["kernel"], report["checked_values"]) == (kernel.name, problem.m * problem.n)
-        assert report["us"] > 0
+        check_program(kernel, tmp_path)
 
     @each("kernel", LEAN_OP_KERNELS)
     def test_a_wrong_kernel_fails(self, tmp_path, kernel):

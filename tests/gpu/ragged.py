@@ -1,4 +1,4 @@
-"""Runs one kernel on awkward sizes, with NaN in the operands' padding and all around the output."""
+"""Runs one kernel on awkward sizes, with NaN in the operands' padding and all around what it writes."""
 
 import torch
 
@@ -7,10 +7,12 @@ from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.families import stock
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.runtime.launcher import Launcher
-from cutlass_backend.runtime.operands import TORCH_DTYPES
+from cutlass_backend.runtime.operands import empty_output
+from cutlass_backend.runtime.parts import stores_in, weight_places
 from cutlass_backend.runtime.profiling import our_launches
 from cutlass_backend.spec import Family, Problem
-from tests.gpu.checks import assert_rounded_once, exact, unrounded_operands
+from tests.gpu.checks import assert_right, bits, unrounded_operands
+from tests.supported import fitted
 
 RAGGED = [
     Problem(1, 1, 1),
@@ -33,33 +35,48 @@ IN_WHOLE_VECTORS = [
     Problem(2504, 3040, 256),
 ]
 _FEWEST_ACCEPTED = 4
+_MARGIN = 16
 
 
-def check_ragged_problems(kernel):
+def check_ragged_problems(kernel, problems=None):
+    """A kernel may refuse only what it would not be offered. Sizes are `fitted` to any parts and batches."""
     launcher = Launcher(kernel, 0)
-    problems = RAGGED + (IN_WHOLE_VECTORS if kernel.family is Family.STOCK else [])
-    accepted, ours = our_launches(lambda: [problem for problem in problems if _runs(launcher, problem)])
+    problems = problems or RAGGED + (IN_WHOLE_VECTORS if kernel.family is Family.STOCK else [])
+    accepted, ours = our_launches(lambda: [x for x in problems if runs_rightly(launcher, fitted(kernel.spec, x))])
     assert ours == [kernel.name] * len(accepted)
-    assert len(accepted) >= _FEWEST_ACCEPTED
+    assert len(accepted) >= min(_FEWEST_ACCEPTED, len(problems))
 
 
-def _runs(launcher, problem):
+def runs_rightly(launcher, problem, device="cuda"):
     """Checks the result, or that a refusal was foreseen and wrote nothing."""
-    kernel = launcher.kernel
-    operands = unrounded_operands(kernel, problem)
-    for x in operands[: 2 + kernel.spec.side_operands]:
-        _poison_padding(x)
-    frame = operands[0].new_full((problem.m + 32, problem.n + 32), torch.nan, dtype=TORCH_DTYPES[kernel.spec.dtype])
-    out = frame[16:-16, 16:-16]
+    kernel, spec = launcher.kernel, launcher.kernel.spec
+    operands = unrounded_operands(kernel, problem, device)
+    for place in [0, *weight_places(spec)]:
+        _poison_padding(operands[place])
+    frames = [_frame(x) for x in (empty_output(spec, problem, device), *stores_in(spec, operands))]
+    out, *stores = written = [frame[..., _MARGIN:-_MARGIN, _MARGIN:-_MARGIN] for frame in frames]
+    operands[len(operands) - len(stores) :] = stores
     try:
         launcher(*operands, out=out)
     except UnsupportedError as reason:
         assert not _would_be_offered(kernel, problem), f"at {problem}, {reason}"
-        assert frame.isnan().all()
+        assert all(map(_is_blank, frames))
         return False
-    assert_rounded_once(out, exact(kernel, *operands), f"at {problem}, ")
-    assert frame.isnan().sum() == frame.numel() - out.numel(), f"at {problem}, it wrote outside the output"
+    assert_right(kernel, operands, out, f"at {problem}, ")
+    for x in written:
+        bits(x).fill_(-1)
+    assert all(map(_is_blank, frames)), f"at {problem}, it wrote outside the output"
     return True
+
+
+def _frame(x):
+    frame = x.new_empty(*x.shape[:-2], *(extent + 2 * _MARGIN for extent in x.shape[-2:]))
+    bits(frame).fill_(-1)
+    return frame
+
+
+def _is_blank(frame):
+    return (bits(frame) == -1).all()
 
 
 def _would_be_offered(kernel, problem):

@@ -10,13 +10,15 @@ import cutlass_backend
 from cutlass_backend.runtime import sparse
 from cutlass_backend.runtime.profiling import our_launches
 from cutlass_backend.spec import Accumulator, DType, Problem, WeightType, Zeros
-from tests.gpu.checks import assert_rounded_once, exact, operands_of, randn, unrounded_operands
+from tests.gpu.checks import assert_right, assert_rounded_once, bits, exact, operands_of, randn, unrounded_operands
 from tests.gpu.ragged import check_ragged_problems
 from tests.gpu.suite import LISTED, ROUND, STOCK, Matrix, each
+from tests.supported import fitted
 
 
-def kernels(condition=lambda spec: True):
-    return each("kernel", [kernel for kernel in LISTED if condition(kernel.spec)])
+def kernels(condition):
+    """Of those with one weight and one output."""
+    return each("kernel", [kernel for kernel in LISTED if not kernel.spec.hopper_feature and condition(kernel.spec)])
 
 
 def is_plain(spec):
@@ -32,17 +34,17 @@ def check_in_turn(indices):
 
 
 class SingleKernels(Matrix):
-    @kernels()
+    @each("kernel", LISTED)
     def test_ragged_problems_inside_guard_bands(self, kernel):
         check_ragged_problems(kernel)
 
-    @kernels()
+    @each("kernel", LISTED)
     def test_results_repeat_bit_for_bit_in_a_cuda_graph_on_a_side_stream(self, kernel):
         """Stream-K takes a workspace that it must clear each time, and a smaller M may need a larger one."""
-        calls = [unrounded_operands(kernel, ROUND._replace(m=m)) for m in (4104, 304, 8, 1032)]
+        calls = [unrounded_operands(kernel, fitted(kernel.spec, ROUND._replace(m=m))) for m in (4104, 304, 8, 1032)]
         firsts = [cutlass_backend.run(kernel, *operands) for operands in calls]
         for first, operands in zip(firsts, calls, strict=True):
-            assert_rounded_once(first, exact(kernel, *operands))
+            assert_right(kernel, operands, first)
 
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
         with torch.cuda.graph(graph, stream=stream):
@@ -51,9 +53,9 @@ class SingleKernels(Matrix):
         def replay():
             with torch.cuda.stream(stream):
                 for out in outs:
-                    out.fill_(torch.nan)
+                    bits(out).fill_(-1)
                 graph.replay()
-                return all(map(torch.equal, outs, firsts))
+                return all(map(torch.equal, map(bits, outs), map(bits, firsts)))
 
         repeats, ours = our_launches(lambda: [replay() for _ in range(10)])
         assert ours == [kernel.name] * 10 * len(calls)

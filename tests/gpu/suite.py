@@ -15,12 +15,13 @@ from cutlass_backend.tuning import on_demand
 from cutlass_backend.weights import matmul as mixed_matmul
 from cutlass_backend.weights import sparse_matmul
 from tests.ampere_kernels import AMPERE_KERNELS
-from tests.kernels import KERNELS, MIXED_KERNELS, SPARSE_KERNELS
+from tests.kernels import FEATURE_KERNELS, KERNELS, MIXED_KERNELS, SPARSE_KERNELS
 from tests.stock_sm80_kernels import STOCK_SM80_KERNELS
 from tests.stock_sm90_kernels import STOCK_SM90_KERNELS
 
 STOCK = STOCK_SM80_KERNELS + STOCK_SM90_KERNELS
 LISTED = STOCK + KERNELS + MIXED_KERNELS + SPARSE_KERNELS + AMPERE_KERNELS  # the slowest to build come first
+LISTED += FEATURE_KERNELS
 ROUND = Problem(304, 544, 4224)  # every kernel takes it, and no tile divides its M or N
 
 

@@ -1,4 +1,5 @@
 import shutil
+import struct
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,11 +36,13 @@ class FakeGpu:
         shutil.copy(runner.build(), self.folder)
         shutil.copy(self.fakes / "kernel.so", self.folder)
         (self.folder / manifest.FILE).write_text(manifest.dumps(manifest.describe(case, families.render(case.kernel))))
-        for tensor in case.tensors[:-1]:
-            folder._write_values(tensor, self.folder)
+        folder.add_operands(case, self.folder)
 
-    def answer(self, out):
-        (self.folder / "answer").write_bytes(programs.raw(out))
+    def answer(self, out, operands=(), stores=0):
+        """The last few operands are stored too."""
+        written = [(-1, out), *list(enumerate(operands))[len(operands) - stores :]]
+        records = (struct.pack("qq", index, x.element_size()) + programs.raw(x) for index, x in written)
+        (self.folder / "answer").write_bytes(b"".join(records))
 
     def run(self, *options, **variables):
         variables |= {"LD_LIBRARY_PATH": self.fakes, "FAKE_ANSWER": self.folder / "answer"}

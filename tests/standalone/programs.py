@@ -6,8 +6,7 @@ import subprocess
 
 import torch
 
-from cutlass_backend.runtime.operands import torch_dtype
-from cutlass_backend.runtime.reference import dense_weight, evaluate
+from cutlass_backend.runtime.operands import size_of, torch_dtype
 
 
 def run(program, *options, **variables):
@@ -24,17 +23,12 @@ def manifest_of(folder):
 def load(folder, role):
     values = torch.frombuffer(bytearray((folder / f"{role.name}.bin").read_bytes()), dtype=torch_dtype(role.element))
     down, across = role.strides
-    return values.view(role.shape[::-1]).t() if down < across else values.view(role.shape)
+    *batches, rows, cols = size_of(role)
+    return values.view(*batches, cols, rows).mT if down < across else values.view(*batches, rows, cols)
 
 
 def raw(x):
     return x.cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes()
-
-
-def exact(spec, a, b, *rest, weight_dtype=torch.float64):
-    sides, inputs = rest[: spec.side_operands], rest[spec.side_operands :]
-    b = dense_weight(spec, a.shape[1], b, *sides, dtype=torch.float64).to(weight_dtype)
-    return evaluate(spec.epilogue, a.double() @ b.double(), inputs)
 
 
 def dynamic_section(binary):

@@ -46,8 +46,14 @@ def test_a_record_gives_the_kernel_and_the_shape_at_which_it_won(record, empty_c
     for index, damage in enumerate(["{", '{"version": 1, "us": {"%s": 1}}', '["%s"]']):
         (empty_cache / f"tuning/{index}.json").write_text(damage.replace("%s", DIGESTED.name))
     case = cutlass_backend.repro(DIGESTED.name, "unused")
-    assert (case.kernel, case.problem) == (DIGESTED, (16, 64, 64))
-    assert cutlass_backend.repro(DIGESTED.name, "unused", shape=(1, 2, 3)).problem == (1, 2, 3)
+    assert (case.kernel, case.problem) == (DIGESTED, Problem(16, 64, 64))
+    assert cutlass_backend.repro(DIGESTED.name, "unused", shape=(1, 2, 3)).problem == Problem(1, 2, 3)
+
+
+def test_a_record_keeps_the_batch_size(record):
+    kernel = next(kernel for kernel in SUPPORTED if kernel.spec.batched)
+    record(kernel.name, Plan.single(kernel), (16, 64, 64, 12), 9)
+    assert cutlass_backend.repro(kernel.name, "unused").problem == Problem(16, 64, 64, 12)
 
 
 def test_a_row_for_a_symbolic_m_gives_the_winner_of_the_range(record):

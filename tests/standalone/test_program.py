@@ -7,19 +7,23 @@ import pytest
 import torch
 
 from cutlass_backend.runtime.capture import Capture
-from cutlass_backend.runtime.operands import TORCH_DTYPES, RandomOperands
+from cutlass_backend.runtime.operands import RandomOperands, torch_dtype
+from cutlass_backend.runtime.reference import dense_weight, evaluate
 from cutlass_backend.spec import Family, Problem
 from cutlass_backend.spec.operands import operands_of
 from cutlass_backend.standalone.case import Case
-from tests.kernels import KERNELS, MIXED_KERNELS, SPARSE_KERNELS
-from tests.standalone.programs import exact, load, manifest_of
+from tests.gpu.checks import exact
+from tests.kernels import FEATURE_KERNELS, KERNELS, MIXED_KERNELS, SPARSE_KERNELS
+from tests.standalone.programs import load, manifest_of
 from tests.stock import needs_nvcc
-from tests.supported import ALIGNED, RAGGED, SUPPORTED, op_kernels
+from tests.supported import ALIGNED, OP_KERNELS, RAGGED, SUPPORTED, fitted, op_kernels
 
-EVERY_KIND = pytest.mark.parametrize(
-    "kernel", SUPPORTED + KERNELS + MIXED_KERNELS + SPARSE_KERNELS, ids=lambda kernel: kernel.name
-)
+LISTED = KERNELS + MIXED_KERNELS + SPARSE_KERNELS + FEATURE_KERNELS
 PLAIN, SMALL = KERNELS[0], Problem(20, 24, 64)
+
+
+def each_spec_of(kernels):
+    return pytest.mark.parametrize("kernel", {x.spec: x for x in kernels}.values(), ids=lambda kernel: kernel.name)
 
 
 def random_operands(kernel, problem):
@@ -31,53 +35,57 @@ def seeded_operands(fake_gpu, kernel, problem, *options):
     return [load(fake_gpu.folder / "saved", role) for role in operands_of(kernel.spec, problem)]
 
 
+def answer_rightly(fake_gpu, kernel, operands):
+    """Returns the right output, which the kernel now gives. What it stores is now among the operands."""
+    right = exact(kernel, *operands).to(torch_dtype(kernel.spec.out_dtype))
+    fake_gpu.answer(right, operands, len(kernel.spec.epilogue.stores))
+    return right
+
+
 def capture(fake_gpu, kernel, operands, out=None):
-    """Returns the right answer, which the kernel now gives."""
-    right = exact(kernel.spec, *operands).to(TORCH_DTYPES[kernel.spec.dtype])
+    right = answer_rightly(fake_gpu, kernel, operands)
     captured = Capture(kernel, operands, right if out is None else out, with_values=True)
     fake_gpu.install(captured.case)
-    fake_gpu.answer(right)
     return captured, right
 
 
-@EVERY_KIND
+@each_spec_of(SUPPORTED + LISTED)
 def test_seeded_operands_are_like_the_tuners_and_the_reference_agrees_with_torch(fake_gpu, kernel):
-    fake_gpu.install(Case(kernel, RAGGED))
-    operands = seeded_operands(fake_gpu, kernel, RAGGED)
-    for ours, tuners, role in zip(
-        operands, random_operands(kernel, RAGGED), operands_of(kernel.spec, RAGGED), strict=True
-    ):
-        if ours.numel() > 100:
+    spec, problem = kernel.spec, fitted(kernel.spec, RAGGED)
+    fake_gpu.install(Case(kernel, problem))
+    operands = seeded_operands(fake_gpu, kernel, problem)
+    for ours, tuners, role in zip(operands, random_operands(kernel, problem), operands_of(spec, problem), strict=True):
+        if ours.numel() > 100 and not role.is_written:
             assert ours.double().std() == pytest.approx(tuners.double().std(), rel=0.25)
-        if role.whole_up_to or role.name == "metadata":
+        if role.whole_up_to or role.name.startswith("metadata"):
             assert set(ours.unique().tolist()) <= {
                 *tuners.unique().tolist(),
                 *range(-role.whole_up_to, role.whole_up_to + 1),
             }
 
-    right = exact(kernel.spec, *operands).to(TORCH_DTYPES[kernel.spec.dtype])
-    fake_gpu.answer(right)
-    status, report = fake_gpu.run()
-    assert (status, report["checked_values"]) == (0, right.numel())
-    assert 0 < report["relative_error"] < torch.finfo(right.dtype).eps / 2
+    right = answer_rightly(fake_gpu, kernel, operands)
+    status, report = fake_gpu.run("--rounds", "0")
+    assert (status, report["checked_values"]) == (0, right.numel() * (1 + len(spec.epilogue.stores)))
+    assert report["relative_error"] < 2**-8
+    assert report["worst_share_of_tolerance"] <= 1
 
     operands[0] = operands[0].double()
-    operands[0][:, -1] = 0  # as if the kernel stopped one short
-    fake_gpu.answer(exact(kernel.spec, *operands).to(right.dtype))
-    status, report = fake_gpu.run()
+    operands[0][..., -1] = 0  # as if the kernel stopped one short
+    short = answer_rightly(fake_gpu, kernel, operands)
+    status, report = fake_gpu.run("--rounds", "0")
     assert status == 1
-    assert report["wrong_values"] > right.numel() / 100
+    assert report["wrong_values"] > (short != right).sum() / 100
 
 
-@EVERY_KIND
+@each_spec_of(OP_KERNELS + LISTED)
 def test_captured_operands_are_loaded_with_their_strides(fake_gpu, kernel):
-    operands = random_operands(kernel, RAGGED)
+    operands = random_operands(kernel, fitted(kernel.spec, RAGGED))
     captured, _ = capture(fake_gpu, kernel, operands)
     captured.add_output(fake_gpu.folder)
     status, report = fake_gpu.run()
     assert (status, report["differences_from_capture"]) == (0, 0)
     assert [x["strides"] for x in manifest_of(fake_gpu.folder)["operands"][:2]] == [
-        list(x.stride()) for x in operands[:2]
+        list(x.stride()[-2:]) for x in operands[:2]
     ]
 
 
@@ -102,7 +110,9 @@ def test_a_seed_gives_the_same_operands_each_time_and_replaces_captured_ones(fak
 def test_weights_may_be_rounded_even_when_their_errors_add_up(fake_gpu, kernel):
     a, *rest = random_operands(kernel, Problem(8, 256, 8192))
     capture(fake_gpu, kernel, [a.fill_(2**-4), *rest])
-    fake_gpu.answer(exact(kernel.spec, a, *rest, weight_dtype=a.dtype).to(a.dtype))
+    weight, inputs = rest[: kernel.spec.weight_operands], rest[kernel.spec.weight_operands :]
+    rounded = dense_weight(kernel.spec, a.shape[1], *weight, dtype=torch.float64).to(a.dtype)
+    fake_gpu.answer(evaluate(kernel.spec.epilogue, a.double() @ rounded.double(), inputs).to(a.dtype))
     assert fake_gpu.run()[0] == 0
 
 
