@@ -21,6 +21,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--window", type=int, default=512, help="tokens in each window")
     parser.add_argument("--windows", type=int, default=16, help="the most windows to score, from the start")
     parser.add_argument("--group-sizes", type=int, nargs="+", default=[128], help="for int4")
+    parser.add_argument("--activations", action="store_true", help="quantise them too, which leaves out int4")
     parser.add_argument("--skip", nargs="+", default=[], metavar="LAYER", help="layers to leave dense, such as lm_head")
     arguments = parser.parse_args()
     if arguments.window < 2 or arguments.windows < 1:
@@ -62,11 +63,13 @@ def main() -> None:
     use_linear_layers(dense)
     print(f"{len(windows)} windows of {arguments.window} tokens on {arguments.device}")
     print(f"{arguments.dtype:10} {perplexity(dense, windows):8.2f}", flush=True)
-    for weights, group_size in [("int8", None), ("fp8", None), *(("int4", size) for size in arguments.group_sizes)]:
+    int4 = [] if arguments.activations else [("int4", size) for size in arguments.group_sizes]
+    for weights, group_size in [("int8", None), ("fp8", None), *int4]:
+        activations = weights if arguments.activations else None
         model, label = copy.deepcopy(dense), f"{weights} g{group_size}" if group_size else weights
         try:
             report = cutlass_backend.quantize_(
-                model, weights, group_size, filter_fn=lambda _, name: name not in arguments.skip
+                model, weights, group_size, activations, filter_fn=lambda _, name: name not in arguments.skip
             )
         except cutlass_backend.CutlassBackendError as error:
             raise SystemExit(f"{label}: {error}") from None

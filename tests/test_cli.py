@@ -41,6 +41,8 @@ def test_render_accepts_the_usual_spellings(cli):
         ("--op sparse --shape 512x512x512 --arch sm80 --family stock", "sm80_sparse_semi_bf16_rc_stock_"),
         ("--op int8 --shape 512x512x512 --family STOCK", "sm90_int8_chbf16_bf16_rc_stock_"),
         ("--op fp8 --activations fp8 --shape 512x512x512 --family stock", "sm90_dense_fp8_bf16_rc_stock_"),
+        ("--op int8 --activations int8 --shape 1x512x512 --bias", "sm90_dense_int8_bf16_rc_"),
+        ("--op sparse --activations fp8 --shape 64x512x512", "sm90_sparse_fp8_bf16_rc_"),
         ("--op sparse --shape 64x4096x4096 --bias", "sm90_sparse_bf16_rc_"),
         ("--op fp8 --shape 64x4096x4096 --bias", "sm90_fp8_chbf16_bf16_rc_"),
     ],
@@ -55,6 +57,12 @@ def test_build_prints_the_library_last(cli):
     status, out, _ = cli("build --shape 512x512x512 --dtype fp16")
     assert status == 0
     assert Path(out.splitlines()[-1]).read_bytes().startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("kind", ["int8", "fp8"])
+def test_repro_with_quantised_activations(cli, kind, tmp_path):
+    assert cli(f"repro --op {kind} --activations {kind} --shape 16x512x512 --bias --out {tmp_path}")[0] == 0
+    assert f"_dense_{kind}_" in (tmp_path / "manifest.json").read_text()
 
 
 def test_repro_leaves_a_program_and_prints_its_path(cli, tmp_path):
@@ -73,7 +81,9 @@ def test_repro_leaves_a_program_and_prints_its_path(cli, tmp_path):
         ("build --shape 8x8x8 --dtype fp32", "'fp32' is not one of bf16, fp16"),
         ("build --shape 8x8x8 --arch sm75", "'sm75' is not one of sm80, sm90"),
         ("build --shape 8x8x8 --op conv", "'conv' is not one of"),
-        ("build --shape 8x8x8 --op int8 --activations int8", "8-bit operands"),
+        ("build --shape 8x8x8 --op int8 --activations int8 --arch sm80", "8-bit operands"),
+        ("render --shape 8x8x8 --op sparse --activations int8", "are e4m3"),
+        ("bench bmm --shape 8x8x8x8", "three positive sizes"),
         ("build --shape 8x8x8 --arch sm80 --family lean", "no lean dense kernels for sm80"),
         ("build --shape 64x64x64 --arch sm80 --op int4 --family stock", "no kernel for int4"),
         ("render --shape 8x8x8 --activations fp8", "needs --op fp8"),

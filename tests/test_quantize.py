@@ -12,7 +12,7 @@ from torch.nn.utils import parametrizations
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from cutlass_backend import CutlassBackendWarning, quantize_
-from cutlass_backend.errors import FormatError, SpecError, UnsupportedError, WeightError
+from cutlass_backend.errors import FormatError, SpecError, WeightError
 from cutlass_backend.weights.packed import PackedWeight
 from tests.weights import dense_twin, mlp, quantized_mlp, stack
 
@@ -140,7 +140,6 @@ def poison(value):
         (None, ("int4", 16), WeightError, "layer '0': group_size=16 is not supported"),
         (None, ("int8", 32.0), WeightError, "group_size=32.0 is not supported"),
         (None, ("nf4",), SpecError, "unknown weight type 'nf4'; expected one of int4, int8, fp8"),
-        (None, ("fp8", None, "fp8"), UnsupportedError, "activations='fp8' is not supported yet"),
         (None, ("fp8", None, None, "2"), SpecError, "filter_fn must be a function"),
         (poison(torch.nan), ("int8",), WeightError, "layer '2': .*not finite: row 7, column 5 is nan"),
         (poison(-torch.inf), ("int4", 32), WeightError, "layer '2': .*not finite: row 7, column 5 is -inf"),
@@ -242,7 +241,7 @@ def with_header(state, **changes):
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
-        (lambda state: with_header(state, version=2), "format version 2, and this release reads version 1"),
+        (lambda state: with_header(state, version=3), "format version 3, and this release reads versions 1 to 2"),
         (lambda state: with_header(state, codes="nf4"), "header is damaged.*nf4"),
         (lambda state: with_header(state, shape=[96.0, 64]), "header is damaged"),
         (lambda state: state | {"0.weight": state["0.weight"][:-5]}, "header is damaged"),

@@ -197,7 +197,7 @@ def without(state, name):
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
-        (lambda state: with_header(state, version=2), "format version 2, and this release reads version 1"),
+        (lambda state: with_header(state, version=3), "format version 3, and this release reads versions 1 to 2"),
         (lambda state: with_header(state, sparsity="4:8"), "header is damaged.*4:8"),
         (lambda state: with_header(state, dtype="float16"), "'values' is torch.float32"),
         (lambda state: without(state, "positions"), "'positions' is absent"),

@@ -74,3 +74,35 @@ def dense_twin(model):
 def stack(depth, width, device="cpu"):
     layers = (nn.Linear(width, width, bias=False, dtype=torch.bfloat16, device=device) for _ in range(depth))
     return nn.Sequential(*layers)
+
+
+SCALED_KINDS = ["int8", "fp8", "fp8 2:4"]
+
+
+def scale_(model, kind):
+    """Quantises weights and activations."""
+    if kind.endswith("2:4"):
+        cutlass_backend.sparsify_(model, prune=True)
+    codes = kind.split()[0]
+    cutlass_backend.quantize_(model, codes, activations=codes)
+    return model
+
+
+def with_rounded_tokens(layer, x):
+    """What such a layer should give, in float64."""
+    largest = {"int8": 127, "fp8": 448}[layer.weight.activations]
+    scales = x.double().abs().amax(-1, keepdim=True) / largest
+    codes = x.double() / scales
+    codes = codes.round() if largest == 127 else codes.to(torch.float8_e4m3fn).double()
+    bias = None if layer.bias is None else layer.bias.double()
+    return nn.functional.linear(codes * scales, layer.weight.dequantize(torch.float64), bias)
+
+
+def untied_tokens(kind, *size, dtype=torch.float32, device="cpu"):
+    """Each lies near one code of its row, so that no error in fp32 can change how it rounds."""
+    if kind == "int8":
+        codes = torch.randint(-126, 127, size) + torch.randint(-1, 2, size) / 8
+    else:
+        codes = (torch.randn(size) * 100).clamp(-400, 400).to(torch.float8_e4m3fn).float() * (1 + 2**-7)
+    codes[..., 0] = 127 if kind == "int8" else 448
+    return (codes * 2.0 ** torch.randint(-9, -5, (*size[:-1], 1))).to(device, dtype)

@@ -29,7 +29,7 @@ def quantize(rows: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torc
     codes = values * scales.reciprocal()  # any excess over the largest code is far less than half a step
     if dtype == torch.int8:
         return codes.round().to(dtype), scales
-    if torch.compiler.is_compiling() and _triton_lacks_fp8(rows.device):
+    if _triton_lacks_fp8(rows.device):
         return torch.ops.cutlass_backend.opaque_to_fp8(codes), scales
     return codes.to(dtype), scales
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from cutlass_backend import CutlassBackendWarning, load_quantized
+from cutlass_backend import CutlassBackendError, CutlassBackendWarning, load_quantized
 from cutlass_backend.weights.packed import PackedWeight
 from tests.importers.folders import LAYER, Checkpoint, SavedLayer, block_fp8_checkpoint, digest, llama
 
@@ -133,6 +133,17 @@ def test_compressed_tensors(weights, tmp_path):
         assert str(weight_of(model, name).format) == weights
         assert torch.equal(weight_of(model, name).dequantize(), reference)
     assert not isinstance(model.lm_head.weight, PackedWeight)
+
+
+def test_activations_are_quantised_on_request(tmp_path):
+    references = compress(llama(torch.bfloat16), tmp_path / "w8a8", {"group_0": SCHEMES["int8_chbf16"]})
+    model = load_quantized(tmp_path / "w8a8", activations="int8")
+    for name, reference in references.items():
+        assert weight_of(model, name).activations == "int8"
+        assert torch.equal(weight_of(model, name).dequantize(), reference)
+    block_fp8_checkpoint(llama())[0].save(tmp_path / "blocks")
+    with pytest.raises(CutlassBackendError, match=r"one scale per channel .* in groups of 128"):
+        load_quantized(tmp_path / "blocks", activations="fp8")
 
 
 def test_compressed_tensors_prefers_a_name_to_a_pattern_and_that_to_a_class(tmp_path):

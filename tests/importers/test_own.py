@@ -8,10 +8,14 @@ from cutlass_backend import load_quantized, quantize_, sparsify_
 from cutlass_backend.errors import FormatError, SpecError
 from cutlass_backend.weights.base import CompressedWeight
 from tests.importers.folders import SavedLayer, llama
-from tests.weights import quantized_mlp
+from tests.weights import quantized_mlp, scale_
 
 PROMPT = torch.tensor([[5, 17, 40, 3]])
-CONVERSIONS = {"int4": lambda model: quantize_(model, "int4"), "2:4": lambda model: sparsify_(model, prune=True)}
+CONVERSIONS = {
+    "int4": lambda model: quantize_(model, "int4"),
+    "2:4": lambda model: sparsify_(model, prune=True),
+    "fp8 2:4": lambda model: scale_(model, "fp8 2:4"),
+}
 
 
 @pytest.mark.parametrize("kind", CONVERSIONS)

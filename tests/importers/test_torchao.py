@@ -108,6 +108,17 @@ def test_quantised_activations_get_a_warning():
     assert isinstance(model[0].weight, PackedWeight)
 
 
+def test_activations_are_quantised_on_request():
+    model = quantized(ao.Int8DynamicActivationInt8WeightConfig(version=2, set_inductor_config=False))
+    x = torch.randn(4, model[0].in_features, dtype=model[0].weight.dtype)
+    theirs = model[0](x)
+    with pytest.raises(WeightError, match="layer '0': activations='fp8' needs fp8 weights"):
+        repack_(model, activations="fp8")
+    repack_(model, activations="int8")
+    assert model[0].weight.activations == "int8"
+    assert (model[0](x) - theirs).norm() < 0.02 * theirs.norm()
+
+
 def test_a_dense_model_gets_a_warning():
     with pytest.warns(CutlassBackendWarning, match="most weights were skipped"):
         assert repack_(nn.Linear(8, 8)).converted == ()
