@@ -83,7 +83,7 @@ SPARSE_KERNELS = [
     _sparse(128, 48, 64, 6, split_k=3, epilogue=(ACC + _input("full")).apply("gelu")),
     _sparse(128, 96, 128, 4, pingpong=True, dtype="fp16"),
     _sparse(256, 144, 128, 4, cluster_m=2, operands="fp8", fast=True, epilogue=SCALED),
-    _sparse(128, 128, 256, 4, cluster_n=2, operands="fp8", epilogue=SCALED + _input("row", index=2)),
+    _sparse(256, 128, 128, 5, cluster_n=2, operands="fp8", epilogue=SCALED + _input("row", index=2)),
     _sparse(64, 16, 128, 8, split_k=4, operands="fp8", dtype="fp16"),
 ]
 

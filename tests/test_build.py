@@ -16,11 +16,13 @@ from cutlass_backend.errors import BuildError, ToolchainError, UnsupportedError
 from cutlass_backend.runtime.library import Library, Status, args_format
 from cutlass_backend.toolchain import build, includes, locate, nvrtc
 from tests.ampere_kernels import AMPERE_KERNELS
-from tests.kernels import KERNELS, MIXED_KERNELS, SPARSE_KERNELS
+from tests.kernels import FEATURE_KERNELS, KERNELS, MIXED_KERNELS, SPARSE_KERNELS
 
 
 @pytest.mark.parametrize(
-    "kernel", KERNELS + MIXED_KERNELS + SPARSE_KERNELS + AMPERE_KERNELS, ids=lambda kernel: kernel.name
+    "kernel",
+    KERNELS + MIXED_KERNELS + SPARSE_KERNELS + FEATURE_KERNELS + AMPERE_KERNELS,
+    ids=lambda kernel: kernel.name,
 )
 def test_kernels_build_with_unserialised_mmas_and_accumulators_in_registers(kernel):
     log = (cutlass_backend.build(kernel).parent / "build.log").read_text()

@@ -9,18 +9,12 @@ from cutlass_backend.spec.typed_config import TypedConfig
 
 @dataclass(frozen=True)
 class SparseConfig(TypedConfig):
-    """A kernel that `promotes` adds each stage's sums to a second set of accumulators, in full fp32."""
-
     swap: bool = True
 
     def _flaw(self) -> str | None:
         if not self.swap:
             return "a sparse weight is always the MMA's left operand"
         return super()._flaw()
-
-    @property
-    def held_floats(self) -> int:
-        return self.accumulators * (1 + self.promotes)
 
     @property
     def weight_bytes(self) -> int:

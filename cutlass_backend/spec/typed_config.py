@@ -1,4 +1,4 @@
-"""How a dense sm90 kernel divides its work when its operands are not of 16 bits."""
+"""How an sm90 kernel divides its work when its operands may be of other than 16 bits."""
 
 from dataclasses import dataclass, field
 

@@ -2,13 +2,12 @@
 // Gemm needs only this struct's members, so another weight format is another such struct.
 #pragma once
 
+#include "lean/sm90/consuming.cuh"
 #include "lean/sm90/operand.cuh"
-#include "lean/sm90/pipeline.cuh"
 
 namespace lean {
 
-// WGMMA keeps only about 14 bits while it sums FP8 products, so they may be promoted to fp32 after each stage.
-// Integers are summed exactly, and then converted unless they are the result.
+// FP8 sums may be promoted to fp32 after each stage. Integers are exact, and are converted unless they are the result.
 enum class Sums { plain, promoted, converted, integers };
 
 template <class Tile, class Cluster, class Mma, Major LhsOrder, Major RhsOrder, int Bytes, Sums kSums>
@@ -62,8 +61,13 @@ struct DenseMainloop {
 
     // Returns the stage that has yet to be released.
     LEAN_INLINE int issue(const Stage* stages, Ring& ring, typename Ring::Cursor& cursor, int steps, Accumulators& acc) const {
-      if constexpr (kSums == Sums::promoted) return issue_and_promote(stages, ring, cursor, steps, acc);
-      else return issue_ahead(stages, ring, cursor, steps, acc);
+      if constexpr (kSums == Sums::promoted) {
+        return promote_each_stage<Tile>(ring, cursor, steps, acc, [&](int, int block, auto& sums) {
+          multiply<1>(stages[cursor.stage], block, &sums, false);
+        });
+      } else {
+        return issue_ahead(stages, ring, cursor, steps, acc);
+      }
     }
 
     LEAN_INLINE void finish(Accumulators& acc) const {
@@ -74,23 +78,11 @@ struct DenseMainloop {
     static constexpr int kMmaDepth = 32 / Bytes;
     using Sum = cute::conditional_t<kSums == Sums::converted || kSums == Sums::integers, uint32_t, float>;
 
-    // Keeps one stage's MMAs in flight behind the next.
     LEAN_INLINE int issue_ahead(const Stage* stages, Ring& ring, typename Ring::Cursor& cursor, int steps, Accumulators& acc) const {
       int previous = 0, step = 0;
       _Pragma("unroll 1") do {
-        bool holding = step > 0;
-        if (params_.is_memory_bound && holding) {
-          // The next stage is likely still in flight, so let the producer refill the last one meanwhile.
-          // Testing its barrier instead could split the warpgroup, which WGMMA's waits do not allow.
-          cute::warpgroup_wait<0>();
-          ring.release(previous);
-          holding = false;
-        }
-        ring.wait(cursor);
-        cute::warpgroup_arrive();
-        LEAN_UNROLL for (int k = 0; k < Tile::kDepth; k += kMmaDepth)
-          LEAN_UNROLL for (int block = 0; block < Tile::kBlocks; block++) multiply(stages[cursor.stage], block, k, acc[block], step > 0 || k);
-        cute::warpgroup_commit_batch();
+        const bool holding = wait_for_stage(params_, ring, cursor, previous, step);
+        multiply<Tile::kBlocks>(stages[cursor.stage], 0, acc, step > 0);
         cute::warpgroup_wait<1>();
         if (holding) ring.release(previous);
         previous = cursor.stage;
@@ -99,31 +91,15 @@ struct DenseMainloop {
       return previous;
     }
 
-    // One block at a time, so that only one needs a second set of registers. While this warpgroup adds, the other multiplies.
-    LEAN_INLINE int issue_and_promote(const Stage* stages, Ring& ring, typename Ring::Cursor& cursor, int steps, Accumulators& acc) const {
-      Tile::each(acc, [](float& total) { total = 0; });
-      float sums[Tile::kCols / 2];
-      int previous, step = 0;
-      _Pragma("unroll 1") do {
-        ring.wait(cursor);
-        LEAN_UNROLL for (int block = 0; block < Tile::kBlocks; block++) {
-          LEAN_UNROLL for (int i = 0; i < Tile::kCols / 2; i++) cute::warpgroup_fence_operand(sums[i]);
-          cute::warpgroup_arrive();
-          LEAN_UNROLL for (int k = 0; k < Tile::kDepth; k += kMmaDepth) multiply(stages[cursor.stage], block, k, sums, k);
-          cute::warpgroup_commit_batch();
-          cute::warpgroup_wait<0>();
-          if (block == Tile::kBlocks - 1 && step + 1 < steps) ring.release(cursor.stage);
-          LEAN_UNROLL for (int i = 0; i < Tile::kCols / 2; i++) cute::warpgroup_fence_operand(sums[i]), acc[block][i] += sums[i];
-        }
-        previous = cursor.stage;
-        cursor.advance();
-      } while (++step < steps);
-      return previous;
-    }
-
-    LEAN_INLINE void multiply(const Stage& stage, int block, int k, float* sums, bool accumulate) const {
+    template <int Blocks>
+    LEAN_INLINE void multiply(const Stage& stage, int first_block, float (*sums)[Tile::kCols / 2], bool accumulate) const {
       const uint64_t lhs = stage.lhs.descriptor() + Lhs::offset(row_, 0), rhs = stage.rhs.descriptor();
-      mma(lhs + Lhs::offset(64 * block, k), rhs + Rhs::offset(0, k), sums, accumulate, cute::make_index_sequence<Tile::kCols / 2>{});
+      cute::warpgroup_arrive();
+      LEAN_UNROLL for (int k = 0; k < Tile::kDepth; k += kMmaDepth)
+        LEAN_UNROLL for (int block = 0; block < Blocks; block++)
+          mma(lhs + Lhs::offset(64 * (first_block + block), k), rhs + Rhs::offset(0, k), sums[block], accumulate || k,
+              cute::make_index_sequence<Tile::kCols / 2>{});
+      cute::warpgroup_commit_batch();
     }
 
     template <size_t... I>

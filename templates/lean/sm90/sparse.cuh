@@ -2,8 +2,8 @@
 // Their places come from registers, as metadata in CUTLASS's layout: see runtime/sparse.py.
 #pragma once
 
+#include "lean/sm90/consuming.cuh"
 #include "lean/sm90/operand.cuh"
-#include "lean/sm90/pipeline.cuh"
 #include "lean/sm90/scheduler.cuh"
 
 #include <cute/arch/mma_sm90_gmma_sparse.hpp>
@@ -50,7 +50,6 @@ struct MetadataTile {
   }
 };
 
-// WGMMA keeps only about 14 bits while it sums 8-bit products. With Promotes, each stage starts its sums afresh.
 template <class Tile, class Cluster, class Mma, int Bytes, bool Promotes>
 struct SparseMainloop {
   static_assert(Tile::kSwapped, "the weight is on the left");
@@ -91,44 +90,40 @@ struct SparseMainloop {
     }
   };
 
-  // One warp's part in one tile. An MMA owns its metadata until it ends, so a stage is issued in two halves,
-  // and the metadata of one is read while the other runs.
+  // One warp's part in one tile. An MMA owns its metadata until it ends.
   class Multiplier {
     static constexpr int kHalfDepth = Tile::kDepth / 2, kMmas = kHalfDepth / Metadata::kMmaDepth;
-    using Words = uint32_t[Tile::kBlocks][kMmas];
+    using Cursor = typename Ring::Cursor;
 
    public:
     LEAN_INLINE Multiplier(const LeanParams& params, Coord, int warp)
         : params_(params), row_(Tile::first_row_of_warpgroup(warp)), start_(Metadata::start_of_thread(Tile::first_row_of_warp(warp))) {}
 
-    // Returns the stage that the last MMAs are still reading.
-    LEAN_INLINE int issue(const Stage* stages, Ring& ring, typename Ring::Cursor& cursor, int steps, Accumulators& acc) const {
-      const int first = Scheduler<Tile, Cluster>{params_}.first_step();
-      Words words[2];
-      Accumulators sums;
-      if constexpr (Promotes) each(acc, acc, [](float& total, float&) { total = 0; });
+    // Returns the stage that has yet to be released.
+    LEAN_INLINE int issue(const Stage* stages, Ring& ring, Cursor& cursor, int steps, Accumulators& acc) const {
+      if constexpr (Promotes) {
+        return promote_each_stage<Tile>(ring, cursor, steps, acc, [&](int step, int block, auto& sums) {
+          uint32_t words[2][1][kMmas];
+          LEAN_UNROLL for (int half = 0; half < 2; half++) multiply_half(stages[cursor.stage], step, half, block, words[half], &sums, half);
+        });
+      } else {
+        return issue_ahead(stages, ring, cursor, steps, acc);
+      }
+    }
+
+    LEAN_INLINE void finish(Accumulators&) const {}
+
+   private:
+    // A stage is issued in two halves, and the metadata of one is read while the other runs.
+    LEAN_INLINE int issue_ahead(const Stage* stages, Ring& ring, Cursor& cursor, int steps, Accumulators& acc) const {
+      uint32_t words[2][Tile::kBlocks][kMmas];
       int previous = 0, step = 0;
       _Pragma("unroll 1") do {
-        bool holding = !Promotes && step > 0;
-        if (params_.is_memory_bound && holding) {  // as in dense.cuh
-          cute::warpgroup_wait<0>();
-          ring.release(previous);
-          holding = false;
-        }
-        const Stage& stage = stages[cursor.stage];
-        const int atom_k = Tile::kDepth < Metadata::kAtomDepth ? (first + step) % 2 * Tile::kDepth : 0;
-        ring.wait(cursor);
+        const bool holding = wait_for_stage(params_, ring, cursor, previous, step);
         LEAN_UNROLL for (int half = 0; half < 2; half++) {
-          LEAN_UNROLL for (int block = 0; block < Tile::kBlocks; block++)
-            stage.metadata.read(start_, 64 * block, atom_k + half * kHalfDepth, words[half][block]);
-          multiply(stage, half * kHalfDepth, words[half], Promotes ? sums : acc, half || (!Promotes && step > 0));
-          if (!Promotes) cute::warpgroup_wait<1>();
+          multiply_half(stages[cursor.stage], step, half, 0, words[half], acc, half || step > 0);
+          cute::warpgroup_wait<1>();
           if (half == 0 && holding) ring.release(previous);
-        }
-        if constexpr (Promotes) {
-          cute::warpgroup_wait<0>();
-          if (step + 1 < steps) ring.release(cursor.stage);
-          each(acc, sums, [](float& total, float& sum) { cute::warpgroup_fence_operand(sum), total += sum; });
         }
         previous = cursor.stage;
         cursor.advance();
@@ -136,19 +131,22 @@ struct SparseMainloop {
       return previous;
     }
 
-    LEAN_INLINE void finish(Accumulators&) const {}
-
-   private:
-    LEAN_INLINE void multiply(const Stage& stage, int first_k, Words& words, Accumulators& acc, bool accumulate) const {
+    template <int Blocks>
+    LEAN_INLINE void multiply_half(const Stage& stage, int step, int half, int first_block, uint32_t (&words)[Blocks][kMmas],
+                                   float (*sums)[Tile::kCols / 2], bool accumulate) const {
+      const int first_step = Scheduler<Tile, Cluster>{params_}.first_step();
+      const int atom_k = Tile::kDepth < Metadata::kAtomDepth ? (first_step + step) % 2 * Tile::kDepth : 0;
+      LEAN_UNROLL for (int block = 0; block < Blocks; block++)
+        stage.metadata.read(start_, 64 * (first_block + block), atom_k + half * kHalfDepth, words[block]);
       const uint64_t values = stage.values.descriptor() + Values::offset(row_, 0), rhs = stage.rhs.descriptor();
-      LEAN_UNROLL for (int block = 0; block < Tile::kBlocks; block++)
+      LEAN_UNROLL for (int block = 0; block < Blocks; block++)
         LEAN_UNROLL for (int i = 0; i < kMmas; i++) cute::warpgroup_fence_operand(words[block][i]);
       cute::warpgroup_arrive();
       LEAN_UNROLL for (int i = 0; i < kMmas; i++)
-        LEAN_UNROLL for (int block = 0; block < Tile::kBlocks; block++) {
-          const int k = first_k + i * Metadata::kMmaDepth;
-          mma(values + Values::offset(64 * block, k / 2), rhs + Rhs::offset(0, k), words[block][i], acc[block], accumulate || i,
-              cute::make_index_sequence<Tile::kCols / 2>{});
+        LEAN_UNROLL for (int block = 0; block < Blocks; block++) {
+          const int k = half * kHalfDepth + i * Metadata::kMmaDepth;
+          mma(values + Values::offset(64 * (first_block + block), k / 2), rhs + Rhs::offset(0, k), words[block][i], sums[block],
+              accumulate || i, cute::make_index_sequence<Tile::kCols / 2>{});
         }
       cute::warpgroup_commit_batch();
     }
@@ -156,12 +154,6 @@ struct SparseMainloop {
     template <size_t... I>
     static LEAN_INLINE void mma(uint64_t values, uint64_t rhs, uint32_t word, float* acc, bool accumulate, cute::index_sequence<I...>) {
       Mma::fma(values, rhs, acc[I]..., word, cute::SM90::GMMA::ScaleOut(accumulate));
-    }
-
-    template <class Visit>
-    static LEAN_INLINE void each(Accumulators& one, Accumulators& other, Visit visit) {
-      LEAN_UNROLL for (int block = 0; block < Tile::kBlocks; block++)
-        LEAN_UNROLL for (int i = 0; i < Tile::kCols / 2; i++) visit(one[block][i], other[block][i]);
     }
 
     const LeanParams& params_;
