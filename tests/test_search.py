@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -7,6 +9,7 @@ from cutlass_backend import GemmSpec, Kernel, WeightFormat, families
 from cutlass_backend.errors import SettingError, SpecError, UnsupportedError
 from cutlass_backend.spec import AmpereConfig, Arch, DecodeConfig, Family, Gpu, Problem
 from cutlass_backend.spec.names import kernel_named
+from tests.kernels import ACC, BIAS, FEATURE_KERNELS, GATED
 
 extents = st.integers(1, 300) | st.integers(1, 200_000)
 layouts = st.sampled_from(["row", "column"])
@@ -54,6 +57,38 @@ def test_every_sparse_problem_has_candidates_that_render(m, n, k, kind):
         assert f"void {kernel.name}(" in cutlass_backend.render(kernel)["kernel.cu"]
 
 
+@settings(deadline=None, derandomize=True, max_examples=60)
+@given(extents, extents, extents, st.sampled_from([kernel.spec for kernel in FEATURE_KERNELS]))
+def test_every_form_has_candidates_that_render_and_are_stored_whole(m, share, k, spec):
+    kernels = cutlass_backend.candidates(spec, m, share * sum(spec.parts or [1]), k, family="lean")
+    assert 2 <= len({kernel.name for kernel in kernels}) == len(kernels)
+    for kernel in kernels:
+        assert f"void {kernel.name}(" in cutlass_backend.render(kernel)["kernel.cu"]
+        assert Kernel.from_json(json.loads(json.dumps(kernel.to_json()))) == kernel
+        assert kernel_named(kernel.name) == kernel or spec.epilogue not in (ACC, BIAS)
+
+
+def test_a_heavy_epilogue_is_overlapped_with_the_next_tile():
+    gelu = GemmSpec("bf16", epilogue=BIAS.apply("gelu"))
+    assert cutlass_backend.candidates(gelu, 16384, 5120, 1280)[0].config.pingpong
+
+
+@pytest.mark.parametrize(
+    ("spec", "arch", "reason"),
+    [
+        (GemmSpec("fp32"), "sm90", "TF32 where it is allowed"),
+        (GemmSpec("fp32", tf32=True, b_layout="row"), "sm90", "contiguous along K"),
+        (GemmSpec("bf16", epilogue=GATED, sparse=True), "sm90", "no gated kernels for 2:4"),
+        (GemmSpec("bf16", operands="int8", sparse=True), "sm90", "e4m3"),
+        (GemmSpec("bf16", batched=True), "sm80", "only lean kernels for sm90 take a batch"),
+        (GemmSpec("bf16", epilogue=GATED, weights=WeightFormat("int8")), "sm80", "take a second weight"),
+    ],
+)
+def test_forms_without_kernels_are_refused_by_name(spec, arch, reason):
+    with pytest.raises(UnsupportedError, match=reason):
+        cutlass_backend.candidates(spec, 64, 512, 512, arch=arch)
+
+
 INT4 = GemmSpec("bf16", weights=WeightFormat("int4", scale_dtype="bf16", group_size=128))
 SPARSE = GemmSpec("fp16", sparse=True)
 
@@ -80,7 +115,8 @@ def test_sm80_candidates_fit_the_gpu_and_their_names_spell_them_out(m, n, k, spe
 
 @pytest.mark.parametrize("spec", [INT4, SPARSE], ids=["int4", "sparse"])
 def test_the_sm80_cost_model_follows_the_shape(spec):
-    few, many = (cutlass_backend.candidates(spec, m, 4096, 4096, arch="sm80", family="lean")[0] for m in (32, 8192))
+    a100 = Gpu.typical(Arch.SM80)
+    few, many = (families.candidates(spec, Problem(m, 4096, 4096), a100, family=Family.LEAN)[0] for m in (32, 8192))
     assert few.config.warps_k > 1
     assert few.config.tile_m <= 64
     assert (many.config.accumulators, many.config.warps_k) == (128, 1)
