@@ -75,7 +75,7 @@ def _choose_form(node: Any, is_relaid: bool) -> Form:
         raise UnsupportedError("Inductor makes it an mm once the network is channels-last, and we race that")
     gives_channels_last = patches.is_channels_last(value(node))
     with V.fake_mode:
-        stand_ins = [_like(x, is_relaid), _like(weight)]
+        stand_ins = _like(x, is_relaid), _like(weight)
         by_images = is_1x1 and not (is_channels_last or gives_channels_last) and not has_free_symbols(x.shape[2:])
         by_images = by_images and traced.is_served(*patches.as_images(*stand_ins))
         a, b = (patches.as_images if by_images else patches.as_rows)(*stand_ins)
@@ -86,7 +86,7 @@ def _choose_form(node: Any, is_relaid: bool) -> Form:
     if is_1x1 and is_channels_last:  # Inductor would make this mm itself, but too late for fusion
         return form if node.args[0].op == "placeholder" else partial(_in_place, form)
     if not (is_1x1 and config.conv_1x1_as_mm):
-        _check_faster(gemm if is_relaid else form, *stand_ins, specs.problem_of(traced.matrix(a), traced.matrix(b)))
+        _check_faster(gemm if is_relaid else form, specs.problem_of(traced.matrix(a), traced.matrix(b)), *stand_ins)
     return form
 
 
@@ -101,7 +101,7 @@ def _like(x: torch.Tensor, channels_last: bool = False) -> torch.Tensor:
     return empty.contiguous(memory_format=torch.channels_last) if channels_last else empty
 
 
-def _check_faster(form: Form, x: torch.Tensor, weight: torch.Tensor, problem: Problem) -> None:
+def _check_faster(form: Form, problem: Problem, x: torch.Tensor, weight: torch.Tensor) -> None:
     if config.deterministic:
         raise UnsupportedError("deterministic mode times nothing, and only a race can tell if a GEMM is faster")
     operands = "_".join(f"{list(each.shape)}{list(each.stride())}" for each in (x, weight))

@@ -45,7 +45,7 @@ def check_scale_result(node: Node) -> None:
 
 def _read_product(node: Node) -> Reading:
     *bias, a, b = (x for x in _arguments(node).values() if isinstance(x, Node) and torch.is_tensor(traced.value(x)))
-    factors = {name: node.kwargs.get(name, 1) for name in ("alpha", "beta")}
+    factors: dict[str, Any] = {name: node.kwargs.get(name, 1) for name in ("alpha", "beta")}
     spec = specs.product(*map(_matrix, [a, b, *bias]), out_dtype=traced.value(node).dtype, **factors)
     return spec, [a, b, *bias[: len(spec.epilogue.inputs)]]
 

@@ -40,7 +40,7 @@ def by_images(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None =
     """The result is contiguous, and a contiguous input takes no copy."""
     product = torch.bmm(*as_images(x, weight))
     # Not baddbmm: should ATen win, it would first copy the bias to the whole output.
-    return (product if bias is None else product + bias.unsqueeze(1)).unflatten(2, x.shape[2:])
+    return torch.unflatten(product if bias is None else product + bias.unsqueeze(1), 2, x.shape[2:])
 
 
 def is_channels_last(x: torch.Tensor) -> bool:

@@ -19,7 +19,7 @@ def install() -> None:
     wrapt.wrap_function_wrapper(torch._C, "_get_float32_matmul_precision", _old_setting)
 
 
-def _old_setting(read: Callable[[], str], *_: Any) -> str:
+def _old_setting(read: Callable[..., str], _instance: Any, _args: Any, _kwargs: Any) -> str:
     """Inductor keys its races by the old setting, which torch refuses to give once `fp32_precision` has been set."""
     try:
         return read()

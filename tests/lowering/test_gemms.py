@@ -92,7 +92,7 @@ def test_inside_a_subgraph(lowering):
         (torch.mm, (64, 30), (30, 64), torch.bfloat16, "a has strides (30, 1)"),
         (torch.mm, (64, 64), (64, 36), torch.bfloat16, "b has strides (36, 1)"),
         (lambda a, b: a[1:4097].view(64, 64) @ b, (5000,), (64, 64), torch.bfloat16, "16-byte boundary"),
-        (torch.bmm, (4, 64, 1), (4, 1, 64), torch.bfloat16, "K is under 8"),
+        (torch.bmm, (4, 64, 4), (4, 4, 64), torch.bfloat16, "K is under 8"),
     ],
 )
 def test_declines_give_their_reason_and_leave_aten(lowering, caplog, function, a, b, dtype, reason):
