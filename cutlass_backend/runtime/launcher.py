@@ -20,7 +20,7 @@ class Launcher:
         self._library = _open(kernel, settings.cache_dir())
         self._library.load(device)  # now, so that no launch under graph capture has to
         self._launch = self._library.launch
-        self._device = device
+        self._device, self._current_stream = device, torch._C._cuda_getCurrentRawStream
         self._flags = FLAG_PDL if (settings.pdl() if pdl is None else pdl) else 0
         roles = operands_of(kernel.spec, Problem(1, sum(kernel.spec.parts), 1))
         self._varies = [role.varies for role in roles[2:]]
@@ -37,12 +37,12 @@ class Launcher:
             m, k = a.shape
             n = out.shape[1]
             matrices = [out.data_ptr(), *out.stride(), a.data_ptr(), *a.stride(), b.data_ptr(), *b.stride()]
-        for x, (down, across) in zip(inputs, self._varies, strict=True):
+        for x, (down, across) in zip(inputs, self._varies, strict=True) if inputs else ():
             strides = x.stride()
             matrices += x.data_ptr(), strides[-2] if down else 0, strides[-1] if across else 0
         if self._is_batched:
             matrices += batches, *map(batch_stride, (out, a, b, *inputs))
-        stream = torch._C._cuda_getCurrentRawStream(self._device)
+        stream = self._current_stream(self._device)
         status = self._launch(args := self._pack(m, n, k, stream, 0, 0, self._device, self._flags, *matrices))
         if status and status == Status.NEEDS_WORKSPACE:
             # Each launch has its own, which the allocator reuses only in this stream's order.

@@ -1,0 +1,78 @@
+"""What a Launcher hands to a library, read back through the layout of abi.h."""
+
+import ctypes
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from cutlass_backend import candidates
+from cutlass_backend.eager import kernels
+from cutlass_backend.errors import SpecError
+from cutlass_backend.runtime import launcher
+from cutlass_backend.runtime.operands import RandomOperands
+from cutlass_backend.spec import Problem
+from cutlass_backend.spec.gemm import MAX_OPERANDS
+from tests.test_reference import FORMS
+
+PROBLEM = Problem(8, 96, 128, 3)
+
+
+class Args(ctypes.Structure):
+    _fields_ = (
+        ("sizes", ctypes.c_int64 * 3),
+        ("setting", ctypes.c_int64 * 4),
+        ("matrices", ctypes.c_int64 * 3 * (1 + MAX_OPERANDS)),
+        ("batches", ctypes.c_int64),
+        ("batch_strides", ctypes.c_int64 * (1 + MAX_OPERANDS)),
+    )
+
+
+@pytest.fixture
+def launch(monkeypatch):
+    """Gives the output and the arguments of `cutlass_backend.run` on a form's operands, after any edit to them."""
+    seen = []
+    library = SimpleNamespace(load=lambda _: None, launch=lambda args: seen.append(Args.from_buffer_copy(args)))
+    monkeypatch.setattr(launcher, "_open", lambda *_: library)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 0, raising=False)
+    monkeypatch.setattr(kernels, "gpu_of", lambda _: None)
+
+    def run(form, edit=lambda *operands: operands):
+        operands = edit(*RandomOperands(FORMS[form], torch.device("cpu"))(PROBLEM))
+        out = kernels.run(candidates(FORMS[form], *PROBLEM[:3])[0], *operands)
+        assert [x[0] for x in seen[-1].matrices[: 1 + len(operands)]] == [x.data_ptr() for x in (out, *operands)]
+        return out, seen[-1]
+
+    return run
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_has_its_sizes_and_its_type_of_output(launch, form):
+    out, args = launch(form)
+    assert (*args.sizes, args.batches) == (8, 96, 128, 3 * FORMS[form].batched)
+    assert out.shape == (3, 8, 96)[not FORMS[form].batched :]
+    assert out.element_size() == FORMS[form].out_dtype.bytes
+
+
+def test_what_batches_share_has_a_stride_of_zero(launch):
+    _, args = launch("baddbmm", lambda a, b, bias: (a, b[:1], bias[0]))
+    assert args.batch_strides[:5] == [8 * 96, 8 * 128, 0, 0, 0]
+    assert [x[1:] for x in args.matrices[:4]] == [[96, 1], [128, 1], [1, 128], [96, 1]]
+
+
+@pytest.mark.parametrize(
+    ("form", "edit", "cause"),
+    [
+        ("stores", lambda *x: x[:-1], r"takes 3 operands \(input0, store0, store1\), and 2 were given"),
+        ("stores", lambda *x: (*x[:-1], x[-1][0]), r"store1 is written, so it must be \[8, 96\]"),
+        ("stores", lambda *x: (*x[:-1], x[-1][0].expand(8, 96)), "not broadcast"),
+        ("gated", lambda a, gate, up: (a, gate, up[:, :1]), r"b_1 must be \[128, 96\]"),
+        ("parts", lambda a, b, *rest: (a, b[:, :63], *rest), "b must be|cannot be divided"),
+        ("bmm", lambda a, b: (a[0], b), "two batches of matrices are needed"),
+        ("bmm", lambda a, b: (a, b[:2]), r"does not broadcast to \[3, 128, 96\]"),
+        ("fp8_fast", lambda a, b, bias: (a, b.to(a.dtype), bias), "the kernel takes torch.float8_e5m2"),
+    ],
+)
+def test_operands_that_do_not_fit_are_named(launch, form, edit, cause):
+    with pytest.raises(SpecError, match=cause):
+        launch(form, edit)
