@@ -5,8 +5,8 @@ from typing import Any
 from torch._inductor import config
 
 from cutlass_backend import log
-from cutlass_backend.inductor import decompositions, patterns, selector, tokens
-from cutlass_backend.inductor.compressed import rewrite
+from cutlass_backend.inductor import decompositions, patterns, precision, selector, tokens
+from cutlass_backend.inductor.fusion import rewrite
 from cutlass_backend.tuning.records import fingerprint
 
 
@@ -19,8 +19,8 @@ def activate(patches: dict[str, Any]) -> dict[str, Any]:
                 'Use mode="max-autotune", options={"max_autotune_gemm": True} or backend="cutlass".'
             )
             return patches
-        rewrite.install()  # first, so that it gets the single rows before `decompositions` gives up on them
+        rewrite.install()
         decompositions.install()
         patterns.install()
         selector.install()
-        return {**patches, tokens.KEY: tokens.stamped(fingerprint())}
+        return {**patches, tokens.KEY: tokens.stamped(fingerprint() + precision.stamp())}

@@ -9,11 +9,13 @@ from torch._inductor import config, ir
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.kernel.mm import aten_mm
 from torch._inductor.select_algorithm import ExternKernelCaller
+from torch._inductor.virtualized import V
 
 from cutlass_backend import cache, families, log
 from cutlass_backend.inductor.site import Site
 from cutlass_backend.runtime import dispatch
 from cutlass_backend.runtime.device import gpu_of
+from cutlass_backend.runtime.operands import torch_dtype
 from cutlass_backend.spec import Kernel, Plan
 from cutlass_backend.spec.kernel import name_of
 from cutlass_backend.tuning import ranges
@@ -65,8 +67,10 @@ class Choice(Row):
         dispatcher = dispatch.Dispatcher(self.plan)
         return lambda *inputs, out: dispatcher(*self.site.operands(inputs), out=out)
 
-    def output_node(self) -> ir.TensorBox:
-        return ir.TensorBox.create(_PlanCall(self))
+    def output_node(self) -> Any:
+        """The result, or a list of it and the matrices that the epilogue stores."""
+        results = [ir.TensorBox.create(buffer) for buffer in _PlanCall(self).get_outputs()]
+        return results if len(results) > 1 else results[0]
 
 
 class KernelChoice(Choice):
@@ -98,8 +102,7 @@ class RangeChoice(Choice):
 def entrants(site: Site, with_aten: bool) -> list[Choice]:
     """Starts their builds. `with_aten` lets ATen win ranges of a symbolic M."""
     if site.max_m is not None and not config.deterministic:
-        problems = [site.problem._replace(m=m) for m in ranges.bounds(site.spec, site.problem.n, site.max_m)]
-        return [RangeChoice(site, ranges.RangeTuning(site.spec, problems, site.device, with_aten))]
+        return [RangeChoice(site, ranges.RangeTuning(site.spec, site.problems, site.device, with_aten))]
     kernels = families.candidates(site.spec, site.problem, gpu_of(site.device))
     if config.deterministic:
         return [KernelChoice(site, kernels[0])]
@@ -112,9 +115,21 @@ class _PlanCall(ir.ExternKernelOut):
 
     def __init__(self, choice: Choice) -> None:
         plan = choice.plan
-        log.info(f"{choice.site.problem} runs {choice.name}" + (f" ({plan})" if len(plan.ranges) > 1 else ""))
-        self._definition = f"{choice.name} = cutlass_plugin.{dispatch.bind.__name__}({plan.dumps()!r})"
+        if (V.graph.name or "").startswith("benchmark_"):  # a rival that is being timed, so nothing has won yet
+            binding = f"Dispatcher(cutlass_plugin.Plan.loads({plan.dumps()!r}))"
+        else:
+            log.info(f"{choice.site.problem} runs {choice.name}" + (f" ({plan})" if len(plan.ranges) > 1 else ""))
+            binding = f"{dispatch.bind.__name__}({plan.dumps()!r})"
+        self._definition = f"{choice.name} = cutlass_plugin.{binding}"
+        self._stores: list[ir.Buffer] = []
         super().__init__(choice.layout, choice.site.operands(choice.input_nodes), python_kernel_name=choice.name)
+        self._stores += [_Stored(self, torch_dtype(store.dtype)) for store in plan.spec.epilogue.stores]
+
+    def get_outputs(self) -> list[ir.Buffer]:
+        return [self, *self._stores]
+
+    def codegen_args(self) -> list[str]:
+        return [*super().codegen_args(), *(store.codegen_reference() for store in self._stores)]
 
     def codegen(self, wrapper: PythonWrapperCodegen) -> None:
         root = wrapper
@@ -122,4 +137,23 @@ class _PlanCall(ir.ExternKernelOut):
             root = parent
         root.add_import_once(f"import {dispatch.__name__} as cutlass_plugin")
         root.add_import_once(self._definition)
+        for buffer in self.get_outputs():
+            if buffer.get_name() in V.graph.removed_buffers:  # nothing reads it after all, but the kernel writes it
+                V.graph.removed_buffers.remove(buffer.get_name())
+                wrapper.codegen_allocation(buffer)
         super().codegen(wrapper)
+
+
+class _Stored(ir.Buffer):
+    """A further output of a call."""
+
+    def __init__(self, call: _PlanCall, dtype: torch.dtype) -> None:
+        super().__init__(name=None, layout=ir.FixedLayout(call.get_device_or_error(), dtype, call.get_size()))
+        self._call = call
+        self.name = V.graph.register_buffer(self)
+
+    def get_defining_op(self) -> ir.Operation:
+        return self._call
+
+    def should_allocate(self) -> bool:
+        return True

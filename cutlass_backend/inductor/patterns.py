@@ -6,6 +6,7 @@ from itertools import chain
 
 from torch._inductor.fx_passes import post_grad
 from torch._inductor.pattern_matcher import GraphPatternEntry, Match, PatternExpr
+from torch.fx import Graph, GraphModule
 
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor import tokens, traced
@@ -14,6 +15,18 @@ from cutlass_backend.inductor import tokens, traced
 def register(pattern: PatternExpr, check: Callable[[Match], bool], handler: Callable[..., None]) -> None:
     """In the first round after autograd, which follows the user's pre-pass and precedes Inductor's GEMM patterns."""
     GraphPatternEntry(pattern=pattern, extra_check=check, handler=handler).register(post_grad.pass_patterns[0])
+
+
+def register_pass(rewrite: Callable[[Graph], None]) -> None:
+    """Just before that round, in compiles that selected us."""
+    apply = post_grad.pass_patterns[0].apply
+
+    def rewrite_and_apply(graph: Graph | GraphModule) -> int:
+        if tokens.is_selected():
+            rewrite(graph.graph if isinstance(graph, GraphModule) else graph)
+        return apply(graph)
+
+    vars(post_grad.pass_patterns[0]).update(apply=rewrite_and_apply)
 
 
 @cache

@@ -15,6 +15,7 @@ BF16, FP16, FP32, INT8, FP8 = torch.bfloat16, torch.float16, torch.float32, torc
 X, X3 = (BF16, M, K), (BF16, B, M, K)
 W, W_KN = (INT8, N, K), (INT8, K, N)
 VECTOR = (BF16, N)
+ACC, ROW = Epilogue.acc(), Epilogue.input(0, "row", "bf16")
 
 
 class Form(NamedTuple):
@@ -24,10 +25,10 @@ class Form(NamedTuple):
     is_whole: bool = True  # whether our kernel is all that the graph needs
 
 
-def spec(codes="int8", scales=None, group=None, layout="column", bias=None, broadcast="row", dtype="bf16"):
-    epilogue = Epilogue.acc() + Epilogue.input(0, broadcast, bias) if bias else Epilogue.acc()
+def spec(codes="int8", scales=None, group=None, layout="column", bias=None, broadcast="row", dtype="bf16", **more):
+    epilogue = ACC + Epilogue.input(0, broadcast, bias) if bias else ACC
     weights = WeightFormat(codes, scale_dtype=scales, group_size=group)
-    return GemmSpec(dtype, b_layout=layout, epilogue=epilogue, weights=weights)
+    return GemmSpec(dtype, b_layout=layout, weights=weights, **{"epilogue": epilogue, **more})
 
 
 def gpt_fast(x, w, scales):
@@ -96,24 +97,40 @@ FORMS = {
     "int8pack, bias": Form(
         lambda x, w, s, c: int8pack(x, w, s) + c, [X, W, VECTOR, VECTOR], spec(scales="bf16", bias="bf16")
     ),
+    "promoted to fp32": Form(
+        gpt_fast, [X, W, (FP32, N)], spec(epilogue=ACC * Epilogue.input(0, "row", "fp32"), out_dtype="fp32")
+    ),
+    "scales cast to bool": Form(
+        lambda x, w, s: gpt_fast(x, w, s.bool()), [X, W, VECTOR], spec(epilogue=ACC * ROW.apply("ne", 0))
+    ),
+    "scaled by token": Form(
+        gpt_fast, [(BF16, N, K), W, (BF16, N, 1)], spec(epilogue=ACC * Epilogue.input(0, "column", "bf16"))
+    ),
+    "scaled by a number": Form(lambda x, w: gpt_fast(x, w, 0.5), [X, W], spec(epilogue=ACC * 0.5)),
+    "scaled twice": Form(
+        lambda x, w, s: gpt_fast(x, w, s) * s, [X, W, VECTOR], spec(scales="bf16", epilogue=ACC * ROW)
+    ),
+    "bias, then scale": Form(
+        lambda x, w, s, c: linear(x, w.to(x.dtype), c) * s,
+        [X, W, VECTOR, VECTOR],
+        spec(epilogue=(ACC + ROW) * Epilogue.input(1, "row", "bf16")),
+    ),
+    "bias with alpha": Form(
+        lambda x, w, c: linear(x, w.to(x.dtype)).add(c, alpha=2), [X, W, VECTOR], spec(epilogue=ACC + ROW * 2)
+    ),
     # In the rest, some of the work is not ours.
-    "promoted to fp32": Form(gpt_fast, [X, W, (FP32, N)], spec(), False),
     "grouped, scales transposed": Form(
         lambda x, w, s: linear(x, w.to(x.dtype) * s.repeat_interleave(GROUP, 1)),
         [X, W, (BF16, N, K // GROUP)],
         spec(scales="bf16", group=GROUP),
         False,
     ),
-    "scales cast to bool": Form(lambda x, w, s: gpt_fast(x, w, s.bool()), [X, W, VECTOR], spec(), False),
-    "scales rounded": Form(lambda x, w, s: gpt_fast(x, w, s.long().to(s.dtype)), [X, W, VECTOR], spec(), False),
-    "scaled by token": Form(gpt_fast, [(BF16, N, K), W, (BF16, N, 1)], spec(), False),
-    "scaled by a number": Form(lambda x, w: gpt_fast(x, w, 0.5), [X, W], spec(), False),
-    "scaled twice": Form(lambda x, w, s: gpt_fast(x, w, s) * s, [X, W, VECTOR], spec(scales="bf16"), False),
-    "bias, then scale": Form(
-        lambda x, w, s, c: linear(x, w.to(x.dtype), c) * s, [X, W, VECTOR, VECTOR], spec(bias="bf16"), False
+    "scales rounded": Form(
+        lambda x, w, s: gpt_fast(x, w, s.long().to(s.dtype)), [X, W, VECTOR], spec(epilogue=ACC * ROW), False
     ),
-    "bias with alpha": Form(lambda x, w, c: linear(x, w.to(x.dtype)).add(c, alpha=2), [X, W, VECTOR], spec(), False),
-    "product used twice": Form(with_its_unscaled_product, [X, W, VECTOR], spec(), False),
+    "product used twice": Form(
+        with_its_unscaled_product, [X, W, VECTOR], spec(epilogue=ACC.store(0, "bf16") * ROW), False
+    ),
     "codes computed": Form(lambda x, w, s: gpt_fast(x, w >> 1, s), [X, W, VECTOR], spec(scales="bf16"), False),
     "odd K": Form(lambda x, w: x @ w.to(x.dtype), [(BF16, M, 50), (INT8, 50, N)], spec(layout="row"), False),
 }

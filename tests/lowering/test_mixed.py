@@ -209,7 +209,7 @@ def test_users_passes_see_the_graph_before_and_after(lowering):
 
 def test_inside_a_subgraph(lowering):
     def branches(flag, *operands):
-        return torch.cond(flag, gpt_fast, lambda *operands: gpt_fast(*operands).relu(), operands)
+        return torch.cond(flag, gpt_fast, lambda *operands: gpt_fast(*operands).sin(), operands)
 
     lower(lowering, branches, [(torch.bool,), X, W, VECTOR], UNTIMED_FUSION)
     assert {plan.spec for plan in lowering.plans} == {spec(scales="bf16")}

@@ -1,1 +1,1 @@
-"""Products with a quantised or a 2:4 weight: found in the FX graph, then raced during lowering."""
+"""Products with a quantised or a 2:4 weight: how to find them in the FX graph, and how Inductor would run them."""

@@ -31,6 +31,7 @@ GEMMS = [aten.mm.default, aten.addmm.default, aten.bmm.default, INT8PACK_MM, mix
 class Origin(Enum):
     """How the product was written, which decides what Inductor would have run."""
 
+    DENSE = "dense"  # as one of torch's own GEMMs
     PACKED = "packed"  # by `quantize_` or `sparsify_`
     SCALED_BEFORE = "scaled_before"
     SCALED_AFTER = "scaled_after"  # or not at all

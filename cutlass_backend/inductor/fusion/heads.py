@@ -1,0 +1,61 @@
+"""The ways in which Inductor would have computed a GEMM op without us."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from cutlass_backend.inductor.compressed import rivals
+from cutlass_backend.inductor.compressed.product import Origin
+from cutlass_backend.inductor.fusion.recipe import Recipe
+from cutlass_backend.inductor.site import Site
+from cutlass_backend.runtime.operands import torch_dtype
+from cutlass_backend.spec import Accumulator, Call, Constant, GemmSpec, WeightType
+from cutlass_backend.weights.scaled_op import scaled_mm
+
+Tensor = torch.Tensor
+Multiply = Callable[..., Tensor]  # of a head's operands
+
+
+def ways(site: Site, origin: Origin, head: GemmSpec, compete: bool) -> dict[str, Multiply]:
+    """By their names in the race. Unless they `compete`, there is only one."""
+    if origin is Origin.DENSE:
+        return {"aten_unfused": partial(_8bit if head.operands else _dense, head)}
+    if head.operands:
+        return {"scaled_mm": partial(_packed, head)}
+    return rivals.ways(site, origin, head, compete)
+
+
+def takes_bias(recipe: Recipe) -> bool:
+    """Whether its head and a tail that adds a row make an addmm."""
+    head = recipe.head
+    is_mm = recipe.origin is Origin.DENSE and head.epilogue == Accumulator() and not (head.batched or head.operands)
+    return is_mm and recipe.tail.inputs[0].dtype is head.dtype is head.out_dtype
+
+
+def _dense(spec: GemmSpec, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    if spec.epilogue == Accumulator():
+        wider = {} if spec.out_dtype is spec.dtype else {"out_dtype": torch_dtype(spec.out_dtype)}
+        return (torch.bmm if spec.batched else torch.mm)(a, b, **wider)
+    factors = {"alpha": 1.0, "beta": float(bias is not None)}
+    for node in spec.epilogue.nodes():
+        match node:
+            case Call("mul", (operand, Constant(factor))):
+                factors["alpha" if operand == Accumulator() else "beta"] = factor
+    if bias is None:
+        bias = a.new_zeros(1)
+    elif bias.dim() == 2 and bias.shape[0] == 1:
+        bias = bias[0]  # only a 1-D bias is fused into the GEMM
+    return (torch.baddbmm if spec.batched else torch.addmm)(bias, a, b, **{k: x for k, x in factors.items() if x != 1})
+
+
+def _8bit(spec: GemmSpec, a: Tensor, b: Tensor, *inputs: Tensor) -> Tensor:
+    if spec.operands is WeightType.INT8:
+        return torch._int_mm(a, b)
+    return torch._scaled_mm(a, b, *inputs, out_dtype=torch_dtype(spec.dtype), use_fast_accum=spec.fast_accumulation)
+
+
+def _packed(spec: GemmSpec, a: Tensor, b: Tensor, *rest: Tensor) -> Tensor:
+    metadata, a_scales, b_scales, *bias = rest if spec.sparse else (None, *rest)
+    result: Tensor = scaled_mm(a, b, metadata, a_scales, b_scales, bias[0] if bias else None, torch_dtype(spec.dtype))
+    return result

@@ -1,0 +1,132 @@
+"""The pass that replaces GEMMs, and what follows them, with `raced_mm`.
+
+A dense GEMM that has nothing to fuse stays as it is, and the selector races it.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+import wrapt
+from torch._inductor import config
+from torch._inductor.fx_passes import pad_mm
+from torch._inductor.pattern_matcher import compute_mutation_region_ids
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import has_free_symbols
+
+from cutlass_backend import families
+from cutlass_backend.errors import UnsupportedError
+from cutlass_backend.inductor import patterns, tokens, traced
+from cutlass_backend.inductor.compressed.product import SPARSE_GEMMS, Origin
+from cutlass_backend.inductor.convolution import rewrite_convolutions
+from cutlass_backend.inductor.fusion import halves, lowering, parts, plain, tails
+from cutlass_backend.inductor.fusion.matmul import GEMMS, Matmul, is_compressed, read
+from cutlass_backend.inductor.fusion.op import raced_mm
+from cutlass_backend.inductor.fusion.splice import Splice
+from cutlass_backend.inductor.shared_tokens import share_quantisers
+from cutlass_backend.runtime.device import gpu_of
+from cutlass_backend.weights.scaled_op import scaled_mm
+
+_PARTNERS = 4  # that are tried for a gated GEMM
+
+
+@cache
+def install() -> None:
+    lowering.install()
+    patterns.register_pass(_rewrite)
+    wrapt.wrap_function_wrapper(pad_mm, "should_pad", _should_pad)
+
+
+def _rewrite(graph: Graph) -> None:
+    rewrite_convolutions(graph)
+    share_quantisers(graph)
+    compute_mutation_region_ids(graph)
+    groups = _grouped(_calls(graph, GEMMS), lambda matmul: (matmul.problem, matmul.was_column_major))
+    siblings = {gemm: group for group in groups for gemm in group}
+    for gemm in _calls(graph, GEMMS):
+        if not gemm._erased:
+            _fuse(gemm, siblings.get(gemm, []))
+    for group in _grouped(_calls(graph, [*GEMMS, raced_mm]), lambda matmul: matmul.problem.m):
+        _join(group)
+    if not config.deterministic:
+        for node in _calls(graph, [raced_mm]):
+            _start_builds(read(node))
+
+
+def _calls(graph: Graph, targets: Iterable[Any]) -> list[Node]:
+    return sorted(node for target in targets for node in graph.find_nodes(op="call_function", target=target))
+
+
+def _grouped(gemms: Iterable[Node], key: Callable[[Matmul], Hashable]) -> list[list[Node]]:
+    """Those that also share their activations and their recipe. Nodes outlast other rewrites, and matmuls do not."""
+    groups = defaultdict(list)
+    for gemm in gemms:
+        with suppress(UnsupportedError):
+            if _may_fuse(matmul := read(gemm)):
+                groups[matmul.activations, matmul.recipe, key(matmul)].append(gemm)
+    return [group for group in groups.values() if len(group) > 1]
+
+
+def _may_fuse(matmul: Matmul) -> bool:
+    """Kernels round only once. Asynchronous tensor parallelism looks for ATen's GEMMs after us."""
+    is_claimed = config._micro_pipeline_tp and matmul.recipe.origin is Origin.DENSE
+    return not (config.emulate_precision_casts or is_claimed)
+
+
+def _fuse(gemm: Any, siblings: list[Node]) -> None:
+    try:
+        matmul = read(gemm)
+    except UnsupportedError as reason:
+        _log_declined(gemm, reason)
+        return
+    splice = None
+    if _may_fuse(matmul):
+        partners = [x for x in siblings if x is not gemm and not x._erased][:_PARTNERS]
+        gated = (tails.longest([matmul, read(partner)]) for partner in partners)
+        splice = next(filter(None, gated), None) or tails.longest([matmul])
+    if not splice and matmul.recipe.origin is not Origin.DENSE:
+        try:
+            splice = Splice.alone(matmul)
+        except UnsupportedError as reason:
+            _log_declined(gemm, reason)
+    if splice:
+        matmul = read(splice.apply())
+    if _may_fuse(matmul) and (pair := halves.of(matmul)) and (splice := tails.longest(pair)):
+        splice.apply()
+
+
+def _join(gemms: list[Node]) -> None:
+    while len(gemms) > 1:
+        matmuls = list(filter(parts.can_join, map(read, gemms)))
+        if splice := parts.joined(matmuls) if matmuls else None:
+            splice.apply()
+        gemms = [matmul.gemm for matmul in matmuls[1:] if not matmul.gemm._erased]
+
+
+def _start_builds(matmul: Matmul) -> None:
+    """Now, so that all the graph's builds overlap."""
+    if not has_free_symbols(matmul.extents[-2:-1]):
+        gpu = gpu_of(traced.value(matmul.result).device)
+        families.start_builds(families.candidates(matmul.recipe.spec, matmul.problem, gpu))
+        for kernels in plain.candidates(matmul.recipe, matmul.problem, gpu).values():
+            families.start_builds(kernels)
+
+
+def _log_declined(gemm: Any, reason: UnsupportedError) -> None:
+    """The selector speaks for dense GEMMs."""
+    if is_compressed(gemm) or gemm.target is scaled_mm:
+        name = gemm.target.overloadpacket.__name__
+        name = name if gemm.target in (*SPARSE_GEMMS, scaled_mm) else f"quantised {name}"
+        traced.log_declined(name, [traced.value(node) for node in gemm.all_input_nodes], reason)
+
+
+def _should_pad(should_pad: Callable[..., bool], _instance: None, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Padding for cuBLAS comes before our pass, and would hide the codes behind a dequantised copy."""
+    gemm = args[0].output_node()
+    if tokens.is_selected() and is_compressed(gemm):
+        with suppress(UnsupportedError):
+            read(gemm)
+            return False
+    return should_pad(*args, **kwargs)

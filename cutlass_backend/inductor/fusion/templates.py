@@ -1,0 +1,145 @@
+"""Triton's rows in the race: Inductor's templates and configs, with our epilogue and any cast of the weight fused.
+
+Inductor fuses those only after its own race, so its rows would be timed on other work than ours.
+"""
+
+from collections.abc import Callable
+from functools import cache, partial
+from math import pi, sqrt
+from typing import Any
+
+import torch
+from torch._inductor import ir
+from torch._inductor.kernel.bmm import bmm_template
+from torch._inductor.kernel.mm import mm_template
+from torch._inductor.kernel.mm_common import load_kernel_template
+from torch._inductor.kernel_inputs import MMKernelInputs
+from torch._inductor.lowering import expand
+from torch._inductor.select_algorithm import TritonTemplate
+from torch._inductor.utils import use_triton_template
+from torch._inductor.virtualized import V, ops
+
+from cutlass_backend import log
+from cutlass_backend.cache import digest
+from cutlass_backend.inductor.compressed.product import Origin
+from cutlass_backend.inductor.site import Site
+from cutlass_backend.spec import Call, Constant, Epilogue, GemmSpec, Input, WeightType
+
+_DOT, _DOT_WITH_CAST = "tl.dot(a, b,", "tl.dot(a, b.to(a.dtype),"
+_FP8_CAPABILITY = (8, 9)
+
+
+class _CastTemplate(TritonTemplate):
+    @property
+    def uid(self) -> str:
+        """The key under which Inductor finds the configs to try."""
+        return mm_template.uid
+
+
+def choices(site: Site, origin: Origin) -> list[ir.ChoiceCaller]:
+    spec = site.spec
+    if origin is Origin.PACKED or spec.sparse or not use_triton_template(site.layout):
+        return []
+    if obstacle := _obstacle(site):
+        log.info(f"Triton's template sits out {site.problem}: {obstacle}")
+        return []
+    a, b, *rest = site.inputs
+    suffix = [ir.ExternKernel.realize_input(expand(ir.TensorBox(node), site.layout.size)) for node in rest]
+    options: dict[str, Any] = {
+        "suffix_args": len(suffix),
+        "epilogue_fn": partial(_epilogue, spec),
+        "epilogue_fn_hash": f"{__name__}-{digest(spec.to_json())}",
+    }
+    if spec.operands:
+        is_int8 = spec.operands is WeightType.INT8
+        options["ACC_TYPE"] = "tl.int32" if is_int8 else "tl.float32"
+        options["USE_FAST_ACCUM"] = spec.fast_accumulation
+    template = bmm_template if spec.batched else _cast_template() if spec.weights else mm_template
+    op = "bmm" if spec.batched else "int_mm" if spec.operands else "mm"  # whose configs it takes
+    inputs = MMKernelInputs([a, b, *suffix], out_dtype=site.layout.dtype, mat1_idx=0, mat2_idx=1)
+    rows: list[ir.ChoiceCaller] = V.choices.get_template_configs(inputs, [template], op, {template.uid: options})
+    return rows
+
+
+def _obstacle(site: Site) -> str | None:
+    spec, weights = site.spec, site.spec.weights
+    if spec.gated or spec.parts or spec.epilogue.stores:
+        return "it has one weight and one result"
+    if any(node.get_dtype() != V.graph.get_dtype(node.get_name()) for node in site.inputs):
+        return "it would read a buffer in the dtype that it had before `view(dtype)`"
+    if not weights:
+        return None
+    if _DOT not in _source():
+        return "this release's template has no place for the cast"
+    if weights.group_size:
+        return "it cannot apply grouped scales"
+    if weights.dtype is WeightType.FP8 and torch.cuda.get_device_capability(site.device) < _FP8_CAPABILITY:
+        return "Triton cannot read e4m3 on this GPU"
+    return None
+
+
+def _epilogue(spec: GemmSpec, *arguments: Any) -> Any:
+    acc, *inputs = map(_float, arguments)
+    if spec.side_operands:
+        acc = acc * inputs.pop(0)
+
+    @cache
+    def visit(node: Epilogue) -> Any:
+        match node:
+            case Constant(number):
+                return _constant(number)
+            case Input(index):
+                return inputs[index]
+            case Call(function, operands):
+                return (_FUNCTIONS.get(function) or getattr(ops, function))(*map(visit, operands))
+        return acc
+
+    return visit(spec.epilogue).value
+
+
+def _float(x: Any) -> Any:
+    return ops.to_dtype(x, torch.float32)
+
+
+def _constant(number: float) -> Any:
+    return ops.constant(number, torch.float32)
+
+
+def _gelu(x: Any, gate: Any) -> Any:
+    return x * _constant(0.5) * (gate + _constant(1))
+
+
+def _compare(name: str, x: Any, y: Any) -> Any:
+    return _float(getattr(ops, name)(x, y))
+
+
+def _round(dtype: torch.dtype, x: Any) -> Any:
+    return _float(ops.to_dtype(x, dtype, use_compute_types=False))
+
+
+# Those that Inductor does not know by our names.
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{name: partial(_compare, name) for name in ("lt", "le", "eq", "ne")},
+    "div": lambda x, y: ops.truediv(x, y),
+    "min": lambda x, y: ops.minimum(x, y),
+    "max": lambda x, y: ops.maximum(x, y),
+    "where": lambda condition, x, y: ops.where(ops.ne(condition, _constant(0)), x, y),
+    "silu": lambda x: x * ops.sigmoid(x),
+    "gelu": lambda x: _gelu(x, ops.erf(x * _constant(sqrt(0.5)))),
+    "gelu_tanh": lambda x: _gelu(x, ops.tanh((x + x * x * x * _constant(0.044715)) * _constant(sqrt(2 / pi)))),
+    "to_bf16": partial(_round, torch.bfloat16),
+    "to_fp16": partial(_round, torch.float16),
+}
+
+
+@cache
+def _source() -> str:
+    return str(load_kernel_template("triton_mm"))
+
+
+@cache
+def _cast_template() -> TritonTemplate:
+    source = _source().replace(_DOT, _DOT_WITH_CAST)
+    return _CastTemplate(
+        "mm_cast", mm_template.grid, source, cache_codegen_enabled_for_template=True, prologue_loads_all_inputs=True
+    )

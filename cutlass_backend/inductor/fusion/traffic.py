@@ -1,0 +1,97 @@
+"""Whether a fusion saves a pass over memory, given the kernels that Inductor writes around it anyway."""
+
+import operator
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._inductor import lowering
+from torch.fx import Node
+
+from cutlass_backend.errors import UnsupportedError
+from cutlass_backend.inductor.fusion.matmul import GEMMS
+from cutlass_backend.inductor.fusion.recipe import Recipe
+from cutlass_backend.inductor.traced import value
+from cutlass_backend.inductor.views import CAST, aten, is_view
+from cutlass_backend.spec import Accumulator, Broadcast, Call, Input
+
+_REDUCTIONS = (aten.sum, aten.mean, aten.amax, aten.amin, aten.max, aten.min, aten.var, aten.var_mean)
+
+
+def check(recipe: Recipe, outputs: Sequence[Node], region: Collection[Node]) -> None:
+    """`outputs` are the result, then the stores. Raises UnsupportedError with the reason."""
+    heads_bytes = recipe.head.out_dtype.bytes * (1 + recipe.spec.gated)
+    read_again = [node for node in outputs if all(map(_is_generated, consumers(node, region)))]
+    if sum(value(node).element_size() for node in read_again) > heads_bytes:
+        raise UnsupportedError("Inductor's next kernel would have more to read")
+    if is_bias(recipe) or not _feeds_reduction(outputs[0]):
+        return
+    full_inputs = sum(x.dtype.bytes for x in recipe.tail.inputs if x.broadcast is Broadcast.FULL)
+    if recipe.spec.gated or recipe.dtype.bytes + full_inputs < heads_bytes:
+        return
+    raise UnsupportedError("Inductor folds it into the reduction that follows")
+
+
+def is_bias(recipe: Recipe) -> bool:
+    """Whether its tail only adds a row, which costs no GEMM anything."""
+    match recipe.tail:
+        case Call("add", (Accumulator(), Input(_, Broadcast.ROW))):
+            return recipe.dtype is recipe.head.out_dtype
+    return False
+
+
+def is_written(node: Any) -> bool:
+    """Whether it is likely to be in memory, whatever we do."""
+    while len(node.users) == 1 and _is_alias(node):
+        node = node.args[0]
+    if node.op != "call_function" or len(node.users) > 1:
+        return True
+    return node.target in (operator.getitem, aten.convolution.default, *GEMMS) or node.target in lowering.fallbacks
+
+
+def consumers(node: Node, ignored: Collection[Node] = ()) -> Iterator[Node]:
+    """Its users, and those of its views."""
+    for user in node.users:
+        if _is_alias(user):
+            yield from consumers(user, ignored)
+        elif user not in ignored:
+            yield user
+
+
+def is_pointwise(node: Node) -> bool:
+    return node.target is CAST or torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
+def _feeds_reduction(node: Node) -> bool:
+    """Whether it goes into a norm or a softmax, and into nothing that must find it in memory."""
+    pending = [user for user in consumers(node) if user.op != "output"]
+    if not all(map(_is_generated, pending)):
+        return False
+    seen = set(pending)
+    while pending:
+        if _reduces_rows(node := pending.pop()):
+            return True
+        users = set(consumers(node)) - seen if is_pointwise(node) else set()
+        seen |= users
+        pending += users
+    return False
+
+
+def _reduces_rows(node: Any) -> bool:
+    if not _is_reduction(node):
+        return False
+    dims = node.args[1] if len(node.args) > 1 else None
+    dims = [dims] if isinstance(dims, int) else dims
+    return not isinstance(dims, list | tuple) or not dims or -1 in dims or value(node.args[0]).dim() - 1 in dims
+
+
+def _is_reduction(node: Node) -> bool:
+    return getattr(node.target, "overloadpacket", None) in _REDUCTIONS
+
+
+def _is_generated(node: Node) -> bool:
+    return is_pointwise(node) or _is_reduction(node)
+
+
+def _is_alias(node: Any) -> bool:
+    return is_view(node.args[0] if node.target is operator.getitem else node)
