@@ -15,6 +15,8 @@ from cutlass_backend.spec import (
     Family,
     GemmSpec,
     Gpu,
+    Kernel,
+    LeanConfig,
     Problem,
     SpecialType,
     WeightFormat,
@@ -86,7 +88,7 @@ OP_KERNELS = _top_kernels([usual_spec(op, DType.BF16, bias=True) for op in OPS],
 SUPPORTED = [
     *OP_KERNELS,
     *_top_kernels(GemmSpec("fp16", weights=weights) for weights in _weight_formats()),
-    *_top_kernels(GemmSpec("bf16", epilogue=epilogue) for epilogue in _epilogues()),
+    *(Kernel(GemmSpec("bf16", epilogue=epilogue), LeanConfig(64, 64, 64, 4)) for epilogue in _epilogues()),
     *_top_kernels(GemmSpec("bf16", sparse=sparse, operands=each) for each in WeightType for sparse in (False, True)),
     *_top_kernels(_forms()),
 ]

@@ -6,14 +6,16 @@ from math import inf
 import pytest
 import torch
 
-from cutlass_backend import Epilogue, GemmSpec
-from cutlass_backend.errors import MismatchError
+from cutlass_backend import Epilogue, GemmSpec, candidates, families
+from cutlass_backend.errors import CutlassBackendWarning, MismatchError
+from cutlass_backend.runtime import reference
 from cutlass_backend.runtime.operands import RandomOperands
 from cutlass_backend.runtime.reference import Reference
 from cutlass_backend.spec import Problem
-from cutlass_backend.tuning import timer, tuner
+from cutlass_backend.tuning import ranges, timer, trial, tuner
 from cutlass_backend.tuning.records import Record
 from tests.kernels import KERNELS
+from tests.test_reference import FORMS
 
 PROBLEM = Problem(16, 64, 128)
 DEVICE = torch.device("cuda:0")
@@ -70,8 +72,32 @@ def test_the_check_passes_rounding_and_catches_a_bad_corner(wrong):
     spec = GemmSpec("bf16", epilogue=(Epilogue.acc() + Epilogue.input(0, "row", "bf16")).apply("relu"))
     a, b, bias = RandomOperands(spec, torch.device("cpu"))(Problem(700, 300, 100))
     out = torch.addmm(bias, a, b).relu()
-    reference = Reference(spec, a, b, bias)
-    reference.check("right", out)
+    right = Reference(spec, a, b, bias)
+    right.check("right", out)
     out[-1, -1] = wrong
     with pytest.raises(MismatchError, match="got 1 of"):
-        reference.check("wrong", out)
+        right.check("wrong", out)
+
+
+@pytest.mark.parametrize("form", ["stores", "gated_int4", "parts", "masked_bmm", "int32"])
+def test_a_race_admits_a_right_kernel_and_drops_one_that_writes_nothing(monkeypatch, form):
+    spec, problem = FORMS[form], Problem(16, 96, 128, 2)
+    right, idle = candidates(spec, *problem[:3])[:2]
+
+    def launcher(kernel, _device):
+        return lambda *operands, out: kernel == right and reference.run(spec, *operands, out=out)
+
+    def rank(contenders, copies):
+        return {kernel: contender(*copies[1]) or 1.0 for kernel, contender in contenders.items()}
+
+    monkeypatch.setattr(families, "start_builds", lambda _: {})
+    monkeypatch.setattr(trial, "Launcher", launcher)
+    monkeypatch.setattr(timer, "weight_copies", lambda weight, _m: [weight, [x.clone() for x in weight]])
+    monkeypatch.setattr(timer, "rank", rank)
+    with pytest.warns(CutlassBackendWarning, match="was dropped: it got"):
+        times = tuner._race(spec, problem, [right, idle, None], torch.device("cpu"))
+    assert times == {right: 1, idle: inf, None: 1}
+
+
+def test_the_ranges_of_a_large_batch_stop_early():
+    assert [ranges.bounds(FORMS["bmm"], 1024, batches=batches)[-1] for batches in (1, 64, 4096)] == [8192, 1024, 256]

@@ -184,9 +184,10 @@ class Reference:
                 first = tuple(wrong.nonzero()[0])
                 place = [int(index.expand_as(wrong)[first]) for index in places]
                 low, high = (float(x.expand_as(wrong)[first]) for x in (allowed.low, allowed.high))
+                matrix = "out" if store is None else f"store{store}"
                 raise MismatchError(
                     f"{name} got {count} of {wrong.numel()} checked values wrong: "
-                    f"{'out' if store is None else f'store{store}'}{place} is {found[first]:g}, not {low:g} to {high:g}"
+                    f"{matrix}{place} is {found[first]:.10g}, not {low:.10g} to {high:.10g}"
                 )
 
 
