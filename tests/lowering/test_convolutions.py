@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from cutlass_backend import GemmSpec
 from cutlass_backend.inductor import convolution
-from tests.lowering.on_cpu import assert_like_eager
+from tests.lowering.on_cpu import assert_like_eager, run
 from tests.lowering.test_gemms import UNTIMED_FUSION
 from tests.lowering.test_selection import ALONE
 from tests.precision import tf32
@@ -60,6 +60,14 @@ def test_values_and_strides(cpu, x, weight, layout, is_batched):
     assert_like_eager(out, eager)
     assert out.stride()[1:] == eager.stride()[1:]
     assert cpu.launches[-1][0].batched == is_batched
+
+
+@pytest.mark.parametrize("layout", [channels_last, torch.clone])
+def test_the_bias_and_the_tail_of_a_1x1_are_fused(cpu, layout):
+    cpu.winner = "GEMM|cutlass_plugin_"
+    inputs = layout(random(2, 16, 4, 6)), random(40, 16, 1, 1), random(40), layout(random(2, 40, 4, 6))
+    (spec,) = run(cpu, lambda x, weight, bias, skip: (convolve(x, weight, bias) + skip).relu(), inputs)
+    assert (spec.epilogue.function, len(spec.epilogue.inputs)) == ("relu", 2)
 
 
 def test_symbolic_batch_and_image(cpu):

@@ -167,4 +167,5 @@ def test_the_demo_builds_the_kernels_that_its_block_would_race(lowering, monkeyp
         linear.weight = torch.nn.Parameter(lowering.tensor(*linear.weight.shape))
     lowering.compile(block, lowering.tensor(1, DEMO_TOKENS, DEMO_WIDTH), options=UNTIMED_FUSION)
     offline = [[kernel.name for kernel in kernels] for kernels in block_kernels(Gpu()).values()]
-    assert sorted(race[1:] for race in lowering.races) == sorted(offline)
+    raced = [[name for name in race if name.startswith("cutlass_plugin_")] for race in lowering.races]
+    assert sorted(raced) == sorted(offline)

@@ -211,3 +211,11 @@ def test_sm80_leaves_them_all_to_aten(lowering):
     a = lowering.tensor(64, 64, dtype=torch.int8)
     assert not specs_of(lowering, lambda a: torch._int_mm(a, a.T), a)
     assert "extern_kernels._int_mm(" in lowering.code
+
+
+def test_scales_that_the_graph_makes(cpu):
+    def function(a, b):
+        return torch._scaled_mm(a, b.T, torch.full([], 2.0), torch.ones([]), out_dtype=torch.bfloat16)
+
+    (spec,) = run(cpu, function, [torch.randn(rows, 64).to(E4M3) for rows in (24, 48)])
+    assert spec.epilogue == scaled("scalar", "scalar")
