@@ -8,6 +8,7 @@ import torch
 from torch._inductor import config, ir
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.kernel.mm import aten_mm
+from torch._inductor.lowering import empty_strided
 from torch._inductor.select_algorithm import ExternKernelCaller
 from torch._inductor.virtualized import V
 
@@ -69,8 +70,11 @@ class Choice(Row):
 
     def output_node(self) -> Any:
         """The result, or a list of it and the matrices that the epilogue stores."""
-        results = [ir.TensorBox.create(buffer) for buffer in _PlanCall(self).get_outputs()]
-        return results if len(results) > 1 else results[0]
+        dtypes = [torch_dtype(store.dtype) for store in self.site.spec.epilogue.stores]
+        size, strides = self.layout.size, self.layout.stride
+        stores = [empty_strided(size, strides, dtype=dtype, device=self.site.device) for dtype in dtypes]
+        result = ir.TensorBox.create(_PlanCall(self, stores))
+        return [result, *stores] if stores else result
 
 
 class KernelChoice(Choice):
@@ -113,7 +117,7 @@ def entrants(site: Site, with_aten: bool) -> list[Choice]:
 class _PlanCall(ir.ExternKernelOut):
     """A call to a dispatcher that the wrapper binds when it is loaded. A torch op would cost more host time."""
 
-    def __init__(self, choice: Choice) -> None:
+    def __init__(self, choice: Choice, stores: list[ir.TensorBox]) -> None:
         plan = choice.plan
         if (V.graph.name or "").startswith("benchmark_"):  # a rival that is being timed, so nothing has won yet
             binding = f"Dispatcher(cutlass_plugin.Plan.loads({plan.dumps()!r}))"
@@ -121,15 +125,9 @@ class _PlanCall(ir.ExternKernelOut):
             log.info(f"{choice.site.problem} runs {choice.name}" + (f" ({plan})" if len(plan.ranges) > 1 else ""))
             binding = f"{dispatch.bind.__name__}({plan.dumps()!r})"
         self._definition = f"{choice.name} = cutlass_plugin.{binding}"
-        self._stores: list[ir.Buffer] = []
-        super().__init__(choice.layout, choice.site.operands(choice.input_nodes), python_kernel_name=choice.name)
-        self._stores += [_Stored(self, torch_dtype(store.dtype)) for store in plan.spec.epilogue.stores]
-
-    def get_outputs(self) -> list[ir.Buffer]:
-        return [self, *self._stores]
-
-    def codegen_args(self) -> list[str]:
-        return [*super().codegen_args(), *(store.codegen_reference() for store in self._stores)]
+        operands = [*choice.site.operands(choice.input_nodes), *stores]
+        super().__init__(choice.layout, operands, python_kernel_name=choice.name)
+        self.mutation_outputs += [ir.MutationOutput(ir.NoneLayout(device=x.get_device()), x, self) for x in stores]
 
     def codegen(self, wrapper: PythonWrapperCodegen) -> None:
         root = wrapper
@@ -137,23 +135,7 @@ class _PlanCall(ir.ExternKernelOut):
             root = parent
         root.add_import_once(f"import {dispatch.__name__} as cutlass_plugin")
         root.add_import_once(self._definition)
-        for buffer in self.get_outputs():
-            if buffer.get_name() in V.graph.removed_buffers:  # nothing reads it after all, but the kernel writes it
-                V.graph.removed_buffers.remove(buffer.get_name())
-                wrapper.codegen_allocation(buffer)
+        if self.get_name() in V.graph.removed_buffers:  # only a store is read after all, but the kernel writes both
+            V.graph.removed_buffers.remove(self.get_name())
+            wrapper.codegen_allocation(self)
         super().codegen(wrapper)
-
-
-class _Stored(ir.Buffer):
-    """A further output of a call."""
-
-    def __init__(self, call: _PlanCall, dtype: torch.dtype) -> None:
-        super().__init__(name=None, layout=ir.FixedLayout(call.get_device_or_error(), dtype, call.get_size()))
-        self._call = call
-        self.name = V.graph.register_buffer(self)
-
-    def get_defining_op(self) -> ir.Operation:
-        return self._call
-
-    def should_allocate(self) -> bool:
-        return True

@@ -145,6 +145,8 @@ TAILS = {
     "saved for backward": (lambda y: (gelu(y), y, y.flatten()), [], ACC.store(0, "bf16").apply("gelu")),
     "its own view": (lambda y: ((z := y.relu()), z.flatten()), [], ACC.apply("relu")),
     "bias before a norm": (lambda y, c, r: functional.rms_norm(y + c + r, [N]), [(N,), (B, T, N)], ACC + ROW),
+    "a shared operand": (lambda y, r: (y * (z := r.exp()), z.sin()), [(B, T, N)], ACC * FULL.apply("exp")),
+    "a residual stream": (lambda y, r: (y + (z := r * 2), z.softmax(-1)), [(B, T, N)], ACC + FULL),
     "beside a bias's gradient": (lambda y, r: ((z := y * r), z.sum((0, 1))), [(B, T, N)], ACC * FULL),
 }
 
@@ -166,6 +168,7 @@ LEFT_ALONE = {
     "is not row-major": (lambda y, r: y + r.transpose(1, 2), [(B, N, T)]),
     "just to be read here": (lambda y, r: y + r.sin(), [(B, T, N)]),
     "folds it into the reduction": (lambda y, r: functional.layer_norm(y + r, [N]), [(B, T, N)]),
+    "reads an intermediate": (lambda y: (y.relu(), y.sin()), []),
     "more to read": (lambda y: y.float().sin(), []),
     "not a tensor of floats": (lambda y, n: y * n, [(torch.int64, N)]),
     "the exponent": (lambda y: y**7, []),

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch._inductor import config, ir
@@ -50,7 +51,8 @@ class Rival(Row):
         def run(*inputs: Any, out: Tensor) -> None:
             # Its code assumes aligned inputs, and the values do not matter. It allocates what it stores.
             aligned: list[Any] = [x.as_strided(x.shape, x.stride(), 0) for x in inputs[: len(self.input_nodes)]]
-            subgraph().benchmark_collective(*aligned, out=out)
+            with patch.object(V.graph, "is_backward", False):  # or it would overwrite inputs, taking them for donated
+                subgraph().benchmark_collective(*aligned, out=out)
 
         return run
 

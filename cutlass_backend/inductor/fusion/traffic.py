@@ -15,16 +15,20 @@ from cutlass_backend.inductor.traced import value
 from cutlass_backend.inductor.views import CAST, aten, is_view
 from cutlass_backend.spec import Accumulator, Broadcast, Call, Input
 
+_EXTERNAL = (operator.getitem, aten.convolution.default, *GEMMS)
 _REDUCTIONS = (aten.sum, aten.mean, aten.amax, aten.amin, aten.max, aten.min, aten.var, aten.var_mean)
 
 
 def check(recipe: Recipe, outputs: Sequence[Node], region: Collection[Node]) -> None:
     """`outputs` are the result, then the stores. Raises UnsupportedError with the reason."""
     heads_bytes = recipe.head.out_dtype.bytes * (1 + recipe.spec.gated)
-    read_again = [node for node in outputs if all(map(_is_generated, consumers(node, region)))]
-    if sum(value(node).element_size() for node in read_again) > heads_bytes:
+    result, *stores = outputs
+    for readers in (list(consumers(store, region)) for store in stores):
+        if all(map(_is_generated, readers)) and any(map(is_pointwise, readers)):
+            raise UnsupportedError("Inductor folds it into the pointwise kernel that reads an intermediate")
+    if recipe.dtype.bytes > heads_bytes and all(map(_is_generated, consumers(result))):
         raise UnsupportedError("Inductor's next kernel would have more to read")
-    if is_bias(recipe) or not _feeds_reduction(outputs[0]):
+    if is_bias(recipe) or not _ends_in_reduction(result):
         return
     full_inputs = sum(x.dtype.bytes for x in recipe.tail.inputs if x.broadcast is Broadcast.FULL)
     if recipe.spec.gated or recipe.dtype.bytes + full_inputs < heads_bytes:
@@ -40,13 +44,14 @@ def is_bias(recipe: Recipe) -> bool:
     return False
 
 
-def is_written(node: Any) -> bool:
-    """Whether it is likely to be in memory, whatever we do."""
-    while len(node.users) == 1 and _is_alias(node):
+def is_written(node: Any, region: Collection[Node]) -> bool:
+    """Whether an operand is likely to be in memory, whatever becomes of the region that reads it."""
+    while _is_alias(node):
         node = node.args[0]
-    if node.op != "call_function" or len(node.users) > 1:
+    if node.op != "call_function" or node.target in _EXTERNAL or node.target in lowering.fallbacks:
         return True
-    return node.target in (operator.getitem, aten.convolution.default, *GEMMS) or node.target in lowering.fallbacks
+    readers = list(consumers(node, region))
+    return not all(map(_is_generated, readers)) or _reach_reduction(readers, region)  # as a residual stream does
 
 
 def consumers(node: Node, ignored: Collection[Node] = ()) -> Iterator[Node]:
@@ -62,16 +67,19 @@ def is_pointwise(node: Node) -> bool:
     return node.target is CAST or torch.Tag.pointwise in getattr(node.target, "tags", ())
 
 
-def _feeds_reduction(node: Node) -> bool:
+def _ends_in_reduction(node: Node) -> bool:
     """Whether it goes into a norm or a softmax, and into nothing that must find it in memory."""
-    pending = [user for user in consumers(node) if user.op != "output"]
-    if not all(map(_is_generated, pending)):
-        return False
-    seen = set(pending)
+    readers = [user for user in consumers(node) if user.op != "output"]
+    return all(map(_is_generated, readers)) and _reach_reduction(readers)
+
+
+def _reach_reduction(nodes: Sequence[Node], ignored: Collection[Node] = ()) -> bool:
+    """Along rows, and through pointwise ops."""
+    pending, seen = list(nodes), set(nodes)
     while pending:
         if _reduces_rows(node := pending.pop()):
             return True
-        users = set(consumers(node)) - seen if is_pointwise(node) else set()
+        users = set(consumers(node, ignored)) - seen if is_pointwise(node) else set()
         seen |= users
         pending += users
     return False

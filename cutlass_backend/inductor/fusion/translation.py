@@ -69,27 +69,18 @@ class Translation:
         return Accumulator(index) if isinstance(node, Accumulator) else node
 
     def _is_inlined(self, node: Node) -> bool:
-        """An operand that nothing else needs is computed in the epilogue, and so never reaches memory."""
+        """An operand that would not be in memory is computed in the epilogue, as Inductor would do."""
         tensors = [x.meta.get("val") for x in node.all_input_nodes]
-        is_readable = all(x.dtype in pointwise.DTYPES for x in tensors if torch.is_tensor(x))
-        return pointwise.is_known(node) and is_readable and (pointwise.is_free(node) or self._is_private(node))
-
-    def _is_private(self, node: Node) -> bool:
-        pending, seen = [node], {node}
-        while pending and len(seen) < _MAX_DEPTH:
-            users = [user for user in pending.pop().users if user not in self._region and user not in seen]
-            if not all(map(pointwise.is_known, users)):
-                return False
-            seen.update(users)
-            pending += users
-        return not pending
+        if not pointwise.is_known(node) or any(x.dtype not in pointwise.DTYPES for x in tensors if torch.is_tensor(x)):
+            return False
+        return pointwise.is_free(node) or not traffic.is_written(node, self._region)
 
     def _leaf(self, node: Node, user: Node) -> Epilogue:
         x = node.meta.get("val")
         if not isinstance(x, torch.Tensor) or x.dtype not in pointwise.DTYPES or x.device != self._device:
             raise UnsupportedError(f"{node} is not a tensor of floats or bools on the same device")
         view, broadcast = self._region[user].as_input(node, user, self._extents)
-        if broadcast is Broadcast.FULL and not traffic.is_written(node):
+        if broadcast is Broadcast.FULL and not traffic.is_written(node, self._region):
             raise UnsupportedError(f"{node} would be written to memory just to be read here")
         return self._input(view, broadcast)
 

@@ -1,0 +1,158 @@
+"""Fused GEMMs: who is in the race, and what each winner leaves in the wrapper."""
+
+import re
+
+import pytest
+import torch
+from torch.nn import functional
+from torch.nn.functional import gelu, linear, silu
+
+from cutlass_backend import Epilogue, families
+from tests.lowering.test_gemms import UNTIMED_FUSION
+from tests.lowering.test_mixed import WITH_ATEN, launches, lower, rows
+from tests.lowering.test_selection import ALL_THREE
+
+BF16, FP32, INT8, FP8 = torch.bfloat16, torch.float32, torch.int8, torch.float8_e4m3fn
+M, N, K = 256, 384, 128
+X, W, BIAS, RESIDUAL = (BF16, 2, M // 2, K), (BF16, N, K), (BF16, N), (BF16, 2, M // 2, N)
+OURS, ALL = "cutlass_plugin_", UNTIMED_FUSION | ALL_THREE
+UNFUSED = {"aten_unfused", "plugin_unfused"}
+
+
+def bias_gelu(x, w, bias):
+    return gelu(linear(x, w, bias))
+
+
+def gated(x, gate, up):
+    return silu(linear(x, gate)) * linear(x, up)
+
+
+def everything(x, w, mask, residual):
+    y = torch.where(mask, residual, linear(x, w)).clamp(-3, torch.inf)
+    return (gelu(y, approximate="tanh").half() * (y > residual)).float() / silu(residual).exp()
+
+
+def fp8(a, w, rows, columns):
+    return torch._scaled_mm(a, w.T, rows, columns, out_dtype=BF16).relu()
+
+
+CASES = {
+    "bias and GELU": (bias_gelu, [X, W, BIAS], "triton_mm"),
+    "everything": (everything, [X, W, (torch.bool, *RESIDUAL[1:]), RESIDUAL], "triton_mm"),
+    "bmm": (lambda a, b, s: (a @ b * s).tanh(), [(BF16, 4, M, K), (BF16, 4, K, N), (BF16, 4, 1, N)], "triton_bmm"),
+    "int8": (
+        lambda a, w, s: (torch._int_mm(a, w.T) * s).to(BF16),
+        [(INT8, M, K), (INT8, N, K), (FP32, N)],
+        "triton_mm",
+    ),
+    "fp8": (fp8, [(FP8, M, K), (FP8, N, K), (FP32, M, 1), (FP32, 1, N)], "triton_mm"),
+    "gated": (gated, [X, W, W], None),
+    "stored": (lambda *operands: ((y := linear(*operands)), gelu(y)), [X, W, BIAS], None),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_who_is_in_the_race_and_that_each_can_win(lowering, empty_cache, monkeypatch, name):
+    function, operands, template = CASES[name]
+    heads = 1 + (name == "gated")
+    expected = {
+        OURS: OURS,
+        "plugin_unfused": f"{OURS} " * heads + "triton_poi",
+        "aten_unfused|_?[a-z_]*mm$": r"extern_kernels\.\w+ " * heads + "triton_poi",
+        **({template: "triton_tem"} if template else {}),
+    }
+    for lowering.winner, calls in expected.items():
+        lowering.races.clear()
+        lower(lowering, function, operands, ALL | {"autotune_local_cache": False})
+        assert rows(lowering.races[0]) == {"cutlass_plugin", *UNFUSED, *filter(None, [template])}
+        assert re.fullmatch(calls, " ".join(launches(lowering)))
+
+
+def test_with_the_token_alone_our_kernel_runs(lowering):
+    lowering.winner = "aten_unfused"
+    lower(lowering, bias_gelu, [X, W, BIAS], UNTIMED_FUSION)
+    assert launches(lowering) == [OURS]
+    assert lowering.plans[0].kernels[0].name.endswith("_bias_gelu")
+
+
+@pytest.mark.parametrize("winner", ["aten_unfused", "plugin_unfused"])
+def test_an_unfused_tail_joins_inductors_next_kernel(lowering, empty_cache, winner):
+    lowering.winner = winner
+    code = lower(
+        lowering,
+        lambda *operands: bias_gelu(*operands).transpose(0, 1).contiguous().sin(),
+        [X, W, BIAS],
+        UNTIMED_FUSION | WITH_ATEN,
+    )
+    assert launches(lowering)[1:] == ["triton_poi"]
+    assert code.partition("def call(")[2].count("empty_strided_cuda(") == 2
+
+
+def test_a_residual_is_left_to_the_next_norm(lowering):
+    def block(x, w, bias, residual):
+        hidden = residual + linear(x, w, bias)
+        return hidden, functional.layer_norm(hidden, [N])
+
+    lower(lowering, block, [X, W, BIAS, RESIDUAL], UNTIMED_FUSION)
+    assert [x.broadcast for x in lowering.plans[0].spec.epilogue.inputs] == ["row"]
+    assert launches(lowering) in ([OURS, "triton_per"], [OURS, "triton_red"])
+
+
+def test_equal_layers_share_a_race_and_different_tails_do_not(lowering):
+    def layers(x, *weights):
+        for w, slope in zip(weights, [0.1, 0.2, 0.1, 0.2], strict=True):
+            x = functional.leaky_relu(linear(x, w), slope)
+        return x
+
+    lower(lowering, layers, [X, *[(BF16, K, K)] * 4], UNTIMED_FUSION | WITH_ATEN)
+    assert (len(launches(lowering)), len(lowering.races), len(lowering.plans)) == (4, 2, 2)
+
+
+@pytest.mark.parametrize(("major", "builds"), [(9, 8 + 3), (8, 8)])
+def test_builds_start_before_lowering_and_are_few(lowering, monkeypatch, major, builds):
+    started, at_first_race = set(), []
+    monkeypatch.setattr(families, "start_builds", started.update)
+    monkeypatch.setattr(
+        lowering, "time", lambda choices, time=lowering.time: at_first_race.append(len(started)) or time(choices)
+    )
+    lowering.card.major, lowering.winner = major, "aten_unfused"
+    lower(
+        lowering,
+        lambda x, w, c, v: linear(bias_gelu(x, w, c), v).relu(),
+        [X, W, BIAS, (BF16, K, N)],
+        UNTIMED_FUSION | WITH_ATEN,
+    )
+    assert at_first_race[0] == len(started) <= 2 * builds
+
+
+@pytest.mark.parametrize("name", ["bias and GELU", "everything", "bmm", "gated", "stored"])
+def test_every_size_may_be_symbolic(lowering, empty_cache, name):
+    function, operands, _ = CASES[name]
+    lower(lowering, function, operands, ALL, dynamic=True)
+    assert launches(lowering) == [OURS]
+    assert len(lowering.plans[0].ranges) > 1
+
+
+def test_m_may_depend_on_data(lowering, empty_cache):
+    def expert(x, mask, gate, up, weights):
+        tokens = mask.nonzero()[:, 0]
+        return gated(x[tokens], gate, up) * weights[tokens]
+
+    lower(lowering, expert, [(BF16, M, K), (torch.bool, M), W, W, (BF16, M, 1)], UNTIMED_FUSION | WITH_ATEN)
+    (plan,) = lowering.plans
+    assert plan.spec.epilogue == Epilogue.acc().apply("silu") * Epilogue.acc(1) * Epilogue.input(0, "column", "bf16")
+
+
+@pytest.mark.parametrize(
+    ("winner", "gemms"), [(OURS, [OURS]), ("plugin_unfused", [OURS] * 3), ("aten", ["extern_kernels.mm"] * 3)]
+)
+def test_parts_race_separate_launches(lowering, empty_cache, winner, gemms):
+    lowering.winner = winner
+    operands = [(BF16, 16, K), (BF16, 512, K), (BF16, 128, K), (BF16, 128, K)]
+    lower(lowering, lambda x, *weights: [linear(x, w).sin() for w in weights], operands, UNTIMED_FUSION | WITH_ATEN)
+    assert [name for name in launches(lowering) if name != "triton_poi"] == gemms
+
+
+def test_deterministic_mode_fuses_without_a_race(lowering):
+    lower(lowering, *CASES["stored"][:2], UNTIMED_FUSION | {"deterministic": True})
+    assert (launches(lowering), lowering.races) == ([OURS], [])

@@ -1,0 +1,188 @@
+"""Compiled models with fused GEMMs, raced and run on the CPU."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from cutlass_backend import Epilogue, quantize_, sparsify_
+from cutlass_backend.inductor.fusion import plain
+from tests import tails
+from tests.lowering.on_cpu import assert_like_eager, run
+from tests.lowering.test_mixed import WITH_ATEN
+from tests.lowering.test_selection import ALONE
+
+BF16, WIDTH = torch.bfloat16, 128
+ACC, BIAS = Epilogue.acc(), Epilogue.input(0, "row", "bf16")
+FORMATS = {
+    "dense": lambda model: None,
+    "int4": lambda model: quantize_(model, "int4", group_size=64),
+    "int8 activations": lambda model: quantize_(model, "int8", activations="int8"),
+    "fp8 activations": lambda model: quantize_(model, "fp8", activations="fp8"),
+    "2:4": lambda model: sparsify_(model, prune=True),
+}
+
+
+@pytest.fixture
+def fused(cpu, monkeypatch):
+    """Without the row that has a C++ compiler build each tail."""
+    monkeypatch.setattr(plain, "candidates", lambda *_: {})
+    return cpu
+
+
+class Mlp(nn.Module):
+    """Gate and up are halves of one weight, as in Phi-3."""
+
+    def __init__(self):
+        super().__init__()
+        self.gate_up = nn.Linear(WIDTH, 4 * WIDTH)
+
+    def forward(self, x):
+        gate, up = self.gate_up(x).chunk(2, dim=-1)
+        return up * functional.silu(gate)
+
+
+class VisionBlock(nn.Module):
+    """The MLP of a timm block, with its layer scale."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm, self.gamma = nn.LayerNorm(WIDTH), nn.Parameter(torch.rand(WIDTH))
+        self.mlp = nn.Sequential(nn.Linear(WIDTH, 2 * WIDTH), nn.GELU(), nn.Linear(2 * WIDTH, WIDTH))
+
+    def forward(self, x):
+        return x + self.mlp(self.norm(x)) * self.gamma
+
+
+def llama(part):
+    modeling = pytest.importorskip("transformers.models.llama.modeling_llama")
+    sizes = {
+        "hidden_size": 2 * WIDTH,
+        "intermediate_size": 3 * WIDTH,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+    }
+    config = modeling.LlamaConfig(**sizes, attention_bias=True, attn_implementation="sdpa")
+    return modeling.LlamaMLP(config) if part == "mlp" else modeling.LlamaAttention(config, 0)
+
+
+def in_format(model, name):
+    model = model.to(BF16).requires_grad_(False)
+    FORMATS[name](model)
+    return model
+
+
+def run_two_layers(cpu, function, inputs):
+    """Where the second quantises its input, a rounding in the first can change a code."""
+    compiled = torch.compile(function, options=ALONE, fullgraph=True)
+    compiled(*inputs)
+    (out, specs), eager = cpu.specs_in(lambda: compiled(*inputs)), function(*inputs)
+    assert (out - eager).norm() < (0.04 if specs[0].operands else 0.01) * eager.norm()
+    return specs
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_tails(fused, seed):
+    function, inputs = tails.random_tail(seed), tails.operands("cpu")
+    tails.assert_like_float64(torch.compile(function, options=ALONE)(*inputs), function, inputs)
+    assert fused.launches[-1][0].epilogue != ACC + BIAS
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_llamas_mlp(fused, name):
+    specs = run_two_layers(fused, in_format(llama("mlp"), name), [torch.randn(2, 40, 2 * WIDTH, dtype=BF16)])
+    assert [spec.gated for spec in specs] == ([False] * 3 if name == "2:4" else [True, False])
+
+
+@pytest.mark.parametrize("name", ["dense", "int4", "int8 activations"])
+def test_halves_are_views_of_the_weight(fused, name):
+    (spec,) = run(fused, in_format(Mlp(), name), [torch.randn(2, 40, WIDTH, dtype=BF16)])
+    _, *weights = fused.launches[-1][1][: 1 + spec.weight_operands]
+    assert spec.gated
+    assert len({x.untyped_storage().data_ptr() for x in weights}) == len(weights) // 2
+
+
+@pytest.mark.parametrize("name", ["dense", "int4", "fp8 activations", "2:4"])
+def test_llamas_attention(fused, name):
+    attention = in_format(llama("attention"), name)
+    inputs = [torch.randn(2, 5, width, dtype=BF16) for width in (2 * WIDTH, 64, 64)]
+    specs = run_two_layers(fused, lambda x, *angles: attention(x, angles, None)[0], inputs)
+    assert [spec.parts for spec in specs] == [(2, 1, 1), ()]
+
+
+def train(cpu, model, x, options=ALONE):
+    """Checks the result and every gradient against fp32. Returns the specs of the forward and the backward pass."""
+    compiled, grad = torch.compile(model, options=options, fullgraph=True), torch.randn_like(x)
+    compiled(x.requires_grad_()).backward(grad)
+    out, forward = cpu.specs_in(lambda: compiled(x))
+    grads, backward = cpu.specs_in(lambda: torch.autograd.grad(out, [x, *model.parameters()], grad))
+    wide, wide_x = copy.deepcopy(model).float(), x.detach().float().requires_grad_()
+    exact = wide(wide_x)
+    expected = [exact, *torch.autograd.grad(exact, [wide_x, *wide.parameters()], grad.float())]
+    for ours, theirs in zip([out, *grads], expected, strict=True):
+        assert_like_eager(ours, theirs.to(ours.dtype))
+    return forward, backward
+
+
+def test_training_a_vision_block(fused):
+    forward, backward = train(fused, VisionBlock().to(BF16), torch.randn(2, 40, WIDTH, dtype=BF16))
+    assert forward[0].epilogue == (ACC + BIAS).store(0, "bf16").apply("gelu")
+    assert [len(forward[1].epilogue.stores), len(forward[1].epilogue.inputs)] == [1, 3]
+    assert any("erf" in str(spec.epilogue) for spec in backward)
+
+
+def test_training_llamas_mlp(fused):
+    forward, backward = train(fused, llama("mlp").to(BF16), torch.randn(2, 40, 2 * WIDTH, dtype=BF16))
+    assert [(spec.gated, len(spec.epilogue.stores)) for spec in forward] == [(True, 2), (False, 0)]
+    assert len(backward) == 6
+    assert not any(spec.epilogue.stores for spec in backward)  # Inductor writes both gradients in one pass
+
+
+@pytest.mark.parametrize("winner", ["aten_unfused|mm|addmm", "plugin_unfused"])
+def test_unfused_rows_are_timed_and_right(cpu, winner):
+    cpu.winner = winner
+    forward, _ = train(cpu, llama("mlp").to(BF16), torch.randn(1, 72, 2 * WIDTH, dtype=BF16), ALONE | WITH_ATEN)
+    assert {"aten_unfused", "plugin_unfused"} <= set(cpu.timed)
+    assert not any(spec.gated for spec in forward)
+
+
+def test_one_graph_serves_every_batch_and_length(fused):
+    model = in_format(nn.Sequential(Mlp(), nn.Linear(2 * WIDTH, WIDTH), nn.ReLU()), "dense")
+    compiled = torch.compile(model, options=ALONE, fullgraph=True)
+    x = torch.randn(3, 10, WIDTH, dtype=BF16)
+    torch._dynamo.mark_dynamic(x, 0, min=2, max=4)
+    torch._dynamo.mark_dynamic(x, 1, min=2, max=12)
+    compiled(x)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        x = torch.randn(2, 7, WIDTH, dtype=BF16)
+        out, specs = fused.specs_in(lambda: compiled(x))
+    assert_like_eager(out, model(x))
+    assert [spec.epilogue.function for spec in specs] == ["mul", "relu"]
+
+
+def test_inputs_and_caches_that_the_graph_overwrites(fused):
+    def decode(x, residual, cache, place, k, v):
+        cache[:, place] = functional.linear(x, k).tanh()
+        y = functional.linear(x, v).tanh() * 2 + residual
+        residual.copy_(y)
+        return y.neg()
+
+    shapes = [(2, 1, WIDTH), (2, 1, WIDTH), (2, 6, WIDTH), (WIDTH, WIDTH), (WIDTH, WIDTH)]
+    inputs = [torch.randn(shape, dtype=BF16) / 4 for shape in shapes]
+    inputs.insert(3, torch.tensor([4]))
+    twins = [x.clone() for x in inputs]
+    for pair in zip([torch.compile(decode, options=ALONE)(*inputs), *inputs], [decode(*twins), *twins], strict=True):
+        assert_like_eager(*pair)
+    assert any(spec.epilogue.inputs for spec, _ in fused.launches)
+
+
+def test_a_result_that_nothing_reads_after_all(fused):
+    def wasteful(x, w):
+        y = functional.linear(x, w)
+        return y, torch.cat([y.relu(), x])[len(x) :]
+
+    x, w = torch.randn(2, WIDTH, WIDTH, dtype=BF16)
+    for pair in zip(torch.compile(wasteful, options=ALONE)(x, w), wasteful(x, w), strict=True):
+        assert_like_eager(*pair)
