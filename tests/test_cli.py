@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from cutlass_backend import families
+from cutlass_backend import families, reproduce
 from cutlass_backend.cli.main import main
 from tests.kernels import KERNELS
 
@@ -50,7 +50,7 @@ def test_render_accepts_the_usual_spellings(cli):
 def test_render_takes_a_weight_type(cli, options, name):
     status, out, _ = cli(f"render {options}")
     assert status == 0
-    assert re.search(rf"void\s+cutlass_plugin_{name}", out)
+    assert re.search(rf"\scutlass_plugin_{name}\w*\(", out)
 
 
 def test_build_prints_the_library_last(cli):
@@ -63,6 +63,11 @@ def test_build_prints_the_library_last(cli):
 def test_repro_with_quantised_activations(cli, kind, tmp_path):
     assert cli(f"repro --op {kind} --activations {kind} --shape 16x512x512 --bias --out {tmp_path}")[0] == 0
     assert f"_dense_{kind}_" in (tmp_path / "manifest.json").read_text()
+
+
+def test_repro_of_a_batched_kernel_takes_a_fourth_size(cli, monkeypatch):
+    monkeypatch.setattr(reproduce, "repro", lambda _kernel, _out, shape, **_: repr(shape))
+    assert "m=8, n=16, k=32, batches=5" in cli("repro --kernel any --shape 8x16x32x5 --out unused")[1]
 
 
 def test_repro_leaves_a_program_and_prints_its_path(cli, tmp_path):
@@ -83,6 +88,7 @@ def test_repro_leaves_a_program_and_prints_its_path(cli, tmp_path):
         ("build --shape 8x8x8 --op conv", "'conv' is not one of"),
         ("build --shape 8x8x8 --op int8 --activations int8 --arch sm80", "8-bit operands"),
         ("render --shape 8x8x8 --op sparse --activations int8", "are e4m3"),
+        ("render --shape 8x8x8x2", "a fourth is only for repro"),
         ("bench bmm --shape 8x8x8x8", "three positive sizes"),
         ("build --shape 8x8x8 --arch sm80 --family lean", "no lean dense kernels for sm80"),
         ("build --shape 64x64x64 --arch sm80 --op int4 --family stock", "no kernel for int4"),

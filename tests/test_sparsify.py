@@ -82,7 +82,7 @@ def test_bad_input_is_refused_before_any_change(spoil, how, error, message):
 def test_a_model_may_hold_both_kinds_but_a_layer_may_not():
     model = mlp()
     sparsify_(model[0], prune=True)
-    with pytest.raises(WeightError, match=r"layer '0': it is already 2:4, and no weight can be both"):
+    with pytest.raises(WeightError, match=r"layer '0': it is already 2:4, and a weight is both"):
         quantize_(model, "fp8")
     assert quantize_(model, "fp8", filter_fn=lambda _, name: name == "2").skipped == ()
     torch.testing.assert_close(torch.compile(model, backend="aot_eager", fullgraph=True)(X), dense_twin(model)(X))

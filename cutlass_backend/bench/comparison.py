@@ -19,7 +19,7 @@ from cutlass_backend.tuning import timer
 from cutlass_backend.weights.base import CompressedWeight
 from cutlass_backend.weights.quantize import quantize_
 
-Function = Callable[..., Any]  # gives one matrix, or several
+Function = Callable[..., torch.Tensor]
 _FP8_ERROR = 0.05  # rounding normal activations to e4m3 costs about half of this
 
 
@@ -68,7 +68,7 @@ def compare(title: str, comparisons: Sequence[Comparison], options: Options) -> 
     speedups = []
     for comparison in comparisons:
         options.announce(f"compiling {comparison.label} at {comparison.problem}")
-        entrants = {}
+        entrants: dict[str, timer.Entrant] = {}
         for name, contender, x, rest in comparison.prepared(options):
             _check(name, comparison, contender, x, rest)
             entrants[name] = partial(contender.run, x), _copies(rest, len(x))
@@ -90,17 +90,13 @@ def compare(title: str, comparisons: Sequence[Comparison], options: Options) -> 
 def _check(name: str, comparison: Comparison, contender: Contender, x: torch.Tensor, rest: list[torch.Tensor]) -> None:
     """Row by row, in norm, since contenders round their intermediates in different places."""
     wide = [each.to_dense(torch.float64) if isinstance(each, CompressedWeight) else each.double() for each in rest]
-    exact = _joined((contender.meaning or comparison.meaning)(x.double(), *wide))
+    exact = (contender.meaning or comparison.meaning)(x.double(), *wide)
     contender.run(x, *rest)  # compiles
     poison_next(exact.shape, x.dtype)
-    errors = (_joined(contender.run(x, *rest)) - exact).norm(dim=1) / exact.norm(dim=1)
+    errors = (contender.run(x, *rest) - exact).norm(dim=1) / exact.norm(dim=1)
     allowed = _FP8_ERROR if comparison.activations and not contender.is_dense else 2 * torch.finfo(x.dtype).eps
     if not (worst := float(errors.max())) <= allowed:
         raise MismatchError(f"{name} has a relative error of {worst:.1e} in {comparison.label} at {comparison.problem}")
-
-
-def _joined(result: torch.Tensor | Sequence[torch.Tensor]) -> torch.Tensor:
-    return result if isinstance(result, torch.Tensor) else torch.cat(list(result), 1)
 
 
 def _copies(tensors: list[torch.Tensor], m: int) -> list[timer.Weight]:

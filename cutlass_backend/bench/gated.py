@@ -1,5 +1,7 @@
 """Linears that share their input, through torch.compile: gate and up, and q, k and v."""
 
+from collections.abc import Iterator
+
 import torch
 from torch.nn import functional
 
@@ -7,27 +9,29 @@ from cutlass_backend.bench.comparison import Comparison, Contender, Function, co
 from cutlass_backend.bench.harness import compiled, with_defaults, with_our_backend
 from cutlass_backend.bench.report import Options, Report
 from cutlass_backend.bench.shapes import GATED_LINEARS, QKV_LINEARS, QKV_PARTS
+from cutlass_backend.spec import Problem
 from cutlass_backend.spec.weights import INT4_GROUP_SIZE
 
 
 def comparisons(options: Options) -> list[Comparison]:
-    """An int4 weight's own eager path gives our kernels, unfused."""
-    gated = [("gate and up", x, _gated, _unfused_gated(), [x.n] * 2) for x in options.problems_or(GATED_LINEARS)]
-    whole = sum(QKV_PARTS)
-    qkv = [
-        ("q, k and v", x, _qkv, _qkv, [x.n // whole * part for part in QKV_PARTS])
-        for x in options.problems_or(QKV_LINEARS)
-        if x.n % whole == 0
-    ]
-    dense, int4 = [], []
-    for label, problem, meaning, unfused, widths in [*gated, *qkv]:
-        inductor = {"default": with_defaults(meaning), "max-autotune": compiled(meaning, "ATEN,TRITON")}
-        rivals = {name: Contender(run) for name, run in inductor.items()}
-        dense.append(Comparison(label, problem, meaning, with_our_backend(meaning), rivals, widths))
-        if problem.k % INT4_GROUP_SIZE == 0:
-            ours, rivals = with_our_backend(meaning), {"ours unfused": Contender(unfused)}
-            int4.append(Comparison(f"{label}, int4", problem, meaning, ours, rivals, widths, weights="int4"))
-    return dense + int4
+    rows: list[Comparison] = []
+    for problem in options.problems_or(GATED_LINEARS):
+        rows += _dense_and_int4("gate and up", problem, _gated, _gate, [problem.n] * 2)
+    for problem in options.problems_or(QKV_LINEARS):
+        if problem.n % sum(QKV_PARTS) == 0:
+            widths = [problem.n // sum(QKV_PARTS) * part for part in QKV_PARTS]
+            rows += _dense_and_int4("q, k and v", problem, _qkv, _mix, widths)
+    return rows
+
+
+def _dense_and_int4(
+    label: str, problem: Problem, whole: Function, tail: Function, widths: list[int]
+) -> Iterator[Comparison]:
+    rivals = {"default": Contender(with_defaults(whole)), "max-autotune": Contender(compiled(whole, "ATEN,TRITON"))}
+    yield Comparison(label, problem, whole, with_our_backend(whole), rivals, widths)
+    if problem.k % INT4_GROUP_SIZE == 0:
+        rivals = {"ours unfused": Contender(_unfused(tail))}
+        yield Comparison(f"{label}, int4", problem, whole, with_our_backend(whole), rivals, widths, weights="int4")
 
 
 def run(options: Options) -> Report:
@@ -36,13 +40,23 @@ def run(options: Options) -> Report:
 
 
 def _gated(x: torch.Tensor, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
-    return functional.silu(functional.linear(x, gate)) * functional.linear(x, up)
+    return _gate(functional.linear(x, gate), functional.linear(x, up))
 
 
-def _unfused_gated() -> Function:
-    tail = with_defaults(lambda gate, up: functional.silu(gate) * up)
-    return lambda x, gate, up: tail(functional.linear(x, gate), functional.linear(x, up))
+def _gate(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+    return functional.silu(gate) * up
 
 
-def _qkv(x: torch.Tensor, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> list[torch.Tensor]:
-    return [functional.linear(x, weight) for weight in (q, k, v)]
+def _qkv(x: torch.Tensor, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    return _mix(*(functional.linear(x, weight) for weight in (q, k, v)))
+
+
+def _mix(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    """One small kernel reads all three, as in attention. A graph's own outputs would each need a dense tensor."""
+    return (q.view(len(q), -1, k.shape[1]) + k[:, None] + v[:, None]).flatten(1)
+
+
+def _unfused(tail: Function) -> Function:
+    """Eager products by a quantised weight run on our kernels, one at a time."""
+    compiled_tail = with_defaults(tail)
+    return lambda x, *weights: compiled_tail(*(functional.linear(x, weight) for weight in weights))

@@ -9,8 +9,9 @@ import os
 import sys
 import tempfile
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
@@ -37,7 +38,7 @@ def warm(modules: Sequence[str], options: Options) -> None:
             kernels += [kernel for race in module.entrants(options).values() for kernel in race]
     options.announce(f"compiling {len(rows)} comparisons, and building {len(set(kernels))} more kernels")
     with ThreadPoolExecutor(settings.build_jobs()) as pool:
-        children = [pool.submit(_in_child, *row, options) for row in rows]
+        children: list[Future[Any]] = [pool.submit(_in_child, *row, options) for row in rows]
         for job in [*families.start_builds(kernels).values(), *children]:
             try:
                 job.result()

@@ -7,8 +7,14 @@ from cutlass_backend.bench.shapes import DEMO_LINEARS, DEMO_TOKENS, DEMO_WIDTH
 from cutlass_backend.cli.display import progress, show_table
 from cutlass_backend.cli.gpu import require_gpu
 from cutlass_backend.errors import LaunchError, UnsupportedError
-from cutlass_backend.spec import DType, GemmSpec, Gpu, Kernel
-from cutlass_backend.spec.kernel import NAME_PREFIX
+from cutlass_backend.spec import DType, Epilogue, GemmSpec, Gpu, Kernel
+
+_EPILOGUES = {
+    "qkv": Epilogue.acc(),
+    "out": Epilogue.acc(),  # Inductor folds its residual into the next norm
+    "up": Epilogue.acc().apply("gelu"),
+    "down": Epilogue.acc() + Epilogue.input(0, "full", DType.BF16),
+}
 
 
 @click.command()
@@ -28,7 +34,8 @@ def demo() -> None:
 
 
 def block_kernels(gpu: Gpu) -> dict[str, list[Kernel]]:
-    return {name: families.candidates(GemmSpec(DType.BF16), problem, gpu) for name, problem in DEMO_LINEARS.items()}
+    specs = {name: GemmSpec(DType.BF16, epilogue=epilogue) for name, epilogue in _EPILOGUES.items()}
+    return {name: families.candidates(specs[name], problem, gpu) for name, problem in DEMO_LINEARS.items()}
 
 
 def _build(gpu: Gpu) -> dict[str, list[Kernel]]:
@@ -48,6 +55,11 @@ def _build_only() -> None:
     click.echo(f"\nEvery candidate was rendered and built; sources and libraries are under {settings.cache_dir()}.")
 
 
+def _is_cublas(choice: str) -> bool:
+    """Ours are the fused kernels, and "plugin_unfused"."""
+    return "plugin_" not in choice
+
+
 def _run() -> None:
     from cutlass_backend.bench import block, harness
     from cutlass_backend.runtime.device import gpu_of
@@ -61,9 +73,9 @@ def _run() -> None:
         if problem not in outcome.races:
             raise LaunchError(f"our kernels did not compete for {name}; CUTLASS_BACKEND_VERBOSE=1 shows why")
         race = sorted(outcome.races[problem].items(), key=lambda row: row[1])
-        cublas_us = min(us for choice, us in race if not choice.startswith(NAME_PREFIX))
+        cublas_us = min(us for choice, us in race if _is_cublas(choice))
         rows = [
-            [choice if choice.startswith(NAME_PREFIX) else f"{choice} (cuBLAS)", f"{us:.2f}", f"{cublas_us / us:.2f}x"]
+            [f"{choice} (cuBLAS)" if _is_cublas(choice) else choice, f"{us:.2f}", f"{cublas_us / us:.2f}x"]
             for choice, us in race
         ]
         show_table(f"{name}, {problem}", ["candidate", "us", "speed-up"], rows)

@@ -22,7 +22,9 @@ def _choice(*names: str) -> "click.Choice[str]":
 def _kernel_options(command: Callable[..., None]) -> Callable[..., None]:
     options = [
         click.option("--op", type=_choice(*OPS), default="dense", show_default=True),
-        click.option("--shape", type=Shape(), help="The size of x[M,K] @ w[N,K].T to pick a kernel for."),
+        click.option(
+            "--shape", type=Shape(takes_batches=True), help="The size of x[M,K] @ w[N,K].T to pick a kernel for."
+        ),
         dtype_option,
         click.option("--arch", type=TagChoice(*Arch), default="sm90", show_default=True),
         click.option("--bias", is_flag=True, help="Add a bias of N elements."),
@@ -40,6 +42,8 @@ def _top_kernel(
     """The one that the cost model ranks first."""
     if shape is None:
         raise click.UsageError("Missing option '--shape'.")
+    if shape.batches > 1:
+        raise click.UsageError("--shape takes three positive sizes; a fourth is only for repro of a batched --kernel.")
     spec = usual_spec(op, dtype, bias=bias, activations=activations, target=(arch, family))
     chosen = families.serving(spec, shape, arch, family)[0]
     return families.candidates(spec, shape, Gpu.portable(arch), family=chosen)[0]
@@ -74,6 +78,7 @@ def repro(out: str, name: str | None, seed: int, force: bool, **options: Any) ->
     """Write a C++ program that runs, checks and times a kernel, and print its path. Needs no GPU.
 
     With --kernel, the shape is the one that it was tuned at, unless --shape gives another.
+    For a batched kernel that may be MxNxKxBATCHES.
     """
     source_of = click.get_current_context().get_parameter_source
     given = [option for option in options if option != "shape" and source_of(option) is not ParameterSource.DEFAULT]

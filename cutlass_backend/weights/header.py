@@ -51,6 +51,8 @@ def read(header: str | bytes, parts: Parts) -> tuple[Parts, AnyPacking, torch.dt
     """The parts, checked, and what they do not tell. It reads no tensor's values. Raises FormatError."""
     try:
         expected, packing, dtype = _parse(json.loads(header))
+    except FormatError:
+        raise
     except (KeyError, TypeError, ValueError, RuntimeError, SpecError) as error:
         raise FormatError(f"the saved weight's header is damaged ({type(error).__name__}: {error})") from None
     for name in sorted(expected.keys() | parts.keys()):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -79,7 +80,7 @@ class ScaledWeight(CompressedWeight):
         if products.is_unobserved(rows, self.codes, bias):
             return scaled_matmul.matmul(*_arguments(rows, bias, *self.operands()), activation=activation)
         if products.needs_gradient(rows, bias):
-            return activate(_StraightThrough.apply(rows, bias, *self.operands()), activation)
+            return activate(_straight_through(rows, bias, *self.operands()), activation)
         return activate(scaled_mm(*_arguments(rows, bias, *self.operands())), activation)
 
     def expand_parts(self, dtype: torch.dtype) -> torch.Tensor:
@@ -125,3 +126,6 @@ class _StraightThrough(torch.autograd.Function):
         needs_rows, needs_bias = ctx.needs_input_grad[:2]
         grad_rows = grad @ _dequantize(ctx.k, grad.dtype, *ctx.saved_tensors).t() if needs_rows else None
         return grad_rows, grad.sum(0) if needs_bias else None, None, None, None
+
+
+_straight_through: Callable[..., torch.Tensor] = _StraightThrough.apply

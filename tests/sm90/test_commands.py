@@ -17,9 +17,9 @@ def output_of(line, capsys):
 
 def test_demo(capsys):
     out = output_of("demo", capsys)
-    assert out.count("Winner: ") == out.count("mm (cuBLAS)  ") == 4
+    assert out.count("Winner: ") == 4 <= out.count(" (cuBLAS)  ")
     assert "The block matches eager" in out
-    assert f"on {out.count('Winner: cutlass_plugin_')} of its 4 GEMMs" in out
+    assert f"on {len(re.findall('Winner: (cutlass_)?plugin_', out))} of its 4 GEMMs" in out
 
 
 def test_doctor(capsys):
