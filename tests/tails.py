@@ -67,8 +67,8 @@ def operands(device, dtype=torch.bfloat16):
     return [each.to(device, dtype if each.is_floating_point() else None) for each in tensors]
 
 
-def assert_like_float64(found, function, inputs):
+def assert_like_float64(found, function, inputs, least_tolerance=0):
     exact = function(*(x.double() if x.is_floating_point() else x for x in inputs))
     for ours, theirs in zip(found, exact, strict=True):
-        tolerance = torch.finfo(ours.dtype).eps
+        tolerance = max(torch.finfo(ours.dtype).eps, least_tolerance)
         torch.testing.assert_close(ours, theirs.to(ours.dtype), rtol=2 * tolerance, atol=tolerance / 8, equal_nan=True)

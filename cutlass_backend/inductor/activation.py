@@ -20,7 +20,7 @@ def activate(patches: dict[str, Any]) -> dict[str, Any]:
             )
             return patches
         rewrite.install()
-        decompositions.install()
+        decompositions.install()  # second, so that the GEMMs which it makes can be fused
         patterns.install()
         selector.install()
         return {**patches, tokens.KEY: tokens.stamped(fingerprint() + precision.stamp())}

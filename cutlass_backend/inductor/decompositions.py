@@ -8,7 +8,7 @@ import torch
 from torch._inductor import config, decomposition
 from torch._inductor.pattern_matcher import Arg, CallFunction, Match
 from torch._inductor.virtualized import V
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from cutlass_backend.errors import UnsupportedError
@@ -28,7 +28,7 @@ def install() -> None:
     }
     table.update({op: partial(_if_selected, amend, table[op]) for op, amend in amendments.items() if op in table})
     decomposition.fast_random_decomps.cache_clear()  # it keeps a copy of the table
-    patterns.register(CallFunction(torch.ops.aten.bmm.default, Arg(), Arg()), _is_one_mm, _stack_rows)
+    patterns.register_pass(_stack_rows)
     patterns.register(CallFunction(_PRODUCTS, Arg(), Arg()), _is_kept_in_vain, _decompose_after_all)
 
 
@@ -59,15 +59,19 @@ def _is_single_row(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 def _is_one_mm(match: Match) -> bool:
     a, b = (traced.value(node) for node in match.args)
-    if not tokens.is_selected() or not _is_single_row(a, b) or is_quantised(match.args[1]):
+    if not _is_single_row(a, b) or is_quantised(match.args[1]):
         return False
     with V.fake_mode:
         return traced.is_served(a[:, 0], b[0])
 
 
-def _stack_rows(match: Match, a: Node, b: Node) -> None:
+def _stack_rows(graph: Graph) -> None:
     """A bmm would read the matrix once for each row."""
-    match.replace_by_example(lambda a, b: torch.mm(a[:, 0], b[0]).unsqueeze(1), [a, b])
+    bmm = torch.ops.aten.bmm.default
+    for node in graph.find_nodes(op="call_function", target=bmm):
+        match: Any = CallFunction(bmm, Arg(), Arg()).match(node)
+        if _is_one_mm(match):
+            match.replace_by_example(lambda a, b: torch.mm(a[:, 0], b[0]).view(-1, 1, b.shape[2]), match.args)
 
 
 def _is_kept_in_vain(match: Match) -> bool:

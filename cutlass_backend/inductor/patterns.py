@@ -18,7 +18,7 @@ def register(pattern: PatternExpr, check: Callable[[Match], bool], handler: Call
 
 
 def register_pass(rewrite: Callable[[Graph], None]) -> None:
-    """Just before that round, in compiles that selected us."""
+    """Before that round and before the passes registered so far, in compiles that selected us."""
     apply = post_grad.pass_patterns[0].apply
 
     def rewrite_and_apply(graph: Graph | GraphModule) -> int:

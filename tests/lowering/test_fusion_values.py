@@ -186,3 +186,50 @@ def test_a_result_that_nothing_reads_after_all(fused):
     x, w = torch.randn(2, WIDTH, WIDTH, dtype=BF16)
     for pair in zip(torch.compile(wasteful, options=ALONE)(x, w), wasteful(x, w), strict=True):
         assert_like_eager(*pair)
+
+
+def in_fp8(a, w, scale, bias):
+    a, w = (x.to(torch.float8_e4m3fn) for x in (a, w))
+    return torch._scaled_mm(a, w.T, scale.float(), scale.float().abs(), bias, out_dtype=BF16).tanh()
+
+
+SQUARE, CUBE = (64, 64), (3, 64, 64)
+CORNERS = {
+    "one tensor in every role": (lambda x: (x @ x + x) * x[0] - x[:, :1] * x[3, 5], [SQUARE]),
+    "alpha and beta": (lambda c, a, b: torch.baddbmm(c, a, b, alpha=0.5, beta=-2).relu(), [(3, 1, 64), CUBE, CUBE]),
+    "no beta": (lambda c, a, b: torch.addmm(c, a, b, alpha=3, beta=0).relu(), [SQUARE] * 3),
+    "a scale for each batch": (lambda a, b, s, r: a.mT @ b * s + r, [CUBE, CUBE, (3, 1, 1), SQUARE]),
+    "a bias after a reshape": (lambda x, w, c: c + x @ w, [CUBE, SQUARE, (1, 1, 64)]),
+    "ragged, with one row": (lambda x, w, r: (x @ w.T).relu() * r, [(1, 64), (37, 64), (1, 37)]),
+    "one column": (lambda x, w, r: (x @ w.T + r).sigmoid(), [SQUARE, (1, 64), (64, 1)]),
+    "computed and column-major": (lambda x, w: ((x.T * 2) @ w).float().exp(), [SQUARE, SQUARE]),
+    "a transposed result": (lambda x, w, r: (x @ w).T * r.T, [SQUARE] * 3),
+    "a constant tensor": (lambda x, w: x @ w * torch.tensor(0.5) + torch.ones(64), [SQUARE] * 2),
+    "halves": (lambda x, w, c: torch.mul(*functional.linear(x, w, c).chunk(2, -1)), [CUBE, SQUARE, (64,)]),
+    "gated batches": (lambda a, b, c: (a @ b).relu() * (a @ c), [CUBE] * 3),
+    "fp8": (in_fp8, [SQUARE, SQUARE, (), (64,)]),
+}
+
+
+@pytest.mark.parametrize("winner", ["cutlass_plugin_", "aten_unfused"])
+@pytest.mark.parametrize("name", CORNERS)
+def test_values_and_strides_are_eagers(fused, name, winner):
+    function, shapes = CORNERS[name]
+    inputs = [torch.randn(shape, dtype=BF16) / 4 for shape in shapes]
+    fused.winner = winner
+    out = torch.compile(function, options=ALONE | WITH_ATEN if winner == "aten_unfused" else ALONE)(*inputs)
+    assert_like_eager(out, eager := function(*inputs))
+    assert out.stride() == eager.stride()
+    assert any(spec.epilogue != ACC for spec, _ in fused.launches)
+    assert winner != "aten_unfused" or winner in fused.timed
+
+
+def test_training_under_autocast(fused):
+    class Autocast(nn.Sequential):
+        def forward(self, x):
+            with torch.autocast("cpu", BF16, enabled=torch.compiler.is_compiling()):
+                return super().forward(x).float()
+
+    forward, backward = train(fused, Autocast(llama("mlp")), torch.randn(2, 40, 2 * WIDTH))
+    assert [(spec.gated, spec.out_dtype) for spec in forward] == [(True, "bf16"), (False, "fp32")]
+    assert sum(spec.out_dtype == "fp32" for spec in backward) >= 3

@@ -57,17 +57,11 @@ class Fused(torch.fx.Interpreter):
         (a, *rest), spec = args[0], Recipe.loads(args[1]).spec
         widths = [b.shape[-1] for b in rest[:: spec.operands_per_part]]
         operands = []
-        for part in parts_of(spec, rest, sum(widths)):
+        for part, n in zip(parts_of(spec, rest, sum(widths)), widths, strict=True):
             operands += [x for weight in part.weights for x in weight]
             for x, node in zip(part.inputs, spec.epilogue.inputs, strict=True):
                 down, across = node.broadcast.varies
-                operands.append(
-                    x.reshape(
-                        *[-1] * (down * spec.batched),
-                        a.shape[-2] if down else 1,
-                        -1 if not spec.batched or not down else widths[0] if across else 1,
-                    )
-                )
+                operands.append(x.reshape(-1, a.shape[-2] if down else 1, n if across else 1).squeeze(0))
         dtypes = [spec.out_dtype, *(store.dtype for store in spec.epilogue.stores)]
         out, *stores = (torch.empty(*a.shape[:-1], sum(widths), dtype=torch_dtype(dtype)) for dtype in dtypes)
         reference.run(spec, a, *operands, *stores, out=out)

@@ -10,7 +10,7 @@ from cutlass_backend.inductor.compressed.product import Origin
 from cutlass_backend.inductor.fusion.recipe import Recipe
 from cutlass_backend.inductor.site import Site
 from cutlass_backend.runtime.operands import torch_dtype
-from cutlass_backend.spec import Accumulator, Call, Constant, GemmSpec, WeightType
+from cutlass_backend.spec import Accumulator, Call, Constant, GemmSpec, Input, WeightType
 from cutlass_backend.weights.scaled_op import scaled_mm
 
 Tensor = torch.Tensor
@@ -35,24 +35,28 @@ def takes_bias(recipe: Recipe) -> bool:
 
 def _dense(spec: GemmSpec, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     if spec.epilogue == Accumulator():
-        wider = {} if spec.out_dtype is spec.dtype else {"out_dtype": torch_dtype(spec.out_dtype)}
-        return (torch.bmm if spec.batched else torch.mm)(a, b, **wider)
-    factors = {"alpha": 1.0, "beta": float(bias is not None)}
+        mm = torch.bmm if spec.batched else torch.mm
+        return mm(a, b) if spec.out_dtype is spec.dtype else mm(a, b, out_dtype=torch_dtype(spec.out_dtype))
+    alpha: float = 1
+    beta: float = 0 if bias is None else 1
     for node in spec.epilogue.nodes():
         match node:
-            case Call("mul", (operand, Constant(factor))):
-                factors["alpha" if operand == Accumulator() else "beta"] = factor
+            case Call("mul", (Accumulator(), Constant(factor))):
+                alpha = factor
+            case Call("mul", (Input(), Constant(factor))):
+                beta = factor
     if bias is None:
         bias = a.new_zeros(1)
     elif bias.dim() == 2 and bias.shape[0] == 1:
         bias = bias[0]  # only a 1-D bias is fused into the GEMM
-    return (torch.baddbmm if spec.batched else torch.addmm)(bias, a, b, **{k: x for k, x in factors.items() if x != 1})
+    return (torch.baddbmm if spec.batched else torch.addmm)(bias, a, b, alpha=alpha, beta=beta)
 
 
 def _8bit(spec: GemmSpec, a: Tensor, b: Tensor, *inputs: Tensor) -> Tensor:
     if spec.operands is WeightType.INT8:
         return torch._int_mm(a, b)
-    return torch._scaled_mm(a, b, *inputs, out_dtype=torch_dtype(spec.dtype), use_fast_accum=spec.fast_accumulation)
+    bias = inputs[2] if len(inputs) > 2 else None
+    return torch._scaled_mm(a, b, inputs[0], inputs[1], bias, None, torch_dtype(spec.dtype), spec.fast_accumulation)
 
 
 def _packed(spec: GemmSpec, a: Tensor, b: Tensor, *rest: Tensor) -> Tensor:

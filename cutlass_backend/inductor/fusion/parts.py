@@ -14,7 +14,7 @@ from cutlass_backend.inductor.fusion import traffic
 from cutlass_backend.inductor.fusion.matmul import Matmul
 from cutlass_backend.inductor.fusion.op import raced_mm
 from cutlass_backend.inductor.fusion.splice import Output, Splice
-from cutlass_backend.inductor.views import aten, is_view
+from cutlass_backend.inductor.views import aten, is_view, same_sizes
 from cutlass_backend.spec.gemm import ALIGNMENT_BYTES, MAX_PARTS
 
 _MAX_M = 64  # a symbolic M counts as the one that it had when the graph was traced
@@ -26,7 +26,7 @@ def can_join(matmul: Matmul) -> bool:
     if matmul.problem.m > _MAX_M or spec.batched or spec.gated or spec.epilogue.stores or matmul.was_column_major:
         return False
     is_aligned = isinstance(n, int) and n * spec.out_dtype.bytes % ALIGNMENT_BYTES == 0
-    return is_aligned and not _needs_its_strides(matmul.result, is_one_row=matmul.problem.m == 1)
+    return is_aligned and not _needs_its_strides(matmul.result, is_one_row=same_sizes(matmul.extents[:1], [1]))
 
 
 def joined(matmuls: Sequence[Matmul]) -> Splice | None:

@@ -45,6 +45,18 @@ def _truth(x: Epilogue) -> Epilogue:
     return call("ne", x, _ZERO)
 
 
+def _both(x: Epilogue, y: Epilogue) -> Epilogue:
+    return call("where", x, _truth(y), _ZERO)
+
+
+def _either(x: Epilogue, y: Epilogue) -> Epilogue:
+    return call("where", x, _ONE, _truth(y))
+
+
+def _just_one(x: Epilogue, y: Epilogue) -> Epilogue:
+    return call("ne", _truth(x), _truth(y))
+
+
 _UNARY = ("relu", "sigmoid", "tanh", "erf", "exp", "log", "sqrt", "rsqrt", "neg", "abs")
 # Keyword arguments have the names that the ops' schemas give them.
 _ARITHMETIC: dict[Any, Callable[..., Epilogue]] = {
@@ -64,10 +76,10 @@ _COMPARISONS: dict[Any, Callable[..., Epilogue]] = {
     aten.ge: lambda x, y: call("le", y, x),
 }
 _LOGIC: dict[Any, Callable[..., Epilogue]] = {
-    **dict.fromkeys([aten.logical_not, aten.bitwise_not], lambda x: call("eq", x, _ZERO)),
-    **dict.fromkeys([aten.logical_and, aten.bitwise_and], lambda x, y: call("where", x, _truth(y), _ZERO)),
-    **dict.fromkeys([aten.logical_or, aten.bitwise_or], lambda x, y: call("where", x, _ONE, _truth(y))),
-    **dict.fromkeys([aten.logical_xor, aten.bitwise_xor], lambda x, y: call("ne", _truth(x), _truth(y))),
+    **dict.fromkeys([aten.logical_not, aten.bitwise_not], partial(call, "eq", _ZERO)),
+    **dict.fromkeys([aten.logical_and, aten.bitwise_and], _both),
+    **dict.fromkeys([aten.logical_or, aten.bitwise_or], _either),
+    **dict.fromkeys([aten.logical_xor, aten.bitwise_xor], _just_one),
     aten.isnan: lambda x: call("ne", x, x),
     aten.isinf: lambda x: call("eq", call("abs", x), Constant(torch.inf)),
     **_COMPARISONS,

@@ -1,0 +1,145 @@
+"""Fused GEMMs under torch.compile, end to end."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch._inductor.select_algorithm import AlgorithmSelectorCache
+from torch.nn.functional import gelu, linear, silu
+
+from cutlass_backend import quantize_, sparsify_
+from cutlass_backend.inductor import timing
+from cutlass_backend.inductor.fusion import plain
+from tests import tails
+from tests.gpu.checks import ALONE, assert_close_in_norm, check, ours_alone, poisoned, randn
+
+pytestmark = pytest.mark.usefixtures("fresh_inductor")
+M, N, K = 200, 384, 256
+ALL_THREE = ALONE | {"max_autotune_gemm_backends": "ATEN,TRITON,CUTLASS_PLUGIN"}
+FORMATS = {
+    "dense": lambda model: None,
+    "int4": lambda model: quantize_(model, "int4"),
+    "fp8": lambda model: quantize_(model, "fp8", activations="fp8"),
+    "sparse": lambda model: sparsify_(model, prune=True),
+}
+
+
+@pytest.fixture
+def only_fused(monkeypatch):
+    """So that no near-tie decides what is tested."""
+    monkeypatch.setattr(plain, "candidates", lambda *_: {})
+
+
+def run(compiled, *inputs):
+    with torch.no_grad():
+        compiled(*inputs)
+        return poisoned(lambda: compiled(*inputs))
+
+
+def layers(name, *widths):
+    model = nn.ModuleList(nn.Linear(K, n, device="cuda", dtype=torch.bfloat16) for n in widths).requires_grad_(False)
+    FORMATS[name](model)
+    return model
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_random_tails_with_nan_and_infinity(only_fused, seed):
+    function, inputs = tails.random_tail(seed), tails.operands("cuda", [torch.bfloat16, torch.float16][seed % 2])
+    found, ours = run(ours_alone(function), *inputs)
+    assert len(ours) == 1
+    tails.assert_like_float64(found, function, inputs, 2**-7)  # later steps magnify a fast function's error
+
+
+def test_bias_and_gelu_are_rounded_once(only_fused):
+    def mlp(x, w, bias):
+        return gelu(linear(x, w, bias))
+
+    (name,) = check(ours_alone(mlp), mlp, randn(2, M, K), randn(N, K) / 8, randn(N))
+    assert name.endswith("_bias_gelu")
+
+
+@pytest.mark.parametrize(("name", "is_split"), [("dense", False), ("dense", True), ("int4", True), ("fp8", False)])
+def test_gated(only_fused, name, is_split):
+    model, x = layers(name, *([2 * N] if is_split else [N, N])), randn(2, 9, K)
+
+    def mlp(x):
+        gate, up = model[0](x).chunk(2, -1) if is_split else (layer(x) for layer in model)
+        return silu(gate) * up
+
+    out, ours = run(ours_alone(mlp), x)
+    assert ["_gated_" in kernel for kernel in ours] == [True]
+    assert (out - mlp(x)).norm() < (0.05 if name == "fp8" else 0.01) * out.norm()
+
+
+@pytest.mark.parametrize("name", ["dense", "int4", "sparse"])
+def test_parts(only_fused, name):
+    model, x = layers(name, 512, 128, 128), randn(2, 3, K)
+
+    def project(x):
+        return torch.cat([layer(x).sin() for layer in model], -1)
+
+    out, ours = run(ours_alone(project), x)
+    assert ["_parts4x1x1_" in kernel for kernel in ours] == [True]
+    assert_close_in_norm(out, project(x))
+
+
+def test_training_stores_what_backward_needs(only_fused):
+    model = nn.Sequential(nn.Linear(K, N), nn.GELU(), nn.Linear(N, K)).to("cuda", torch.bfloat16)
+    x, grad = randn(M, K), randn(M, K)
+
+    def gradients(model, x):
+        return torch.autograd.grad(model(x), [*model.parameters()], grad.to(x.dtype))
+
+    compiled = ours_alone(model)
+    gradients(compiled, x)
+    found, ours = poisoned(lambda: gradients(compiled, x))
+    assert [sum(function in kernel for kernel in ours) for function in ("gelu", "erf")] == [1, 1]
+    for pair in zip(found, gradients(copy.deepcopy(model).double(), x.double()), strict=True):
+        assert_close_in_norm(*pair)
+
+
+def test_symbolic_m():
+    def mlp(x, gate, up, residual):
+        return silu(linear(x, gate)) * linear(x, up) + residual
+
+    compiled, weights = ours_alone(mlp), [randn(N, K) / 16 for _ in range(2)]
+    for m in (40, 3, 64):
+        x, residual = randn(m, K), randn(m, N)
+        for tensor in (x, residual):
+            torch._dynamo.mark_dynamic(tensor, 0, min=2, max=64)
+        check(compiled, mlp, x, *weights, residual)
+
+
+def masked(x, w, mask, bias):
+    return gelu(linear(x, w, bias)).masked_fill(mask, -3).clamp(max=2)
+
+
+def int8(a, w, scales):
+    return (torch._int_mm(a, w.T) * scales).relu().bfloat16()
+
+
+@pytest.mark.parametrize(
+    ("function", "winner"), [(masked, "aten_unfused"), (masked, "plugin_unfused"), (masked, "triton"), (int8, "triton")]
+)
+def test_every_row_finishes_its_race_and_is_right(monkeypatch, function, winner):
+    def rigged(site, arguments, choices, race=timing._race):
+        times = race(site, arguments, choices)
+        makers = {choice.name.split("_")[0] for choice, us in times.items() if us < float("inf")}
+        assert makers == {"aten", "plugin", "triton", "cutlass"}
+        return {choice: us / 1000 if choice.name.startswith(winner) else us for choice, us in times.items()}
+
+    def few_templates(choices):
+        templates = [choice for choice in choices if not AlgorithmSelectorCache._is_extern(choice)]
+        return [choice for choice in choices if choice not in templates[3:]]
+
+    selector = torch._inductor.select_algorithm.get_algorithm_selector_cache()
+    monkeypatch.setattr(selector, "preprocessing_fns", [*selector.preprocessing_fns, few_templates])
+    monkeypatch.setattr(timing, "_race", rigged)
+    if function is int8:
+        inputs = *(randn(rows, K).mul(20).to(torch.int8) for rows in (M, N)), randn(N, dtype=torch.float32)
+    else:
+        inputs = randn(M, K), randn(N, K) / 16, randn(M, N) > 1, randn(N)
+    out, ours = run(torch.compile(function, options=ALL_THREE), *inputs)
+    assert len(ours) == (winner == "plugin_unfused")
+    assert_close_in_norm(out, function(*inputs))
