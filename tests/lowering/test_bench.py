@@ -106,6 +106,7 @@ def test_the_usual_sizes_all_have_kernels(bench):
 
 def test_warming_shares_binaries_and_no_choices(bench, monkeypatch, empty_cache):
     started, children, shapes = [], [], []
+    monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)  # Inductor sets it when it first compiles
 
     def child(command, variables):
         private = Path(variables["CUTLASS_BACKEND_CACHE_DIR"])

@@ -159,13 +159,6 @@ def test_the_last_tokens_of_a_batch_share_one_pass_over_the_weight(lowering):
     assert (lowering.plans[0].spec.batched, lowering.plans[0].spec.out_dtype) == (False, "fp32")
 
 
-def test_a_convolution_keeps_its_activation(lowering):
-    x = lowering.tensor(2, K, 8, 8, stride=(64 * K, 1, 8 * K, K))
-    operands = x, lowering.tensor(N, K, 1, 1), lowering.tensor(N), lowering.tensor(N, 1, 1)
-    lowering.compile(lambda x, w, c, s: silu(functional.conv2d(x, w, c) * s), *operands, options=UNTIMED_FUSION)
-    assert launches(lowering) == [OURS]
-
-
 def test_deterministic_mode_fuses_without_a_race(lowering):
     lower(lowering, *CASES["stored"][:2], UNTIMED_FUSION | {"deterministic": True})
     assert (launches(lowering), lowering.races) == ([OURS], [])

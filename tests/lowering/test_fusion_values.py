@@ -233,3 +233,10 @@ def test_training_under_autocast(fused):
     forward, backward = train(fused, Autocast(llama("mlp")), torch.randn(2, 40, 2 * WIDTH))
     assert [(spec.gated, spec.out_dtype) for spec in forward] == [(True, "bf16"), (False, "fp32")]
     assert sum(spec.out_dtype == "fp32" for spec in backward) >= 3
+
+
+def test_a_convolution_keeps_its_activation(fused):
+    x = torch.randn(2, WIDTH, 8, 8, dtype=BF16).contiguous(memory_format=torch.channels_last)
+    inputs = x, torch.randn(48, WIDTH, 1, 1, dtype=BF16), torch.randn(48, 1, 1, dtype=BF16)
+    (spec,) = run(fused, lambda x, w, scales: functional.silu(functional.conv2d(x, w) * scales), inputs)
+    assert spec.epilogue == (ACC * BIAS).apply("silu")

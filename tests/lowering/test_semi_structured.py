@@ -161,3 +161,15 @@ def test_torchs_kernel_stands_in_for_a_range_of_m(a100):
     spec = semi(Epilogue.acc() * 0.5 + BIAS * -8)
     aten.run(spec, *operands, out=out)
     reference.Reference(spec, *operands).check("torch's kernel", out)
+
+
+@pytest.mark.parametrize("winner", ["cutlass_plugin_", "sparse_semi_structured_mm"])
+def test_a_tail_is_fused_and_keeps_eagers_strides(a100, winner):
+    def transposed(values, meta, x, scales):
+        return (torch._sparse_semi_structured_mm(values, meta, x.t()) * scales[:, None]).relu()
+
+    a100.winner = winner
+    inputs = *compressed(), torch.randn(16, K, dtype=BF16), torch.randn(N, dtype=BF16)
+    specs = run(a100, transposed, inputs, ALONE | WITH_ATEN)
+    assert specs == [semi((Epilogue.acc() * BIAS).apply("relu"))] * (winner == "cutlass_plugin_")
+    assert torch.compile(transposed, options=ALONE | WITH_ATEN)(*inputs).stride() == transposed(*inputs).stride()
