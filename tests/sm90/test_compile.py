@@ -83,7 +83,7 @@ def test_all_three_backends_share_one_table(capfd):
     torch.testing.assert_close(out.double(), linear(*(x.double() for x in inputs)).relu(), rtol=0.02, atol=0.5)
 
     rows = [line.split() for line in capfd.readouterr().err.splitlines() if line.startswith("  ") and " ms " in line]
-    for prefix in ("cutlass_plugin_sm90_", "triton_mm", "addmm"):
+    for prefix in ("cutlass_plugin_sm90_", "triton_mm", "aten_unfused"):
         assert any(name.startswith(prefix) and float(ms) < float("inf") for name, ms, *_ in rows)
 
 

@@ -75,14 +75,17 @@ _COMPARISONS: dict[Any, Callable[..., Epilogue]] = {
     aten.gt: lambda x, y: call("lt", y, x),
     aten.ge: lambda x, y: call("le", y, x),
 }
+_TESTS: dict[Any, Callable[..., Epilogue]] = {
+    aten.isnan: lambda x: call("ne", x, x),
+    aten.isinf: lambda x: call("eq", call("abs", x), Constant(torch.inf)),
+}
 _LOGIC: dict[Any, Callable[..., Epilogue]] = {
     **dict.fromkeys([aten.logical_not, aten.bitwise_not], partial(call, "eq", _ZERO)),
     **dict.fromkeys([aten.logical_and, aten.bitwise_and], _both),
     **dict.fromkeys([aten.logical_or, aten.bitwise_or], _either),
     **dict.fromkeys([aten.logical_xor, aten.bitwise_xor], _just_one),
-    aten.isnan: lambda x: call("ne", x, x),
-    aten.isinf: lambda x: call("eq", call("abs", x), Constant(torch.inf)),
     **_COMPARISONS,
+    **_TESTS,
 }
 _SELECTIONS: dict[Any, Callable[..., Epilogue]] = {aten.where: partial(call, "where")}
 
