@@ -12,7 +12,7 @@ from cutlass_backend.spec.tags import Broadcast, DType, SpecialType, dtype_or
 
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
 UNARY = (*ACTIVATIONS, "sigmoid", "tanh", "erf", "exp", "log", "sqrt", "rsqrt", "neg", "abs", "to_bf16", "to_fp16")
-# By arity. templates/pointwise.cuh, runtime/reference.py and standalone/runner/epilogue.h implement each.
+# By arity. docs/architecture.md lists the files that implement each.
 # Comparisons give 0 or 1, `where` tests for zero, and `min` and `max` pass NaN on.
 FUNCTIONS = {
     **dict.fromkeys(UNARY, 1),

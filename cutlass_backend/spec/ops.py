@@ -25,8 +25,7 @@ def usual_spec(
     if activations and op not in (activations, "sparse"):
         raise UnsupportedError(f"--activations {activations} needs --op {activations}")
     if activations:
-        for_tokens, for_channels = (Epilogue.input(*each, DType.FP32) for each in enumerate(["column", "row"]))
-        scaled = Epilogue.acc() * for_tokens * for_channels
+        scaled = Epilogue.acc() * Epilogue.input(0, "column", DType.FP32) * Epilogue.input(1, "row", dtype)
         epilogue = scaled + Epilogue.input(2, "row", dtype) if bias else scaled
         return GemmSpec(dtype, epilogue=epilogue, sparse=is_sparse, operands=activations)
     weights = None if op in ("dense", "sparse") else usual_format(WeightType(op), dtype)

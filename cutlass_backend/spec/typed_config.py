@@ -7,7 +7,7 @@ from cutlass_backend.spec.config import LeanConfig
 
 @dataclass(frozen=True)
 class TypedConfig(LeanConfig):
-    """A kernel that `promotes` sums each stage apart, one block of rows at a time, and adds that up in full fp32."""
+    """A kernel that `promotes` sums a few MMAs apart, one block of rows at a time, and adds that up in full fp32."""
 
     element_bytes: int = field(default=2, kw_only=True)
     promotes: bool = field(default=False, kw_only=True)

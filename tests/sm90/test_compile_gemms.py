@@ -90,7 +90,8 @@ def test_fast_accumulation_only_when_asked(is_fast):
     inputs = a, b.T, *(torch.ones((), device="cuda") for _ in range(2))
     out, name = run_once(ours_alone(lambda *x: torch._scaled_mm(*x, out_dtype=FP32, use_fast_accum=is_fast)), *inputs)
     assert ("_fast_" in name) == is_fast
-    torch.testing.assert_close(out.double(), scaled(*inputs), rtol=0.1 if is_fast else 1e-3, atol=0)
+    theirs, exact = torch._scaled_mm(*inputs, out_dtype=FP32, use_fast_accum=is_fast), scaled(*inputs)
+    assert (out - exact).norm() <= 1.1 * (theirs - exact).norm()
 
 
 def test_scale_result_is_declined():

@@ -62,11 +62,12 @@ def _step_us(config: LeanConfig, sharing: int) -> float:
 
 
 def _promoting_us(config: LeanConfig, mma_us: float) -> float:
-    """One warpgroup's stage, if it stops after each block to add up its sums."""
+    """One warpgroup's stage, if it stops after each run of each block to add up its sums."""
     if not (isinstance(config, TypedConfig) and config.promotes):
         return 0
-    blocks = config.accumulators * 2 // config.tile_n
-    return mma_us * blocks * 64 / config.tile_m + blocks * _PROMOTION + config.accumulators * _PROMOTION_PER_ACCUMULATOR
+    blocks, runs = config.accumulators * 2 // config.tile_n, config.tile_k // 128
+    stops = runs * (blocks * _PROMOTION + config.accumulators * _PROMOTION_PER_ACCUMULATOR)
+    return mma_us * blocks * 64 / config.tile_m + stops
 
 
 def _element_bytes(config: LeanConfig) -> int:

@@ -1,4 +1,4 @@
-"""What an epilogue adds to an sm90 kernel, beyond the bias that the fitted models include. Counted, not fitted."""
+"""What an epilogue adds to an sm90 kernel, beyond the bias that the fitted models include. Mostly counted."""
 
 from functools import lru_cache
 from typing import NamedTuple
@@ -6,11 +6,12 @@ from typing import NamedTuple
 from cutlass_backend.spec import Broadcast, Call, GemmSpec, LeanConfig
 from cutlass_backend.spec.config import MAX_HELD_FLOATS
 
-_CYCLES_PER_US = 1700
+_CYCLES_PER_US = 1100  # that a lone warp gets to use, in code that runs once
+_LEAK = 0.35  # the share of an overlapped epilogue that still shows, since it takes power and issue slots
 # For a warp to finish one value in each lane. The special function unit takes eight for each instruction.
 _CYCLES = {"gelu": 13, "gelu_tanh": 16, "silu": 16, "sigmoid": 16, "tanh": 20, "erf": 26, "exp": 10, "log": 22}
 _CYCLES |= {"div": 10, "sqrt": 8, "rsqrt": 8}
-_CYCLES_PER_BYTE = 2.5  # of a full input, or of a result beyond the usual two
+_CYCLES_PER_BYTE = 3  # of a full input, or of a result beyond the usual two
 _MOST_REGISTERS = 144  # so that some tiles always remain
 
 
@@ -35,5 +36,5 @@ class EpilogueCost(NamedTuple):
         """With ping-pong, all but the last tile's runs under the other warpgroup's MMAs, for as long as those last."""
         tile_us = self.cycles_per_accumulator * config.accumulators / _CYCLES_PER_US
         if config.pingpong:
-            return tile_us + (waves - 1) * max(tile_us - plain_us / waves, 0.1 * tile_us)
+            return tile_us + (waves - 1) * max(tile_us - plain_us / waves, _LEAK * tile_us)
         return waves * tile_us * config.consumers

@@ -101,8 +101,8 @@ def _space(spec: GemmSpec, gpu: Gpu) -> tuple[Config, ...]:
         return *ampere_space.configs(spec, gpu.shared_bytes), *decoders
     if spec.weights:
         return mixed_space.configs(spec.weights)
-    kind, fixed = config_kind(spec)
-    return sparse_space.configs(**fixed) if spec.sparse else space.configs(kind, **fixed)
+    _, fixed = config_kind(spec)
+    return sparse_space.configs(**fixed) if spec.sparse else space.configs(**fixed)
 
 
 def _suits(spec: GemmSpec, config: Config, problem: Problem, gpu: Gpu) -> bool:

@@ -8,7 +8,7 @@ from itertools import product
 from typing import Any
 
 from cutlass_backend.errors import SpecError
-from cutlass_backend.spec import LeanConfig
+from cutlass_backend.spec import LeanConfig, TypedConfig
 
 TILES = tuple(product((64, 128, 256), range(16, 257, 16), (32, 64, 128, 256)))
 MIN_STAGES, _MAX_STAGES = 3, 12
@@ -18,7 +18,8 @@ CLUSTERS = [(1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2), (1, 1, 3), (1, 1, 4), (1
 
 
 @cache
-def configs(kind: type[LeanConfig], **fixed: Any) -> tuple[LeanConfig, ...]:
+def configs(**fixed: Any) -> tuple[LeanConfig, ...]:
+    kind = TypedConfig if fixed else LeanConfig
     return tuple(deepened for config in _shallow_configs(kind, fixed) for deepened in deepen(config))
 
 

@@ -20,21 +20,51 @@ LEAN_INLINE bool wait_for_stage(const LeanParams& params, Ring& ring, typename R
   return holding;
 }
 
-// WGMMA keeps only about 14 bits while it sums FP8 products, so each stage starts afresh and is added up in fp32.
+// Makes two cooperating warpgroups issue their MMAs in turn. Left alone, they would share the tensor cores evenly,
+// finish together, and leave them idle together.
+template <class Tile>
+class Turns {
+  static constexpr bool kAreTaken = Tile::kWarpsPerTile == 8;
+  using Barrier = cutlass::arch::NamedBarrier;
+
+ public:
+  LEAN_INLINE Turns(int warp) : own_(warp / 4) {
+    if (own_ == 1) pass();
+  }
+  LEAN_INLINE ~Turns() {
+    if (own_ == 0) take();
+  }
+  LEAN_INLINE void take() const {
+    if constexpr (kAreTaken) Barrier::sync(256, own_);
+  }
+  LEAN_INLINE void pass() const {
+    if constexpr (kAreTaken) Barrier::arrive(256, own_ ^ 1);
+  }
+
+ private:
+  int own_;
+};
+
+// WGMMA keeps only about 14 bits while it sums FP8 products, so each run of them starts afresh and is added up in fp32.
 // That is done a block of rows at a time, so that only one needs a second set of registers. While this warpgroup
 // adds, the other multiplies. Returns the stage that has yet to be released.
-template <class Tile, class Ring, class Multiply>
-LEAN_INLINE int promote_each_stage(Ring& ring, typename Ring::Cursor& cursor, int steps, typename Tile::Accumulators& acc, Multiply multiply) {
+template <class Tile, int RunsPerStage, class Ring, class Multiply>
+LEAN_INLINE int multiply_and_promote(Ring& ring, typename Ring::Cursor& cursor, int steps, int warp, typename Tile::Accumulators& acc,
+                                     Multiply multiply) {
   Tile::each(acc, [](float& total) { total = 0; });
+  const Turns<Tile> turns(warp);
   float sums[Tile::kCols / 2];
   int previous, step = 0;
   _Pragma("unroll 1") do {
     ring.wait(cursor);
-    LEAN_UNROLL for (int block = 0; block < Tile::kBlocks; block++) {
+    LEAN_UNROLL for (int job = 0; job < RunsPerStage * Tile::kBlocks; job++) {
+      const int run = job / Tile::kBlocks, block = job % Tile::kBlocks;
       LEAN_UNROLL for (int i = 0; i < Tile::kCols / 2; i++) cute::warpgroup_fence_operand(sums[i]);
-      multiply(step, block, sums);
+      turns.take();
+      multiply(step, run, block, sums);
+      turns.pass();
       cute::warpgroup_wait<0>();
-      if (block == Tile::kBlocks - 1 && step + 1 < steps) ring.release(cursor.stage);
+      if (job == RunsPerStage * Tile::kBlocks - 1 && step + 1 < steps) ring.release(cursor.stage);
       LEAN_UNROLL for (int i = 0; i < Tile::kCols / 2; i++) cute::warpgroup_fence_operand(sums[i]), acc[block][i] += sums[i];
     }
     previous = cursor.stage;

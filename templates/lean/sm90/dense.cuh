@@ -7,7 +7,7 @@
 
 namespace lean {
 
-// FP8 sums may be promoted to fp32 after each stage. Integers are exact, and are converted unless they are the result.
+// FP8 sums may be promoted to fp32 as they grow. Integers are exact, and are converted unless they are the result.
 enum class Sums { plain, promoted, converted, integers };
 
 template <class Tile, class Cluster, class Mma, Major LhsOrder, Major RhsOrder, int Bytes, Sums kSums>
@@ -57,13 +57,13 @@ struct DenseMainloop {
   // One warp's part in one tile.
   class Multiplier {
    public:
-    LEAN_INLINE Multiplier(const LeanParams& params, Coord, int warp) : params_(params), row_(Tile::first_row_of_warpgroup(warp)) {}
+    LEAN_INLINE Multiplier(const LeanParams& params, Coord, int warp) : params_(params), warp_(warp) {}
 
     // Returns the stage that has yet to be released.
     LEAN_INLINE int issue(const Stage* stages, Ring& ring, typename Ring::Cursor& cursor, int steps, Accumulators& acc) const {
       if constexpr (kSums == Sums::promoted) {
-        return promote_each_stage<Tile>(ring, cursor, steps, acc, [&](int, int block, auto& sums) {
-          multiply<1>(stages[cursor.stage], block, &sums, false);
+        return multiply_and_promote<Tile, Tile::kDepth / kRunDepth>(ring, cursor, steps, warp_, acc, [&](int, int run, int block, auto& sums) {
+          multiply<1, kRunDepth>(stages[cursor.stage], block, run * kRunDepth, &sums, false);
         });
       } else {
         return issue_ahead(stages, ring, cursor, steps, acc);
@@ -75,14 +75,14 @@ struct DenseMainloop {
     }
 
    private:
-    static constexpr int kMmaDepth = 32 / Bytes;
+    static constexpr int kMmaDepth = 32 / Bytes, kRunDepth = 4 * kMmaDepth;  // CUTLASS promotes as often
     using Sum = cute::conditional_t<kSums == Sums::converted || kSums == Sums::integers, uint32_t, float>;
 
     LEAN_INLINE int issue_ahead(const Stage* stages, Ring& ring, typename Ring::Cursor& cursor, int steps, Accumulators& acc) const {
       int previous = 0, step = 0;
       _Pragma("unroll 1") do {
         const bool holding = wait_for_stage(params_, ring, cursor, previous, step);
-        multiply<Tile::kBlocks>(stages[cursor.stage], 0, acc, step > 0);
+        multiply<Tile::kBlocks, Tile::kDepth>(stages[cursor.stage], 0, 0, acc, step > 0);
         cute::warpgroup_wait<1>();
         if (holding) ring.release(previous);
         previous = cursor.stage;
@@ -91,13 +91,13 @@ struct DenseMainloop {
       return previous;
     }
 
-    template <int Blocks>
-    LEAN_INLINE void multiply(const Stage& stage, int first_block, float (*sums)[Tile::kCols / 2], bool accumulate) const {
-      const uint64_t lhs = stage.lhs.descriptor() + Lhs::offset(row_, 0), rhs = stage.rhs.descriptor();
+    template <int Blocks, int Depth>
+    LEAN_INLINE void multiply(const Stage& stage, int first_block, int first_k, float (*sums)[Tile::kCols / 2], bool accumulate) const {
+      const uint64_t lhs = stage.lhs.descriptor() + Lhs::offset(Tile::first_row_of_warpgroup(warp_), 0), rhs = stage.rhs.descriptor();
       cute::warpgroup_arrive();
-      LEAN_UNROLL for (int k = 0; k < Tile::kDepth; k += kMmaDepth)
+      LEAN_UNROLL for (int k = 0; k < Depth; k += kMmaDepth)
         LEAN_UNROLL for (int block = 0; block < Blocks; block++)
-          mma(lhs + Lhs::offset(64 * (first_block + block), k), rhs + Rhs::offset(0, k), sums[block], accumulate || k,
+          mma(lhs + Lhs::offset(64 * (first_block + block), first_k + k), rhs + Rhs::offset(0, first_k + k), sums[block], accumulate || k,
               cute::make_index_sequence<Tile::kCols / 2>{});
       cute::warpgroup_commit_batch();
     }
@@ -108,7 +108,7 @@ struct DenseMainloop {
     }
 
     const LeanParams& params_;
-    int row_;
+    int warp_;
   };
 };
 
