@@ -80,10 +80,11 @@ def _search(spec: GemmSpec, problem: Problem, gpu: Gpu, count: int) -> tuple[Con
             scores[config] = estimate
 
     chosen: list[Config] = []
+    is_fitted = not EpilogueCost.of(spec).cycles_per_accumulator
     while scores and len(chosen) < count:
         chosen.append(min(scores, key=scores.__getitem__))
         del scores[chosen[-1]]
-        scores = {config: score * (1 + _likeness(config, chosen[-1])) for config, score in scores.items()}
+        scores = {config: score * (1 + _likeness(config, chosen[-1], is_fitted)) for config, score in scores.items()}
     if gpu.arch is Arch.SM80 and len(chosen) > 1 and (rival := _missing_kind(ranked, chosen)):
         chosen[-1] = rival
     return tuple(chosen)
@@ -130,7 +131,7 @@ def _is_too_wide(config: Config, across: int, tokens: int) -> bool:
     return (config.tile_n - 16) * across >= tokens
 
 
-def _likeness(one: Config, other: Config) -> float:
+def _likeness(one: Config, other: Config, is_fitted: bool) -> float:
     """A handicap for resembling a config that was already chosen, since the model errs alike on both."""
     if isinstance(one, AmpereConfig) and isinstance(other, AmpereConfig):
         same_tile = one.output_tile == other.output_tile
@@ -139,7 +140,9 @@ def _likeness(one: Config, other: Config) -> float:
         return 0.02 * (type(one) is type(other))
     same_split = one.split_k == other.split_k
     same_tile = same_split and one.output_tile == other.output_tile
-    return 0.01 * same_split + 0.01 * same_tile + 0.02 * (_schedule(one) == _schedule(other))
+    same_mmas = same_split and (one.tile_m, one.tile_n) == (other.tile_m, other.tile_n)
+    doubt = 0.025 * (same_mmas and not is_fitted)
+    return 0.01 * same_split + 0.01 * same_tile + 0.02 * (_schedule(one) == _schedule(other)) + doubt
 
 
 def _schedule(config: LeanConfig) -> tuple[int, int, int, bool]:
