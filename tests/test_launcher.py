@@ -60,12 +60,17 @@ def test_what_batches_share_has_a_stride_of_zero(launch):
     assert [x[1:] for x in args.matrices[:4]] == [[96, 1], [128, 1], [1, 128], [96, 1]]
 
 
+def _storing_in_place(a, *rest):
+    return a, *rest[:-1], a.view(rest[-1].dtype).flatten()[: 8 * 96].view(8, 96)
+
+
 @pytest.mark.parametrize(
     ("form", "edit", "cause"),
     [
         ("stores", lambda *x: x[:-1], r"takes 3 operands \(input0, store0, store1\), and 2 were given"),
         ("stores", lambda *x: (*x[:-1], x[-1][0]), r"store1 is written, so it must be \[8, 96\]"),
         ("stores", lambda *x: (*x[:-1], x[-1][0].expand(8, 96)), "not broadcast"),
+        ("stores", _storing_in_place, "store1 is written, so it cannot share memory with a"),
         ("gated", lambda a, gate, up: (a, gate, up[:, :1]), r"b_1 must be \[128, 96\]"),
         ("parts", lambda a, b, *rest: (a, b[:, :63], *rest), "b must be|cannot be divided"),
         ("bmm", lambda a, b: (a[0], b), "two batches of matrices are needed"),

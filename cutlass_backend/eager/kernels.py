@@ -1,6 +1,7 @@
 """Runs one given kernel."""
 
 from collections.abc import Sequence
+from itertools import combinations
 
 import torch
 
@@ -19,7 +20,8 @@ def run(kernel: Kernel, a: torch.Tensor, b: torch.Tensor, *inputs: torch.Tensor)
     """`epilogue(a @ b, *inputs)` on exactly this kernel, without autograd. It never falls back.
 
     A quantised `b` is followed by its scales and zeros, and a sparse one by its metadata. `GemmSpec` gives the
-    order of all operands. The last are the matrices that the epilogue stores, which the caller allocates.
+    order of all operands. The last are the matrices that the epilogue stores, which the caller allocates apart
+    from every other operand.
     """
     operands, out = prepare(kernel, [a, b, *inputs])
     Launcher(kernel, a.get_device())(*operands, out=out)
@@ -60,8 +62,16 @@ def prepare(kernel: Kernel, operands: Sequence[torch.Tensor]) -> tuple[list[torc
             broadcast.append(x.expand(size))
         except RuntimeError:
             raise SpecError(f"{role.title} is {list(x.shape)}, which does not broadcast to {list(size)}") from None
+    _check_stores_are_apart(operands, roles)
     gpu_of(a.device)
     return broadcast, empty_output(spec, problem, a.device)
+
+
+def _check_stores_are_apart(operands: Sequence[torch.Tensor], roles: Sequence[Operand]) -> None:
+    """Tiles at an edge overlap, so one would read what its neighbour had already stored in place."""
+    for (x, role), (y, later) in combinations(zip(operands, roles, strict=True), 2):
+        if later.is_written and y.numel() and x.data_ptr() == y.data_ptr():
+            raise SpecError(f"{later.title} is written, so it cannot share memory with {role.title}")
 
 
 def _describe_operands(spec: GemmSpec, roles: Sequence[Operand]) -> str:
