@@ -30,7 +30,9 @@ class EpilogueCost(NamedTuple):
         return EpilogueCost(cycles / (1 + spec.gated), min(16 * read + 8 * written, _MOST_REGISTERS))
 
     def fits(self, config: LeanConfig) -> bool:
-        return config.accumulators + self.registers <= MAX_HELD_FLOATS
+        is_short = config.consumers == 2 and config.threads < 384  # no producer warpgroup gives it registers
+        room = (64 if config.ctas_per_sm == 2 else 136) if is_short else MAX_HELD_FLOATS
+        return config.accumulators + self.registers <= room
 
     def extra_us(self, config: LeanConfig, waves: int, plain_us: float) -> float:
         """With ping-pong, all but the last tile's runs under the other warpgroup's MMAs, for as long as those last."""

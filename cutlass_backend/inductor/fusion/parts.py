@@ -7,6 +7,8 @@ from itertools import combinations
 from math import gcd
 
 import torch
+from torch._higher_order_ops.auto_functionalize import auto_functionalized, auto_functionalized_v2
+from torch._higher_order_ops.triton_kernel_wrap import triton_kernel_wrapper_functional
 from torch.fx import Node
 
 from cutlass_backend.errors import UnsupportedError
@@ -14,11 +16,20 @@ from cutlass_backend.inductor.fusion import traffic
 from cutlass_backend.inductor.fusion.matmul import Matmul
 from cutlass_backend.inductor.fusion.op import raced_mm
 from cutlass_backend.inductor.fusion.splice import Output, Splice
-from cutlass_backend.inductor.views import aten, is_view, same_sizes
+from cutlass_backend.inductor.views import aten, same_sizes
 from cutlass_backend.spec.gemm import ALIGNMENT_BYTES, MAX_PARTS
 
 _MAX_M = 64  # a symbolic M counts as the one that it had when the graph was traced
 _NEIGHBOURS = 5  # that are tried together
+# Custom ops and Triton kernels that overwrite an operand come to use `as_strided` after our pass.
+_COUNT_FROM_THE_BUFFERS_START = (
+    *(aten.as_strided.default, aten.as_strided_scatter.default),
+    *(auto_functionalized, auto_functionalized_v2, triton_kernel_wrapper_functional),
+)
+_MAY_RUN_IN_PLACE = (
+    *(aten.index_put.default, aten._unsafe_index_put.default),
+    *(aten.slice_scatter.default, aten.select_scatter.default, aten.diagonal_scatter.default),
+)
 
 
 def can_join(matmul: Matmul) -> bool:
@@ -49,17 +60,17 @@ def _groups(matmuls: Sequence[Matmul]) -> Iterator[list[Matmul]]:
             yield sorted([matmuls[0], *others], key=lambda matmul: -matmul.problem.n)
 
 
-def _needs_its_strides(result: Node, is_one_row: bool) -> bool:
+def _needs_its_strides(node: Node, is_one_row: bool) -> bool:
     """A part is a slice of a wider matrix. Inductor would hand that to the caller as it is, or copy it for an op."""
-    return any(user.target is aten.as_strided.default for user in _views(result)) or (
-        not is_one_row and not all(map(_takes_any_strides, traffic.consumers(result)))
-    )
 
+    def needs(user: Node) -> bool:
+        if user.target in _COUNT_FROM_THE_BUFFERS_START:
+            return True
+        if traffic.is_alias(user) or (user.target in _MAY_RUN_IN_PLACE and user.args[0] is node):
+            return _needs_its_strides(user, is_one_row)
+        return not (is_one_row or _takes_any_strides(user))
 
-def _views(node: Node) -> Iterator[Node]:
-    for user in filter(is_view, node.users):
-        yield user
-        yield from _views(user)
+    return any(map(needs, node.users))
 
 
 def _takes_any_strides(node: Node) -> bool:

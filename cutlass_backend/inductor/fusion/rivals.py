@@ -92,7 +92,8 @@ def _unfused(recipe: Recipe, multiply: Multiply, a: Tensor, *after_a: Tensor) ->
         products = [multiply(a, *x, *part.inputs[i * count : (i + 1) * count]) for i, x in enumerate(part.weights)]
         inputs = part.inputs[recipe.head_inputs :]
         results += [_evaluate(node, products, inputs).to(torch_dtype(dtype)) for node, dtype in outputs]
-    return results
+    # Inductor may overwrite either of two results that are equal, as `y` and `y * 1` are.
+    return [x.clone() if any(x is y for y in results[:place]) else x for place, x in enumerate(results)]
 
 
 def _evaluate(node: Epilogue, products: Sequence[Tensor], inputs: Sequence[Tensor]) -> Tensor:

@@ -46,7 +46,7 @@ def is_bias(recipe: Recipe) -> bool:
 
 def is_written(node: Any, region: Collection[Node]) -> bool:
     """Whether an operand is likely to be in memory, whatever becomes of the region that reads it."""
-    while _is_alias(node):
+    while is_alias(node):
         node = node.args[0]
     if node.op != "call_function" or node.target in _EXTERNAL or node.target in lowering.fallbacks:
         return True
@@ -57,7 +57,7 @@ def is_written(node: Any, region: Collection[Node]) -> bool:
 def consumers(node: Node, ignored: Collection[Node] = ()) -> Iterator[Node]:
     """Its users, and those of its views."""
     for user in node.users:
-        if _is_alias(user):
+        if is_alias(user):
             yield from consumers(user, ignored)
         elif user not in ignored:
             yield user
@@ -101,5 +101,5 @@ def _is_generated(node: Node) -> bool:
     return is_pointwise(node) or _is_reduction(node)
 
 
-def _is_alias(node: Any) -> bool:
+def is_alias(node: Any) -> bool:
     return is_view(node.args[0] if node.target is operator.getitem else node)

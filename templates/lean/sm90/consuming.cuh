@@ -28,11 +28,11 @@ class Turns {
   using Barrier = cutlass::arch::NamedBarrier;
 
  public:
-  LEAN_INLINE Turns(int warp) : own_(warp / 4) {
+  LEAN_INLINE Turns(int warp) : own_(warp / 4) {}
+
+  // Once for each kernel. The last turn that is passed is never taken.
+  LEAN_INLINE void start() const {
     if (own_ == 1) pass();
-  }
-  LEAN_INLINE ~Turns() {
-    if (own_ == 0) take();
   }
   LEAN_INLINE void take() const {
     if constexpr (kAreTaken) Barrier::sync(256, own_);

@@ -23,6 +23,7 @@ struct DenseMainloop {
     Rhs rhs;
   };
 
+  static constexpr bool kPromotes = kSums == Sums::promoted;
   static constexpr int kSideMaps = 0;
   static constexpr int kWeightBytesPerStep = Tile::kSwapped ? sizeof(Lhs) : sizeof(Rhs);
 
@@ -61,7 +62,7 @@ struct DenseMainloop {
 
     // Returns the stage that has yet to be released.
     LEAN_INLINE int issue(const Stage* stages, Ring& ring, typename Ring::Cursor& cursor, int steps, Accumulators& acc) const {
-      if constexpr (kSums == Sums::promoted) {
+      if constexpr (kPromotes) {
         return multiply_and_promote<Tile, Tile::kDepth / kRunDepth>(ring, cursor, steps, warp_, acc, [&](int, int run, int block, auto& sums) {
           multiply<1, kRunDepth>(stages[cursor.stage], block, run * kRunDepth, &sums, false);
         });

@@ -65,6 +65,7 @@ struct SparseMainloop {
     Metadata metadata;
   };
 
+  static constexpr bool kPromotes = Promotes;
   static constexpr int kSideMaps = 0;
   static constexpr int kWeightBytesPerStep = sizeof(Values) + sizeof(Metadata);
 
