@@ -178,6 +178,36 @@ def test_inputs_and_caches_that_the_graph_overwrites(fused):
     assert any(spec.epilogue.inputs for spec, _ in fused.launches)
 
 
+@torch.library.custom_op("fusion_tests::double_", mutates_args=["x"])
+def double_(x: torch.Tensor) -> None:
+    x.mul_(2)
+
+
+def test_a_custom_op_that_overwrites_queries_and_keys(fused):
+    def rotate(x, *weights):
+        results = [functional.linear(x, w) for w in weights]
+        for y in results:
+            double_(y.view(2, -1))
+        return results
+
+    inputs = [torch.randn(rows, WIDTH, dtype=BF16) for rows in (1, WIDTH, WIDTH)]
+    for pair in zip(torch.compile(rotate, options=ALONE)(*inputs), rotate(*inputs), strict=True):
+        assert_like_eager(*pair)
+
+
+def test_an_unfused_winner_keeps_equal_results_apart(fused):
+    def overwrites(x, w, rows):
+        y = functional.linear(x, w)
+        scaled = y * 1.0  # which torch 2.11 leaves for us to fuse
+        scaled[rows] = x[0]
+        return y, scaled
+
+    fused.winner = "aten_unfused"
+    inputs = *torch.randn(2, WIDTH, WIDTH, dtype=BF16), torch.arange(0, WIDTH, 2)
+    for pair in zip(torch.compile(overwrites, options=ALONE | WITH_ATEN)(*inputs), overwrites(*inputs), strict=True):
+        assert_like_eager(*pair)
+
+
 def test_a_result_that_nothing_reads_after_all(fused):
     def wasteful(x, w):
         y = functional.linear(x, w)

@@ -255,6 +255,16 @@ def test_gated_from_two_weights():
     assert fuse(two_weights, (B, T, K), (N, K), (N, K)).epilogues == [ACC.apply("silu") * GATE]
 
 
+def test_no_gate_once_another_kernel_has_taken_a_products_scales():
+    def mlp(x, h, w, gate_codes, up_codes, gate_scales, up_scales):
+        other = linear(h, w)
+        gate = linear(x, gate_codes.bfloat16()) * gate_scales
+        return silu(gate) * (linear(x, up_codes.bfloat16()) * up_scales), other + gate
+
+    fused = fuse(mlp, (T, K), (T, K), (N, K), *[(torch.int8, N, K)] * 2, (N,), (N,))
+    assert [spec.gated for spec in fused.specs] == [False] * 3
+
+
 def test_halves_keep_the_tail_before_them():
     def mlp(a, w, scales):
         up, gate = (torch._int_mm(a, w.T) * scales / 64).bfloat16().chunk(2, -1)
@@ -305,6 +315,20 @@ def test_linears_that_share_a_small_input_are_parts():
 def test_parts_are_returned_only_with_eagers_strides(m, parts):
     fused = fuse(lambda x, *weights: [linear(x, w) for w in weights], (m, K), *[(128, K)] * 5)
     assert [spec.parts for spec in fused.specs] == parts
+
+
+@pytest.mark.parametrize(
+    ("m", "use", "is_joined"),
+    [
+        (1, lambda y: y.split(64, 1)[0].as_strided([4], [2]), False),
+        (1, lambda y: y.as_strided_scatter(y.new_ones(4), [4], [2]), False),
+        (8, lambda y: y.slice_scatter(y[:1] * 2, 0, 1, 2), False),
+        (8, lambda y: y.slice_scatter(y[:1] * 2, 0, 1, 2).sin(), True),
+    ],
+)
+def test_parts_are_followed_through_splits_and_writes(m, use, is_joined):
+    fused = fuse(lambda x, *weights: [use(linear(x, w)) for w in weights], (m, K), *[(128, K)] * 2)
+    assert any(spec.parts for spec in fused.specs) == is_joined
 
 
 def test_a_part_cannot_wait_for_another():

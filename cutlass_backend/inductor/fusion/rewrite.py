@@ -43,7 +43,7 @@ def _rewrite(graph: Graph) -> None:
     rewrite_convolutions(graph)
     share_quantisers(graph)
     compute_mutation_region_ids(graph)
-    groups = _grouped(_calls(graph, GEMMS), lambda matmul: (matmul.problem, matmul.was_column_major))
+    groups = _grouped(_calls(graph, GEMMS), _size_and_layout)
     siblings = {gemm: group for group in groups for gemm in group}
     for gemm in _calls(graph, GEMMS):
         if not gemm._erased:
@@ -69,6 +69,10 @@ def _grouped(gemms: Iterable[Node], key: Callable[[Matmul], Hashable]) -> list[l
     return [group for group in groups.values() if len(group) > 1]
 
 
+def _size_and_layout(matmul: Matmul) -> Hashable:
+    return matmul.problem, matmul.was_column_major
+
+
 def _may_fuse(matmul: Matmul) -> bool:
     """Kernels round only once. Asynchronous tensor parallelism looks for ATen's GEMMs after us."""
     is_claimed = config._micro_pipeline_tp and matmul.recipe.origin is Origin.DENSE
@@ -83,7 +87,7 @@ def _fuse(gemm: Any, siblings: list[Node]) -> None:
         return
     splice = None
     if _may_fuse(matmul):
-        partners = [x for x in siblings if x is not gemm and not x._erased][:_PARTNERS]
+        partners = _partners(gemm, siblings)
         gated = (tails.longest([matmul, read(partner)]) for partner in partners)
         splice = next(filter(None, gated), None) or tails.longest([matmul])
     if not splice and matmul.recipe.origin is not Origin.DENSE:
@@ -95,6 +99,13 @@ def _fuse(gemm: Any, siblings: list[Node]) -> None:
         matmul = read(splice.apply())
     if _may_fuse(matmul) and (pair := halves.of(matmul)) and (splice := tails.longest(pair)):
         splice.apply()
+
+
+def _partners(gemm: Node, siblings: list[Node]) -> list[Node]:
+    """Earlier fusions may have changed which scales and biases are read as part of each."""
+    others = [x for x in siblings if x is not gemm and not x._erased][:_PARTNERS]
+    groups = _grouped([gemm, *others], _size_and_layout) if others else []
+    return next((rest for first, *rest in groups if first is gemm), [])
 
 
 def _join(gemms: list[Node]) -> None:
