@@ -20,57 +20,34 @@ LEAN_INLINE bool wait_for_stage(const LeanParams& params, Ring& ring, typename R
   return holding;
 }
 
-// Makes two cooperating warpgroups issue their MMAs in turn. Left alone, they would share the tensor cores evenly,
-// finish together, and leave them idle together.
-template <class Tile>
-class Turns {
-  static constexpr bool kAreTaken = Tile::kWarpsPerTile == 8;
-  using Barrier = cutlass::arch::NamedBarrier;
-
- public:
-  LEAN_INLINE Turns(int warp) : own_(warp / 4) {}
-
-  // Once for each kernel. The last turn that is passed is never taken.
-  LEAN_INLINE void start() const {
-    if (own_ == 1) pass();
-  }
-  LEAN_INLINE void take() const {
-    if constexpr (kAreTaken) Barrier::sync(256, own_);
-  }
-  LEAN_INLINE void pass() const {
-    if constexpr (kAreTaken) Barrier::arrive(256, own_ ^ 1);
-  }
-
- private:
-  int own_;
-};
-
 // WGMMA keeps only about 14 bits while it sums FP8 products, so each run of them starts afresh and is added up in fp32.
 // That is done a block of rows at a time, so that only one needs a second set of registers. While this warpgroup
 // adds, the other multiplies. Returns the stage that has yet to be released.
 template <class Tile, int RunsPerStage, class Ring, class Multiply>
-LEAN_INLINE int multiply_and_promote(Ring& ring, typename Ring::Cursor& cursor, int steps, int warp, typename Tile::Accumulators& acc,
-                                     Multiply multiply) {
+LEAN_INLINE int multiply_and_promote(const LeanParams& params, Ring& ring, typename Ring::Cursor& cursor, int steps,
+                                     typename Tile::Accumulators& acc, Multiply multiply) {
+  constexpr int kJobs = RunsPerStage * Tile::kBlocks;
   Tile::each(acc, [](float& total) { total = 0; });
-  const Turns<Tile> turns(warp);
   float sums[Tile::kCols / 2];
-  int previous, step = 0;
+  int stage, step = 0;
+  ring.wait(cursor);
   _Pragma("unroll 1") do {
-    ring.wait(cursor);
-    LEAN_UNROLL for (int job = 0; job < RunsPerStage * Tile::kBlocks; job++) {
+    const bool has_next = step + 1 < steps;
+    stage = cursor.stage;
+    cursor.advance();
+    LEAN_UNROLL for (int job = 0; job < kJobs; job++) {
       const int run = job / Tile::kBlocks, block = job % Tile::kBlocks;
+      const bool hands_over = job == kJobs - 1 && has_next;
       LEAN_UNROLL for (int i = 0; i < Tile::kCols / 2; i++) cute::warpgroup_fence_operand(sums[i]);
-      turns.take();
-      multiply(step, run, block, sums);
-      turns.pass();
+      multiply(stage, step, run, block, sums);
+      if (hands_over && !params.is_memory_bound) ring.wait(cursor);  // under our own MMAs, rather than between them
       cute::warpgroup_wait<0>();
-      if (job == RunsPerStage * Tile::kBlocks - 1 && step + 1 < steps) ring.release(cursor.stage);
+      if (hands_over) ring.release(stage);
       LEAN_UNROLL for (int i = 0; i < Tile::kCols / 2; i++) cute::warpgroup_fence_operand(sums[i]), acc[block][i] += sums[i];
     }
-    previous = cursor.stage;
-    cursor.advance();
+    if (has_next && params.is_memory_bound) ring.wait(cursor);
   } while (++step < steps);
-  return previous;
+  return stage;
 }
 
 }  // namespace lean

@@ -23,7 +23,6 @@ struct DenseMainloop {
     Rhs rhs;
   };
 
-  static constexpr bool kPromotes = kSums == Sums::promoted;
   static constexpr int kSideMaps = 0;
   static constexpr int kWeightBytesPerStep = Tile::kSwapped ? sizeof(Lhs) : sizeof(Rhs);
 
@@ -58,13 +57,13 @@ struct DenseMainloop {
   // One warp's part in one tile.
   class Multiplier {
    public:
-    LEAN_INLINE Multiplier(const LeanParams& params, Coord, int warp) : params_(params), warp_(warp) {}
+    LEAN_INLINE Multiplier(const LeanParams& params, Coord, int warp) : params_(params), row_(Tile::first_row_of_warpgroup(warp)) {}
 
     // Returns the stage that has yet to be released.
     LEAN_INLINE int issue(const Stage* stages, Ring& ring, typename Ring::Cursor& cursor, int steps, Accumulators& acc) const {
-      if constexpr (kPromotes) {
-        return multiply_and_promote<Tile, Tile::kDepth / kRunDepth>(ring, cursor, steps, warp_, acc, [&](int, int run, int block, auto& sums) {
-          multiply<1, kRunDepth>(stages[cursor.stage], block, run * kRunDepth, &sums, false);
+      if constexpr (kSums == Sums::promoted) {
+        return multiply_and_promote<Tile, Tile::kDepth / kRunDepth>(params_, ring, cursor, steps, acc, [&](int stage, int, int run, int block, auto& sums) {
+          multiply<1, kRunDepth>(stages[stage], block, run * kRunDepth, &sums, false);
         });
       } else {
         return issue_ahead(stages, ring, cursor, steps, acc);
@@ -94,7 +93,7 @@ struct DenseMainloop {
 
     template <int Blocks, int Depth>
     LEAN_INLINE void multiply(const Stage& stage, int first_block, int first_k, float (*sums)[Tile::kCols / 2], bool accumulate) const {
-      const uint64_t lhs = stage.lhs.descriptor() + Lhs::offset(Tile::first_row_of_warpgroup(warp_), 0), rhs = stage.rhs.descriptor();
+      const uint64_t lhs = stage.lhs.descriptor() + Lhs::offset(row_, 0), rhs = stage.rhs.descriptor();
       cute::warpgroup_arrive();
       LEAN_UNROLL for (int k = 0; k < Depth; k += kMmaDepth)
         LEAN_UNROLL for (int block = 0; block < Blocks; block++)
@@ -109,7 +108,7 @@ struct DenseMainloop {
     }
 
     const LeanParams& params_;
-    int warp_;
+    int row_;
   };
 };
 

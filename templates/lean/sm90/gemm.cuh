@@ -1,8 +1,8 @@
 // The warp-specialised kernel: one producer thread feeds one or two consumer warpgroups.
 #pragma once
 
-#include "lean/sm90/consuming.cuh"
 #include "lean/sm90/epilogue.cuh"
+#include "lean/sm90/pipeline.cuh"
 #include "lean/sm90/scheduler.cuh"
 #include "lean/sm90/split_k.cuh"
 
@@ -101,7 +101,6 @@ class Gemm {
     Writer writer(params, shared.staging, warp);
     Cursor cursor;
     cursor.skip(turn * steps);
-    if constexpr (Mainloop::kPromotes) Turns<Tile>(warp).start();
     wait_for_previous_kernel();
 
     for (int tile = schedule.first() + turn * schedule.stride(); tile < schedule.count();

@@ -17,7 +17,7 @@ struct MixedMainloop {
   using Rhs = OperandTile<Tile::kCols, Tile::kDepth, RhsOrder, Cluster::kRows>;
   using Ring = Pipeline<Tile, Cluster>;
 
-  static constexpr bool kIsGrouped = Format::kGroupSize > 0, kPromotes = false;
+  static constexpr bool kIsGrouped = Format::kGroupSize > 0;
   static constexpr int kGroupSize = kIsGrouped ? Format::kGroupSize : Tile::kDepth;
   static constexpr int kGroupsPerStep = (Tile::kDepth + kGroupSize - 1) / kGroupSize;
   static constexpr int kSideMaps = kIsGrouped ? Format::kSides : 0;

@@ -65,7 +65,6 @@ struct SparseMainloop {
     Metadata metadata;
   };
 
-  static constexpr bool kPromotes = Promotes;
   static constexpr int kSideMaps = 0;
   static constexpr int kWeightBytesPerStep = sizeof(Values) + sizeof(Metadata);
 
@@ -98,14 +97,14 @@ struct SparseMainloop {
 
    public:
     LEAN_INLINE Multiplier(const LeanParams& params, Coord, int warp)
-        : params_(params), warp_(warp), start_(Metadata::start_of_thread(Tile::first_row_of_warp(warp))) {}
+        : params_(params), row_(Tile::first_row_of_warpgroup(warp)), start_(Metadata::start_of_thread(Tile::first_row_of_warp(warp))) {}
 
     // Returns the stage that has yet to be released.
     LEAN_INLINE int issue(const Stage* stages, Ring& ring, Cursor& cursor, int steps, Accumulators& acc) const {
       if constexpr (Promotes) {
-        return multiply_and_promote<Tile, 1>(ring, cursor, steps, warp_, acc, [&](int step, int, int block, auto& sums) {
+        return multiply_and_promote<Tile, 1>(params_, ring, cursor, steps, acc, [&](int stage, int step, int, int block, auto& sums) {
           uint32_t words[2][1][kMmas];
-          LEAN_UNROLL for (int half = 0; half < 2; half++) multiply_half(stages[cursor.stage], step, half, block, words[half], &sums, half);
+          LEAN_UNROLL for (int half = 0; half < 2; half++) multiply_half(stages[stage], step, half, block, words[half], &sums, half);
         });
       } else {
         return issue_ahead(stages, ring, cursor, steps, acc);
@@ -139,7 +138,7 @@ struct SparseMainloop {
       const int atom_k = Tile::kDepth < Metadata::kAtomDepth ? (first_step + step) % 2 * Tile::kDepth : 0;
       LEAN_UNROLL for (int block = 0; block < Blocks; block++)
         stage.metadata.read(start_, 64 * (first_block + block), atom_k + half * kHalfDepth, words[block]);
-      const uint64_t values = stage.values.descriptor() + Values::offset(Tile::first_row_of_warpgroup(warp_), 0), rhs = stage.rhs.descriptor();
+      const uint64_t values = stage.values.descriptor() + Values::offset(row_, 0), rhs = stage.rhs.descriptor();
       LEAN_UNROLL for (int block = 0; block < Blocks; block++)
         LEAN_UNROLL for (int i = 0; i < kMmas; i++) cute::warpgroup_fence_operand(words[block][i]);
       cute::warpgroup_arrive();
@@ -158,7 +157,7 @@ struct SparseMainloop {
     }
 
     const LeanParams& params_;
-    int warp_, start_;
+    int row_, start_;
   };
 };
 
