@@ -19,6 +19,7 @@ from tests.ampere_kernels import AMPERE_KERNELS
 from tests.kernels import FEATURE_KERNELS, KERNELS, MIXED_KERNELS, SPARSE_KERNELS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kernel",
     KERNELS + MIXED_KERNELS + SPARSE_KERNELS + FEATURE_KERNELS + AMPERE_KERNELS,

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from cutlass_backend.runtime import sparse
 from cutlass_backend.spec.sparsity import kept_values, metadata_shape
-from cutlass_backend.toolchain import build
+from cutlass_backend.toolchain import locate
 
 VALID_NIBBLES = {early | late << 2 for late in range(4) for early in range(late)}
 
@@ -42,7 +42,7 @@ def test_a_weight_comes_back_bit_for_bit(n, k, dtype):
 def test_metadata_is_where_cutlass_expects_it(tmp_path):
     # Torch's CUDA headers lack those for host code, which Triton ships.
     triton = Path(pytest.importorskip("triton").__file__).parent / "backends/nvidia/include"
-    includes = [f"-I{path}" for path in (triton, *build._search_path())]
+    includes = [f"-I{path}" for path in (triton, *locate.search_path())]
     source, program = Path(__file__).with_name("sparse_layout.cpp"), tmp_path / "layout"
     subprocess.run(["c++", "-std=c++17", "-w", *includes, source, "-o", program], check=True)
     _, positions = sparse.compress(*random_weight(130, 264, torch.bfloat16))

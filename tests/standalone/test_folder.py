@@ -46,6 +46,7 @@ def machine_code(folder, kernel):
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", OP_KERNELS, ids=lambda kernel: kernel.name)
 def test_a_moved_folder_rebuilds_the_same_machine_code_from_its_own_headers(tmp_path, kernel):
     folder = write(tmp_path / "first", kernel).parent.rename(tmp_path / AWKWARD)
@@ -57,6 +58,7 @@ def test_a_moved_folder_rebuilds_the_same_machine_code_from_its_own_headers(tmp_
     assert len(original) > 10_000
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc on PATH")
 @pytest.mark.parametrize("kernel", [PLAIN, MIXED_KERNELS[-1]], ids=["sm90", "sm80"])
 def test_nvcc_rebuilds_it_too(tmp_path, kernel):
@@ -103,6 +105,7 @@ def test_it_links_little_and_starts_anywhere(tmp_path):
     assert (status, report["result"], report["kernel"]) == (4, "no GPU", PLAIN.name)
 
 
+@pytest.mark.slow
 def test_libraries_in_awkward_places_are_linked_and_stubs_are_not(tmp_path, monkeypatch, fakes):
     python, wheel, driver, stubs = (tmp_path / AWKWARD / name for name in ("python", "wheel", "driver", "stubs"))
     for directory in (driver, stubs):
