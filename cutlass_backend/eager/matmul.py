@@ -19,8 +19,8 @@ _Strided = tuple[tuple[int, ...], tuple[int, ...], int]  # a Strided, which woul
 def matmul(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, activation: str | None) -> torch.Tensor:
     """`activation(a @ b + bias)`, for operands that agree. Raises UnsupportedError, having run nothing."""
     dispatcher = _prepare(a.device, a.dtype, _strided(a), _strided(b), bias is not None, activation)
-    if isinstance(dispatcher, str):
-        raise UnsupportedError(dispatcher)
+    if isinstance(dispatcher, UnsupportedError):
+        raise UnsupportedError(*dispatcher.args) from dispatcher.__cause__  # a new one, or its traceback would grow
     out = a.new_empty((a.shape[0], b.shape[1]))
     dispatcher(a, b, *(() if bias is None else (bias,)), out=out)
     return out
@@ -33,7 +33,7 @@ def _strided(x: torch.Tensor) -> _Strided:
 @lru_cache(maxsize=4096)
 def _prepare(
     device: torch.device, dtype: torch.dtype, a: _Strided, b: _Strided, has_bias: bool, activation: str | None
-) -> Dispatcher | str:
+) -> Dispatcher | UnsupportedError:
     """Or why no kernel competes, which can take a search for nvcc to find out."""
     gpu = gpu_of(device)
     (m, k), (_, n) = a[0], b[0]
@@ -42,5 +42,5 @@ def _prepare(
     try:
         families.check(spec, Problem(m, n, k), gpu)
     except UnsupportedError as reason:
-        return str(reason)
+        return reason.with_traceback(None)
     return on_demand.dispatcher(spec, Problem(m, n, k), device)

@@ -123,9 +123,7 @@ def test_backward():
     check_gradients(ours_alone(linear), 200, 384, 256)
 
 
-@pytest.mark.parametrize(
-    ("right", "wrong", "cause"), [("return acc;", "return -acc;", "wrong"), ("return", "?", "error")]
-)
+@pytest.mark.parametrize(("right", "wrong", "cause"), [("= acc;", "= -acc;", "wrong"), ("= acc;", "?", "error")])
 def test_a_bad_candidate_is_dropped_with_one_warning(monkeypatch, empty_cache, right, wrong, cause):
     a, b = randn(256, 3520), randn(3520, 2048)
     render, broken = families.render, []

@@ -13,7 +13,7 @@ from tests.supported import RAGGED
 
 def test_a_kernel_that_faults_is_a_cuda_error(tmp_path):
     program = cutlass_backend.repro(KERNELS[0], tmp_path, shape=RAGGED)
-    rebuild(tmp_path, "Kernel::run(params);", "__trap();")
+    rebuild(tmp_path, "Kernel::run(parts.own());", "__trap();")
     status, report = run(program)
     assert (status, report["result"]) == (3, "CUDA error")
 
