@@ -144,6 +144,8 @@ FEATURE_KERNELS = [
     _featured(128, 256, 128, 4, cluster_m=2, spec={"epilogue": SCALED, **FAST}),
     _featured(256, 128, 128, 4, cluster_n=2, spec={"epilogue": SCALED + _input("row", index=2), **FP8, "e5m2": "a"}),
     _featured(64, 16, 256, 6, swap=True, split_k=2, dtype="fp32", spec={**FP8, "e5m2": "a"}),
+    _featured(128, 128, 128, 6, cluster_m=2, spec={"epilogue": SCALED, **FP8}),
+    _featured(128, 96, 128, 4, swap=True, split_k=2, spec={**FP8, "e5m2": "b"}),
     _featured(128, 256, 128, 4, dtype="fp32", spec={"operands": "int8", "out_dtype": "int32"}),
     _featured(64, 48, 256, 4, swap=True, split_k=3, dtype="fp16", spec={"epilogue": SCALED, "operands": "int8"}),
     _featured(128, 208, 32, 4, cluster_m=2, dtype="fp32", spec={"epilogue": ACC + _input("row", "fp32"), "tf32": True}),

@@ -17,6 +17,10 @@ class SparseConfig(TypedConfig):
         return super()._flaw()
 
     @property
+    def overlaps(self) -> bool:
+        return False
+
+    @property
     def weight_bytes(self) -> int:
         """What one stage holds of the values and the metadata, which comes in whole atoms."""
         return self.tile_m * (self.tile_k // 2 * self.element_bytes + ceil(self.tile_k / ATOM_DEPTH) * METADATA_BYTES)

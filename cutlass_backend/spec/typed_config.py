@@ -18,8 +18,14 @@ class TypedConfig(LeanConfig):
         return tuple(depth for depth in (32, 64, 128, 256) if 128 <= depth * self.element_bytes <= 512)
 
     @property
+    def overlaps(self) -> bool:
+        """Whether a second set of sums grows while the first is added up. Narrower tiles wait for memory instead."""
+        is_one_run = (self.tile_m, self.tile_k, self.pingpong) == (128, 128, False)
+        return self.promotes and is_one_run and 96 <= self.tile_n <= 128
+
+    @property
     def held_floats(self) -> int:
-        return self.accumulators + self.promotes * self.tile_n // 2
+        return self.accumulators + (self.promotes + self.overlaps) * self.tile_n // 2
 
     @property
     def stage_bytes(self) -> int:

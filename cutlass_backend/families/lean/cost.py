@@ -30,6 +30,7 @@ _LOAD = 0.48
 _STEP = 0.082
 _MULTICAST_STEP = 0.038
 _PROMOTION, _PROMOTION_PER_ACCUMULATOR = 0.05, 7e-4  # for each block of rows
+_PROMOTING_SLOWDOWN = 1.2  # even when two warpgroups cover each other's stops
 
 _IDLE_STAGES = 1.5  # being read or released, and so not hiding a load
 
@@ -63,11 +64,11 @@ def _step_us(config: LeanConfig, sharing: int) -> float:
 
 def _promoting_us(config: LeanConfig, mma_us: float) -> float:
     """One warpgroup's stage, if it stops after each run of each block to add up its sums."""
-    if not (isinstance(config, TypedConfig) and config.promotes):
+    if not (isinstance(config, TypedConfig) and config.promotes) or config.overlaps:
         return 0
     blocks, runs = config.accumulators * 2 // config.tile_n, config.tile_k // 128
     stops = runs * (blocks * _PROMOTION + config.accumulators * _PROMOTION_PER_ACCUMULATOR)
-    return mma_us * blocks * 64 / config.tile_m + stops
+    return max(mma_us * blocks * 64 / config.tile_m + stops, _PROMOTING_SLOWDOWN * mma_us)
 
 
 def _element_bytes(config: LeanConfig) -> int:

@@ -15,6 +15,7 @@ from cutlass_backend.spec import (
     Kernel,
     LeanConfig,
     SpecialType,
+    TypedConfig,
     WeightType,
 )
 from cutlass_backend.toolchain.nvrtc import NvrtcSources
@@ -61,7 +62,7 @@ def _gemm_context(spec: GemmSpec, config: LeanConfig) -> dict[str, object]:
         "mainloop": "mixed" if weights else "sparse" if spec.sparse else "dense",
         "atom": _atom(spec, config.tile_n, lhs, rhs),
         "extended_atom": config.tile_n not in STANDARD_WIDTHS,
-        "sums": _sums(spec),
+        "sums": _sums(spec, config),
         "lhs": lhs,
         "rhs": rhs,
         "boxes": boxes,
@@ -98,10 +99,12 @@ def _atom(spec: GemmSpec, width: int, lhs: support.Operand, rhs: support.Operand
     )
 
 
-def _sums(spec: GemmSpec) -> str:
+def _sums(spec: GemmSpec, config: LeanConfig) -> str:
     if spec.operands is WeightType.INT8:
         return "integers" if spec.out_dtype is SpecialType.INT32 else "converted"
-    return "promoted" if spec.operands and not spec.fast_accumulation else "plain"
+    if isinstance(config, TypedConfig) and config.promotes:
+        return "overlapped" if config.overlaps else "promoted"
+    return "plain"
 
 
 def _inputs(spec: GemmSpec, swap: bool, has_lines: bool = False) -> list[dict[str, str]]:

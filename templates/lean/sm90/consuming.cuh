@@ -50,4 +50,52 @@ LEAN_INLINE int multiply_and_promote(const LeanParams& params, Ring& ring, typen
   return stage;
 }
 
+// The same for a single block and a run in each stage, with two sets of sums: one is added up while the other grows.
+// A warpgroup can then keep the tensor cores busy alone, so the second lags, and they take turns at the epilogue.
+template <class Tile, class Ring, class Multiply>
+LEAN_INLINE int overlap_and_promote(Ring& ring, typename Ring::Cursor& cursor, int steps, bool leads, typename Tile::Accumulators& acc,
+                                    Multiply multiply) {
+  constexpr int kLag = 3;  // stages; an odd number
+  using Sums = float[Tile::kCols / 2];
+  int stage;
+  const auto start = [&](Sums& sums) {
+    ring.wait(cursor);
+    LEAN_UNROLL for (int i = 0; i < Tile::kCols / 2; i++) cute::warpgroup_fence_operand(sums[i]);
+    multiply(stage = cursor.stage, sums);
+    cursor.advance();
+  };
+  const auto add = [&](Sums& sums) {
+    LEAN_UNROLL for (int i = 0; i < Tile::kCols / 2; i++) cute::warpgroup_fence_operand(sums[i]), acc[0][i] += sums[i];
+  };
+  const auto follow = [&](Sums& running, Sums& next) {
+    const int previous = stage;
+    start(next);
+    cute::warpgroup_wait<1>();
+    ring.release(previous);
+    add(running);
+  };
+
+  // A tile longer than the ring keeps the leader from signalling twice before the other has heard.
+  const bool lags = Tile::kStages >= 2 * kLag && steps > Tile::kStages + kLag;
+  if (lags && !leads) cutlass::arch::NamedBarrier::sync(256, 0);
+  Tile::each(acc, [](float& total) { total = 0; });
+  Sums even, odd;
+  start(even);
+  int step = 1;
+  _Pragma("unroll 1") for (; step + 1 < steps; step += 2) {
+    follow(even, odd);
+    follow(odd, even);
+    if (lags && leads && step + 2 == kLag) cutlass::arch::NamedBarrier::arrive(256, 0);
+  }
+  if (step < steps) {
+    follow(even, odd);
+    cute::warpgroup_wait<0>();
+    add(odd);
+  } else {
+    cute::warpgroup_wait<0>();
+    add(even);
+  }
+  return stage;
+}
+
 }  // namespace lean

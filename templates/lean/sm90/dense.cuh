@@ -8,7 +8,7 @@
 namespace lean {
 
 // FP8 sums may be promoted to fp32 as they grow. Integers are exact, and are converted unless they are the result.
-enum class Sums { plain, promoted, converted, integers };
+enum class Sums { plain, promoted, overlapped, converted, integers };
 
 template <class Tile, class Cluster, class Mma, Major LhsOrder, Major RhsOrder, int Bytes, Sums kSums>
 struct DenseMainloop {
@@ -64,6 +64,10 @@ struct DenseMainloop {
       if constexpr (kSums == Sums::promoted) {
         return multiply_and_promote<Tile, Tile::kDepth / kRunDepth>(params_, ring, cursor, steps, acc, [&](int stage, int, int run, int block, auto& sums) {
           multiply<1, kRunDepth>(stages[stage], block, run * kRunDepth, &sums, false);
+        });
+      } else if constexpr (kSums == Sums::overlapped) {
+        return overlap_and_promote<Tile>(ring, cursor, steps, row_ == 0, acc, [&](int stage, auto& sums) {
+          multiply<1, kRunDepth>(stages[stage], 0, 0, &sums, false);
         });
       } else {
         return issue_ahead(stages, ring, cursor, steps, acc);
