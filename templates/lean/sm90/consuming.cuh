@@ -51,11 +51,8 @@ LEAN_INLINE int multiply_and_promote(const LeanParams& params, Ring& ring, typen
 }
 
 // The same for a single block and a run in each stage, with two sets of sums: one is added up while the other grows.
-// A warpgroup can then keep the tensor cores busy alone, so the second lags, and they take turns at the epilogue.
 template <class Tile, class Ring, class Multiply>
-LEAN_INLINE int overlap_and_promote(Ring& ring, typename Ring::Cursor& cursor, int steps, bool leads, typename Tile::Accumulators& acc,
-                                    Multiply multiply) {
-  constexpr int kLag = 3;  // stages; an odd number
+LEAN_INLINE int overlap_and_promote(Ring& ring, typename Ring::Cursor& cursor, int steps, typename Tile::Accumulators& acc, Multiply multiply) {
   using Sums = float[Tile::kCols / 2];
   int stage;
   const auto start = [&](Sums& sums) {
@@ -75,9 +72,6 @@ LEAN_INLINE int overlap_and_promote(Ring& ring, typename Ring::Cursor& cursor, i
     add(running);
   };
 
-  // A tile longer than the ring keeps the leader from signalling twice before the other has heard.
-  const bool lags = Tile::kStages >= 2 * kLag && steps > Tile::kStages + kLag;
-  if (lags && !leads) cutlass::arch::NamedBarrier::sync(256, 0);
   Tile::each(acc, [](float& total) { total = 0; });
   Sums even, odd;
   start(even);
@@ -85,7 +79,6 @@ LEAN_INLINE int overlap_and_promote(Ring& ring, typename Ring::Cursor& cursor, i
   _Pragma("unroll 1") for (; step + 1 < steps; step += 2) {
     follow(even, odd);
     follow(odd, even);
-    if (lags && leads && step + 2 == kLag) cutlass::arch::NamedBarrier::arrive(256, 0);
   }
   if (step < steps) {
     follow(even, odd);

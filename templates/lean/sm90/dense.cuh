@@ -66,7 +66,7 @@ struct DenseMainloop {
           multiply<1, kRunDepth>(stages[stage], block, run * kRunDepth, &sums, false);
         });
       } else if constexpr (kSums == Sums::overlapped) {
-        return overlap_and_promote<Tile>(ring, cursor, steps, row_ == 0, acc, [&](int stage, auto& sums) {
+        return overlap_and_promote<Tile>(ring, cursor, steps, acc, [&](int stage, auto& sums) {
           multiply<1, kRunDepth>(stages[stage], 0, 0, &sums, false);
         });
       } else {
