@@ -173,6 +173,16 @@ def linear_epilogue(bias: DType | None, activation: str | None = None) -> Epilog
     return epilogue.apply(activation) if activation else epilogue
 
 
+def scaled_linear_epilogue(scales: DType, bias: DType | None, activation: str | None = None) -> Epilogue:
+    """The same for 8-bit operands, whose sums first take a scale for each token, in fp32, and one for each channel."""
+    epilogue = (
+        Epilogue.acc() * Epilogue.input(0, Broadcast.COLUMN, DType.FP32) * Epilogue.input(1, Broadcast.ROW, scales)
+    )
+    if bias:
+        epilogue += Epilogue.input(2, Broadcast.ROW, bias)
+    return epilogue.apply(activation) if activation else epilogue
+
+
 def check_activation(activation: str) -> None:
     if activation not in ACTIVATIONS:
         raise SpecError(f"unknown activation {activation!r}; expected one of {', '.join(ACTIVATIONS)}")

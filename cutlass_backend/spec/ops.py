@@ -1,7 +1,7 @@
 """The ops that have a name on the command line."""
 
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.spec.epilogue import Epilogue, linear_epilogue
+from cutlass_backend.spec.epilogue import linear_epilogue, scaled_linear_epilogue
 from cutlass_backend.spec.gemm import GemmSpec
 from cutlass_backend.spec.tags import Arch, DType, Family, WeightType
 from cutlass_backend.spec.weights import usual_format
@@ -25,8 +25,7 @@ def usual_spec(
     if activations and op not in (activations, "sparse"):
         raise UnsupportedError(f"--activations {activations} needs --op {activations}")
     if activations:
-        scaled = Epilogue.acc() * Epilogue.input(0, "column", DType.FP32) * Epilogue.input(1, "row", dtype)
-        epilogue = scaled + Epilogue.input(2, "row", dtype) if bias else scaled
+        epilogue = scaled_linear_epilogue(dtype, dtype if bias else None)
         return GemmSpec(dtype, epilogue=epilogue, sparse=is_sparse, operands=activations)
     weights = None if op in ("dense", "sparse") else usual_format(WeightType(op), dtype)
     epilogue = linear_epilogue(dtype if bias else None)

@@ -7,7 +7,8 @@ import torch
 from cutlass_backend.runtime.operands import dtype_of, weight_type_of
 from cutlass_backend.runtime.reference import activate
 from cutlass_backend.runtime.sparse import to_dense
-from cutlass_backend.spec import Epilogue, GemmSpec
+from cutlass_backend.spec import GemmSpec
+from cutlass_backend.spec.epilogue import scaled_linear_epilogue
 from cutlass_backend.weights.launching import WIDENS, Dispatchers, readable, try_tuning
 from cutlass_backend.weights.operands import check_scaled_operands
 
@@ -59,11 +60,7 @@ def scaled_spec(
     activation: str | None = None,
 ) -> GemmSpec:
     """Its operands are the op's tensors, in order. Raises UnsupportedError."""
-    epilogue = Epilogue.acc() * Epilogue.input(0, "column", "fp32") * Epilogue.input(1, "row", dtype_of(b_scales))
-    if bias is not None:
-        epilogue += Epilogue.input(2, "row", dtype_of(bias))
-    if activation:
-        epilogue = epilogue.apply(activation)
+    epilogue = scaled_linear_epilogue(dtype_of(b_scales), None if bias is None else dtype_of(bias), activation)
     return GemmSpec(dtype_of(out), epilogue=epilogue, sparse=sparse, operands=weight_type_of(codes))
 
 
