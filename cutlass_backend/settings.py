@@ -1,6 +1,7 @@
 """Every setting. Each is read from its `CUTLASS_BACKEND_*` variable when it is needed."""
 
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,6 +52,13 @@ def _arch(text: str) -> str:
     return "sm80"
 
 
+def _patterns(text: str) -> tuple[str, ...]:
+    patterns = tuple(filter(None, re.split(r"[\s,;]+", text.lower())))
+    if wrong := next((x for x in patterns if not re.fullmatch(r"cutlass_plugin_[\w*?]+|\*[\w*?]*", x, re.ASCII)), None):
+        raise ValueError(f"{wrong!r} is neither a kernel's name nor a pattern such as *_pingpong*")
+    return patterns
+
+
 def _user_cache() -> Path:
     return _path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "cutlass_backend"
 
@@ -67,6 +75,11 @@ nvcc = Setting("CUTLASS_BACKEND_NVCC", str, str)
 cutlass_dir: Setting[Path | None] = Setting("CUTLASS_BACKEND_CUTLASS_DIR", _path, lambda: None)
 repro_dir: Setting[Path | None] = Setting("CUTLASS_BACKEND_REPRO_DIR", _path, lambda: None)
 repro_tensors = Setting("CUTLASS_BACKEND_REPRO_TENSORS", _switch, lambda: False)
+worker = Setting("CUTLASS_BACKEND_WORKER", _switch, lambda: True)
+stall_seconds = Setting("CUTLASS_BACKEND_STALL_SECONDS", _count, lambda: 10)
+deny: Setting[tuple[str, ...]] = Setting("CUTLASS_BACKEND_DENY", _patterns, tuple)
+pins: Setting[Path | None] = Setting("CUTLASS_BACKEND_PINS", _path, lambda: None)
+record: Setting[Path | None] = Setting("CUTLASS_BACKEND_RECORD", _path, lambda: None)
 verbose = Setting("CUTLASS_BACKEND_VERBOSE", _switch, lambda: False)
 
 ALL = tuple(value for value in list(globals().values()) if isinstance(value, Setting))

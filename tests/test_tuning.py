@@ -8,11 +8,11 @@ import torch
 
 from cutlass_backend import Epilogue, GemmSpec, candidates, families
 from cutlass_backend.errors import CutlassBackendWarning, MismatchError
-from cutlass_backend.runtime import reference
+from cutlass_backend.runtime import reference, trial
 from cutlass_backend.runtime.operands import RandomOperands
 from cutlass_backend.runtime.reference import Reference
 from cutlass_backend.spec import Problem
-from cutlass_backend.tuning import ranges, timer, trial, tuner
+from cutlass_backend.tuning import ranges, timer, tuner
 from cutlass_backend.tuning.records import Record
 from tests.kernels import KERNELS
 from tests.test_reference import FORMS

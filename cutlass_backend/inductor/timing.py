@@ -15,11 +15,11 @@ from cutlass_backend.inductor.site import Site
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.runtime.operands import RandomOperands, torch_dtype
 from cutlass_backend.runtime.parts import weight_places
+from cutlass_backend.runtime.trial import Trial
 from cutlass_backend.spec import DType, WeightType
 from cutlass_backend.spec.operands import operands_of
 from cutlass_backend.tuning import timer, tuner
 from cutlass_backend.tuning.records import Record
-from cutlass_backend.tuning.trial import Trial
 
 Timings = dict[ChoiceCaller, float]  # milliseconds, as in Inductor
 

@@ -10,10 +10,10 @@ from cutlass_backend import families, log
 from cutlass_backend.runtime import aten
 from cutlass_backend.runtime.operands import RandomOperands, empty_output
 from cutlass_backend.runtime.parts import weight_places
+from cutlass_backend.runtime.trial import Trial
 from cutlass_backend.spec import GemmSpec, Kernel, Plan, Problem
 from cutlass_backend.tuning import timer
 from cutlass_backend.tuning.records import Record
-from cutlass_backend.tuning.trial import Trial
 
 Times = dict[Kernel | None, float]  # microseconds; None stands for ATen, and inf for a failure
 

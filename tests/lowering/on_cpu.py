@@ -10,12 +10,12 @@ from torch._inductor import graph, utils
 from cutlass_backend import families
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor import activation  # noqa: F401  # loads every module that `pretend` patches
-from cutlass_backend.runtime import dispatch, reference
+from cutlass_backend.runtime import dispatch, reference, trial
 from cutlass_backend.runtime.launcher import batch_stride
 from cutlass_backend.runtime.operands import ALIGNMENT_BYTES, layout_of, problem_between, torch_dtype
 from cutlass_backend.spec import Gpu
 from cutlass_backend.spec.operands import operands_of, output_of
-from cutlass_backend.tuning import timer, trial
+from cutlass_backend.tuning import timer
 from tests.lowering.test_selection import ALONE
 
 
