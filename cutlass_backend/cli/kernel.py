@@ -9,28 +9,24 @@ from click.core import ParameterSource
 from cutlass_backend import families, reproduce
 from cutlass_backend.cli.display import progress
 from cutlass_backend.cli.params import Shape, TagChoice
-from cutlass_backend.spec import Arch, DType, Family, Gpu, Kernel, Problem
-from cutlass_backend.spec.ops import OPS, usual_spec
+from cutlass_backend.spec import Arch, DType, Family, Gpu, Kernel, Problem, WeightType
+from cutlass_backend.spec.ops import Op, usual_spec
 
 dtype_option = click.option("--dtype", type=TagChoice(DType.BF16, DType.FP16), default="bf16", show_default=True)
-
-
-def _choice(*names: str) -> "click.Choice[str]":
-    return click.Choice(names, case_sensitive=False)
+op_option = click.option("--op", type=TagChoice(*Op), default="dense", show_default=True)
+arch_option = click.option("--arch", type=TagChoice(*Arch), default="sm90", show_default=True)
+bias_option = click.option("--bias", is_flag=True, help="Add a bias of N elements.")
+family_option = click.option("--family", type=TagChoice(*Family), help="Default: lean, where it has a kernel.")
+activations_option = click.option(
+    "--activations", type=TagChoice(WeightType.INT8, WeightType.FP8), help="Quantise activations, for 8-bit weights."
+)
+_shape_option = click.option(
+    "--shape", type=Shape(takes_batches=True), help="The size of x[M,K] @ w[N,K].T to pick a kernel for."
+)
 
 
 def _kernel_options(command: Callable[..., None]) -> Callable[..., None]:
-    options = [
-        click.option("--op", type=_choice(*OPS), default="dense", show_default=True),
-        click.option(
-            "--shape", type=Shape(takes_batches=True), help="The size of x[M,K] @ w[N,K].T to pick a kernel for."
-        ),
-        dtype_option,
-        click.option("--arch", type=TagChoice(*Arch), default="sm90", show_default=True),
-        click.option("--bias", is_flag=True, help="Add a bias of N elements."),
-        click.option("--family", type=TagChoice(*Family), help="Default: lean, where it has a kernel."),
-        click.option("--activations", type=_choice("int8", "fp8"), help="Quantise activations, for 8-bit weights."),
-    ]
+    options = [op_option, _shape_option, dtype_option, arch_option, bias_option, family_option, activations_option]
     for option in reversed(options):
         command = option(command)
     return command

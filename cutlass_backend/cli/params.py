@@ -1,17 +1,14 @@
 """Parses what users type."""
 
-import re
 from typing import Any
 
 import click
 
 from cutlass_backend.errors import SpecError
 from cutlass_backend.spec import Problem
+from cutlass_backend.spec.shapes import parse_shape
 from cutlass_backend.spec.tags import Tag
-
-_EXTENT = r"\s*(\d{1,10})\s*"
-_BY = "[xX,\N{MULTIPLICATION SIGN}]"
-_SHAPE = re.compile(f"{_BY.join([_EXTENT] * 3)}(?:{_BY}{_EXTENT})?", re.ASCII)
+from cutlass_backend.spec.text import quoted
 
 
 class Shape(click.ParamType):  # type: ignore[type-arg, unused-ignore]
@@ -24,11 +21,13 @@ class Shape(click.ParamType):  # type: ignore[type-arg, unused-ignore]
         return self.name
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Problem:
-        match = _SHAPE.fullmatch(str(value))
-        sizes = [int(size) for size in match.groups() if size] if match else []
-        if not (sizes and all(sizes)) or len(sizes) > 3 + self._takes_batches:
-            self.fail(f"{value!r} is not three positive sizes, as in 16x4096x4096", param, ctx)
-        return Problem(*sizes)
+        try:
+            problem = parse_shape(str(value))
+        except SpecError as error:
+            self.fail(str(error), param, ctx)
+        if problem.batches > 1 and not self._takes_batches:
+            self.fail(f"{quoted(value)} is not three positive sizes, as in 16x4096x4096", param, ctx)
+        return problem
 
 
 class TagChoice(click.ParamType):  # type: ignore[type-arg, unused-ignore]
@@ -45,5 +44,5 @@ class TagChoice(click.ParamType):  # type: ignore[type-arg, unused-ignore]
         except SpecError:
             tag = None
         if tag is None or tag not in self._allowed:
-            self.fail(f"{value!r} is not one of {', '.join(self._allowed)}", param, ctx)
+            self.fail(f"{quoted(value)} is not one of {', '.join(self._allowed)}", param, ctx)
         return tag

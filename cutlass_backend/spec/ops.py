@@ -3,10 +3,19 @@
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.spec.epilogue import linear_epilogue, scaled_linear_epilogue
 from cutlass_backend.spec.gemm import GemmSpec
-from cutlass_backend.spec.tags import Arch, DType, Family, WeightType
+from cutlass_backend.spec.tags import Arch, DType, Family, Tag, WeightType
 from cutlass_backend.spec.weights import usual_format
 
-OPS = ("dense", "int8", "int4", "fp8", "sparse")
+
+class Op(Tag):
+    DENSE = "dense"
+    INT8 = "int8"
+    INT4 = "int4"
+    FP8 = "fp8"
+    SPARSE = "sparse"
+
+
+OPS = tuple(map(str, Op))
 
 
 def usual_spec(
