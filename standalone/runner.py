@@ -1,24 +1,41 @@
-"""Builds the program in runner/. It is the same for every kernel, so the cache holds one."""
+"""Builds the programs in runner/. They are the same for every kernel, so the cache holds one of each."""
 
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
 from cutlass_backend import cache, standalone
-from cutlass_backend.toolchain import command, includes, linking, locate
+from cutlass_backend.toolchain import command, includes, keys, linking, locate
 
-PROGRAM = "repro"
+PROGRAM, WORKER = "repro", "worker"
 FLAGS = ("-std=c++17", "-O2", "-pthread")
 SOURCES = standalone.ROOT / "runner"
-MAIN = SOURCES / "main.cpp"
-_CACHE_SECTION = "runners"
+MAIN, WORKER_MAIN = SOURCES / "main.cpp", SOURCES / "worker.cpp"
 
 
 def build() -> Path:
-    """Raises ToolchainError, CacheError or BuildError."""
+    """The program of a standalone folder. Raises ToolchainError, CacheError or BuildError."""
+    key = keys.with_compiler("runners", _key(MAIN), _toolchain)
+    return cache.find_or_create("runners", key, partial(_compile, MAIN, PROGRAM, linking.local_flags)) / PROGRAM
+
+
+def build_worker() -> Path:
+    """The program that first runs each kernel. Finding it starts no compiler. Raises as `build` does."""
+    fill = partial(_compile, WORKER_MAIN, WORKER, linking.portable_flags)
+    return cache.find_or_create("workers", _key(WORKER_MAIN), fill) / WORKER
+
+
+def _key(main: Path) -> str:
+    text = main.read_text()
+    return keys.of(text, includes.fingerprint(text, [SOURCES, *locate.search_path()]), FLAGS)
+
+
+def _toolchain() -> object:
     compiler = locate.cxx_compiler()
-    link_flags = linking.flags(linking.program_directories(compiler))
-    main = MAIN.read_text()
-    headers = includes.fingerprint(main, [SOURCES, *locate.search_path()])
-    key = cache.digest(main, headers, FLAGS, link_flags, locate.compiler_version(*compiler), locate.host())
-    line = [*compiler, str(MAIN), "-o", PROGRAM, *FLAGS, *locate.include_flags(), *link_flags, "-ldl"]
-    return cache.find_or_create(_CACHE_SECTION, key, partial(command.run, line)) / PROGRAM
+    return locate.compiler_version(*compiler), linking.local_flags(compiler)
+
+
+def _compile(main: Path, name: str, link_flags: Callable[[Sequence[str]], list[str]], directory: Path) -> None:
+    compiler = locate.cxx_compiler()
+    flags = [*FLAGS, *locate.include_flags(), *link_flags(compiler), "-ldl"]
+    command.run([*compiler, str(main), "-o", name, *flags], directory)

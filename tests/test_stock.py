@@ -13,7 +13,7 @@ from cutlass_backend.errors import CutlassBackendWarning, SettingError, SpecErro
 from cutlass_backend.families.stock.sm80 import space
 from cutlass_backend.spec import Arch, Family, Gpu, Problem, StockSm80Config
 from cutlass_backend.spec.names import kernel_named
-from cutlass_backend.toolchain import locate, nvcc
+from cutlass_backend.toolchain import locate, memory, nvcc
 from tests.stock_sm80_kernels import SEMI, STOCK_SM80_KERNELS
 
 DENSE, INT8 = GemmSpec("bf16"), GemmSpec("bf16", weights=WeightFormat("int8", scale_dtype="bf16"))
@@ -138,9 +138,9 @@ def test_a_checkout_of_cutlass_replaces_the_packaged_headers(tmp_path, monkeypat
 
 @pytest.mark.parametrize(("gigabytes", "most_at_once"), [(1, 1), (11, 2)])
 def test_memory_limits_how_many_build_at_once(monkeypatch, fake_nvcc, gigabytes, most_at_once):
-    assert nvcc._available_bytes() > 2**20
+    assert memory.available_bytes() > 2**20
     monkeypatch.setenv("CUTLASS_BACKEND_BUILD_JOBS", "5")
-    monkeypatch.setattr(nvcc, "_available_bytes", lambda: gigabytes * 2**30)
+    monkeypatch.setattr(memory, "available_bytes", lambda: gigabytes * 2**30)
     for build in families.start_builds(STOCK_SM80_KERNELS[:5]).values():
         build.result()
     calls = fake_nvcc.with_suffix(".calls").read_text().split()

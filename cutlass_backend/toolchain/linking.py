@@ -2,10 +2,11 @@
 
 import os
 import re
-import subprocess
 import sysconfig
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+
+from cutlass_backend.toolchain import command
 
 _REAL_DRIVER = re.compile(r"libcuda\.so\.\d{3}")  # a stub has no release number
 
@@ -15,11 +16,10 @@ def program_directories(compiler: Sequence[str]) -> list[Path]:
 
     The compiler's own runtime comes first, since the one beside a conda or pyenv Python may be older.
     """
-    query = [*compiler, "-print-file-name=libstdc++.so"]
-    runtime = Path(subprocess.run(query, capture_output=True, text=True, check=False).stdout.strip())
+    runtime = _file_of(compiler, "libstdc++.so")
     return usable(
         [
-            runtime.resolve().parent if runtime.is_absolute() else None,
+            runtime.resolve().parent if runtime else None,
             sysconfig.get_config_var("LIBDIR"),
             *filter(_has_driver, os.environ.get("LD_LIBRARY_PATH", "").split(":")),
         ]
@@ -37,6 +37,21 @@ def flags(directories: Iterable[Path]) -> list[str]:
     search = [f"-L{path}" for path in directories]
     run_path = ":".join(["$ORIGIN", *map(str, directories)])
     return [*search, "-Xlinker", "--enable-new-dtags", "-Xlinker", "-rpath", "-Xlinker", run_path]
+
+
+def local_flags(compiler: Sequence[str]) -> list[str]:
+    """For a program that starts on this machine, whatever its environment."""
+    return flags(program_directories(compiler))
+
+
+def portable_flags(compiler: Sequence[str]) -> list[str]:
+    """For one that needs only libc, if the compiler has a static runtime."""
+    return ["-static-libstdc++", "-static-libgcc"] if _file_of(compiler, "libstdc++.a") else local_flags(compiler)
+
+
+def _file_of(compiler: Sequence[str], name: str) -> Path | None:
+    path = Path(command.ask(*compiler, f"-print-file-name={name}").strip())
+    return path if path.is_absolute() else None
 
 
 def _has_driver(directory: str) -> bool:

@@ -7,7 +7,7 @@ import platform
 import re
 import shlex
 import shutil
-import subprocess
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from cuda import pathfinder
 
 from cutlass_backend import settings, templates
 from cutlass_backend.errors import ToolchainError
+from cutlass_backend.toolchain.command import ask
 
 _OLDEST_NVCC = 12
 
@@ -152,7 +153,12 @@ def compiler_version(*command: str) -> str:
 
 @cache
 def _version_text(*command: str) -> str:
+    return ask(*command, "--version")
+
+
+def version_or_none(version: Callable[[], str]) -> str:
+    """For reports about a cached kernel, which needs no compiler."""
     try:
-        return subprocess.run([*command, "--version"], capture_output=True, text=True, check=False).stdout
-    except OSError as error:
-        raise ToolchainError(f"{command[0]} does not run: {error.strerror}.") from error
+        return version()
+    except ToolchainError:
+        return "none"

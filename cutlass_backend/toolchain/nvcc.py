@@ -2,18 +2,16 @@
 
 import os
 import platform
-import re
 import shutil
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import BaseFileLock, FileLock, Timeout
-
 from cutlass_backend import cache, driver, settings, templates
 from cutlass_backend.errors import ToolchainError
-from cutlass_backend.toolchain import command, includes, locate
+from cutlass_backend.toolchain import command, includes, keys, locate, memory
 from cutlass_backend.toolchain.command import LIBRARY
 
 BYTES_PER_BUILD = 5 * 2**30
@@ -23,8 +21,6 @@ _FLAGS = (
     *("-Xcompiler=-fPIC,-fvisibility=hidden,-fno-strict-aliasing", "-Xlinker=--version-script=exports.map"),
 )
 _FLAG_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
-_LAST_VERSION = "stock", "nvcc-version"  # a section of the cache, and a file
-_CGROUP_FILES = (("memory.max", "memory.stat"), ("memory/memory.limit_in_bytes", "memory/memory.stat"))
 
 
 @dataclass(frozen=True)
@@ -49,7 +45,7 @@ class NvccSources:
 
     @property
     def versions(self) -> dict[str, str]:
-        return {"nvcc": locate.nvcc_version()}
+        return {"nvcc": locate.version_or_none(locate.nvcc_version)}
 
     @staticmethod
     def search_path() -> list[Path]:
@@ -59,7 +55,7 @@ class NvccSources:
     def key(self) -> str:
         headers = includes.fingerprint(self.source, self.search_path())
         injected = [os.environ[name] for name in _FLAG_VARIABLES if os.environ.get(name)]
-        return cache.digest(self.files, self.flags, {"nvcc": _version_for_key()}, headers, locate.host(), *injected)
+        return keys.with_compiler(keys.KERNELS, keys.of(self.files, self.flags, headers, injected), locate.nvcc_version)
 
     def compile(self, directory: Path) -> None:
         nvcc = locate.nvcc()
@@ -70,14 +66,10 @@ class NvccSources:
         links.append(directory / "lib")
         links[-1].symlink_to(nvcc.resolve().parent.parent / "lib")  # a wheel has no lib64
         paths = [*(f"-I{link.name}" for link in links[:-1]), "-Llib"]
-        slot = _take_slot()
-        try:
+        with _slot():
             command.run([str(nvcc), "kernel.cu", "-o", LIBRARY, *self.flags["nvcc"], *paths, *host_flags()], directory)
-        finally:
-            slot.release()
         for link in links:
             link.unlink()
-        cache.write_file(*_LAST_VERSION, locate.nvcc_version())
 
 
 def check() -> None:
@@ -99,46 +91,24 @@ def host_flags() -> list[str]:
     return [f"-ccbin={words[last]}", *(f"-Xcompiler={flag}" for flag in words[last + 1 :])]
 
 
-def _version_for_key() -> str:
-    """Where there is no nvcc, as in a runtime image, what the last one built can still be found."""
-    try:
-        return locate.nvcc_version()
-    except ToolchainError:
-        if version := cache.read_file(*_LAST_VERSION):
-            return version.decode(errors="replace")
-        raise
-
-
 def jobs() -> int:
     """How many builds the cores and the memory allow."""
-    return max(1, min(settings.build_jobs(), _available_bytes() // BYTES_PER_BUILD))
+    return max(1, min(settings.build_jobs(), memory.available_bytes() // BYTES_PER_BUILD))
 
 
-def _take_slot() -> BaseFileLock:
+@contextmanager
+def _slot() -> Iterator[None]:
     """The locks are in the cache, so that all of a host's processes share the limit."""
     prefix = f"nvcc-{cache.digest(platform.node())[:8]}"
-    with FileLock(cache.lock_file(f"{prefix}-queue")):  # or a process with many builds would keep every slot
-        while True:
-            for index in range(jobs()):
-                slot = FileLock(cache.lock_file(f"{prefix}-{index}"))
-                with suppress(Timeout):
-                    slot.acquire(blocking=False)
-                    return slot
-            time.sleep(0.1)
+    with ExitStack() as held:
+        with cache.hold(cache.lock_file(f"{prefix}-queue")):  # or a process with many builds would keep every slot
+            while not any(_take(f"{prefix}-{index}", held) for index in range(jobs())):
+                time.sleep(0.1)
+        yield
 
 
-def _available_bytes() -> int:
-    """A container's limit may be far below what the host has free."""
-    amounts = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    with suppress(OSError, ValueError):
-        amounts.append(1024 * _entry(Path("/proc/meminfo"), "MemAvailable:"))
-    for limit, statistics in _CGROUP_FILES:
-        with suppress(OSError, ValueError):
-            root = Path("/sys/fs/cgroup")
-            amounts.append(int((root / limit).read_text()) - _entry(root / statistics, "(?:anon|rss)"))
-    return min(amounts)
-
-
-def _entry(path: Path, name: str) -> int:
-    found = re.search(rf"^{name} +(\d+)", path.read_text(), re.MULTILINE)
-    return int(found[1] if found else "")
+def _take(slot: str, held: ExitStack) -> bool:
+    with suppress(BlockingIOError):
+        held.enter_context(cache.hold(cache.lock_file(slot), wait=False))
+        return True
+    return False

@@ -4,8 +4,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from cutlass_backend import cache
-from cutlass_backend.toolchain import command, includes, locate
+from cutlass_backend.toolchain import command, includes, keys, locate
 from cutlass_backend.toolchain.command import LIBRARY
 
 _DEVICE_FLAGS = ("-std=c++17", "-default-device", "-minimal", "-DNDEBUG", "--ptxas-options=-v")
@@ -36,7 +35,8 @@ class NvrtcSources:
 
     @property
     def versions(self) -> dict[str, str]:
-        return {"nvrtc": locate.nvrtc_version(), "cc": locate.compiler_version(*locate.c_compiler())}
+        cc = locate.version_or_none(lambda: locate.compiler_version(*locate.c_compiler()))
+        return {"nvrtc": locate.nvrtc_version(), "cc": cc}
 
     @staticmethod
     def search_path() -> list[Path]:
@@ -46,7 +46,7 @@ class NvrtcSources:
         # The size tells NVRTC's patch releases apart. No path is in the key, so a cache can move.
         compiler = locate.nvrtc_version(), locate.nvrtc().stat().st_size
         headers = [includes.fingerprint(text, self.search_path()) for text in self.files.values()]
-        return cache.digest(self.files, self.target, _DEVICE_FLAGS, _HOST_FLAGS, compiler, headers, locate.host())
+        return keys.of(self.files, self.target, _DEVICE_FLAGS, _HOST_FLAGS, compiler, headers)
 
     def compile(self, directory: Path) -> None:
         cc, paths = locate.c_compiler(), locate.include_flags()
