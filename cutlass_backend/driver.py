@@ -1,7 +1,9 @@
 """What the NVIDIA driver says of this machine. Nothing here initialises CUDA, so a process stays safe to fork."""
 
 import ctypes
+import re
 from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
 _TEXT_BYTES = 96
@@ -16,6 +18,21 @@ class Machine(NamedTuple):
 
 @cache
 def machine() -> Machine:
+    """A container may bring a libcuda that is newer than the kernel's driver, or lack NVML."""
+    gpu, release = _ask_nvml()
+    return Machine(gpu, " with libcuda ".join(dict.fromkeys(filter(None, [release, _libcuda_release()]))) or None)
+
+
+def _libcuda_release() -> str | None:
+    try:
+        ctypes.CDLL("libcuda.so.1")
+        found = re.search(rb"/libcuda\.so\.(\d{3}[.\d]*)", Path("/proc/self/maps").read_bytes())
+    except OSError:
+        return None
+    return found[1].decode() if found else None
+
+
+def _ask_nvml() -> Machine:
     try:
         nvml = ctypes.CDLL("libnvidia-ml.so.1")
         if nvml.nvmlInit_v2():

@@ -2,6 +2,7 @@
 
 import os
 import re
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -60,7 +61,10 @@ def _patterns(text: str) -> tuple[str, ...]:
 
 
 def _user_cache() -> Path:
-    return _path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "cutlass_backend"
+    base = os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    if base.startswith("~") or base == "/.cache":  # a container's user may have no home
+        return Path(tempfile.gettempdir(), f"cutlass_backend-{os.geteuid()}")
+    return _path(base) / "cutlass_backend"
 
 
 cache_dir = Setting("CUTLASS_BACKEND_CACHE_DIR", _path, _user_cache)

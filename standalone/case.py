@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import BinaryIO, NamedTuple
 
 from cutlass_backend.driver import Machine
-from cutlass_backend.spec import Kernel, Layout, Problem
-from cutlass_backend.spec.operands import Operand, operands_of, output_of
+from cutlass_backend.spec import GemmSpec, Kernel, Layout, Problem
+from cutlass_backend.spec.operands import ALIGNMENT_BYTES, Operand, operands_of, output_of
 
 
 class Tensor(NamedTuple):
@@ -33,9 +33,14 @@ class Case:
     @property
     def tensors(self) -> Sequence[Tensor]:
         """The operands, then the output."""
-        roles = [*operands_of(self.kernel.spec, self.problem), output_of(self.kernel.spec, self.problem)]
-        return self.captured or [Tensor(role, role.strides, batch_stride=_packed_batch_stride(role)) for role in roles]
+        return self.captured or seeded_tensors(self.kernel.spec, self.problem)
 
 
-def _packed_batch_stride(role: Operand) -> int:
-    return role.shape[role.layout is Layout.COLUMN] * role.pitch if role.batches else 0
+def seeded_tensors(spec: GemmSpec, problem: Problem) -> list[Tensor]:
+    """Packed, and no better aligned than the spec promises."""
+    tensors = []
+    for role in [*operands_of(spec, problem), output_of(spec, problem)]:
+        misalignment = spec.alignment % ALIGNMENT_BYTES if role.name in ("a", "b") else 0
+        batch_stride = role.shape[role.layout is Layout.COLUMN] * role.pitch if role.batches else 0
+        tensors.append(Tensor(role, role.strides, misalignment, batch_stride=batch_stride))
+    return tensors

@@ -3,14 +3,18 @@
 import json
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 
-from cutlass_backend import families
+from cutlass_backend import cache, families, log
 from cutlass_backend.errors import FolderError
 from cutlass_backend.standalone import headers, manifest, project, runner
 from cutlass_backend.standalone.case import Case, Tensor
 from cutlass_backend.toolchain import command
+
+_WORKERS_OWN = ("worker", "examination")
+_MAX_NAME = 200  # leaves room for the shape in a file name
 
 
 def write(case: Case, directory: Path, *, force: bool = False) -> Path:
@@ -29,7 +33,7 @@ def write(case: Case, directory: Path, *, force: bool = False) -> Path:
 
     files: dict[str, Path | str] = {
         **sources.files,
-        **{f"runner/{path.name}": path for path in runner.SOURCES.iterdir()},
+        **{f"runner/{path.name}": path for path in runner.SOURCES.iterdir() if path.stem not in _WORKERS_OWN},
         **headers.collect(sources),
         **project.files(case, sources, bool(case.tensors[0].write) or (directory / case.tensors[0].file).exists()),
         manifest.FILE: manifest.dumps(manifest.describe(case, sources)),
@@ -41,6 +45,21 @@ def write(case: Case, directory: Path, *, force: bool = False) -> Path:
         add_operands(case, directory)
         _write_files(files, directory)
     return directory / runner.PROGRAM
+
+
+def claim(root: Path, case: Case) -> Path:
+    """A new folder under `root`. Those of earlier runs and of other ranks stay. Raises FolderError."""
+    name = case.kernel.name
+    name = name if len(name) <= _MAX_NAME else f"{name[: _MAX_NAME - 9]}_{cache.digest(name)[:8]}"
+    with _writing(root):
+        root.mkdir(parents=True, exist_ok=True)
+        for attempt in count(1):
+            directory = root / (f"{name}-{case.problem}" + f"-{attempt}" * (attempt > 1))
+            with suppress(FileExistsError):
+                directory.mkdir()
+                break
+    log.info(f"writing {directory}")
+    return directory
 
 
 def add_operands(case: Case, directory: Path) -> None:

@@ -3,10 +3,11 @@
 import json
 import platform
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from cutlass_backend import __version__, driver, races, settings
-from cutlass_backend.spec import replay
+from cutlass_backend.spec import Problem, replay
 from cutlass_backend.standalone import runner
 from cutlass_backend.standalone.case import Case, Tensor
 from cutlass_backend.toolchain import locate
@@ -20,7 +21,6 @@ _FLAT_LIST = re.compile(r"\[\n[^][{}]*\]")
 
 def describe(case: Case, sources: Sources) -> dict[str, Any]:
     kernel, problem = case.kernel, case.problem
-    *operands, out = case.tensors
     machine = case.machine or driver.machine()
     tile_m, tile_n = kernel.output_tile
     return {
@@ -28,12 +28,8 @@ def describe(case: Case, sources: Sources) -> dict[str, Any]:
         "name": kernel.name,
         "family": kernel.family,
         "kernel": kernel.to_json(),
-        "problem": problem._asdict(),
         "tile": {"m": tile_m, "n": tile_n},
-        "operands": [_operand(tensor) for tensor in operands],
-        "out": _matrix(out),
-        "seed": case.seed,
-        "pdl": settings.pdl(),
+        **describe_problem(problem, case.tensors, case.seed),
         "timing": {
             "l2_multiple": replay.l2_multiple(problem.m),
             "max_calls": replay.MAX_CALLS,
@@ -52,6 +48,18 @@ def describe(case: Case, sources: Sources) -> dict[str, Any]:
             "host": platform.platform(),
             "torch": case.torch_version,
         },
+    }
+
+
+def describe_problem(problem: Problem, tensors: Sequence[Tensor], seed: int = 0) -> dict[str, Any]:
+    """The part that is the same for every kernel."""
+    *operands, out = tensors
+    return {
+        "problem": problem._asdict(),
+        "operands": [_operand(tensor) for tensor in operands],
+        "out": _matrix(out),
+        "seed": seed,
+        "pdl": settings.pdl(),
     }
 
 

@@ -35,3 +35,9 @@ def fresh_inductor(tmp_path, monkeypatch):
     torch.compiler.reset()
     yield
     torch.compiler.reset()
+
+
+def pytest_terminal_summary(terminalreporter):
+    counts = [dict(x.user_properties).get("random problems", 0) for x in terminalreporter.stats.get("passed", [])]
+    if any(counts):
+        terminalreporter.write_line(f"{sum(counts)} random problems gave no wrong result")

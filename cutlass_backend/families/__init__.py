@@ -6,6 +6,7 @@ A family is a package with `check`, `candidates`, `estimate_us` and `render`.
 from collections.abc import Iterable
 from concurrent.futures import Future
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from itertools import islice
 from pathlib import Path
 
@@ -14,19 +15,18 @@ from cutlass_backend.errors import CutlassBackendError, ToolchainError, Unsuppor
 from cutlass_backend.families import builders, lean, stock
 from cutlass_backend.families.stock import built
 from cutlass_backend.spec import Arch, Family, GemmSpec, Gpu, Kernel, Problem
+from cutlass_backend.spec.shapes import flaw_in_size
 from cutlass_backend.toolchain import build as toolchain
 from cutlass_backend.toolchain import nvcc
 
-MAX_EXTENT = 2**31 - 1 - 4096  # as in abi.h
+_WIDEST_SEARCH = 512
 _PACKAGES = {Family.LEAN: lean, Family.STOCK: stock}
 
 
 def serving(spec: GemmSpec, problem: Problem, arch: Arch, family: Family | None = None) -> list[Family]:
     """The families that have a kernel for this, compilers and settings aside. Raises UnsupportedError if none has."""
-    if min(problem) < 1:
-        raise UnsupportedError(f"{problem} is empty")
-    if max(problem) > MAX_EXTENT:
-        raise UnsupportedError(f"{problem} has an extent above {MAX_EXTENT}")
+    if flaw := flaw_in_size(problem):
+        raise UnsupportedError(flaw)
     able, reasons = [], {}
     for each in [family] if family else Family:
         try:
@@ -41,7 +41,7 @@ def serving(spec: GemmSpec, problem: Problem, arch: Arch, family: Family | None 
 
 def check(spec: GemmSpec, problem: Problem, gpu: Gpu) -> None:
     """Raises UnsupportedError, with the reason, unless some kernel would compete for this op at this size."""
-    if serving(spec, problem, gpu.arch) == [Family.STOCK]:
+    if serving(spec, problem, gpu.arch) == [Family.STOCK] or settings.deny():
         candidates(spec, problem, gpu)
 
 
@@ -55,14 +55,22 @@ def candidates(
     able, count = serving(spec, problem, gpu.arch, family), count or settings.candidates()
     if family:
         return _ranked(family, spec, problem, gpu, count)
-    kernels = _ranked(Family.LEAN, spec, problem, gpu, count) if Family.LEAN in able else []
-    if Family.STOCK in able:
+    kernels, reasons = [], []
+    for each in able:
         try:
-            kernels += _stock_entrants(spec, problem, gpu, stock_share(count) if kernels else count)
-        except UnsupportedError:
-            if not kernels:
-                raise
+            if each is Family.LEAN:
+                kernels += _ranked(each, spec, problem, gpu, count)
+            else:
+                kernels += _stock_entrants(spec, problem, gpu, stock_share(count) if kernels else count)
+        except UnsupportedError as reason:
+            reasons.append(reason)
+    if not kernels:
+        raise reasons[0]
     return kernels
+
+
+def is_denied(kernel: Kernel) -> bool:
+    return any(fnmatchcase(kernel.name, pattern) for pattern in settings.deny())
 
 
 def stock_share(count: int | None = None) -> int:
@@ -87,6 +95,13 @@ def build(kernel: Kernel) -> Path:
     return library
 
 
+def find(kernel: Kernel) -> Path | None:
+    """The kernel's shared library, if it is in the cache."""
+    with suppress(CutlassBackendError):
+        return toolchain.find(render(kernel))
+    return None
+
+
 def start_builds(kernels: Iterable[Kernel]) -> dict[Kernel, Future[Path]]:
     """Builds in the background. Callers may ignore the futures: a later `build` waits on the cache's lock."""
     return {kernel: builders.of(kernel.family).start(kernel, build) for kernel in dict.fromkeys(kernels)}
@@ -105,10 +120,19 @@ def _usual_family(spec: GemmSpec, arch: Arch) -> Family:
 
 
 def _ranked(family: Family, spec: GemmSpec, problem: Problem, gpu: Gpu, count: int) -> list[Kernel]:
-    configs = _PACKAGES[family].candidates(spec, problem, gpu, count)
-    if not configs:
+    """The next best take the places of denied ones."""
+    width = count
+    while True:
+        kernels = [Kernel(spec, config, gpu.arch) for config in _PACKAGES[family].candidates(spec, problem, gpu, width)]
+        allowed = [kernel for kernel in kernels if not is_denied(kernel)]
+        if len(allowed) >= count or len(kernels) < width or width >= _WIDEST_SEARCH:
+            break
+        width *= 4
+    if kernels and not allowed:
+        raise UnsupportedError(f"{settings.deny.variable} denies its {family} kernels")
+    if not allowed:
         raise UnsupportedError(f"no {family} kernel for this op fits this GPU")
-    return [Kernel(spec, config, gpu.arch) for config in configs]
+    return allowed[:count]
 
 
 def _stock_entrants(spec: GemmSpec, problem: Problem, gpu: Gpu, count: int) -> list[Kernel]:
@@ -122,17 +146,13 @@ def _stock_entrants(spec: GemmSpec, problem: Problem, gpu: Gpu, count: int) -> l
             nvcc.check()
             return _ranked(Family.STOCK, spec, problem, gpu, count)
         except ToolchainError as error:
+            if all(map(find, best := _ranked(Family.STOCK, spec, problem, gpu, count))):  # as in a deployment
+                return best
             log.warn_once(f"no stock kernels can be built. {error}")
             missing = error
     known = [] if setting is False else [x for x in built.recall(spec, gpu.arch) if stock.suits(x, problem, gpu)]
     known.sort(key=lambda kernel: estimate_us(kernel, problem, gpu))
-    if cached := list(islice(filter(_is_built, known), count)):
+    if cached := list(islice((x for x in known if not is_denied(x) and find(x)), count)):
         return cached
     remedy = "a suitable nvcc is missing" if missing else f"{settings.stock.variable}=1 builds those"
     raise UnsupportedError(f"it needs a stock kernel, and {remedy}") from missing
-
-
-def _is_built(kernel: Kernel) -> bool:
-    with suppress(CutlassBackendError):
-        return toolchain.is_cached(render(kernel))
-    return False

@@ -7,10 +7,12 @@ import torch
 
 from cutlass_backend import families, log, settings
 from cutlass_backend.errors import CutlassBackendError, UnsupportedError
-from cutlass_backend.runtime import aten
+from cutlass_backend.runtime import admission, aten
 from cutlass_backend.runtime.launcher import Launcher
+from cutlass_backend.runtime.operands import problem_between
 from cutlass_backend.runtime.recorder import Recorder
-from cutlass_backend.spec import Kernel, Plan
+from cutlass_backend.screening.screen import warn_dropped
+from cutlass_backend.spec import Kernel, Plan, Problem
 
 Launch = Callable[..., None]
 
@@ -30,8 +32,7 @@ class Dispatcher:
         self._launchers: dict[int, list[Launch | None]] = {}
 
     def __call__(self, a: torch.Tensor, b: torch.Tensor, *inputs: torch.Tensor, out: torch.Tensor) -> None:
-        device = out.get_device()
-        launchers = self._launchers.get(device) or self._load(device)
+        launchers = self._launchers.get(out.get_device()) or self._load(problem_between(a, out), out)
         if launcher := launchers[bisect_left(self._bounds, a.shape[-2]) if self._bounds else 0]:
             try:
                 return launcher(a, b, *inputs, out=out)
@@ -39,23 +40,23 @@ class Dispatcher:
                 log.warn_once(f"{reason}, so ATen runs this GEMM")
         return aten.run(self._plan.spec, a, b, *inputs, out=out)
 
-    def _load(self, device: int) -> list[Launch | None]:
+    def _load(self, problem: Problem, out: torch.Tensor) -> list[Launch | None]:
         """Every range at once, so that a later M costs nothing, even under graph capture."""
+        if not min(problem[1:]):  # there is nothing to multiply, and no size to check a kernel at
+            return [None] * len(self._plan.ranges)
         families.start_builds(self._plan.kernels[1:])
-        self._launchers[device] = [
-            self._try_load(kernel, device) if kernel else None for _, kernel in self._plan.ranges
-        ]
-        return self._launchers[device]
+        rows = {kernel: max_m for max_m, kernel in self._plan.ranges}
+        rows[self._plan.kernel_for(problem.m)] = problem.m or 1
+        loaded = {x: self._try_load(x, problem._replace(m=m), out) if x else None for x, m in rows.items()}
+        launchers = self._launchers[out.get_device()] = [loaded[kernel] for _, kernel in self._plan.ranges]
+        return launchers
 
-    def _try_load(self, kernel: Kernel, device: int) -> Launch | None:
+    def _try_load(self, kernel: Kernel, problem: Problem, out: torch.Tensor) -> Launch | None:
+        if not admission.may_serve(kernel, problem, out.device):
+            return None
         try:
-            launcher = Launcher(kernel, device)
+            launcher = Launcher(kernel, out.get_device())
         except CutlassBackendError as error:
             warn_dropped(kernel, error)
             return None
         return Recorder(launcher, kernel, self._plan, self._repro_dir) if self._repro_dir else launcher
-
-
-def warn_dropped(kernel: Kernel, error: CutlassBackendError) -> None:
-    """One warning for each cause: a missing compiler fails every kernel alike."""
-    log.warn_once(f"{kernel.name} was dropped: {error}", topic=str(error).partition(" (log: ")[0])

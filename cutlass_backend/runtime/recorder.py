@@ -6,12 +6,11 @@ Doing so at run time gives the real strides and values, and covers graphs that c
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import count
 from pathlib import Path
 
 import torch
 
-from cutlass_backend import cache, log, settings
+from cutlass_backend import log, settings
 from cutlass_backend.errors import CutlassBackendError, UnsupportedError
 from cutlass_backend.runtime.capture import Capture
 from cutlass_backend.runtime.operands import problem_between
@@ -19,7 +18,6 @@ from cutlass_backend.spec import Kernel, Plan, Problem
 from cutlass_backend.standalone import folder
 from cutlass_backend.standalone.case import Case
 
-_MAX_NAME = 200  # leaves room for the shape in a file name
 _recorded: set[tuple[Path, Kernel | Plan, int, int]] = set()
 
 
@@ -38,7 +36,7 @@ class Recorder:
         with_values = settings.repro_tensors() and not _is_capturing_a_graph(out)
         with _warning_on_failure():
             capture = Capture(self._kernel, operands, out, with_values=with_values)
-            directory = capture.write(_claim(self._root, capture.case)).parent
+            directory = capture.write(folder.claim(self._root, capture.case)).parent
         try:
             self._launch(*operands, out=out)
         except UnsupportedError:  # ATen takes this call, so a later one is recorded instead
@@ -60,7 +58,7 @@ class Recorder:
         for kernel, m in {kernel: max_m for max_m, kernel in self._plan.ranges}.items():
             if kernel and kernel != self._kernel:
                 case = Case(kernel, problem._replace(m=m))
-                folder.write(case, _claim(self._root, case))
+                folder.write(case, folder.claim(self._root, case))
 
     def _key(self, what: Kernel | Plan, problem: Problem) -> tuple[Path, Kernel | Plan, int, int]:
         return self._root, what, problem.n, problem.k
@@ -70,22 +68,6 @@ def _is_capturing_a_graph(out: torch.Tensor) -> bool:
     if is_capturing := out.is_cuda and torch.cuda.is_current_stream_capturing():
         log.warn_once("a kernel first ran during CUDA graph capture, so its repro has seeded operands")
     return is_capturing
-
-
-def _claim(root: Path, case: Case) -> Path:
-    """A new folder. Those of earlier runs and of other ranks stay."""
-    name = case.kernel.name
-    name = name if len(name) <= _MAX_NAME else f"{name[: _MAX_NAME - 9]}_{cache.digest(name)[:8]}"
-    root.mkdir(parents=True, exist_ok=True)
-    for attempt in count(1):
-        directory = root / (f"{name}-{case.problem}" + f"-{attempt}" * (attempt > 1))
-        try:
-            directory.mkdir()
-            break
-        except FileExistsError:
-            continue
-    log.info(f"writing {directory}")
-    return directory
 
 
 @contextmanager

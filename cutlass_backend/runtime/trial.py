@@ -1,15 +1,24 @@
-"""A kernel enters a race only after it has built, loaded and produced the right values."""
+"""Checks of a kernel's values in this process."""
+
+from math import prod
 
 import torch
 
-from cutlass_backend.errors import CutlassBackendError
-from cutlass_backend.runtime.dispatch import warn_dropped
+from cutlass_backend.errors import CutlassBackendError, MismatchError
 from cutlass_backend.runtime.launcher import Launcher
+from cutlass_backend.runtime.operands import RandomOperands, size_of, torch_dtype
 from cutlass_backend.runtime.reference import Reference
-from cutlass_backend.spec import GemmSpec, Kernel
+from cutlass_backend.screening.screen import UncheckedError, warn_dropped
+from cutlass_backend.spec import GemmSpec, Kernel, Problem
+from cutlass_backend.spec.operands import output_of
+
+_GUARD_ELEMENTS = 2**17
+_GUARD_VALUE = 113
 
 
 class Trial:
+    """The worker has passed a race's kernels, but on operands of its own. These are the race's, with their strides."""
+
     def __init__(self, spec: GemmSpec, operands: list[torch.Tensor], out: torch.Tensor) -> None:
         self._operands = operands
         self._out = out
@@ -18,11 +27,33 @@ class Trial:
     def admit(self, kernel: Kernel) -> Launcher | None:
         """Returns None, with a warning, for a kernel that fails."""
         try:
-            launcher = Launcher(kernel, self._out.get_device())
-            self._reference.poison(self._out)
-            launcher(*self._operands, out=self._out)
-            self._reference.check("it", self._out)
+            return self.check(kernel)
         except CutlassBackendError as error:
             warn_dropped(kernel, error)
             return None
+
+    def check(self, kernel: Kernel) -> Launcher:
+        launcher = Launcher(kernel, self._out.get_device())
+        self._reference.poison(self._out)
+        launcher(*self._operands, out=self._out)
+        self._reference.check("it", self._out)
         return launcher
+
+
+@torch.no_grad()
+def check_alone(kernel: Kernel, problem: Problem, device: torch.device) -> None:
+    """In place of the worker, with guard bands around the output. Raises MismatchError or UncheckedError."""
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise UncheckedError("they were first needed during CUDA graph capture")
+    role = output_of(kernel.spec, problem)
+    size = size_of(role)
+    try:
+        banded = torch.full(
+            [prod(size) + 2 * _GUARD_ELEMENTS], _GUARD_VALUE, dtype=torch_dtype(role.element), device=device
+        )
+        before, out, after = banded.split([_GUARD_ELEMENTS, prod(size), _GUARD_ELEMENTS])
+        Trial(kernel.spec, RandomOperands(kernel.spec, device)(problem), out.view(size)).check(kernel)
+        if stray := int((torch.cat([before, after]) != _GUARD_VALUE).sum()):
+            raise MismatchError(f"{stray} values outside the output were written")
+    except torch.OutOfMemoryError:
+        raise UncheckedError("the GPU has too little free memory for one") from None

@@ -37,10 +37,18 @@ class Operand(NamedTuple):
         return _TITLES.get(self.name, self.name.replace("input", "input "))
 
     @property
+    def element_bytes(self) -> int:
+        return self.element.bytes if isinstance(self.element, DType | SpecialType) else 1
+
+    @property
+    def bytes(self) -> int:
+        return (self.batches or 1) * self.shape[0] * self.shape[1] * self.element_bytes
+
+    @property
     def pitch(self) -> int:
         """From one line to the next, with no more padding than it needs."""
         width = self.shape[self.layout is Layout.ROW]
-        unit = ALIGNMENT_BYTES // (self.element.bytes if isinstance(self.element, DType | SpecialType) else 1)
+        unit = ALIGNMENT_BYTES // self.element_bytes
         return width + -width % unit if self.is_aligned else width
 
     @property

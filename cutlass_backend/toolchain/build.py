@@ -6,12 +6,12 @@ from functools import partial
 from pathlib import Path
 
 from cutlass_backend import cache
-from cutlass_backend.toolchain import keys
+from cutlass_backend.cache.inventory import KERNELS
 from cutlass_backend.toolchain.command import LIBRARY
 from cutlass_backend.toolchain.nvcc import NvccSources
 from cutlass_backend.toolchain.nvrtc import NvrtcSources
 
-CACHE_SECTION = keys.KERNELS
+CACHE_SECTION = KERNELS
 Sources = NvrtcSources | NvccSources
 
 # The first key reads every header. Builds that start together would each do that, fighting over the GIL.
@@ -28,10 +28,6 @@ def find(sources: Sources) -> Path | None:
     """The library's path, if it is cached. Raises ToolchainError."""
     entry = cache.find(CACHE_SECTION, _key(sources))
     return entry / LIBRARY if entry else None
-
-
-def is_cached(sources: Sources) -> bool:
-    return find(sources) is not None
 
 
 def _key(sources: Sources) -> str:

@@ -8,8 +8,6 @@
 
 namespace repro {
 
-using Indices = std::vector<int64_t>;
-
 struct Accuracy {
   int64_t checked = 0, wrong = 0;
   double error_squared = 0, size_squared = 0;
@@ -23,6 +21,13 @@ struct Accuracy {
   } first_wrong = {};
 
   double relative_error() const { return error_squared ? std::sqrt(error_squared / size_squared) : 0; }
+
+  std::string describe_first_wrong(const Outputs& outputs) const {
+    const auto& [output, place, got, low, high] = first_wrong;
+    const std::string batch = outputs[output].batches > 1 ? format("%ld, ", place.batch) : "";
+    return format("%s[%s%ld, %ld] = %.10g, and should be %.10g to %.10g", outputs[output].name.c_str(), batch.c_str(),
+                  place.row, place.col, got, low, high);
+  }
 
   void merge(const Accuracy& other) {
     checked += other.checked, wrong += other.wrong;
@@ -52,29 +57,18 @@ inline Accuracy compare(const Outputs& outputs, size_t output, Place place, cons
   return result;
 }
 
-inline Accuracy check_block(const Problem& problem, const Part& part, const Outputs& outputs, const Block& block) {
-  std::vector<ReferenceSums> sums;
-  for (const Weight& weight : part.weights) sums.emplace_back(problem, weight, block);
+inline Accuracy compare(const Outputs& outputs, const std::vector<Evaluation>& expected) {
   Accuracy accuracy;
-  for (int i = 0; i < block.height; i++)
-    for (int j = 0; j < block.width; j++) {
-      Evaluation at{{block.batch, block.rows[i], block.cols[j]}};
-      for (size_t weight = 0; weight < sums.size(); weight++) at.sums[weight] = sums[weight](i, j);
-      part.evaluate(at);
-      at.place.col += part.first_col;
-      for (size_t output = 0; output < outputs.size(); output++) accuracy.merge(compare(outputs, output, at.place, at.results[output]));
-    }
+  for (const Evaluation& at : expected)
+    for (size_t output = 0; output < outputs.size(); output++) accuracy.merge(compare(outputs, output, at.place, at.results[output]));
   return accuracy;
 }
 
-inline Accuracy check_grid(const Problem& problem, const Part& part, const Outputs& outputs, const Indices& rows, const Indices& cols) {
-  const int64_t down = ceil_div(rows.size(), Block::kRows), across = ceil_div(cols.size(), Block::kCols);
+inline Accuracy check_grid(const Problem& problem, const Part& part, const Outputs& outputs, const Grid& grid) {
   Accuracy total;
   std::mutex lock;
-  parallel_for(problem.batches * down * across, [&](int64_t index) {
-    const size_t top = index / across % down * Block::kRows, left = index % across * Block::kCols;
-    const int height = std::min<size_t>(Block::kRows, rows.size() - top), width = std::min<size_t>(Block::kCols, cols.size() - left);
-    const Accuracy own = check_block(problem, part, outputs, {index / across / down, &rows[top], &cols[left], height, width});
+  evaluate_grid(problem, part, grid, [&](const std::vector<Evaluation>& expected) {
+    const Accuracy own = compare(outputs, expected);
     const std::lock_guard guard(lock);
     total.merge(own);
   });
@@ -96,10 +90,9 @@ inline Accuracy check_values(const Problem& problem, const Outputs& outputs, boo
   }
   Accuracy accuracy;
   for (const Part& part : problem.parts) {
-    Indices cols(part.n);
-    std::iota(cols.begin(), cols.end(), 0);
-    accuracy.merge(check_grid(problem, part, outputs, whole_rows, cols));
-    accuracy.merge(check_grid(problem, part, outputs, other_rows, {cols.end() - std::min(tile_n, part.n), cols.end()}));
+    const Indices batches = all_below(problem.batches), cols = all_below(part.n);
+    accuracy.merge(check_grid(problem, part, outputs, {batches, whole_rows, cols}));
+    accuracy.merge(check_grid(problem, part, outputs, {batches, other_rows, {cols.end() - std::min(tile_n, part.n), cols.end()}}));
   }
   return accuracy;
 }
@@ -129,16 +122,17 @@ inline int64_t count_differences(const Outputs& some, const Outputs& others) {
   return count;
 }
 
-inline int64_t count_written_bytes(const std::vector<uint8_t>& bytes) {
-  return bytes.size() - std::count(bytes.begin(), bytes.end(), kPoison);
-}
+inline int64_t count_written_bytes(const uint8_t* first, size_t bytes) { return bytes - std::count(first, first + bytes, kPoison); }
 
 // In the guard bands, and in the gaps between lines.
 inline int64_t count_stray_bytes(const Outputs& outputs) {
   int64_t count = 0;
   for (const Tensor& out : outputs) {
-    count += count_written_bytes(out.image);
-    for (int64_t line = 0; line < out.lines(); line++) count -= count_written_bytes(out.line(line));
+    const uint8_t* first = &out.image[out.start];
+    count += count_written_bytes(out.image.data(), out.start) + count_written_bytes(first + out.span_bytes(), kGuardBytes);
+    if (out.span_bytes() == out.value_bytes()) continue;
+    count += count_written_bytes(first, out.span_bytes());
+    for (int64_t line = 0; line < out.lines(); line++) count -= count_written_bytes(out.line(line).data(), out.width() * out.element.bytes);
   }
   return count;
 }

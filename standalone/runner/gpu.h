@@ -77,6 +77,8 @@ class Gpu {
     return format("%d.%d", version / 1000, version % 1000 / 10);
   }
 
+  void set_patience(double seconds) { patience_ = std::chrono::duration<double>(seconds); }
+
   // Polls, because the driver's own wait never returns from a kernel that hangs.
   void finish() const {
     const auto start = std::chrono::steady_clock::now();
@@ -94,7 +96,7 @@ class Gpu {
   std::chrono::duration<double> patience_;
 };
 
-// It lasts until the process ends: freeing would wait for a kernel that hangs.
+// No destructor frees it, since that would wait for a kernel that hangs.
 inline uint8_t* allocate(size_t bytes) {
   CUdeviceptr pointer;
   check_cuda(DRIVER(cuMemAlloc)(&pointer, bytes), format("allocating %zu bytes", bytes).c_str());

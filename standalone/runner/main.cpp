@@ -1,4 +1,5 @@
 // Runs one GEMM kernel on the problem in manifest.json, checks the result, and times it.
+#include "check.h"
 #include "options.h"
 #include "report.h"
 #include "timer.h"
@@ -28,12 +29,9 @@ void report_accuracy(const Problem& problem, const Outputs& outputs, const Accur
   report.field("checked_values", accuracy.checked);
   if (!accuracy.wrong) return report.field("wrong_values", 0);
 
-  const auto& [output, place, got, low, high] = accuracy.first_wrong;
-  const std::string &name = outputs[output].name, batch = problem.batches > 1 ? format("%ld, ", place.batch) : "";
-  report.fault("wrong_values", accuracy.wrong,
-               format("values are wrong; the first is %s[%s%ld, %ld] = %.10g, and should be %.10g to %.10g", name.c_str(),
-                      batch.c_str(), place.row, place.col, got, low, high));
-  report.field("first_wrong_matrix", name);
+  const Place& place = accuracy.first_wrong.place;
+  report.fault("wrong_values", accuracy.wrong, "values are wrong; the first is " + accuracy.describe_first_wrong(outputs));
+  report.field("first_wrong_matrix", outputs[accuracy.first_wrong.output].name);
   report.field("first_wrong_batch", place.batch);
   report.field("first_wrong_row", place.row);
   report.field("first_wrong_column", place.col);
@@ -82,9 +80,11 @@ void reproduce(const Options& options, Report& report) {
   report.field("problem", problem.shape());
   if (!is_captured) report.field("seed", seed);
 
-  const Launch launch(problem, kernel, gpu, options.allows_pdl && manifest["pdl"].flag());
+  const Resident resident(problem, gpu, options.allows_pdl && manifest["pdl"].flag());
+  const Launch launch(resident, kernel);
   launch.run();
-  const Outputs outputs = launch.outputs();
+  Outputs outputs = resident.blanks;
+  resident.read_outputs(outputs);
   if (options.save_folder) save(*options.save_folder, problem, outputs);
 
   report_accuracy(problem, outputs, check_values(problem, outputs, options.checks_all, Random(seed)), report);
@@ -93,9 +93,10 @@ void reproduce(const Options& options, Report& report) {
   if (is_captured && manifest["out"].find("file")) compare_with_capture(problem, folder, outputs, report);
 
   if (!options.rounds) return;
-  launch.poison_outputs();
+  resident.poison_outputs();
   report_times(problem, Timer(launch).measure(options.rounds), report);
-  const Outputs last = launch.outputs();
+  Outputs last = resident.blanks;
+  resident.read_outputs(last);
   report.fault("unrepeatable_values", count_differences(outputs, last), "values changed from one launch to another");
   report.fault("stray_bytes_after_timing", count_stray_bytes(last) + launch.count_damaged_bytes(),
                "bytes outside the output were written by then");

@@ -91,4 +91,43 @@ class ReferenceSums {
   std::vector<double> sums_;
 };
 
+inline std::vector<Evaluation> evaluate_block(const Problem& problem, const Part& part, const Block& block) {
+  std::vector<ReferenceSums> sums;
+  for (const Weight& weight : part.weights) sums.emplace_back(problem, weight, block);
+  std::vector<Evaluation> found(block.height * block.width);
+  for (int i = 0; i < block.height; i++)
+    for (int j = 0; j < block.width; j++) {
+      Evaluation& at = found[i * block.width + j];
+      at.place = {block.batch, block.rows[i], block.cols[j]};
+      for (size_t weight = 0; weight < sums.size(); weight++) at.sums[weight] = sums[weight](i, j);
+      part.evaluate(at);
+      at.place.col += part.first_col;
+    }
+  return found;
+}
+
+using Indices = std::vector<int64_t>;
+
+inline Indices all_below(int64_t extent) {
+  Indices indices(extent);
+  std::iota(indices.begin(), indices.end(), 0);
+  return indices;
+}
+
+struct Grid {
+  Indices batches, rows, cols;  // the columns are a part's own
+};
+
+// Hands over a block at a time, from many threads at once.
+inline void evaluate_grid(const Problem& problem, const Part& part, const Grid& grid,
+                          const std::function<void(const std::vector<Evaluation>&)>& take) {
+  const int64_t down = ceil_div(grid.rows.size(), Block::kRows), across = ceil_div(grid.cols.size(), Block::kCols);
+  parallel_for(grid.batches.size() * down * across, [&](int64_t index) {
+    const size_t top = index / across % down * Block::kRows, left = index % across * Block::kCols;
+    const int height = std::min<size_t>(Block::kRows, grid.rows.size() - top);
+    const int width = std::min<size_t>(Block::kCols, grid.cols.size() - left);
+    take(evaluate_block(problem, part, {grid.batches[index / across / down], &grid.rows[top], &grid.cols[left], height, width}));
+  });
+}
+
 }  // namespace repro

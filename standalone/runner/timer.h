@@ -12,7 +12,7 @@ struct Times {
 
 class Timer {
  public:
-  explicit Timer(const Launch& launch) : launch_(launch), stream_(launch.gpu.stream), method_(launch.problem.manifest["timing"]) {
+  explicit Timer(const Launch& launch) : launch_(launch), stream_(launch.resident.gpu.stream), method_(launch.resident.problem.manifest["timing"]) {
     copy_weight();
     CUmodule module;
     CUDA(cuModuleLoadData, &module, kSpacer);
@@ -45,14 +45,14 @@ class Timer {
 
   // Within a quarter of the free memory.
   void copy_weight() {
-    const Problem& problem = launch_.problem;
+    const Problem& problem = launch_.resident.problem;
     std::vector<const Tensor*> weight;
     for (const Part& part : problem.parts)
       for (const Weight& each : part.weights) weight.insert(weight.end(), each.tensors.begin(), each.tensors.end());
     size_t bytes = 0, free, total;
     for (const Tensor* tensor : weight) bytes += tensor->span_bytes();
     CUDA(cuMemGetInfo, &free, &total);
-    const size_t wanted = method_["l2_multiple"].integer(1, 1024) * launch_.gpu.attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE);
+    const size_t wanted = method_["l2_multiple"].integer(1, 1024) * launch_.resident.gpu.attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE);
     const int64_t count = std::min(method_["max_calls"].integer(1), ceil_div(std::min(wanted, free / 4), bytes));
 
     copies_.assign(std::max<int64_t>(count, 1), launch_.args);
@@ -89,7 +89,7 @@ class Timer {
       enqueue();
       CUDA(cuEventRecord, mark, stream_);
     }
-    launch_.gpu.finish();
+    launch_.resident.gpu.finish();
     std::vector<float> ms(rounds);
     for (int round = 0; round < rounds; round++) CUDA(cuEventElapsedTime, &ms[round], marks[round], marks[round + 1]);
     std::nth_element(ms.begin(), ms.begin() + rounds / 2, ms.end());

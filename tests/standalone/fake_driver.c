@@ -21,6 +21,7 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice dev
 
 CUresult cuMemGetInfo(size_t* free, size_t* total) { return *free = *total = 1 << 30, 0; }
 CUresult cuMemAlloc(CUdeviceptr* pointer, size_t bytes) { return *pointer = (CUdeviceptr)malloc(bytes), 0; }
+CUresult cuMemFree(CUdeviceptr pointer) { return free((void*)pointer), 0; }
 CUresult cuMemsetD8(CUdeviceptr to, unsigned char value, size_t bytes) { return memset((void*)to, value, bytes), 0; }
 CUresult cuMemcpyHtoD(CUdeviceptr to, const void* from, size_t bytes) { return memcpy((void*)to, from, bytes), 0; }
 CUresult cuMemcpyDtoH(void* to, CUdeviceptr from, size_t bytes) { return memcpy(to, (void*)from, bytes), 0; }
