@@ -4,7 +4,8 @@ from pathlib import Path
 
 from cutlass_backend import families
 from cutlass_backend.errors import require_type
-from cutlass_backend.spec import Arch, Family, GemmSpec, Gpu, Kernel, Problem
+from cutlass_backend.spec import Arch, Family, GemmSpec, Gpu, Kernel
+from cutlass_backend.spec.shapes import as_problem
 
 
 def candidates(
@@ -16,7 +17,7 @@ def candidates(
     """
     require_type("spec", spec, GemmSpec)
     return families.candidates(
-        spec, Problem(m, n, k), Gpu.portable(Arch(arch)), family=None if family is None else Family(family)
+        spec, as_problem((m, n, k)), Gpu.portable(Arch(arch)), family=None if family is None else Family(family)
     )
 
 

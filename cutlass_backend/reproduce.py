@@ -11,6 +11,8 @@ from cutlass_backend import families, races
 from cutlass_backend.errors import FolderError, SpecError, UnsupportedError, require_type
 from cutlass_backend.spec import Kernel, Problem
 from cutlass_backend.spec.names import kernel_named
+from cutlass_backend.spec.shapes import as_problem
+from cutlass_backend.spec.text import as_path, quoted, word
 from cutlass_backend.standalone import folder
 from cutlass_backend.standalone.case import Case
 
@@ -24,7 +26,7 @@ def repro(
     kernel: Kernel | str,
     out: str | os.PathLike[str],
     *,
-    shape: Sequence[int] | None = None,
+    shape: Sequence[int] | str | None = None,
     operands: Sequence[torch.Tensor] | None = None,
     seed: int = 0,
     force: bool = False,
@@ -36,12 +38,12 @@ def repro(
     runs once, here, so that the program can compare its output. A folder that is not empty needs `force`.
     """
     if type(seed) is not int or not 0 <= seed <= MAX_SEED:
-        raise SpecError(f"the seed must be a whole number from 0 to {MAX_SEED}, not {seed!r}")
+        raise SpecError(f"the seed must be a whole number from 0 to {MAX_SEED}, not {quoted(seed)}")
+    directory = as_path(out)
     if not os.fspath(out):
         raise FolderError("the folder's name is empty")
-    directory = Path(os.path.expanduser(out))
     if operands is None:
-        kernel, problem = _identify(kernel, None if shape is None else _problem(shape))
+        kernel, problem = _identify(kernel, None if shape is None else as_problem(shape))
         return folder.write(Case(kernel, problem, seed=seed), directory, force=force)
     if shape is not None:
         raise SpecError("give a shape or operands, not both")
@@ -53,7 +55,7 @@ def repro(
 
     if isinstance(kernel, str):
         is_batched = any(getattr(a, "ndim", 0) == 3 for a in operands[:1])
-        kernel, _ = _look_up(kernel.strip(), kernels.problem_of(operands, batched=is_batched))
+        kernel, _ = _look_up(word(kernel), kernels.problem_of(operands, batched=is_batched))
     operands, result = kernels.prepare(kernel, operands)
     families.serving(kernel.spec, problem_between(operands[0], result), kernel.arch, kernel.family)
     capture = Capture(kernel, operands, result, with_values=True, seed=seed)
@@ -68,15 +70,9 @@ def repro(
     return program
 
 
-def _problem(shape: Sequence[int]) -> Problem:
-    if not isinstance(shape, Sequence) or len(shape) not in (3, 4) or any(type(extent) is not int for extent in shape):
-        raise SpecError(f"the shape must be three whole numbers, (M, N, K), and then any batch size; not {shape!r}")
-    return Problem(*shape)
-
-
 def _identify(kernel: Kernel | str, problem: Problem | None) -> tuple[Kernel, Problem]:
     if isinstance(kernel, str):
-        kernel, problem = _look_up(kernel.strip(), problem)
+        kernel, problem = _look_up(word(kernel), problem)
     require_type("kernel", kernel, Kernel)
     if problem is None:
         raise SpecError(f"{kernel.name} needs a shape, since one kernel serves every size")
@@ -93,7 +89,7 @@ def _look_up(name: str, problem: Problem | None) -> tuple[Kernel, Problem | None
     plan = next((sighting.plan for sighting in sightings if sighting.plan), None)
     if plan is None or problem is None:
         raise SpecError(
-            f"{name!r} neither spells out a kernel nor is in this cache's tuning records. "
+            f"{quoted(name)} neither spells out a kernel nor is in this cache's tuning records. "
             "Copy the whole name; one with a digest works only where it was tuned."
         )
     if kernel := plan.kernel_for(problem.m):

@@ -13,7 +13,7 @@ from cutlass_backend import log
 from cutlass_backend.eager.matmul import matmul
 from cutlass_backend.errors import SpecError, ToolchainError, UnsupportedError
 from cutlass_backend.runtime.reference import activate
-from cutlass_backend.spec.epilogue import check_activation
+from cutlass_backend.spec.epilogue import ACTIVATIONS, activation_named
 from cutlass_backend.weights import products
 from cutlass_backend.weights.base import CompressedWeight
 from cutlass_backend.weights.registration import autocast
@@ -28,8 +28,10 @@ def linear(
     The first call in each range of M builds and times a few kernels, and the winner is remembered on disk.
     What no kernel supports is computed by torch, with one warning that gives the reason.
     """
-    if activation is not None:
-        check_activation(activation)
+    if activation is not None and activation not in ACTIVATIONS:
+        activation = activation_named(activation)
+    if not (torch.is_tensor(x) and torch.is_tensor(weight) and (bias is None or torch.is_tensor(bias))):
+        raise SpecError(f"x, weight and any bias must be tensors, not {[type(t).__name__ for t in (x, weight, bias)]}")
     if isinstance(weight, CompressedWeight):
         with torch._C.DisableTorchFunctionSubclass():  # or each look at its dtype is a call into Python
             return products.linear(x, weight, bias, activation)

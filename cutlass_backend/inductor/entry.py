@@ -1,11 +1,14 @@
 """Wraps `compile_fx`, through which every Inductor compile passes."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import wrapt
+
+_OPS_MODULE = "cutlass_backend.weights.registration"  # until it is loaded, no graph can hold an op of ours
 
 
 def install(compile_fx_module: ModuleType) -> None:
@@ -14,14 +17,22 @@ def install(compile_fx_module: ModuleType) -> None:
 
 def _compile_fx(original: Callable[..., Any], _instance: None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     # Imported late: `install` runs while Inductor is still importing itself.
+    from torch._inductor.virtualized import V
+
     from cutlass_backend.inductor import tokens
 
     call = inspect.signature(original).bind(*args, **kwargs)
     patches = call.arguments.get("config_patches") or {}
-    if not tokens.needs_stamp(patches):  # not selected, or compile_fx calling itself with the patches applied
-        return original(*args, **kwargs)
+    if tokens.needs_stamp(patches):  # false once compile_fx calls itself with the patches applied
+        call.arguments["config_patches"] = _selected(patches)
+    elif V.aot_compilation and not patches and _OPS_MODULE in sys.modules:
+        from cutlass_backend.inductor import packages
 
-    from cutlass_backend.inductor import activation
-
-    call.arguments["config_patches"] = activation.activate(patches)
+        call.arguments["decompositions"] = packages.decompositions(call.arguments.get("decompositions"))
     return original(*call.args, **call.kwargs)
+
+
+def _selected(patches: dict[str, Any]) -> dict[str, Any]:
+    from cutlass_backend.inductor import activation, modes
+
+    return modes.withdrawn(patches) or activation.activate(patches)

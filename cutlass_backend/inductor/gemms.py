@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch._inductor import config
 from torch.fx import Node
 from torch.nn.functional import ScalingType
 
@@ -30,9 +29,6 @@ class TracedGemm(NamedTuple):
 
 def read_gemm(node: Node) -> TracedGemm:
     """Of a call to one of `GEMMS`. Raises UnsupportedError with the reason."""
-    site.check_mode(config)
-    if node.target is not scaled_mm:  # which has no ATen to prefer
-        site.check_timed()
     spec, (a, b, *inputs) = _READERS[node.target](node)
     problem = specs.problem_of(_matrix(a), _matrix(b))
     return TracedGemm(spec, problem, [View(a), View(b), *map(View, inputs)])

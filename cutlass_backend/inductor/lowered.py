@@ -15,8 +15,6 @@ from cutlass_backend.runtime.operands import broadcast_of
 
 def read(aten: ExternKernelCaller) -> Site:
     """Raises UnsupportedError with the reason."""
-    site.check_mode(V.graph)
-    site.check_timed()
     return _READERS[aten.name](aten)
 
 

@@ -17,12 +17,12 @@ def register(pattern: PatternExpr, check: Callable[[Match], bool], handler: Call
     GraphPatternEntry(pattern=pattern, extra_check=check, handler=handler).register(post_grad.pass_patterns[0])
 
 
-def register_pass(rewrite: Callable[[Graph], None]) -> None:
-    """Before that round and before the passes registered so far, in compiles that selected us."""
+def register_pass(rewrite: Callable[[Graph], None], when: Callable[[], bool] = tokens.is_selected) -> None:
+    """Before that round and before the passes registered so far."""
     apply = post_grad.pass_patterns[0].apply
 
     def rewrite_and_apply(graph: Graph | GraphModule) -> int:
-        if tokens.is_selected():
+        if when():
             rewrite(graph.graph if isinstance(graph, GraphModule) else graph)
         return apply(graph)
 

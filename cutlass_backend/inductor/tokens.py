@@ -37,3 +37,9 @@ def stamped(fingerprint: str) -> str:
     tokens = parse(config.max_autotune_gemm_backends)
     spare = [] if "ATEN" in tokens else ["ATEN", _ATEN_IS_SPARE]
     return ",".join([*tokens, *spare, _STAMP + fingerprint])
+
+
+def without_ours() -> str:
+    """The user's list, with ATen in our place."""
+    tokens = parse(config.max_autotune_gemm_backends)
+    return ",".join(dict.fromkeys("ATEN" if token == TOKEN else token for token in tokens))

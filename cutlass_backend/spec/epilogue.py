@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from math import isinf
+from math import inf, isinf
 from typing import Any
 
-from cutlass_backend.errors import SpecError
+from cutlass_backend.errors import SpecError, require_type
 from cutlass_backend.spec.tags import Broadcast, DType, SpecialType, dtype_or
+from cutlass_backend.spec.text import quoted, word
 
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
 UNARY = (*ACTIVATIONS, "sigmoid", "tanh", "erf", "exp", "log", "sqrt", "rsqrt", "neg", "abs", "to_bf16", "to_fp16")
@@ -21,11 +22,15 @@ FUNCTIONS = {
 }
 MAX_INPUTS = 8
 MAX_STORES = 2
+MAX_DEPTH = 128
+MAX_NODES = 512  # with a value counted once for each use
 _FP32_MAX = 3.4028235e38
 
 
 class Epilogue:
     """Start from `Epilogue.acc()` and `Epilogue.input(...)`; combine with arithmetic and `apply`."""
+
+    _depth = _size = 1
 
     @staticmethod
     def acc(index: int = 0) -> Epilogue:
@@ -39,9 +44,7 @@ class Epilogue:
 
     def apply(self, activation: str, *others: Epilogue | float) -> Epilogue:
         """One of `FUNCTIONS`, with this as its first operand."""
-        if activation not in FUNCTIONS:
-            raise SpecError(f"unknown activation {activation!r}; expected one of {', '.join(FUNCTIONS)}")
-        return Call(activation, (self, *map(_as_node, others)))
+        return Call(activation_named(activation, FUNCTIONS), (self, *map(_as_node, others)))
 
     def store(self, index: int, dtype: DType | str) -> Epilogue:
         """The same value, which is also rounded into the matrix passed `index` places after the inputs."""
@@ -101,19 +104,22 @@ class Epilogue:
         return "acc"
 
     @staticmethod
-    def from_json(data: Any) -> Epilogue:
+    def from_json(data: Any, depth: int = 1) -> Epilogue:
+        _check_depth(depth)
         match data:
             case "acc" | "acc1":
                 return Accumulator(int(data == "acc1"))
             case ["store", index, dtype, operand]:
-                return Epilogue.from_json(operand).store(index, dtype)
-            case int() | float() | "inf" | "-inf":
+                return Epilogue.from_json(operand, depth + 1).store(index, dtype)
+            case "inf" | "-inf":
                 return Constant(float(data))
+            case int() | float():
+                return Constant(data)
             case ["input", index, broadcast, dtype]:
                 return Epilogue.input(index, broadcast, dtype)
             case [str(function), *operands]:
-                return Call(function, tuple(map(Epilogue.from_json, operands)))
-        raise SpecError(f"{data!r} is not an epilogue")
+                return Call(function, tuple(Epilogue.from_json(operand, depth + 1) for operand in operands))
+        raise SpecError(f"{quoted(data)} is not an epilogue")
 
 
 @dataclass(frozen=True)
@@ -129,8 +135,11 @@ class Constant(Epilogue):
     value: float
 
     def __post_init__(self) -> None:
-        if not (abs(self.value) <= _FP32_MAX or isinf(self.value)):
-            raise SpecError(f"the constant {self.value} is not finite in fp32")
+        if not isinstance(self.value, int | float):
+            raise SpecError(f"an epilogue combines with numbers and epilogues, not {type(self.value).__name__}")
+        if not (abs(self.value) <= _FP32_MAX or abs(self.value) == inf):
+            raise SpecError(f"the constant {quoted(self.value)} is not finite in fp32")
+        vars(self).update(value=float(self.value))
 
 
 @dataclass(frozen=True)
@@ -141,6 +150,7 @@ class Input(Epilogue):
 
     def __post_init__(self) -> None:
         _check_index("an input", self.index, MAX_INPUTS)
+        vars(self).update(broadcast=Broadcast(self.broadcast), dtype=dtype_or(SpecialType.BOOL, self.dtype))
 
 
 @dataclass(frozen=True)
@@ -151,6 +161,7 @@ class Store(Epilogue):
 
     def __post_init__(self) -> None:
         _check_index("a store", self.index, MAX_STORES)
+        vars(self).update(dtype=DType(self.dtype), **_extents_above(self.operands))
 
     @property
     def operands(self) -> tuple[Epilogue]:
@@ -163,8 +174,11 @@ class Call(Epilogue):
     operands: tuple[Epilogue, ...]
 
     def __post_init__(self) -> None:
-        if FUNCTIONS.get(self.function) != len(self.operands):
-            raise SpecError(f"there is no function {self.function!r} of {len(self.operands)} operands")
+        require_type("operands", self.operands, tuple)
+        function = _listed(self.function, FUNCTIONS)
+        if function is None or FUNCTIONS[function] != len(self.operands):
+            raise SpecError(f"there is no function {quoted(self.function)} of {len(self.operands)} operands")
+        vars(self).update(function=function, **_extents_above(self.operands))
 
 
 def linear_epilogue(bias: DType | None, activation: str | None = None) -> Epilogue:
@@ -183,19 +197,44 @@ def scaled_linear_epilogue(scales: DType, bias: DType | None, activation: str | 
     return epilogue.apply(activation) if activation else epilogue
 
 
-def check_activation(activation: str) -> None:
-    if activation not in ACTIVATIONS:
-        raise SpecError(f"unknown activation {activation!r}; expected one of {', '.join(ACTIVATIONS)}")
+def activation_named(name: object, known: Collection[str] = ACTIVATIONS) -> str:
+    if found := _listed(name, known):
+        return found
+    raise SpecError(f"unknown activation {quoted(name)}; expected one of {', '.join(known)}")
+
+
+def check_node(name: str, node: object) -> None:
+    """Templates print a node's fields, so it must be of a class that has checked them."""
+    if type(node) not in (Accumulator, Constant, Input, Store, Call):
+        require_type(name, node, Epilogue)
+        raise SpecError(f"{name} must start from Epilogue.acc() or Epilogue.input(...)")
+
+
+def _listed(name: object, known: Collection[str]) -> str | None:
+    text = word(name)
+    return next((each for each in known if each == text), None)
+
+
+def _extents_above(operands: tuple[Epilogue, ...]) -> dict[str, int]:
+    """Kept with each node, since walking an expression that reuses its values takes exponential time."""
+    for operand in operands:
+        check_node("an operand", operand)
+    depth, size = 1 + max(x._depth for x in operands), 1 + sum(x._size for x in operands)
+    _check_depth(depth)
+    if size > MAX_NODES:
+        raise SpecError(f"an epilogue has at most {MAX_NODES} nodes, with a value counted once for each use")
+    return {"_depth": depth, "_size": size}
+
+
+def _check_depth(depth: int) -> None:
+    if depth > MAX_DEPTH:
+        raise SpecError(f"an epilogue is at most {MAX_DEPTH} steps deep")
 
 
 def _check_index(owner: str, index: object, count: int) -> None:
     if type(index) is not int or not 0 <= index < count:
-        raise SpecError(f"{owner}'s index must be from 0 to {count - 1}, not {index!r}")
+        raise SpecError(f"{owner}'s index must be from 0 to {count - 1}, not {quoted(index)}")
 
 
 def _as_node(value: Epilogue | float) -> Epilogue:
-    if isinstance(value, Epilogue):
-        return value
-    if not isinstance(value, int | float):
-        raise SpecError(f"an epilogue combines with numbers and epilogues, not {type(value).__name__}")
-    return Constant(float(value))
+    return value if isinstance(value, Epilogue) else Constant(value)

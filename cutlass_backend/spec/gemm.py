@@ -9,12 +9,15 @@ from math import gcd
 from typing import Any, NamedTuple
 
 from cutlass_backend.errors import SpecError, require_type
-from cutlass_backend.spec.epilogue import MAX_INPUTS, Accumulator, Epilogue
+from cutlass_backend.spec.epilogue import MAX_INPUTS, Accumulator, Epilogue, check_node
+from cutlass_backend.spec.reading import reading
 from cutlass_backend.spec.sparsity import kept_values
 from cutlass_backend.spec.tags import Arch, DType, Layout, SpecialType, WeightType, dtype_or
+from cutlass_backend.spec.text import quoted, word
 from cutlass_backend.spec.weights import WeightFormat
 
 ALIGNMENT_BYTES = 16  # TMA's
+MAX_EXTENT = 2**31 - 1 - 4096  # as in abi.h
 MAX_OPERANDS = 16  # as in abi.h
 MAX_PARTS = 3
 
@@ -74,7 +77,7 @@ class GemmSpec:
         batched: bool = False,
         parts: Sequence[int] = (),
     ) -> None:
-        require_type("epilogue", epilogue, Epilogue)
+        check_node("epilogue", epilogue)
         if weights is not None:
             require_type("weights", weights, WeightFormat)
         switches = {"sparse": sparse, "fast_accumulation": fast_accumulation, "semi_structured": semi_structured}
@@ -82,11 +85,11 @@ class GemmSpec:
         for name, switch in switches.items():
             require_type(name, switch, bool)
         if type(alignment) is not int or alignment not in (2, 4, 8, ALIGNMENT_BYTES):
-            raise SpecError(f"alignment must be 2, 4, 8 or 16 bytes, not {alignment!r}")
+            raise SpecError(f"alignment must be 2, 4, 8 or 16 bytes, not {quoted(alignment)}")
         vars(self).update(dtype=DType(dtype), a_layout=Layout(a_layout), b_layout=Layout(b_layout), epilogue=epilogue)
-        vars(self).update(weights=weights, operands=WeightType(operands) if operands else None, **switches)
-        vars(self).update(alignment=alignment, e5m2=e5m2, out_dtype=dtype_or(SpecialType.INT32, out_dtype or dtype))
-        vars(self).update(parts=_lowest_terms(parts))
+        vars(self).update(weights=weights, operands=None if operands is None else WeightType(operands), **switches)
+        vars(self).update(alignment=alignment, e5m2=None if e5m2 is None else word(e5m2), parts=_lowest_terms(parts))
+        vars(self).update(out_dtype=dtype_or(SpecialType.INT32, dtype if out_dtype is None else out_dtype))
         if flaw := self._flaw_in_types() or self._flaw_in_operands():
             raise SpecError(flaw)
 
@@ -189,15 +192,18 @@ class GemmSpec:
         return {key: value for key, value in data.items() if value not in (None, False, ())}
 
     @staticmethod
+    @reading("description of a GEMM")
     def from_json(data: dict[str, Any]) -> GemmSpec:
         weights = WeightFormat(**data["weights"]) if "weights" in data else None
         return GemmSpec(**{**data, "epilogue": Epilogue.from_json(data["epilogue"]), "weights": weights})
 
 
 def _lowest_terms(parts: Sequence[int]) -> tuple[int, ...]:
-    is_whole = isinstance(parts, Sequence) and all(type(part) is int and part > 0 for part in parts)
-    if not is_whole or len(parts) not in (0, *range(2, MAX_PARTS + 1)):
-        raise SpecError(f"parts must be 2 to {MAX_PARTS} positive integers, not {parts!r}")
+    is_short = isinstance(parts, Sequence) and len(parts[: MAX_PARTS + 1]) in (0, *range(2, MAX_PARTS + 1))
+    if not is_short or not all(type(part) is int and part > 0 for part in parts):
+        raise SpecError(f"parts must be 2 to {MAX_PARTS} positive integers, not {quoted(parts)}")
+    if sum(parts) > MAX_EXTENT:
+        raise SpecError(f"parts must add up to at most {MAX_EXTENT}")
     return tuple(part // gcd(*parts) for part in parts)
 
 
@@ -210,7 +216,7 @@ class Problem(NamedTuple):
     batches: int = 1
 
     def __str__(self) -> str:
-        return f"{self.m}x{self.n}x{self.k}" + f"x{self.batches}" * (self.batches != 1)
+        return "x".join(map(quoted, self[: 3 + (self.batches != 1)]))
 
 
 @dataclass(frozen=True)

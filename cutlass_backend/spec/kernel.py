@@ -13,6 +13,7 @@ from cutlass_backend.spec.config import LeanConfig
 from cutlass_backend.spec.epilogue import Accumulator, Call, Epilogue, Input
 from cutlass_backend.spec.gemm import ALIGNMENT_BYTES, GemmSpec
 from cutlass_backend.spec.mixed_config import DecodeConfig, MixedConfig
+from cutlass_backend.spec.reading import reading
 from cutlass_backend.spec.sparse_config import SparseConfig
 from cutlass_backend.spec.stock_sm80_config import StockSm80Config
 from cutlass_backend.spec.stock_sm90_config import StockSm90Config
@@ -40,7 +41,7 @@ class Kernel:
 
     def __post_init__(self) -> None:
         require_type("spec", self.spec, GemmSpec)
-        if not isinstance(self.config, Tiling):
+        if not isinstance(self.config, tuple(CONFIG_KINDS.values())):
             require_type("config", self.config, LeanConfig)
         vars(self).update(arch=Arch(self.arch))
         if not _suits(self.spec, self.config):
@@ -70,6 +71,7 @@ class Kernel:
         return {"arch": self.arch, "spec": self.spec.to_json(), key: config}
 
     @staticmethod
+    @reading("description of a kernel")
     def from_json(data: dict[str, Any]) -> Kernel:
         spec = GemmSpec.from_json(data["spec"])
         for key in CONFIG_KINDS.keys() & data.keys():

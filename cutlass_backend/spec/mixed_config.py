@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 from math import ceil
 
-from cutlass_backend.errors import SpecError
+from cutlass_backend.errors import SpecError, require_type
 from cutlass_backend.spec.config import LeanConfig
+from cutlass_backend.spec.text import quoted
 from cutlass_backend.spec.tiling import Tiling
 from cutlass_backend.spec.weights import WeightFormat
 
@@ -21,6 +22,7 @@ class MixedConfig(LeanConfig):
     weights: WeightFormat = field(kw_only=True)
 
     def _flaw(self) -> str | None:
+        require_type("weights", self.weights, WeightFormat)
         if not self.swap or self.cluster_n > 1:
             return "a quantised weight is always the MMA's left operand, and is not multicast"
         if self.tile_m > (64 if self.pingpong else 128):
@@ -61,7 +63,7 @@ class DecodeConfig(Tiling):
         allowed = {"tile_m": (16, 32), "tile_n": (4, 8, 16, 32), "warps": (4, 8, 16), "stages": (1, 2, 3, 4)}
         for name, values in allowed.items():
             if type(value := getattr(self, name)) is not int or value not in values:
-                raise SpecError(f"{name} must be one of {values}, not {value!r}")
+                raise SpecError(f"{name} must be one of {values}, not {quoted(value)}")
         if 4 * self.warps * max(self.tile_n, 8) * (self.tile_m + 4) > _MAX_STATIC_SHARED_BYTES:
             raise SpecError(f"invalid config {self}: its partial sums do not fit in shared memory")
 

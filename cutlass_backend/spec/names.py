@@ -1,13 +1,15 @@
 """Reads a kernel back from its name."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from cutlass_backend.errors import SpecError
 from cutlass_backend.spec.epilogue import UNARY, Epilogue
 from cutlass_backend.spec.gemm import ALIGNMENT_BYTES, GemmSpec
-from cutlass_backend.spec.kernel import CONFIG_KINDS, NAME_PREFIX, Config, Kernel, make_config
+from cutlass_backend.spec.kernel import CONFIG_KINDS, NAME_PREFIX, Config, Kernel, make_config, name_of
 from cutlass_backend.spec.tags import Arch, Broadcast, DType, Layout, WeightType, Zeros
+from cutlass_backend.spec.text import quoted
 from cutlass_backend.spec.weights import WeightFormat
 
 
@@ -15,6 +17,7 @@ def _any_of(words: Iterable[str]) -> str:
     return "|".join(sorted(words, key=len, reverse=True))
 
 
+_MAX_LENGTH = 2048  # more than any name has; matching takes quadratic time
 _NUMBER = "[0-9]{1,4}"
 _ACTIVATION = _any_of(UNARY)
 _LAYOUTS = {layout.value[0]: layout for layout in Layout}
@@ -34,15 +37,30 @@ _NAME = re.compile(
 
 def kernel_named(name: str) -> Kernel | None:
     """None unless the name spells the kernel out, which it does not for an unusual epilogue."""
-    if not (parts := _NAME.fullmatch(name)):
+    if len(name) > _MAX_LENGTH or not (parts := _NAME.fullmatch(name)):
         return None
-    try:
+    with _naming(name):
         spec = _spec(parts)
-        config = _config(spec, parts["config"])
-        kernel = config and Kernel(spec, config, Arch(parts["arch"]))
-    except SpecError as error:
-        raise SpecError(f"{name} names no kernel: {error}") from None
+    return kernel_of(spec, Arch(parts["arch"]), name)
+
+
+def kernel_of(spec: GemmSpec, arch: Arch, name: str) -> Kernel | None:
+    """The kernel for this spec that has this name, if there is one. Here any epilogue will do."""
+    before, after = name_of(spec, arch, "*").split("*")
+    if not (name.startswith(before) and name.endswith(after)):
+        return None
+    with _naming(name):
+        config = _config(spec, name.removeprefix(before).removesuffix(after))
+        kernel = config and Kernel(spec, config, arch)
     return kernel if kernel and kernel.name == name else None
+
+
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except SpecError as error:
+        raise SpecError(f"{quoted(name)} names no kernel: {error}") from None
 
 
 def _spec(parts: re.Match[str]) -> GemmSpec:

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 from cutlass_backend.errors import SpecError
 from cutlass_backend.spec.gemm import GemmSpec
 from cutlass_backend.spec.kernel import Kernel
+from cutlass_backend.spec.reading import reading
+from cutlass_backend.spec.text import quoted
 
 FORMAT_VERSION = 1  # plans are stored in Inductor's cached wrappers
 
@@ -44,15 +46,19 @@ class Plan:
         return {"version": FORMAT_VERSION, "spec": self.spec.to_json(), "ranges": ranges}
 
     @staticmethod
+    @reading("plan")
     def from_json(data: dict[str, Any]) -> Plan:
         if data["version"] != FORMAT_VERSION:
-            raise SpecError(f"this plan has format {data['version']}; upgrade cutlass_backend to run it")
-        ranges = (Range(max_m, kernel and Kernel.from_json(kernel)) for max_m, kernel in data["ranges"])
+            raise SpecError(f"this plan has format {quoted(data['version'])}; upgrade cutlass_backend to run it")
+        ranges = [Range(max_m, None if x is None else Kernel.from_json(x)) for max_m, x in data["ranges"]]
+        if {type(max_m) for max_m, _ in ranges} != {int}:
+            raise SpecError("a plan needs one range or more, each ending at a whole number")
         return Plan(GemmSpec.from_json(data["spec"]), tuple(ranges))
 
     def dumps(self) -> str:
         return json.dumps(self.to_json())
 
     @staticmethod
+    @reading("plan")
     def loads(text: str) -> Plan:
         return Plan.from_json(json.loads(text))

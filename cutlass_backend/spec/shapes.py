@@ -1,12 +1,14 @@
 """Reads the sizes that users give, and states their limits."""
 
+import operator
 import re
+from collections.abc import Sequence
+from contextlib import suppress
 
 from cutlass_backend.errors import SpecError
-from cutlass_backend.spec.gemm import Problem
+from cutlass_backend.spec.gemm import MAX_EXTENT, Problem
 from cutlass_backend.spec.text import quoted
 
-MAX_EXTENT = 2**31 - 1 - 4096  # as in abi.h
 MAX_ELEMENTS = 2**38  # of one operand, which is 128 GiB even in int4
 
 _SEPARATOR = re.compile("([xX,\N{MULTIPLICATION SIGN}])")
@@ -28,13 +30,23 @@ def parse_shape(text: str) -> Problem:
     return problem
 
 
+def as_problem(shape: str | Sequence[int]) -> Problem:
+    """From text, or from whole numbers of any type. `flaw_in_size` judges the latter. Raises SpecError."""
+    if isinstance(shape, str):
+        return parse_shape(shape)
+    with suppress(TypeError):
+        if isinstance(shape, Sequence) and len(shape[:5]) in (3, 4) and bool not in map(type, shape):
+            return Problem(*map(operator.index, shape))
+    raise SpecError(f"the shape must be three whole numbers, (M, N, K), and then any batch size; not {quoted(shape)}")
+
+
 def flaw_in_size(problem: Problem) -> str | None:
     """Why no kernel takes a problem of this size, if that is so."""
     m, n, k, batches = problem
-    if min(problem) < 1:
-        return f"{problem} is empty"
     if max(problem) > MAX_EXTENT:
         return f"{problem} has an extent above {MAX_EXTENT}"
+    if min(problem) < 1:
+        return f"{problem} is empty"
     if batches * max(m * n, m * k, n * k) > MAX_ELEMENTS:
         return f"{problem} has an operand of more than {MAX_ELEMENTS} elements"
     return None

@@ -5,6 +5,7 @@ from enum import Enum
 from typing import NoReturn
 
 from cutlass_backend.errors import SpecError
+from cutlass_backend.spec.text import quoted, word
 
 
 class Tag(str, Enum):
@@ -15,14 +16,15 @@ class Tag(str, Enum):
 
     @classmethod
     def _missing_(cls, value: object) -> "Tag":
-        text = str(value).strip().lower().removeprefix("torch.")
+        text = word(value)
         text = _SYNONYMS.get(text, text)
         return next((tag for tag in cls if tag.value == text), None) or cls._refuse(value)
 
     @classmethod
     def _refuse(cls, value: object) -> NoReturn:
         kind = re.sub("(?<=[a-z])(?=[A-Z])", " ", cls.__name__).lower()
-        raise SpecError(f"unknown {kind} {str(value)!r}; expected one of {', '.join(cls)}")
+        shown = quoted(value.value if isinstance(value, Tag) else value)
+        raise SpecError(f"unknown {kind} {shown}; expected one of {', '.join(cls)}")
 
 
 class DType(Tag):
@@ -54,7 +56,7 @@ class SpecialType(Tag):
 
 
 def dtype_or(special: SpecialType, value: DType | SpecialType | str) -> DType | SpecialType:
-    return special if str(value).strip().lower().removeprefix("torch.") == special else DType(value)
+    return special if word(value) == special else DType(value)
 
 
 class Zeros(Tag):

@@ -6,7 +6,9 @@ from typing import Any, ClassVar
 
 from cutlass_backend.errors import SpecError
 from cutlass_backend.spec.tags import Arch, Family
+from cutlass_backend.spec.text import quoted
 
+MAX_FIELD = 1024  # each kind of config has lower limits of its own
 _FIELD = re.compile(r"\{(\w+)\}")
 
 
@@ -28,9 +30,10 @@ class Tiling:
     def __post_init__(self) -> None:
         for field in fields(self):
             value = getattr(self, field.name)
-            if field.type in (int, bool) and (type(value) is not field.type or (field.type is int and value < 1)):
-                wanted = "a positive integer" if field.type is int else "True or False"
-                raise SpecError(f"{field.name} must be {wanted}, not {value!r}")
+            if field.type is int and not (type(value) is int and 1 <= value <= MAX_FIELD):
+                raise SpecError(f"{field.name} must be a positive integer, up to {MAX_FIELD}, not {quoted(value)}")
+            if field.type is bool and type(value) is not bool:
+                raise SpecError(f"{field.name} must be True or False, not {quoted(value)}")
         if flaw := self._flaw():
             raise SpecError(f"invalid config {self}: {flaw}")
 

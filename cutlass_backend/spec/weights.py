@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from cutlass_backend.errors import SpecError
 from cutlass_backend.spec.tags import DType, WeightType, Zeros
+from cutlass_backend.spec.text import quoted
 
 GROUP_SIZES = (32, 64, 128)
 INT4_GROUP_SIZE = 128  # unless the user asks for another
@@ -36,7 +37,7 @@ class WeightFormat:
         scales = None if scale_dtype is None else DType(scale_dtype)
         vars(self).update(dtype=WeightType(dtype), scale_dtype=scales, group_size=group_size, zeros=Zeros(zeros))
         if group_size is not None and (type(group_size) is not int or group_size not in GROUP_SIZES):
-            raise SpecError(f"group_size must be 32, 64, 128 or None, not {group_size!r}")
+            raise SpecError(f"group_size must be 32, 64, 128 or None, not {quoted(group_size)}")
         if scales is None and (group_size or self.zeros is not Zeros.NONE):
             raise SpecError("groups and zeros need scales, so give a scale_dtype")
         if self.dtype is WeightType.FP8 and self.zeros is not Zeros.NONE:

@@ -6,7 +6,7 @@ import torch
 
 from cutlass_backend.runtime.quantized import dequantize
 from cutlass_backend.weights.launching import DEQUANTISES, Dispatchers, in_torch, linear_spec, readable, try_tuning
-from cutlass_backend.weights.operands import check_operands
+from cutlass_backend.weights.operands import check_operands, format_of
 
 _dispatchers = Dispatchers()
 
@@ -30,9 +30,23 @@ def matmul(
         weights = check_operands(a, b, scales, points, offsets, bias, group_size)
         dispatcher = try_tuning(a, b.shape[1], partial(linear_spec, a, bias, activation, weights), DEQUANTISES)
         if dispatcher is None:
-            dense = dequantize(weights, a.shape[1], b, *inputs[: weights.side_operands], dtype=a.dtype)
-            return in_torch(a, dense, bias, activation)
+            return without_kernels(a, b, scales, points, offsets, bias, group_size, activation)
         _dispatchers.remember(key, dispatcher)
     out = a.new_empty((a.shape[0], b.shape[1]))
     dispatcher(readable(a), b, *inputs, out=out)
     return out
+
+
+def without_kernels(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    scales: torch.Tensor | None,
+    points: torch.Tensor | None,
+    offsets: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    group_size: int | None,
+    activation: str | None = None,
+) -> torch.Tensor:
+    weights = format_of(b, scales, points, offsets, group_size)
+    sides = [x for x in (scales, points, offsets) if x is not None]
+    return in_torch(a, dequantize(weights, a.shape[1], b, *sides, dtype=a.dtype), bias, activation)

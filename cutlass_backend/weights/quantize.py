@@ -5,6 +5,7 @@ from torch import nn
 
 from cutlass_backend.errors import UnsupportedError, WeightError
 from cutlass_backend.spec import DType, WeightType
+from cutlass_backend.spec.text import quoted
 from cutlass_backend.spec.weights import GROUP_SIZES, usual_format
 from cutlass_backend.weights.base import CompressedWeight
 from cutlass_backend.weights.convert import Report, replace_weights, warn_if_mostly_skipped
@@ -36,7 +37,7 @@ def quantize_(
     names = linear_layers(model, filter_fn)
     kind = WeightType(weights)
     if activations is not None and activation_type(activations) is not kind:
-        raise UnsupportedError(f"activations={activations!r} needs weights of that type, not {weights!r}")
+        raise UnsupportedError(f"activations={quoted(activations)} needs weights of that type, not {quoted(weights)}")
     size = (usual_format(kind, DType.BF16).group_size or _PER_CHANNEL) if group_size is None else group_size
 
     def weight_of(layer: nn.Module) -> torch.Tensor:
@@ -48,8 +49,8 @@ def quantize_(
 
     def check(_name: str, layer: nn.Module) -> None:
         weight = weight_of(layer)
-        if activations and size not in (_PER_CHANNEL, weight.shape[1]):
-            raise WeightError(f"quantised activations need one scale per channel, not group_size={size!r}")
+        if activations and (type(size) is not int or size not in (_PER_CHANNEL, weight.shape[1])):
+            raise WeightError(f"quantised activations need one scale per channel, not group_size={quoted(size)}")
         _group_size(size, weight.shape[1])
         _check_finite(weight)
 
@@ -80,7 +81,7 @@ def _group_size(size: object, k: int) -> int | None:
             return size
     cause = f"does not divide its K of {k}" if type(size) is int and size in GROUP_SIZES else "is not supported"
     choices = ", ".join([*map(str, usable), "-1 (per channel)"])
-    raise WeightError(f"group_size={size!r} {cause}; the sizes that would work are {choices}")
+    raise WeightError(f"group_size={quoted(size)} {cause}; the sizes that would work are {choices}")
 
 
 def _check_finite(weight: torch.Tensor) -> None:

@@ -6,7 +6,7 @@ import torch
 
 from cutlass_backend.runtime.operands import dtype_of, weight_type_of
 from cutlass_backend.runtime.reference import activate
-from cutlass_backend.runtime.sparse import to_dense
+from cutlass_backend.runtime.sparse import decompress, to_positions
 from cutlass_backend.spec import GemmSpec
 from cutlass_backend.spec.epilogue import scaled_linear_epilogue
 from cutlass_backend.weights.launching import WIDENS, Dispatchers, readable, try_tuning
@@ -43,8 +43,7 @@ def matmul(
         )
         dispatcher = try_tuning(a, b.shape[1], spec, WIDENS)
         if dispatcher is None:
-            out = _sums(a, b if metadata is None else to_dense(a.shape[1], b, metadata)) * a_scales * b_scales
-            return activate(out if bias is None else out + bias, activation).to(out_dtype)
+            return without_kernels(*given, out_dtype, activation)
         _dispatchers.remember(key, dispatcher)
     out = a.new_empty((a.shape[0], b.shape[1]), dtype=out_dtype)
     dispatcher(readable(a), *[x for x in given[1:] if x is not None], out=out)
@@ -64,10 +63,23 @@ def scaled_spec(
     return GemmSpec(dtype_of(out), epilogue=epilogue, sparse=sparse, operands=weight_type_of(codes))
 
 
-def _sums(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    """In fp32. Both kinds of code are exact in fp16, which a GPU multiplies much faster."""
-    if a.is_cuda:
-        with torch.autocast("cuda", enabled=False):
-            return torch.mm(a.half(), b.half(), out_dtype=torch.float32)
-    with torch.autocast("cpu", enabled=False):
-        return a.float() @ b.float()
+def without_kernels(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    metadata: torch.Tensor | None,
+    a_scales: torch.Tensor,
+    b_scales: torch.Tensor,
+    bias: torch.Tensor | None,
+    out_dtype: torch.dtype,
+    activation: str | None = None,
+) -> torch.Tensor:
+    """Sums in fp32. Both kinds of code are exact in fp16, which a GPU multiplies much faster."""
+    wide = torch.float16 if a.is_cuda else torch.float32
+    a, b = a.to(wide), b.to(wide)
+    if metadata is not None:
+        n, k = b.shape[1], a.shape[1]
+        b = decompress(b.t(), to_positions(metadata, 1, n, k), k).t()
+    with torch.autocast("cuda" if a.is_cuda else "cpu", enabled=False):
+        sums = torch.mm(a, b, out_dtype=torch.float32) if a.is_cuda else a @ b
+    out = sums * a_scales * b_scales
+    return activate(out if bias is None else out + bias, activation).to(out_dtype)

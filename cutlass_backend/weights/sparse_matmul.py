@@ -22,8 +22,14 @@ def matmul(
         check_sparse_operands(a, b, metadata, bias)
         dispatcher = try_tuning(a, b.shape[1], partial(linear_spec, a, bias, activation, sparse=True), MAKES_DENSE)
         if dispatcher is None:
-            return in_torch(a, to_dense(a.shape[1], b, metadata), bias, activation)
+            return without_kernels(a, b, metadata, bias, activation)
         _dispatchers.remember(key, dispatcher)
     out = a.new_empty((a.shape[0], b.shape[1]))
     dispatcher(readable(a), b, *inputs, out=out)
     return out
+
+
+def without_kernels(
+    a: torch.Tensor, b: torch.Tensor, metadata: torch.Tensor, bias: torch.Tensor | None, activation: str | None = None
+) -> torch.Tensor:
+    return in_torch(a, to_dense(a.shape[1], b, metadata), bias, activation)

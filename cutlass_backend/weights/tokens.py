@@ -9,6 +9,7 @@ import torch
 
 from cutlass_backend.errors import SpecError
 from cutlass_backend.spec import WeightType
+from cutlass_backend.spec.text import quoted
 
 LARGEST_CODES = {torch.int8: 127, torch.float8_e4m3fn: 448}
 _SMALLEST_SCALE = torch.finfo(torch.float32).smallest_normal  # so a row of zeros has a finite reciprocal
@@ -19,7 +20,7 @@ def activation_type(name: object) -> WeightType:
     with suppress(SpecError):
         if (kind := WeightType(name)) is not WeightType.INT4:
             return kind
-    raise SpecError(f'activations must be "int8", "fp8", or None to keep the dtype of the model, not {name!r}')
+    raise SpecError(f'activations must be "int8", "fp8", or None to keep the dtype of the model, not {quoted(name)}')
 
 
 def quantize(rows: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
@@ -29,21 +30,21 @@ def quantize(rows: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torc
     codes = values * scales.reciprocal()  # any excess over the largest code is far less than half a step
     if dtype == torch.int8:
         return codes.round().to(dtype), scales
-    if _triton_lacks_fp8(rows.device):
+    if triton_lacks_fp8(rows.device):
         return torch.ops.cutlass_backend.opaque_to_fp8(codes), scales
     return codes.to(dtype), scales
 
 
-def _triton_lacks_fp8(device: torch.device) -> bool:
+def triton_lacks_fp8(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9)
 
 
-def _to_fp8(x: torch.Tensor) -> torch.Tensor:
+def to_fp8(x: torch.Tensor) -> torch.Tensor:
     return x.to(torch.float8_e4m3fn)
 
 
 # What `torch.compiler.assume_constant_result` does, without importing Dynamo.
-_triton_lacks_fp8._dynamo_marked_constant = True  # type: ignore[attr-defined]
+triton_lacks_fp8._dynamo_marked_constant = True  # type: ignore[attr-defined]
 torch.library.define("cutlass_backend::opaque_to_fp8", "(Tensor x) -> Tensor", tags=torch.Tag.pt2_compliant_tag)
-torch.library.impl("cutlass_backend::opaque_to_fp8", "default", _to_fp8)
-torch.library.register_fake("cutlass_backend::opaque_to_fp8", _to_fp8)
+torch.library.impl("cutlass_backend::opaque_to_fp8", "default", to_fp8)
+torch.library.register_fake("cutlass_backend::opaque_to_fp8", to_fp8)

@@ -116,12 +116,10 @@ def is_compressed(gemm: Node) -> bool:
 
 def read_product(gemm: Node) -> Product:
     """Of a node for which `is_compressed` holds. Raises UnsupportedError with the reason."""
-    site.check_mode(config)
     if gemm.target is mixed_mm:
         return _read_mixed_mm(gemm)
     if gemm.target is sparse_mm:
         return _read_sparse_mm(gemm)
-    site.check_timed()
     if gemm.target in semi_structured.OPS:
         return _read_semi_structured(gemm)
     if config.emulate_precision_casts:

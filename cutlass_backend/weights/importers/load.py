@@ -1,12 +1,16 @@
 """`cutlass_backend.load_quantized`."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import torch
 from torch import nn
 
 from cutlass_backend.errors import FormatError, SpecError
+from cutlass_backend.runtime.operands import TORCH_DTYPES
+from cutlass_backend.spec import DType
+from cutlass_backend.spec.text import as_path, quoted, word
 from cutlass_backend.weights.base import CompressedWeight
 from cutlass_backend.weights.convert import install
 from cutlass_backend.weights.importers import own
@@ -23,7 +27,7 @@ from cutlass_backend.weights.tokens import activation_type
 def load_quantized(
     folder: str | os.PathLike[str],
     *,
-    dtype: torch.dtype | None = None,
+    dtype: torch.dtype | str | None = None,
     device: torch.device | str | int | None = None,
     activations: str | None = None,
 ) -> nn.Module:
@@ -37,12 +41,11 @@ def load_quantized(
     """
     from cutlass_backend.weights.importers.skeleton import Skeleton  # transformers is optional
 
-    if dtype is not None and dtype not in ACTIVATION_DTYPES:
-        raise SpecError(f"dtype must be torch.bfloat16, float16, float32 or float64, not {dtype!r}")
+    dtype = None if dtype is None else _activation_dtype(dtype)
     device = _one_device(device)
     tokens = None if activations is None else activation_type(activations)
-    path = Path(folder).expanduser()
-    if not path.is_dir():
+    path = as_path(folder)
+    if not os.path.isdir(path):
         raise FormatError(f"{path} is not a folder; huggingface_hub.snapshot_download gives one for a model's name")
     config = Fields.read(path / "config.json")
     stored_as = find_format(path, config)
@@ -78,11 +81,19 @@ def load_quantized(
     return model.to(device)
 
 
+def _activation_dtype(dtype: torch.dtype | str) -> torch.dtype:
+    with suppress(SpecError):
+        return torch.float64 if word(dtype) in ("float64", "fp64") else TORCH_DTYPES[DType(dtype)]
+    raise SpecError(f"dtype must be torch.bfloat16, float16, float32 or float64, not {quoted(dtype)}")
+
+
 def _one_device(device: torch.device | str | int | None) -> torch.device:
     try:
         return torch.get_default_device() if device is None else torch.device(device)
     except (RuntimeError, TypeError):
-        raise SpecError(f'device must be one device for the whole model, such as "cuda", not {device!r}') from None
+        raise SpecError(
+            f'device must be one device for the whole model, such as "cuda", not {quoted(device)}'
+        ) from None
 
 
 def _quantized_layers(folder: Path, tensors: dict[str, torch.Tensor], stored_as: Format | None) -> list[str]:

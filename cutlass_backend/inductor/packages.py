@@ -1,0 +1,68 @@
+"""Keeps our ops, which are written in Python, out of AOTInductor's packages, which must run without it."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.pattern_matcher import CallFunctionVarArgs
+from torch._inductor.virtualized import V
+from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
+from torch.fx import Graph
+
+from cutlass_backend import log
+from cutlass_backend.inductor import patterns
+from cutlass_backend.inductor.traced import value
+from cutlass_backend.weights import matmul, scaled_matmul, sparse_matmul, tokens
+from cutlass_backend.weights.launching import DEQUANTISES, MAKES_DENSE, WIDENS
+from cutlass_backend.weights.op import mixed_mm
+from cutlass_backend.weights.scaled_op import scaled_mm
+from cutlass_backend.weights.sparse_op import sparse_mm
+
+aten = torch.ops.aten
+Decompositions = dict[Any, Callable[..., Any]]
+
+
+def decompositions(given: Decompositions | None) -> Decompositions:
+    """The caller's table or Inductor's, and each of our ops in plain torch."""
+    return {
+        **(select_decomp_table() if given is None else given),
+        mixed_mm: partial(_in_torch, matmul.without_kernels, DEQUANTISES),
+        sparse_mm: partial(_in_torch, sparse_matmul.without_kernels, MAKES_DENSE),
+        scaled_mm: partial(_in_torch, scaled_matmul.without_kernels, WIDENS),
+        torch.ops.cutlass_backend.opaque_to_fp8.default: tokens.to_fp8,
+    }
+
+
+def _in_torch(multiply: Callable[..., torch.Tensor], fallback: str, *arguments: Any) -> Any:
+    message = f"in an AOTInductor package, which cannot call our kernels, {fallback} at every call"
+    log.info(message)
+    log.warn_once(f"{message}; torch.compile is much faster for such layers", topic=__name__)
+    _install()
+    return dispatch_functionalize(multiply, FunctionalTensorMode())(*arguments)  # they work in place
+
+
+@cache
+def _install() -> None:
+    patterns.register_pass(_leave_fp8_casts_to_aten, when=lambda: bool(V.aot_compilation))
+
+
+def _leave_fp8_casts_to_aten(graph: Graph) -> None:
+    """Triton has no FP8 before sm89, nor have torch 2.11's packages for a CPU.
+
+    Each becomes a copy, since that release misreads a dtype among a fallback's arguments.
+    """
+    for cast in graph.find_nodes(op="call_function", target=torch.ops.prims.convert_element_type.default):
+        source, result = cast.args[0], value(cast)
+        is_fp8 = torch.float8_e4m3fn in (value(source).dtype, result.dtype)
+        if is_fp8 and (result.is_cpu or tokens.triton_lacks_fp8(result.device)):
+            match: Any = CallFunctionVarArgs(cast.target).match(cast)
+            match.replace_by_example(partial(_copy_as, result.dtype), [source], run_functional_passes=False)
+    for copy in graph.find_nodes(op="call_function", target=aten.copy.default):
+        if torch.float8_e4m3fn in (value(x).dtype for x in copy.all_input_nodes):
+            copy.meta["should_fallback"] = True
+
+
+def _copy_as(dtype: torch.dtype, x: torch.Tensor) -> Any:
+    return aten.copy.default(torch.empty_like(x, dtype=dtype), x)
