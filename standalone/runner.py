@@ -39,3 +39,4 @@ def _compile(main: Path, name: str, link_flags: Callable[[Sequence[str]], list[s
     compiler = locate.cxx_compiler()
     flags = [*FLAGS, *locate.include_flags(), *link_flags(compiler), "-ldl"]
     command.run([*compiler, str(main), "-o", name, *flags], directory)
+    (directory / name).chmod(0o700)  # whatever the umask

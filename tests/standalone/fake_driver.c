@@ -1,5 +1,6 @@
 // Stands in for libcuda.so.1, with host memory. Graphs do nothing, and each replay takes a millisecond.
 #include <cuda.h>
+#include <malloc.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -20,8 +21,17 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice dev
 }
 
 CUresult cuMemGetInfo(size_t* free, size_t* total) { return *free = *total = 1 << 30, 0; }
-CUresult cuMemAlloc(CUdeviceptr* pointer, size_t bytes) { return *pointer = (CUdeviceptr)malloc(bytes), 0; }
-CUresult cuMemFree(CUdeviceptr pointer) { return free((void*)pointer), 0; }
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) { return number("FAKE_CONTEXT_STATUS", 0); }
+
+static size_t allocated;
+
+CUresult cuMemAlloc(CUdeviceptr* pointer, size_t bytes) {
+  if (allocated + bytes > (size_t)number("FAKE_MEMORY", -1)) return CUDA_ERROR_OUT_OF_MEMORY;
+  void* block = malloc(bytes);
+  return *pointer = (CUdeviceptr)block, allocated += malloc_usable_size(block), 0;
+}
+
+CUresult cuMemFree(CUdeviceptr pointer) { return allocated -= malloc_usable_size((void*)pointer), free((void*)pointer), 0; }
 CUresult cuMemsetD8(CUdeviceptr to, unsigned char value, size_t bytes) { return memset((void*)to, value, bytes), 0; }
 CUresult cuMemcpyHtoD(CUdeviceptr to, const void* from, size_t bytes) { return memcpy((void*)to, from, bytes), 0; }
 CUresult cuMemcpyDtoH(void* to, CUdeviceptr from, size_t bytes) { return memcpy(to, (void*)from, bytes), 0; }
@@ -30,7 +40,6 @@ CUresult cuMemcpyDtoD(CUdeviceptr to, CUdeviceptr from, size_t bytes) { return c
 static CUresult succeed(void) { return 0; }
 #define SUCCEEDS(name) __typeof__(name) name __attribute__((alias("succeed")));
 SUCCEEDS(cuCtxSetCurrent)
-SUCCEEDS(cuDevicePrimaryCtxRetain)
 SUCCEEDS(cuEventCreate)
 SUCCEEDS(cuEventRecord)
 SUCCEEDS(cuGraphInstantiateWithFlags)
