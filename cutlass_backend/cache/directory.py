@@ -13,7 +13,8 @@ from cutlass_backend import settings
 from cutlass_backend.errors import CacheError
 
 DRAFT = ".draft-"
-FULL = (errno.ENOSPC, errno.EDQUOT)
+_FULL = (errno.ENOSPC, errno.EDQUOT)
+_READ_ONLY = (errno.EROFS, errno.EACCES)
 _PRIVATE = 0o700
 
 
@@ -62,12 +63,14 @@ def explaining() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        variable = settings.cache_dir.variable
+        base, variable = settings.cache_dir(), settings.cache_dir.variable
         fix = f"Set {variable} to a writable directory."
-        if error.errno in FULL:
+        if error.errno in _READ_ONLY and os.path.isdir(base):
+            fix = f"Set {variable} to a writable directory, or fill this one beforehand with `cutlass-backend warm`."
+        if error.errno in _FULL:
             fix = f"Make room with `cutlass-backend cache prune --max-size SIZE`, or set {variable} to another disk."
         cause = error.strerror or error
-        raise CacheError(f"cannot write to the cache at {settings.cache_dir()}: {cause}. {fix}") from error
+        raise CacheError(f"cannot write to the cache at {base}: {cause}. {fix}") from error
 
 
 def _make(path: Path) -> bool:
@@ -81,11 +84,11 @@ def _make(path: Path) -> bool:
     return True
 
 
-def share(path: Path, *, executable: bool = False) -> None:
+def share(path: Path) -> None:
     """The cache's own directory decides who gets in, and whether its group may write. The umask has no say."""
     base, status = settings.cache_dir().stat(), path.stat()
     is_directory = stat.S_ISDIR(status.st_mode)
-    mode = 0o755 if executable or is_directory or status.st_mode & stat.S_IXUSR else 0o644
+    mode = 0o755 if is_directory or status.st_mode & stat.S_IXUSR else 0o644
     with suppress(PermissionError):  # we are not in that group, or the file system has no such thing
         if base.st_mode & stat.S_IWGRP:
             os.chown(path, -1, base.st_gid)

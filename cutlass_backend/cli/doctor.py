@@ -2,16 +2,20 @@
 
 import shlex
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 
 import click
 
 from cutlass_backend import __version__, cache, families, settings
+from cutlass_backend.cache import inventory
 from cutlass_backend.cli.display import progress, show_table
 from cutlass_backend.cli.gpu import require_gpu
-from cutlass_backend.errors import CutlassBackendError, ToolchainError, UnsupportedError
+from cutlass_backend.errors import CacheError, CutlassBackendError, ToolchainError, UnsupportedError
 from cutlass_backend.spec import DType, Family, Gpu, Kernel, Problem
 from cutlass_backend.spec.ops import usual_spec
-from cutlass_backend.toolchain import build, locate
+from cutlass_backend.standalone import runner
+from cutlass_backend.toolchain import locate
 
 _PROBLEM = Problem(200, 264, 328)
 
@@ -20,7 +24,8 @@ _PROBLEM = Problem(200, 264, 328)
 def doctor() -> None:
     """Check the toolchain, the cache and the GPU.
 
-    Exits with 1 if something is broken. A machine without a GPU or nvcc is not.
+    Exits with 1 if something is broken. A machine without a GPU or nvcc is not, nor is one that runs from a
+    read-only cache without compilers.
     """
     rows: list[tuple[str, str, str]] = []
 
@@ -32,6 +37,9 @@ def doctor() -> None:
             rows.append((name, "absent" if isinstance(error, UnsupportedError) else "FAILED", str(error)))
         return rows[-1][1] == "ok"
 
+    def unless_read_only(probe: Callable[[], object]) -> Callable[[], object]:
+        return partial(_optional, probe) if _is_deployed() else probe
+
     with progress() as announce:
         parts = [
             check("settings", lambda: " ".join(f"{setting.variable}={setting()}" for setting in settings.ALL)),
@@ -39,14 +47,17 @@ def doctor() -> None:
             check("CUDA headers", locate.cuda_headers),
             check("CCCL headers", locate.cccl_headers),
             check("NVRTC", lambda: f"{locate.nvrtc_version()}, {locate.nvrtc()}"),
-            check("C compiler", lambda: shlex.join(locate.c_compiler())),
-            check("cache", _writable_cache),
+            check("cache", _usable_cache),
         ]
+        has_cc = check("C compiler", unless_read_only(lambda: shlex.join(locate.c_compiler())))
         check("nvcc, for stock kernels", lambda: _optional(lambda: f"{locate.nvcc_version()}, {locate.nvcc()}"))
-        check("C++ compiler, for those and repro", lambda: _optional(lambda: shlex.join(locate.cxx_compiler())))
-        builds = all(parts) and check("build", lambda: families.build(_probe(Gpu())))
+        check("C++ compiler, for those and programs", lambda: _optional(lambda: shlex.join(locate.cxx_compiler())))
+        builds = False
+        if all(parts) and (has_cc or _is_deployed()):
+            builds = check("build", unless_read_only(lambda: families.build(_probe(Gpu()))))
+            check("worker", partial(_optional, runner.build_worker))
         if check("GPU", require_gpu) and builds:
-            check("run", _run_probe)
+            check("run", unless_read_only(_run_probe))
     show_table(f"cutlass-backend {__version__}", ["part", "state", "detail"], rows)
     if any(state == "FAILED" for _, state, _ in rows):
         raise click.exceptions.Exit(1)
@@ -57,10 +68,24 @@ def _optional(probe: Callable[[], object]) -> object:
         return probe()
     except ToolchainError as error:
         raise UnsupportedError(str(error)) from error
+    except CacheError as error:
+        if _is_deployed():
+            raise UnsupportedError("the read-only cache lacks it; `doctor` adds it before an export") from error
+        raise
 
 
-def _writable_cache() -> object:
-    cache.check_writable(build.CACHE_SECTION)
+def _is_deployed() -> bool:
+    """Whether nothing can be built, and nothing may need to be."""
+    with suppress(CutlassBackendError):
+        return cache.is_read_only() and bool(inventory.items(inventory.KERNELS))
+    return False
+
+
+def _usable_cache() -> object:
+    if _is_deployed():
+        count = len(inventory.items(inventory.KERNELS))
+        return f"{settings.cache_dir()} is read-only: only the kernels in it can run ({count}), and no tuning is saved"
+    cache.check_writable(inventory.KERNELS)
     return settings.cache_dir()
 
 

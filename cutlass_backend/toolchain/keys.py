@@ -6,7 +6,6 @@ from cutlass_backend import __version__, cache
 from cutlass_backend.errors import ToolchainError
 from cutlass_backend.toolchain import locate
 
-KERNELS = "kernels"  # their section of the cache
 _HALF = 16
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cutlass_backend import cache, driver, settings, templates
+from cutlass_backend.cache.inventory import KERNELS
 from cutlass_backend.errors import ToolchainError
 from cutlass_backend.toolchain import command, includes, keys, locate, memory
 from cutlass_backend.toolchain.command import LIBRARY
@@ -55,7 +56,7 @@ class NvccSources:
     def key(self) -> str:
         headers = includes.fingerprint(self.source, self.search_path())
         injected = [os.environ[name] for name in _FLAG_VARIABLES if os.environ.get(name)]
-        return keys.with_compiler(keys.KERNELS, keys.of(self.files, self.flags, headers, injected), locate.nvcc_version)
+        return keys.with_compiler(KERNELS, keys.of(self.files, self.flags, headers, injected), locate.nvcc_version)
 
     def compile(self, directory: Path) -> None:
         nvcc = locate.nvcc()
