@@ -2,11 +2,13 @@
 
 from typing import Any
 
+import torch
 from torch._inductor import config
 
 from cutlass_backend import log
-from cutlass_backend.inductor import decompositions, patterns, precision, selector, tokens
+from cutlass_backend.inductor import decompositions, graph_cache, patterns, precision, selector, tokens
 from cutlass_backend.inductor.fusion import rewrite
+from cutlass_backend.screening import worker
 from cutlass_backend.tuning.records import fingerprint
 
 
@@ -23,4 +25,6 @@ def activate(patches: dict[str, Any]) -> dict[str, Any]:
         decompositions.install()  # second, so that the GEMMs which it makes can be fused
         patterns.install()
         selector.install()
-        return {**patches, tokens.KEY: tokens.stamped(fingerprint() + precision.stamp())}
+        if torch.cuda.is_initialized():
+            worker.start_build()
+        return {**patches, **graph_cache.patches(), tokens.KEY: tokens.stamped(fingerprint() + precision.stamp())}

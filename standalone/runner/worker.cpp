@@ -11,6 +11,7 @@
 //   refused    the kernel could not be loaded or launched, so nothing ran
 //   failed     the kernel faulted, stalled or was wrong. The worker ends, since its context may be damaged
 //   unable     the worker itself cannot go on, and ends
+#include <malloc.h>
 #include <poll.h>
 #include <sys/resource.h>
 
@@ -79,12 +80,19 @@ void be_expendable() {
   setrlimit(RLIMIT_CORE, &none);
 }
 
+// Faulting in fresh pages for each problem would take longer than filling them.
+void reuse_freed_memory() {
+  mallopt(M_MMAP_MAX, 0);
+  mallopt(M_TRIM_THRESHOLD, INT_MAX);
+}
+
 }  // namespace repro
 
 int main(int count, char** words) {
   using namespace repro;
   if (count != 3) return fputs("Usage: worker DEVICE IDLE_SECONDS\n", stderr), int(Exit::bad_input);
   be_expendable();
+  reuse_freed_memory();
   try {
     serve(atoi(words[1]), atoi(words[2]));
   } catch (const Failure& failure) {

@@ -1,0 +1,70 @@
+"""A candidate with a real fault, in a real race."""
+
+import re
+import warnings
+
+import pytest
+import torch
+from torch.nn import functional
+
+import cutlass_backend
+from cutlass_backend import families
+from cutlass_backend.errors import CutlassBackendWarning
+from cutlass_backend.runtime import admission, trial
+from cutlass_backend.runtime.device import gpu_of
+from cutlass_backend.spec import Family, Problem
+from cutlass_backend.spec.ops import usual_spec
+from tests.gpu.checks import check, ours_alone, randn
+from tests.gpu.faults import FAULTS, spoil
+from tests.standalone.programs import run
+
+SPEC, PROBLEM, DEVICE = usual_spec("dense", "bf16", bias=True), Problem(256, 2048, 3520), torch.device("cuda")
+
+
+@pytest.fixture
+def racers(monkeypatch, empty_cache, fresh_inductor):
+    monkeypatch.setenv("CUTLASS_BACKEND_CANDIDATES", "2")
+    monkeypatch.setenv("CUTLASS_BACKEND_STALL_SECONDS", "2")
+    return families.candidates(SPEC, PROBLEM, gpu_of(DEVICE), family=Family.LEAN)
+
+
+def run_layer(layer):
+    """Its kernels, and our warnings."""
+    m, n, k, _ = PROBLEM
+    with warnings.catch_warnings(record=True) as caught, torch.no_grad():
+        warnings.simplefilter("always")
+        ours = check(layer, functional.linear, randn(m, k), randn(n, k), randn(n))
+    return ours, [str(each.message) for each in caught if each.category is CutlassBackendWarning]
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_faulty_candidate_is_dropped_and_the_job_goes_on(racers, monkeypatch, name):
+    faulty, good = racers
+    spoil(faulty, FAULTS[name], monkeypatch)
+    ours, (message,) = run_layer(ours_alone(functional.linear))
+    assert ours == [good.name]
+    assert re.search(f"{faulty.name} was dropped: .*{FAULTS[name].cause}", message), message
+    if name != "build":
+        status, _ = run(re.search(r"\. (\S+) reproduces it", message)[1], "--rounds", "0", "--timeout", "2")
+        assert status == (1 if name in ("wrong", "overrun") else 3)
+        assert admission.trusted(racers, DEVICE) == [good]
+
+
+def test_eager_calls_are_protected_too(racers, monkeypatch):
+    spoil(racers[0], FAULTS["illegal address"], monkeypatch)
+    ours, (message,) = run_layer(cutlass_backend.linear)
+    assert ours == [racers[1].name]
+    assert f"{racers[0].name} was dropped" in message
+
+
+def test_right_candidates_pass_in_the_worker_alone(racers, monkeypatch):
+    monkeypatch.setattr(trial, "check_alone", lambda *_: pytest.fail("the worker did not run"))
+    assert admission.admitted(racers, PROBLEM, DEVICE) == racers
+
+
+@pytest.mark.parametrize("name", ["wrong", "overrun"])
+def test_the_check_in_this_process_catches_what_does_not_crash(racers, monkeypatch, name):
+    monkeypatch.setenv("CUTLASS_BACKEND_WORKER", "0")
+    spoil(racers[0], FAULTS[name], monkeypatch)
+    with pytest.warns(CutlassBackendWarning, match=f"{racers[0].name} was dropped"):
+        assert admission.admitted(racers, PROBLEM._replace(m=250), DEVICE) == racers[1:]
