@@ -15,6 +15,7 @@ from cutlass_backend.errors import CacheError
 DRAFT = ".draft-"
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 _READ_ONLY = (errno.EROFS, errno.EACCES)
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK)
 _PRIVATE = 0o700
 
 
@@ -69,6 +70,8 @@ def explaining() -> Iterator[None]:
             fix = f"Set {variable} to a writable directory, or fill this one beforehand with `cutlass-backend warm`."
         if error.errno in _FULL:
             fix = f"Make room with `cutlass-backend cache prune --max-size SIZE`, or set {variable} to another disk."
+        if error.errno in _NO_LOCKS:
+            fix = f"Set {variable} to a file system that supports flock."
         cause = error.strerror or error
         raise CacheError(f"cannot write to the cache at {base}: {cause}. {fix}") from error
 

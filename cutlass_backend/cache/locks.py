@@ -8,44 +8,28 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
 from cutlass_backend.cache import directory
 from cutlass_backend.errors import CacheError
 
 _SECTION = "locks"
-_guard = threading.RLock()  # no fork comes between opening a file and noting it here
-_open_locks: dict[tuple[Path, int], int] = {}  # by path and thread
 _lease_files: dict[Path, int] = {}
-
-
-def _leave_locks_to_the_parent() -> None:
-    """A lock lasts as long as any copy of its descriptor."""
-    while _open_locks:
-        os.close(_open_locks.popitem()[1])
-    _guard.release()
-
-
-os.register_at_fork(before=_guard.acquire, after_in_parent=_guard.release, after_in_child=_leave_locks_to_the_parent)
+_opening = threading.Lock()
+os.register_at_fork(before=_opening.acquire, after_in_parent=_opening.release, after_in_child=_opening.release)
 
 
 @contextmanager
 def hold(path: Path, *, wait: bool = True) -> Iterator[None]:
     """A thread may nest these, and its holder may delete the file. Raises BlockingIOError rather than wait."""
-    holder = path, threading.get_ident()
-    if holder in _open_locks:
+    lock = FileLock(path, is_singleton=True, fallback_to_soft=False)  # a soft lock could outlive its holder
+    try:
+        held = lock.acquire(blocking=wait)
+    except Timeout as error:
+        raise BlockingIOError from error
+    with held:
+        directory.share(path)
         yield
-        return
-    while True:
-        try:
-            with _guard:
-                file = _open_locks[holder] = _open(path)
-            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-            if _is_at(file, path):
-                yield
-                return
-        finally:
-            with _guard:
-                if holder in _open_locks:
-                    os.close(_open_locks.pop(holder))
 
 
 @contextmanager
@@ -83,28 +67,20 @@ def unleased(entry: Path) -> Iterator[None]:
 def _lease_file() -> int:
     """Each lease is a lock on one byte of it, so a thousand kernels cost one descriptor. Closing it would end all."""
     path = lock_file("leases")
-    with _guard:
+    with _opening:
         if path not in _lease_files or not _is_at(_lease_files[path], path):
             for stale in [x for x, file in _lease_files.items() if not _is_at(file, x)]:
                 os.close(_lease_files.pop(stale))
             try:
-                _lease_files[path] = _open(path)
+                _lease_files[path] = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o644)
+                directory.share(path)
             except OSError:
-                _lease_files[path] = os.open(path, os.O_RDONLY)  # enough for a lease, where only others can write
+                _lease_files[path] = os.open(path, os.O_RDONLY)  # enough for a lease, where only others can prune
         return _lease_files[path]
 
 
 def _byte_of(entry: Path) -> int:
     return zlib.crc32(os.fsencode(entry.name)) >> 1
-
-
-def _open(path: Path) -> int:
-    is_new = not os.path.lexists(path)
-    file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o644)
-    if is_new:
-        with suppress(FileNotFoundError):
-            directory.share(path)
-    return file
 
 
 def _is_at(file: int, path: Path) -> bool:
