@@ -8,7 +8,8 @@ from cutlass_backend import cache
 from cutlass_backend.driver import Machine
 from cutlass_backend.spec import Plan, Problem
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_READABLE_VERSIONS = (1, FORMAT_VERSION)
 CACHE_SECTION = "tuning"
 
 
@@ -24,11 +25,11 @@ def sightings(name: str) -> list[Sighting]:
     """The races that a name won, then the others, each from the latest. Damaged records are passed over."""
     found = []
     for text in cache.read_files(CACHE_SECTION, "*.json"):
-        with suppress(ValueError, LookupError, TypeError, AttributeError):
-            if name.encode(errors="replace") in text and (record := json.loads(text))["version"] == FORMAT_VERSION:
+        with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            if name.encode(errors="replace") in text and (record := json.loads(text))["version"] in _READABLE_VERSIONS:
                 us, plan = float(record["us"][name]), record.get("plans", {}).get(name)
                 problem = Problem(*map(int, record["problem"].split("x")))
                 machine = Machine(str(record["gpu"]), record.get("driver"))
-                has_won = us == min(record["us"].values())
+                has_won = record["winner"] == name if "winner" in record else us == min(record["us"].values())
                 found.append(Sighting(problem, us, has_won, machine, plan and Plan.from_json(plan)))
     return sorted(found, key=lambda sighting: not sighting.has_won)

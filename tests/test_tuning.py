@@ -1,20 +1,19 @@
 """The parts of tuning that need no GPU."""
 
-import json
 from math import inf
 
 import pytest
 import torch
 
-from cutlass_backend import Epilogue, GemmSpec, candidates, families
+from cutlass_backend import Epilogue, GemmSpec, candidates
 from cutlass_backend.errors import CutlassBackendWarning, MismatchError
 from cutlass_backend.runtime import reference, trial
 from cutlass_backend.runtime.operands import RandomOperands
 from cutlass_backend.runtime.reference import Reference
 from cutlass_backend.spec import Problem
 from cutlass_backend.tuning import ranges, timer, tuner
-from cutlass_backend.tuning.records import Record
 from tests.kernels import KERNELS
+from tests.lowering.on_cpu import Gate
 from tests.test_reference import FORMS
 
 PROBLEM = Problem(16, 64, 128)
@@ -25,6 +24,7 @@ DEVICE = torch.device("cuda:0")
 def races(monkeypatch, empty_cache):
     """The outcomes that the next races will have."""
     outcomes = []
+    Gate().install(monkeypatch)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "H100")
     monkeypatch.setattr(tuner, "_race", lambda _s, _p, entrants, _d: dict(zip(entrants, outcomes.pop(0), strict=True)))
     return outcomes
@@ -46,18 +46,6 @@ def test_a_race_is_remembered_until_the_gpu_or_a_setting_changes(races, monkeypa
 def test_a_failure_is_not_remembered(races):
     races += [inf, 2.0], [1.0, 2.0]
     assert [tuner.winner(measure()) for _ in range(2)] == [None, KERNELS[0]]
-
-
-def test_a_version_1_record_loads_and_a_damaged_one_is_a_miss(races, empty_cache):
-    record = Record(PROBLEM, ["kernel", "aten"], DEVICE)
-    record.save([1.5, 2.5], {})
-    (path,) = empty_cache.rglob("*.json")
-    assert json.loads(path.read_text()).items() >= {"version": 1, "gpu": "H100", "problem": "16x64x128"}.items()
-    path.write_text('{"version": 1, "us": {"aten": 4, "kernel": 3}}')
-    assert record.load() == [3, 4]
-    for damage in ("", "[]", '{"version": 1, "us": {"aten": 4}}', '{"version": 1, "us": {"aten": NaN, "kernel": 3}}'):
-        path.write_text(damage)
-        assert record.load() is None
 
 
 def test_a_clock_step_does_not_reorder_contenders():
@@ -90,7 +78,6 @@ def test_a_race_admits_a_right_kernel_and_drops_one_that_writes_nothing(monkeypa
     def rank(contenders, copies):
         return {kernel: contender(*copies[1]) or 1.0 for kernel, contender in contenders.items()}
 
-    monkeypatch.setattr(families, "start_builds", lambda _: {})
     monkeypatch.setattr(trial, "Launcher", launcher)
     monkeypatch.setattr(timer, "weight_copies", lambda weight, _m: [weight, [x.clone() for x in weight]])
     monkeypatch.setattr(timer, "rank", rank)

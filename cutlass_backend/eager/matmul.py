@@ -18,7 +18,8 @@ _Strided = tuple[tuple[int, ...], tuple[int, ...], int]  # a Strided, which woul
 
 def matmul(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, activation: str | None) -> torch.Tensor:
     """`activation(a @ b + bias)`, for operands that agree. Raises UnsupportedError, having run nothing."""
-    dispatcher = _prepare(a.device, a.dtype, _strided(a), _strided(b), bias is not None, activation)
+    is_deterministic = torch.are_deterministic_algorithms_enabled()
+    dispatcher = _prepare(a.device, a.dtype, _strided(a), _strided(b), bias is not None, activation, is_deterministic)
     if isinstance(dispatcher, UnsupportedError):
         raise UnsupportedError(*dispatcher.args) from dispatcher.__cause__  # a new one, or its traceback would grow
     out = a.new_empty((a.shape[0], b.shape[1]))
@@ -32,7 +33,13 @@ def _strided(x: torch.Tensor) -> _Strided:
 
 @lru_cache(maxsize=4096)
 def _prepare(
-    device: torch.device, dtype: torch.dtype, a: _Strided, b: _Strided, has_bias: bool, activation: str | None
+    device: torch.device,
+    dtype: torch.dtype,
+    a: _Strided,
+    b: _Strided,
+    has_bias: bool,
+    activation: str | None,
+    _is_deterministic: bool,
 ) -> Dispatcher | UnsupportedError:
     """Or why no kernel competes, which can take a search for nvcc to find out."""
     gpu = gpu_of(device)

@@ -1,11 +1,11 @@
 """Our rows in the AUTOTUNE table, and the code that a winner leaves in the wrapper."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from math import isfinite
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch._inductor import config, ir
+from torch._inductor import ir
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.kernel.mm import aten_mm
 from torch._inductor.lowering import empty_strided
@@ -13,19 +13,23 @@ from torch._inductor.select_algorithm import ExternKernelCaller
 from torch._inductor.virtualized import V
 
 from cutlass_backend import cache, families, log
-from cutlass_backend.inductor.site import Site
+from cutlass_backend.inductor import graph_cache, tokens
+from cutlass_backend.inductor.site import Site, is_deterministic
 from cutlass_backend.runtime import dispatch
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.runtime.operands import torch_dtype
 from cutlass_backend.spec import Kernel, Plan
 from cutlass_backend.spec.kernel import name_of
-from cutlass_backend.tuning import ranges
+from cutlass_backend.tuning import jobs, ranges
+from cutlass_backend.tuning.entrants import Entrants, trusted
+from cutlass_backend.tuning.jobs import Job, Way
 
 
 class Row(ExternKernelCaller):
     """Inductor treats only this base class as a library call, with no fusion and no template."""
 
     is_spare = False  # a spare is not timed, and runs only if all else fails
+    runs_our_kernels = False
 
     def __init__(self, name: str, site: Site) -> None:
         # The base's own __init__ needs a function registered in `extern_kernels`, which a new process would lack.
@@ -45,6 +49,9 @@ class Row(ExternKernelCaller):
     def info_dict(self) -> dict[str, Any]:
         return {"backend": "cutlass_plugin", "kernel_call_name": self.name}
 
+    def prepare(self) -> None:
+        """Runs before the race takes its lock and allocates its tensors."""
+
     def to_callable(self) -> Callable[..., None]:
         """A function of `(*inputs, out)` that does the whole job once, on the current stream."""
         raise NotImplementedError
@@ -54,7 +61,9 @@ class Row(ExternKernelCaller):
 
 
 class Choice(Row):
-    """A row that runs our kernels."""
+    """A row that is one call to our kernels."""
+
+    runs_our_kernels = True
 
     @property
     def plan(self) -> Plan:
@@ -91,8 +100,8 @@ class RangeChoice(Choice):
     """For a symbolic M: one row that stands for a winner in each range."""
 
     def __init__(self, site: Site, tuning: ranges.RangeTuning) -> None:
-        identity = cache.digest(tuning.problems, tuning.with_aten, [kernel.name for kernel in tuning.pool])
-        super().__init__(name_of(site.spec, tuning.pool[0].arch, f"by_m_{identity[:8]}"), site)
+        identity = cache.digest(tuning.problems, tuning.with_aten, [kernel.name for kernel in tuning.lineup.to_build])
+        super().__init__(name_of(site.spec, tuning.lineup.gpu.arch, f"by_m_{identity[:8]}"), site)
         self.tuning = tuning
 
     @property
@@ -103,15 +112,50 @@ class RangeChoice(Choice):
         return self.tuning.is_whole
 
 
-def entrants(site: Site, with_aten: bool) -> list[Choice]:
+class Entry(NamedTuple):
+    choices: list[Choice]
+    is_final: bool = False  # there is no race: the one choice runs, or ATen if there is none
+
+
+def enter(site: Site, with_aten: bool) -> Entry:
     """Starts their builds. `with_aten` lets ATen win ranges of a symbolic M."""
-    if site.max_m is not None and not config.deterministic:
-        return [RangeChoice(site, ranges.RangeTuning(site.spec, site.problems, site.device, with_aten))]
-    kernels = families.candidates(site.spec, site.problem, gpu_of(site.device))
-    if config.deterministic:
-        return [KernelChoice(site, kernels[0])]
+    if is_deterministic() and site.rests_on_hints:
+        graph_cache.skip_this_graph()  # or it would serve a process whose own hints rank another kernel first
+    return _enter_static(site, with_aten) if site.max_m is None else _enter_symbolic(site, with_aten)
+
+
+def _enter_static(site: Site, with_aten: bool) -> Entry:
+    jobs.record(Job(Way.STATIC, site.spec, (site.problem,), with_aten, is_deterministic(), site.strides))
+    entrants = Entrants.at(site.spec, site.problem, gpu_of(site.device), is_deterministic())
+    settled = entrants.settle(site.device)
+    if not entrants.went_as_wished(settled):
+        graph_cache.skip_this_graph()
+    if settled:
+        return Entry([KernelChoice(site, settled.kernel)] if settled.kernel else [], is_final=True)
+    kernels = list(filter(None, trusted(entrants.candidates(), site.device)))
     families.start_builds(kernels)  # they overlap the rest of lowering, and Triton's compiles
-    return [KernelChoice(site, kernel) for kernel in kernels]
+    return Entry([KernelChoice(site, kernel) for kernel in kernels])
+
+
+def _enter_symbolic(site: Site, with_aten: bool) -> Entry:
+    jobs.record(Job(Way.SYMBOLIC, site.spec, tuple(site.problems), with_aten, is_deterministic()))
+    choice = RangeChoice(site, ranges.RangeTuning(site.spec, site.problems, site.device, with_aten, is_deterministic()))
+    if choice.tuning.is_contested:
+        return Entry([choice])
+    if not choice.tuning.is_whole:
+        graph_cache.skip_this_graph()
+    return Entry([choice] if choice.plan.kernels else [], is_final=True)
+
+
+def is_spare(choice: ir.ChoiceCaller) -> bool:
+    if isinstance(choice, Row):
+        return choice.is_spare
+    return type(choice) is ExternKernelCaller and not tokens.aten_competes()
+
+
+def in_tie_order(choices: Iterable[ir.ChoiceCaller]) -> list[ir.ChoiceCaller]:
+    """Ours as the cost model ranks them, then the others as Inductor lists them."""
+    return sorted(choices, key=lambda choice: not isinstance(choice, Choice))
 
 
 class _PlanCall(ir.ExternKernelOut):

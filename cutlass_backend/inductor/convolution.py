@@ -20,7 +20,7 @@ from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor import graph_cache, patches, precision, site, specs, traced
 from cutlass_backend.inductor.traced import hints, value
 from cutlass_backend.spec import Problem
-from cutlass_backend.tuning import timer
+from cutlass_backend.tuning import pins, ties, timer
 from cutlass_backend.tuning.records import Record
 
 CONVOLUTION = torch.ops.aten.convolution.default
@@ -64,8 +64,6 @@ def _goes_channels_last(graph: Graph) -> bool:
 def _choose_form(node: Any, is_relaid: bool) -> Form:
     """Raises UnsupportedError with the reason."""
     x, weight = map(value, node.args[:2])
-    site.check_mode(config)
-    site.check_timed()
     if free_unbacked_symbols(x) or 0 in [each for each in (*x.shape, *weight.shape) if isinstance(each, int)]:
         raise UnsupportedError("it is empty, or its size depends on data")
     precision.check_convolution(x.dtype)
@@ -102,21 +100,28 @@ def _like(x: torch.Tensor, channels_last: bool = False) -> torch.Tensor:
 
 
 def _check_faster(form: Form, problem: Problem, x: torch.Tensor, weight: torch.Tensor) -> None:
-    if config.deterministic:
+    if pins.covering(problem):
+        return
+    if site.is_deterministic():
         raise UnsupportedError("deterministic mode times nothing, and only a race can tell if a GEMM is faster")
     operands = "_".join(f"{list(each.shape)}{list(each.stride())}" for each in (x, weight))
     record = Record(problem, [f"{way.value}_{x.dtype}_{operands}" for way in _Way], x.device)
-    if not (times := record.load()):
-        try:
-            times = _race(form, x, weight, problem)
-        except torch.OutOfMemoryError:
-            graph_cache.skip_this_graph()
-            raise UnsupportedError("there is too little free GPU memory to time it") from None
-        record.save(times, {})
+    try:
+        times = record.load() or _race_once(record, partial(_race, form, x, weight, problem))
+    except torch.OutOfMemoryError:
+        graph_cache.skip_this_graph()
+        raise UnsupportedError("there is too little free GPU memory to time it") from None
     verdict = f"cuDNN takes {times[0]:.1f} us, and a GEMM of {problem} takes {times[1]:.1f} with its copies"
-    if times[0] <= times[1]:
+    if ties.winner(dict(zip(_Way, times, strict=True))) is _Way.CUDNN:
         raise UnsupportedError(verdict)
     log.info(f"a convolution becomes a GEMM: {verdict}")
+
+
+def _race_once(record: Record, race: Callable[[], list[float]]) -> list[float]:
+    with record.racing():
+        if not (times := record.load()):
+            record.save(times := race(), {})
+        return times
 
 
 def _race(form: Form, x: torch.Tensor, weight: torch.Tensor, problem: Problem) -> list[float]:

@@ -1,6 +1,6 @@
-"""Keeps a graph out of Inductor's FX cache when one of our kernels failed while it was compiled.
+"""Keeps a graph out of Inductor's FX cache when one of our kernels failed while it was compiled, or runs are recorded.
 
-The cause may pass, but a cached graph would keep its fallback for good, and without the warning.
+A failure's cause may pass, but a cached graph would keep its fallback for good, and without the warning.
 """
 
 import threading
@@ -11,7 +11,14 @@ from typing import Any
 import wrapt
 from torch._inductor.codecache import FxGraphCache
 
+from cutlass_backend import settings
+
 _this_thread = threading.local()
+
+
+def patches() -> dict[str, Any]:
+    """For Inductor's config. A recorded run must see every GEMM, and a cached graph would show it none."""
+    return {"fx_graph_cache": False, "fx_graph_remote_cache": False} if settings.record() else {}
 
 
 def skip_this_graph() -> None:

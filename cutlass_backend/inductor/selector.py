@@ -2,17 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from math import isfinite
+from math import isfinite, nextafter
 from typing import Any
 
-from torch._inductor import config
 from torch._inductor.ir import ChoiceCaller
 from torch._inductor.select_algorithm import ExternKernelCaller, get_algorithm_selector_cache
 
 from cutlass_backend import log
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor import graph_cache, lowered, precision, site, timing, tokens
-from cutlass_backend.inductor.choices import Choice, RangeChoice, Row, entrants
+from cutlass_backend.inductor.choices import Choice, RangeChoice, enter, in_tie_order, is_spare
+from cutlass_backend.spec import Problem
+from cutlass_backend.tuning import pins, ties
 from cutlass_backend.tuning.records import fingerprint
 
 
@@ -37,13 +38,21 @@ def _add_choices(choices: list[ChoiceCaller]) -> list[ChoiceCaller]:
     except UnsupportedError as reason:
         shapes = ", ".join("x".join(map(str, node.get_size())) for node in aten.input_nodes)
         log.info(f"declined {aten.name}({shapes}): {reason}")
+        if pins.load():
+            pins.warn_declined(_problem_of(aten), reason)
         return choices
 
 
+def _problem_of(aten: ExternKernelCaller) -> Problem:
+    *batch, m, n = aten.layout.size
+    k = aten.input_nodes[0 if aten.name == "_scaled_mm" else -2].get_size()[-1]
+    return Problem(*site.hints([m, n, k, *batch]))
+
+
 def _enter(gemm: site.Site, choices: list[ChoiceCaller], atens: Sequence[ChoiceCaller]) -> list[ChoiceCaller]:
-    ours = entrants(gemm, tokens.aten_competes())
-    if config.deterministic:
-        return [*ours]
+    ours, is_final = enter(gemm, tokens.aten_competes())
+    if is_final:
+        return [*(ours or atens[:1])]
     if gemm.max_m is None:
         return [*choices, *ours]
     if len(choices) > len(atens):
@@ -79,8 +88,9 @@ def _lookup(
     # Replay times are not comparable with those that other compiles store, so they get entries of their own.
     # So do means over ranges of M, which Inductor would file with the times of the M that it first saw.
     op = "@".join([op, tokens.TOKEN, fingerprint(), *(x.name for x in choices if isinstance(x, RangeChoice))])
+    recorded = timing.recall(choices)  # which outranks Inductor's own cache, so that all ranks agree
     if benchmark is None:
-        return lookup(choices, op, inputs, None, **kwargs)
+        return recorded or lookup(choices, op, inputs, None, **kwargs)
 
     def keep_if_whole(timed: Sequence[ChoiceCaller]) -> timing.Timings:
         timings = benchmark(timed)
@@ -93,11 +103,13 @@ def _lookup(
     except _NotWorthKeeping as escape:
         timings = escape.args[0]
         graph_cache.skip_this_graph()
-    listed = {choice: time for choice, time in timings.items() if not _is_spare(choice)}
-    return listed if any(map(isfinite, listed.values())) else timings
+    timings = recorded or timings
+    listed = {choice: time for choice, time in timings.items() if not is_spare(choice)}
+    return _with_ties_broken(choices, listed if any(map(isfinite, listed.values())) else timings)
 
 
-def _is_spare(choice: ChoiceCaller) -> bool:
-    if isinstance(choice, Row):
-        return choice.is_spare
-    return type(choice) is ExternKernelCaller and not tokens.aten_competes()
+def _with_ties_broken(choices: Sequence[ChoiceCaller], timings: timing.Timings) -> timing.Timings:
+    """Inductor takes the least time, so the winner of a near-tie gets one that is just below the rest."""
+    winner = ties.winner({choice: timings[choice] for choice in in_tie_order(choices) if choice in timings})
+    best = min(timings.values())
+    return timings | {winner: nextafter(best, 0)} if isfinite(best) else timings

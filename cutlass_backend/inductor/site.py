@@ -14,13 +14,13 @@ from torch._inductor.virtualized import V
 
 from cutlass_backend import families
 from cutlass_backend.errors import SpecError, ToolchainError, UnsupportedError
-from cutlass_backend.inductor import graph_cache, tokens
+from cutlass_backend.inductor import graph_cache
 from cutlass_backend.runtime.operands import Strided
 from cutlass_backend.spec import Epilogue, GemmSpec, Gpu, Problem
-from cutlass_backend.tuning import ranges
+from cutlass_backend.tuning import entrants, ranges
+from cutlass_backend.tuning.strides import Strides, unless_usual
 
 T = TypeVar("T")
-_UNSUPPORTED_MODES = ("pipeline_max_autotune_gemm", "distributed_max_autotune_gemm")
 
 
 @dataclass(frozen=True)
@@ -58,29 +58,33 @@ class Site:
                 break
         return problems
 
+    @property
+    def strides(self) -> Strides:
+        return unless_usual(self.spec, self.problem, [hints(x.get_stride()) for x in self.operands(self.inputs)[:2]])
+
+    @property
+    def rests_on_hints(self) -> bool:
+        """Whether a size other than M is symbolic."""
+        *batch, _, n = self.layout.size
+        sizes = [*batch, n, self.operands(self.inputs)[0].get_size()[-1]]
+        return any(upper_bound(size) is not None for size in sizes)
+
     def operands(self, inputs: Sequence[T]) -> list[T]:
         """In our order."""
         return [inputs[index] for index in self.order] if self.order else list(inputs)
 
 
-def check_mode(owner: Any) -> None:
-    """Raises UnsupportedError unless our kernels fit this kind of compile. `owner` is the graph, or the config."""
-    if owner.cpp_wrapper or owner.fx_wrapper:
-        raise UnsupportedError("our kernels are called from Python, and this graph has a C++ or FX wrapper")
-    for mode in _UNSUPPORTED_MODES:
-        if getattr(config, mode, False):
-            raise UnsupportedError(f"{mode} times choices in other processes")
-
-
-def check_timed() -> None:
-    if config.deterministic and tokens.aten_competes():
-        raise UnsupportedError("deterministic mode times nothing, and takes ATen when it is listed")
+def is_deterministic() -> bool:
+    """Torch's switch also sets Inductor's, but a compile's own options may reset that."""
+    return bool(config.deterministic) or torch.are_deterministic_algorithms_enabled()
 
 
 def check_served(spec: GemmSpec, problem: Problem, gpu: Gpu) -> None:
     """Raises UnsupportedError. A graph that does without us for want of a compiler is not cached."""
     try:
         families.check(spec, problem, gpu)
+        if is_deterministic():
+            entrants.ranked_without_cache(spec, problem, gpu)
     except UnsupportedError as reason:
         if isinstance(reason.__cause__, ToolchainError):
             graph_cache.skip_this_graph()

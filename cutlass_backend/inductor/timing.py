@@ -10,8 +10,10 @@ from torch._inductor.ir import ChoiceCaller
 from torch._inductor.select_algorithm import AlgorithmSelectorCache, AutotuneArgs, ExternKernelCaller
 
 from cutlass_backend import families, log
+from cutlass_backend.inductor import static_records
 from cutlass_backend.inductor.choices import Choice, KernelChoice, RangeChoice, Row
 from cutlass_backend.inductor.site import Site
+from cutlass_backend.inductor.static_records import Times
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.runtime.operands import RandomOperands, torch_dtype
 from cutlass_backend.runtime.parts import weight_places
@@ -19,29 +21,61 @@ from cutlass_backend.runtime.trial import Trial
 from cutlass_backend.spec import DType, WeightType
 from cutlass_backend.spec.operands import operands_of
 from cutlass_backend.tuning import timer, tuner
-from cutlass_backend.tuning.records import Record
+from cutlass_backend.tuning.entrants import admitted, trusted
+from cutlass_backend.tuning.strides import fill
 
 Timings = dict[ChoiceCaller, float]  # milliseconds, as in Inductor
 
 
 def time_choices(make_inputs: Callable[[], AutotuneArgs], choices: Sequence[ChoiceCaller]) -> Timings:
-    ours = next(choice for choice in choices if isinstance(choice, Choice))
+    ours = _first_of_ours(choices)
     if isinstance(ours, RangeChoice):
-        ours.description = str(ours.plan)
-        theirs = ours.tuning.aten_mean_us if _aten_takes_any_m(ours.site) else inf
-        us = {choice: ours.tuning.mean_us if choice is ours else theirs for choice in choices}
+        us = _compare_means(ours, choices)
     else:
         try:
-            with torch.no_grad(), torch.cuda.device(ours.site.device):
-                us = _race(ours.site, make_inputs(), choices)
+            us = static_records.recall(ours.site, choices) or _measure(ours.site, make_inputs, choices)
         except torch.OutOfMemoryError:
             tuner.warn_no_memory()
             us = {}
-    if any(map(isfinite, us.values())):
-        _record(ours.site, us)
-    else:
-        us = _untimed(ours.site, choices)
+    return _in_ms(us if any(map(isfinite, us.values())) else _untimed(ours.site, choices), choices)
+
+
+def recall(choices: Sequence[ChoiceCaller]) -> Timings | None:
+    """Of a static shape's race."""
+    ours = _first_of_ours(choices)
+    us = static_records.recall(ours.site, choices) if isinstance(ours, KernelChoice) else None
+    return _in_ms(us, choices) if us else None
+
+
+def _first_of_ours(choices: Sequence[ChoiceCaller]) -> Choice:
+    return next(choice for choice in choices if isinstance(choice, Choice))
+
+
+def _in_ms(us: Times, choices: Sequence[ChoiceCaller]) -> Timings:
     return {choice: us.get(choice, inf) / 1000 for choice in choices}
+
+
+def _compare_means(ours: RangeChoice, choices: Sequence[ChoiceCaller]) -> Times:
+    ours.description = str(ours.plan)
+    theirs = ours.tuning.aten_mean_us if _aten_takes_any_m(ours.site) else inf
+    us = {choice: ours.tuning.mean_us if choice is ours else theirs for choice in choices}
+    static_records.remember(ours.site, us)  # only so that `repro` can find the row by its name
+    return us
+
+
+def _measure(site: Site, make_inputs: Callable[[], AutotuneArgs], choices: Sequence[ChoiceCaller]) -> Times:
+    kernels = [choice.kernel for choice in choices if isinstance(choice, KernelChoice)]
+    fit = admitted(trusted(kernels, site.device), site.problem, site.device)
+    runnable = [choice for choice in choices if not isinstance(choice, KernelChoice) or choice.kernel in fit]
+    for row in runnable:
+        if isinstance(row, Row):
+            row.prepare()
+    with static_records.racing(site, choices), torch.no_grad(), torch.cuda.device(site.device):
+        if us := static_records.recall(site, choices):
+            return us
+        us = dict.fromkeys(choices, inf) | _race(site, make_inputs(), runnable)
+        static_records.remember(site, us)
+        return us
 
 
 def _aten_takes_any_m(site: Site) -> bool:
@@ -49,14 +83,7 @@ def _aten_takes_any_m(site: Site) -> bool:
     return site.spec.operands is not WeightType.INT8
 
 
-def _record(site: Site, us: dict[ChoiceCaller, float]) -> None:
-    """So that `repro` can find a row by its name. It is Inductor's own cache that spares the next compile this race."""
-    times = {choice.name: time for choice, time in us.items() if isfinite(time)}
-    plans = {choice.name: choice.plan for choice in us if isinstance(choice, Choice)}
-    Record(site.problem, list(times), site.device).save(list(times.values()), plans)
-
-
-def _untimed(site: Site, choices: Sequence[ChoiceCaller]) -> dict[ChoiceCaller, float]:
+def _untimed(site: Site, choices: Sequence[ChoiceCaller]) -> Times:
     """Hands the GEMM to ATen. Inductor wants a time to weigh fusions against, so it gets the cost model's."""
     gpu = gpu_of(site.device)
     estimate = families.estimate_us(families.candidates(site.spec, site.problem, gpu)[0], site.problem, gpu)
@@ -64,7 +91,7 @@ def _untimed(site: Site, choices: Sequence[ChoiceCaller]) -> dict[ChoiceCaller, 
     return {next(atens, choices[0]): estimate}
 
 
-def _race(site: Site, arguments: AutotuneArgs, choices: Sequence[ChoiceCaller]) -> dict[ChoiceCaller, float]:
+def _race(site: Site, arguments: AutotuneArgs, choices: Sequence[ChoiceCaller]) -> Times:
     inputs, out = arguments.extern.unpack()
     inputs = [x.view(node.get_dtype()) for x, node in zip(inputs, site.inputs, strict=True)]  # 2.11 loses dtype views
     missing = operands_of(site.spec, site.problem)[len(site.operands(inputs)) :]  # only the matrices to store can be
@@ -96,9 +123,7 @@ def _fill_with_valid_values(site: Site, operands: Sequence[torch.Tensor]) -> Non
     """
     if site.spec.operands or any(not isinstance(x.element, DType) for x in operands_of(site.spec, site.problem)):
         for x, values in zip(operands, RandomOperands(site.spec, site.device)(site.problem), strict=True):
-            x = x[(None,) * (values.dim() - x.dim())]
-            distinct = tuple(slice(extent if step else 1) for extent, step in zip(x.shape, x.stride(), strict=True))
-            x[distinct] = values[distinct]
+            fill(x, values)
 
 
 def _whole_storage(x: torch.Tensor) -> torch.Tensor:

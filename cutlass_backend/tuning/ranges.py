@@ -1,9 +1,11 @@
 """Tunes a GEMM whose M is not known: a winner for each range of M, from one small pool of kernels."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, groupby
+from itertools import chain, groupby, starmap
 from math import inf
 from statistics import geometric_mean
 
@@ -13,7 +15,8 @@ from cutlass_backend import families, settings
 from cutlass_backend.families import stock
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.spec import Family, GemmSpec, Gpu, Kernel, Plan, Problem, Range
-from cutlass_backend.tuning import tuner
+from cutlass_backend.tuning import pins, tuner
+from cutlass_backend.tuning.entrants import Entrants, Settled, admitted, trusted
 
 # A range is tuned at its upper end, since a smaller M never needs more tiles. The steps are
 # finest where a GEMM takes only a few waves, and one more tile can cost a whole wave.
@@ -40,6 +43,54 @@ def bounds(spec: GemmSpec, n: int, max_m: float = inf, batches: int = 1) -> list
 
 
 @dataclass
+class Lineup:
+    """Who may run each range. It needs no device."""
+
+    spec: GemmSpec
+    problems: Sequence[Problem]
+    gpu: Gpu
+    is_deterministic: bool
+
+    @property
+    def is_open(self) -> bool:
+        """Whether M may go beyond the last range."""
+        last = self.problems[-1]
+        return last.m >= bounds(self.spec, last.n, batches=last.batches)[-1]
+
+    @cached_property
+    def spans(self) -> dict[int, Entrants]:
+        """By the largest M of each. They are the ranges, cut wherever a pin starts or stops."""
+        tops = [problem.m for problem in self.problems]
+        edges = {edge for problem in self.problems for edge in pins.edges(problem)}
+        if not self.is_open:
+            edges = {edge for edge in edges if edge < tops[-1]}
+        beyond = [max(edges) + 1] if edges and max(edges) >= tops[-1] else []
+        spans = {}
+        for m in sorted({*tops, *edges, *beyond}):
+            size = self.problems[bisect_left(tops[:-1], m)]
+            pin = pins.find(self.spec, size._replace(m=m), self.gpu.arch)
+            spans[m] = Entrants(self.spec, size, self.gpu, self.is_deterministic, pin)
+        return spans
+
+    @cached_property
+    def pool(self) -> list[Kernel]:
+        return shared_candidates(self.spec, self.problems, self.gpu)
+
+    @cached_property
+    def to_build(self) -> list[Kernel]:
+        wanted = (self.racers(x.size) if x.needs_race else x.to_build() for x in self.spans.values())
+        return list(dict.fromkeys(chain.from_iterable(wanted)))
+
+    def racers(self, problem: Problem) -> list[Kernel]:
+        own = [kernel for kernel in families.candidates(self.spec, problem, self.gpu) if kernel in self.pool]
+        able = [x for x in self.pool if x.family is Family.LEAN or stock.suits(x, problem, self.gpu)]
+        ranked = sorted(able, key=lambda kernel: families.estimate_us(kernel, problem, self.gpu))
+        # Each family has its own cost model, and so its own places.
+        best = ([kernel for kernel in ranked if kernel.family is family][:_ENTRANTS_PER_RANGE] for family in Family)
+        return list(dict.fromkeys(chain(own, *best)))
+
+
+@dataclass
 class RangeTuning:
     """Starts its builds when it is made, and races when a result is first asked for."""
 
@@ -47,38 +98,36 @@ class RangeTuning:
     problems: Sequence[Problem]
     device: torch.device
     with_aten: bool
+    is_deterministic: bool = False
 
     def __post_init__(self) -> None:
-        self._gpu = gpu_of(self.device)
-        # Builds start in the order of the races, so that the early races overlap the late builds.
-        families.start_builds(families.candidates(self.spec, self.problems[0], self._gpu))
-        self.pool = shared_candidates(self.spec, self.problems, self._gpu)
-        self._races = [(problem, self._entrants(problem)) for problem in self.problems]
-        families.start_builds(kernel for _, entrants in self._races for kernel in entrants if kernel)
+        self.lineup = Lineup(self.spec, self.problems, gpu_of(self.device), self.is_deterministic)
+        families.start_builds(next(iter(self.lineup.spans.values())).to_build())  # while the others are ranked
+        families.start_builds(self.lineup.to_build)
+
+    @property
+    def is_contested(self) -> bool:
+        """Whether races decide every range, so that the whole may also lose one to ATen."""
+        return all(span.needs_race for span in self.lineup.spans.values())
 
     @cached_property
-    def _times(self) -> list[tuner.Times]:
-        return [tuner.measure(self.spec, problem, entrants, self.device) for problem, entrants in self._races]
-
-    def _entrants(self, problem: Problem) -> list[Kernel | None]:
-        own = [kernel for kernel in families.candidates(self.spec, problem, self._gpu) if kernel in self.pool]
-        able = [x for x in self.pool if x.family is Family.LEAN or stock.suits(x, problem, self._gpu)]
-        ranked = sorted(able, key=lambda kernel: families.estimate_us(kernel, problem, self._gpu))
-        # Each family has its own cost model, and so its own places.
-        best = ([kernel for kernel in ranked if kernel.family is family][:_ENTRANTS_PER_RANGE] for family in Family)
-        return [*dict.fromkeys(chain(own, *best)), *[None] * self.with_aten]
+    def winners(self) -> dict[int, Kernel | None]:
+        """By span."""
+        return {
+            m: settled.kernel if (settled := self._settled[m]) else tuner.winner(self._times[span.size])
+            for m, span in self.lineup.spans.items()
+        }
 
     @property
     def plan(self) -> Plan:
-        ranges = [
-            Range(problem.m, tuner.winner(times)) for problem, times in zip(self.problems, self._times, strict=True)
-        ]
+        ranges = starmap(Range, self.winners.items())
         return Plan(self.spec, tuple(list(run)[-1] for _, run in groupby(ranges, lambda each: each.kernel)))
 
     @property
     def is_whole(self) -> bool:
-        """Whether every entrant finished every race."""
-        return all(inf not in times.values() for times in self._times)
+        """Whether every pin was honoured, and every entrant finished every race."""
+        as_wished = all(span.went_as_wished(self._settled[m]) for m, span in self.lineup.spans.items())
+        return as_wished and all(inf not in times.values() for times in self._times.values())
 
     @property
     def mean_us(self) -> float:
@@ -91,7 +140,21 @@ class RangeTuning:
 
     def _mean(self, pick: Callable[[tuner.Times], float]) -> float:
         """Leaves out ranges in which nothing finished, as when their operands did not fit. ATen runs those."""
-        return geometric_mean([pick(times) for times in self._times if min(times.values()) < inf] or [inf])
+        return geometric_mean([pick(times) for times in self._times.values() if min(times.values()) < inf] or [inf])
+
+    @cached_property
+    def _settled(self) -> dict[int, Settled | None]:
+        return {m: span.settle(self.device) for m, span in self.lineup.spans.items()}
+
+    @cached_property
+    def _times(self) -> dict[Problem, tuner.Times]:
+        sizes = [span.size for m, span in self.lineup.spans.items() if not self._settled[m]]
+        races = {size: [*self.lineup.racers(size), *[None] * self.with_aten] for size in sizes}
+        for size, entrants in races.items():  # first, or a kernel that fails at one size could have won at another
+            if not tuner.recall(size, entrants, self.device):
+                with suppress(torch.OutOfMemoryError):  # which its race reports
+                    admitted(trusted(entrants, self.device), size, self.device)
+        return {size: tuner.measure(self.spec, size, entrants, self.device) for size, entrants in races.items()}
 
 
 def shared_candidates(spec: GemmSpec, problems: Sequence[Problem], gpu: Gpu) -> list[Kernel]:

@@ -3,8 +3,10 @@
 Timing single launches would mostly measure the host, and would rank short kernels wrongly.
 """
 
+import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import cache
 from itertools import cycle, islice
 from math import ceil
@@ -21,7 +23,21 @@ Contender = Callable[..., object]  # runs once on the current stream, given the 
 Entrant = tuple[Contender, Sequence[Weight]]  # with the copies that it rotates through
 Key = TypeVar("Key")
 
-_one_race_at_a_time = threading.Lock()
+_one_race_at_a_time = threading.RLock()
+
+
+def alone() -> AbstractContextManager[object]:
+    """While a thread is inside, no other is."""
+    return _one_race_at_a_time
+
+
+def _renew_lock() -> None:
+    """A forked child lacks the thread that may have held it."""
+    global _one_race_at_a_time
+    _one_race_at_a_time = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
 
 
 def weight_copies(weight: Weight, m: int) -> list[Weight]:
@@ -44,7 +60,7 @@ def race(entrants: Sequence[Entrant], rounds: int = 7) -> list[list[float]]:
     _, copies = entrants[0]
     device = copies[0][0].device
     stream = _side_stream(device)
-    with _one_race_at_a_time, torch.cuda.device(device):
+    with alone(), torch.cuda.device(device):
         torch.cuda.current_stream().synchronize()
         with torch.cuda.stream(stream):
             pool = torch.cuda.graph_pool_handle()

@@ -6,41 +6,65 @@ from math import inf
 
 import torch
 
-from cutlass_backend import families, log
+from cutlass_backend import log
 from cutlass_backend.runtime import aten
 from cutlass_backend.runtime.operands import RandomOperands, empty_output
 from cutlass_backend.runtime.parts import weight_places
 from cutlass_backend.runtime.trial import Trial
 from cutlass_backend.spec import GemmSpec, Kernel, Plan, Problem
-from cutlass_backend.tuning import timer
+from cutlass_backend.tuning import ties, timer
+from cutlass_backend.tuning.entrants import admitted, trusted
 from cutlass_backend.tuning.records import Record
+from cutlass_backend.tuning.strides import Strides, with_strides
 
 Times = dict[Kernel | None, float]  # microseconds; None stands for ATen, and inf for a failure
 
 
-def recall(problem: Problem, entrants: Sequence[Kernel | None], device: torch.device) -> Times | None:
-    times = _record(problem, entrants, device).load()
-    return dict(zip(entrants, times, strict=True)) if times else None
+def recall(
+    problem: Problem, entrants: Sequence[Kernel | None], device: torch.device, strides: Strides | None = None
+) -> Times | None:
+    """Only a static shape has `strides`. A race that ATen was in also answers for the same one without it."""
+    entrants = trusted(entrants, device)
+    for raced in [entrants] if None in entrants else [entrants, [*entrants, None]]:
+        if times := _record(problem, raced, device, strides).load():
+            return dict(zip(entrants, times, strict=False))
+    return None
 
 
-def measure(spec: GemmSpec, problem: Problem, entrants: Sequence[Kernel | None], device: torch.device) -> Times:
-    """Only a race in which nothing failed is remembered, since the cause may pass."""
-    if times := recall(problem, entrants, device):
+def measure(
+    spec: GemmSpec,
+    problem: Problem,
+    entrants: Sequence[Kernel | None],
+    device: torch.device,
+    strides: Strides | None = None,
+) -> Times:
+    """Leaves out the kernels that are known to fail here."""
+    if times := recall(problem, entrants, device, strides):
         return times
     try:
-        times = _race(spec, problem, entrants, device)
+        fit = admitted(trusted(entrants, device), problem, device)
+        entrants = trusted(entrants, device)
+        with _record(problem, entrants, device, strides).racing():
+            if times := recall(problem, entrants, device, strides):
+                return times
+            times = dict.fromkeys(entrants, inf) | (_race(spec, problem, fit, device, *strides or ()) if fit else {})
+            remember(problem, times, device, strides)
+            return times
     except torch.OutOfMemoryError:
         warn_no_memory()
         return dict.fromkeys(entrants, inf)
-    if inf not in times.values():
-        plans = {kernel.name: Plan.single(kernel) for kernel in entrants if kernel}
-        _record(problem, entrants, device).save(list(times.values()), plans)
-    return times
+
+
+def remember(problem: Problem, times: Times, device: torch.device, strides: Strides | None = None) -> None:
+    """As a race among those that finished. One that failed gets another chance, since the cause may pass."""
+    finished = {entrant: time for entrant, time in times.items() if time < inf}
+    if plans := {kernel.name: Plan.single(kernel) for kernel in finished if kernel}:
+        _record(problem, list(finished), device, strides).save(list(finished.values()), plans)
 
 
 def winner(times: Times) -> Kernel | None:
     """ATen, if nothing finished."""
-    best = min(times, key=times.__getitem__)
+    best = ties.winner(times)
     return best if times[best] < inf else None
 
 
@@ -48,14 +72,19 @@ def warn_no_memory() -> None:
     log.warn_once("there is too little free GPU memory to tune some GEMMs, so ATen runs them")
 
 
-def _record(problem: Problem, entrants: Sequence[Kernel | None], device: torch.device) -> Record:
-    return Record(problem, [kernel.name if kernel else "aten" for kernel in entrants], device)
+def _record(
+    problem: Problem, entrants: Sequence[Kernel | None], device: torch.device, strides: Strides | None
+) -> Record:
+    operands = "" if strides is None else f"static, with strides {strides}" if strides else "static"
+    return Record(problem, [kernel.name if kernel else "aten" for kernel in entrants], device, operands)
 
 
 @torch.no_grad()
-def _race(spec: GemmSpec, problem: Problem, entrants: Sequence[Kernel | None], device: torch.device) -> Times:
-    families.start_builds(filter(None, entrants))
+def _race(
+    spec: GemmSpec, problem: Problem, entrants: Sequence[Kernel | None], device: torch.device, *strides: Sequence[int]
+) -> Times:
     operands, out = RandomOperands(spec, device)(problem), empty_output(spec, problem, device)
+    operands[: len(strides)] = map(with_strides, operands, strides)
     places = weight_places(spec)
     trial = Trial(spec, operands, out)
 
@@ -63,6 +92,6 @@ def _race(spec: GemmSpec, problem: Problem, entrants: Sequence[Kernel | None], d
         return lambda *copy: run(*(dict(enumerate(operands)) | dict(zip(places, copy, strict=True))).values(), out=out)
 
     runs = {kernel: trial.admit(kernel) if kernel else partial(aten.run, spec) for kernel in entrants}
-    admitted = {kernel: contender(run) for kernel, run in runs.items() if run}
+    contenders = {kernel: contender(run) for kernel, run in runs.items() if run}
     copies = timer.weight_copies([operands[place] for place in places], problem.m)
-    return dict.fromkeys(entrants, inf) | timer.rank(admitted, copies)
+    return dict.fromkeys(entrants, inf) | timer.rank(contenders, copies)

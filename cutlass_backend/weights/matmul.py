@@ -24,7 +24,7 @@ def matmul(
     """`mixed_mm` and then an activation, without autograd. Eager decoding is bound by the time spent here."""
     inputs = [x for x in (scales, points, offsets, bias) if x is not None]
     described = [x if x is None else (x.shape, x.dtype, x.device) for x in (a, b, scales, points, offsets, bias)]
-    key = (*described, group_size, activation)
+    key = (*described, group_size, activation, torch.are_deterministic_algorithms_enabled())
     dispatcher = _dispatchers.get(key)
     if dispatcher is None:
         weights = check_operands(a, b, scales, points, offsets, bias, group_size)

@@ -28,7 +28,8 @@ def matmul(
 ) -> torch.Tensor:
     """`scaled_mm` and then an activation, without autograd."""
     given = a, b, metadata, a_scales, b_scales, bias
-    key = (*[x if x is None else (x.shape, x.dtype, x.device) for x in given], out_dtype, activation)
+    described = [x if x is None else (x.shape, x.dtype, x.device) for x in given]
+    key = (*described, out_dtype, activation, torch.are_deterministic_algorithms_enabled())
     dispatcher = _dispatchers.get(key)
     if dispatcher is None:
         check_scaled_operands(*given, out_dtype)

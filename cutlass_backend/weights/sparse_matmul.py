@@ -16,7 +16,11 @@ def matmul(
 ) -> torch.Tensor:
     """`sparse_mm` and then an activation, without autograd. Eager decoding is bound by the time spent here."""
     inputs = (metadata,) if bias is None else (metadata, bias)
-    key = (*[(x.shape, x.dtype, x.device) for x in (a, b, *inputs)], activation)
+    key = (
+        *[(x.shape, x.dtype, x.device) for x in (a, b, *inputs)],
+        activation,
+        torch.are_deterministic_algorithms_enabled(),
+    )
     dispatcher = _dispatchers.get(key)
     if dispatcher is None:
         check_sparse_operands(a, b, metadata, bias)

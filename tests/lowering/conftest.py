@@ -24,7 +24,7 @@ from cutlass_backend.runtime import device
 from cutlass_backend.spec import Plan
 from cutlass_backend.toolchain import locate
 from cutlass_backend.tuning import tuner
-from tests.lowering.on_cpu import pretend
+from tests.lowering.on_cpu import Gate, pretend
 
 H100 = SimpleNamespace(
     name="NVIDIA H100 80GB HBM3",
@@ -55,6 +55,7 @@ class Lowering:
 
     fake_mode: FakeTensorMode
     card: SimpleNamespace
+    gate: Gate
     winner: str = "cutlass_plugin_"
     code: str = ""
     races: list[list[str]] = field(default_factory=list)
@@ -94,16 +95,18 @@ def _nvcc_and_no_cached_stock_kernels(monkeypatch):
 
 
 @pytest.fixture
-def lowering(monkeypatch, fresh_inductor):
+def lowering(monkeypatch, fresh_inductor, empty_cache):
     if not torch.version.cuda:
         pytest.skip("lowering for a GPU needs a CUDA build of torch")
-    state = Lowering(FakeTensorMode(allow_non_fake_inputs=True), SimpleNamespace(**vars(H100)))
+    state = Lowering(
+        FakeTensorMode(allow_non_fake_inputs=True), SimpleNamespace(**vars(H100)), Gate().install(monkeypatch)
+    )
 
     def write_wrapper(graph):
         state.code = graph.codegen()[0].value
         raise WrapperWritten
 
-    def estimates(spec, problem, entrants, _device):
+    def estimates(spec, problem, entrants, _device, *_strides):
         gpu = device.gpu_of(torch.device("cuda:0"))
         return {kernel: families.estimate_us(kernel, problem, gpu) if kernel else 1e9 for kernel in entrants}
 

@@ -10,7 +10,7 @@ from torch._inductor import graph, utils
 from cutlass_backend import families
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor import activation  # noqa: F401  # loads every module that `pretend` patches
-from cutlass_backend.runtime import dispatch, reference, trial
+from cutlass_backend.runtime import admission, dispatch, reference, trial
 from cutlass_backend.runtime.launcher import batch_stride
 from cutlass_backend.runtime.operands import ALIGNMENT_BYTES, layout_of, problem_between, torch_dtype
 from cutlass_backend.spec import Gpu
@@ -28,6 +28,7 @@ class Cpu:
     gpu: Gpu = field(default_factory=Gpu)
     launches: list = field(default_factory=list)  # of (spec, operands)
     timed: list = field(default_factory=list)
+    gate: "Gate | None" = None
 
     def launcher(self, kernel, _device):
         def launch(*operands, out):
@@ -88,8 +89,33 @@ def strided_copy(x):
     return x.new_empty_strided(x.shape, x.stride()).copy_(x)
 
 
+@dataclass
+class Gate:
+    """Stands in for the worker and its verdicts. Names that match `faulty` fail their check."""
+
+    faulty: str = "$"
+    checked: list = field(default_factory=list)  # of (kernel, problem)
+    failed: set = field(default_factory=set)
+
+    def trusted(self, kernels, _device):
+        return [kernel for kernel in kernels if kernel not in self.failed] or list(kernels)
+
+    def admitted(self, kernels, problem, _device):
+        self.checked += [(kernel, problem) for kernel in kernels]
+        self.failed |= {kernel for kernel in kernels if re.match(self.faulty, kernel.name)}
+        return [kernel for kernel in kernels if self.may_serve(kernel)]
+
+    def may_serve(self, kernel, *_):
+        return kernel not in self.failed and not families.is_denied(kernel)
+
+    def install(self, monkeypatch):
+        for name in ("trusted", "admitted", "may_serve"):
+            monkeypatch.setattr(admission, name, getattr(self, name))
+        return self
+
+
 def pretend(monkeypatch):
-    state = Cpu()
+    state = Cpu(gate=Gate().install(monkeypatch))
     for name, module in list(sys.modules.items()):
         if name.startswith(("cutlass_backend.inductor", "cutlass_backend.tuning")) and hasattr(module, "gpu_of"):
             monkeypatch.setattr(module, "gpu_of", lambda _: state.gpu)

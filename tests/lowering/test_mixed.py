@@ -115,8 +115,8 @@ def test_what_is_declined_says_why_and_is_left_to_inductor(lowering, caplog, fun
     assert any(name.startswith("extern_kernels.") for name in launches(lowering))
 
 
-@pytest.mark.parametrize("mode", ["emulate_precision_casts", "deterministic"])
-def test_modes_that_rule_out_a_race(lowering, caplog, mode):
+def test_emulated_precision_rules_out_a_race(lowering, caplog):
+    mode = "emulate_precision_casts"
     lower(lowering, gpt_fast, [X, W, VECTOR], UNTIMED_FUSION | WITH_ATEN | {mode: True})
     assert re.search(f"declined quantised mm.*{mode}", caplog.text)
     assert not any(plan.spec.weights for plan in lowering.plans)

@@ -138,7 +138,7 @@ def test_a_kernel_enters_only_the_ranges_that_it_suits(a100, raced):
     spec, problems = GemmSpec("bf16", a_layout="column"), [Problem(m, 512, 512) for m in (62, 64)]
     tuning = ranges.RangeTuning(spec, problems, DEVICE, with_aten=False)
     assert tuning.is_whole
-    assert not all(stock.suits(kernel, problems[0], Gpu.typical(Arch.SM80)) for kernel in tuning.pool)
+    assert not all(stock.suits(kernel, problems[0], Gpu.typical(Arch.SM80)) for kernel in tuning.lineup.pool)
     assert all(stock.suits(kernel, each, Gpu.typical(Arch.SM80)) for each in problems for kernel in raced[each])
 
 

@@ -8,7 +8,7 @@ from torch._inductor.lowering import add_needs_realized_inputs, register_lowerin
 from torch._inductor.select_algorithm import autotune_select_algorithm
 
 from cutlass_backend.inductor import tokens
-from cutlass_backend.inductor.choices import entrants
+from cutlass_backend.inductor.choices import enter
 from cutlass_backend.inductor.compressed.product import Origin
 from cutlass_backend.inductor.fusion import placement, plain, rivals, templates
 from cutlass_backend.inductor.fusion.op import raced_mm
@@ -37,9 +37,13 @@ def _race(site: Site, recipe: Recipe) -> list[Any]:
     with_aten = origin is not Origin.PACKED and tokens.aten_competes()  # a packed weight is never made dense by choice
     if origin is Origin.SEMI_STRUCTURED:
         with_aten &= aten.has_sparse_kernel(site.device)
-    choices: list[Any] = entrants(site, with_aten)
-    if config.deterministic:
+    choices: list[Any]
+    choices, is_final = enter(site, with_aten)
+    if is_final and choices:
         selected = choices[0].output_node()
+    elif is_final:
+        with config.patch({tokens.KEY: "ATEN"}):
+            selected = rivals.choices(site, recipe, compete=True)[0].output_node()
     else:
         if site.max_m is None:
             choices = [*templates.choices(site, origin), *choices, *plain.choices(site, recipe)]

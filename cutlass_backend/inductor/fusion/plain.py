@@ -8,7 +8,6 @@ import torch
 from torch._inductor import ir
 from torch._inductor.lowering import register_lowering
 
-from cutlass_backend import families, settings
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor.choices import KernelChoice
 from cutlass_backend.inductor.fusion import heads, traffic
@@ -18,10 +17,8 @@ from cutlass_backend.inductor.fusion.rivals import Rival
 from cutlass_backend.inductor.site import Site
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.runtime.operands import torch_dtype
-from cutlass_backend.spec import Arch, Family, Gpu, Kernel, Problem
-from cutlass_backend.tuning import tuner
-
-_SHARE = 3  # it gets one build for this many of the fused kernel's
+from cutlass_backend.spec import Arch, Gpu, Kernel, Problem
+from cutlass_backend.tuning import entrants, jobs, tuner
 
 torch.library.define("cutlass_backend::kernel_mm", "(Tensor[] operands, str kernel) -> Tensor")
 kernel_mm = torch.ops.cutlass_backend.kernel_mm.default
@@ -47,20 +44,23 @@ def candidates(recipe: Recipe, problem: Problem, gpu: Gpu) -> dict[Problem, list
     has_tail = recipe.tail_dtype is not None and not traffic.is_bias(recipe)
     if gpu.arch is not Arch.SM90 or not (has_tail or recipe.parts):
         return {}
-    count = -(-settings.candidates() // _SHARE)
     problems = [problem._replace(n=n) for n in recipe.spec.widths(problem.n)]
     try:
-        return {each: families.candidates(recipe.head, each, gpu, count, family=Family.LEAN) for each in problems}
+        return {each: entrants.unfused(recipe.head, each, gpu) for each in problems}
     except UnsupportedError:
         return {}
 
 
 def choices(site: Site, recipe: Recipe) -> list[Rival]:
     kernels = candidates(recipe, site.problem, gpu_of(site.device))
+    for problem in kernels:
+        jobs.record(jobs.Job(jobs.Way.UNFUSED, recipe.head, (problem,)))
     return [_Plain(site, recipe, kernels)] if kernels else []
 
 
 class _Plain(Rival):
+    runs_our_kernels = True
+
     def __init__(self, site: Site, recipe: Recipe, kernels: dict[Problem, list[Kernel]]) -> None:
         super().__init__("plugin_unfused", site, recipe, self._run_head)
         self._candidates = kernels
@@ -72,9 +72,12 @@ class _Plain(Rival):
         head, device = self._recipe.head, self.site.device
         return {x.n: tuner.winner(tuner.measure(head, x, kernels, device)) for x, kernels in self._candidates.items()}
 
-    def trace(self) -> torch.fx.GraphModule:
-        if None in self._winners.values():  # which must be known before tensors turn fake
+    def prepare(self) -> None:
+        if None in self._winners.values():
             self._multiply = self._spare
+
+    def trace(self) -> torch.fx.GraphModule:
+        self.prepare()  # before tensors turn fake
         return super().trace()
 
     def to_callable(self) -> Any:

@@ -18,7 +18,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from cutlass_backend import families
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.inductor import patterns, tokens, traced
+from cutlass_backend.inductor import patterns, site, tokens, traced
 from cutlass_backend.inductor.compressed.product import SPARSE_GEMMS, Origin
 from cutlass_backend.inductor.convolution import rewrite_convolutions
 from cutlass_backend.inductor.fusion import halves, lowering, parts, plain, tails
@@ -27,6 +27,7 @@ from cutlass_backend.inductor.fusion.op import raced_mm
 from cutlass_backend.inductor.fusion.splice import Splice
 from cutlass_backend.inductor.shared_tokens import share_quantisers
 from cutlass_backend.runtime.device import gpu_of
+from cutlass_backend.tuning.entrants import Entrants
 from cutlass_backend.weights.scaled_op import scaled_mm
 
 _PARTNERS = 4  # that are tried for a gated GEMM
@@ -50,9 +51,8 @@ def _rewrite(graph: Graph) -> None:
             _fuse(gemm, siblings.get(gemm, []))
     for group in _grouped(_calls(graph, [*GEMMS, raced_mm]), lambda matmul: matmul.problem.m):
         _join(group)
-    if not config.deterministic:
-        for node in _calls(graph, [raced_mm]):
-            _start_builds(read(node))
+    for node in _calls(graph, [raced_mm]):
+        _start_builds(read(node))
 
 
 def _calls(graph: Graph, targets: Iterable[Any]) -> list[Node]:
@@ -120,8 +120,9 @@ def _start_builds(matmul: Matmul) -> None:
     """Now, so that all the graph's builds overlap."""
     if not has_free_symbols(matmul.extents[-2:-1]):
         gpu = gpu_of(traced.value(matmul.result).device)
-        families.start_builds(families.candidates(matmul.recipe.spec, matmul.problem, gpu))
-        for kernels in plain.candidates(matmul.recipe, matmul.problem, gpu).values():
+        entrants = Entrants.at(matmul.recipe.spec, matmul.problem, gpu, site.is_deterministic())
+        families.start_builds(entrants.to_build())
+        for kernels in plain.candidates(matmul.recipe, matmul.problem, gpu).values() if entrants.needs_race else ():
             families.start_builds(kernels)
 
 
