@@ -1,37 +1,53 @@
 """The parts of tuning that need no GPU."""
 
+import json
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from math import inf
 
 import pytest
 import torch
 
-from cutlass_backend import Epilogue, GemmSpec, candidates
-from cutlass_backend.errors import CutlassBackendWarning, MismatchError
+from cutlass_backend import Epilogue, GemmSpec, candidates, driver
+from cutlass_backend.errors import CutlassBackendWarning, MismatchError, ToolchainError
+from cutlass_backend.races import sightings
 from cutlass_backend.runtime import reference, trial
 from cutlass_backend.runtime.operands import RandomOperands
 from cutlass_backend.runtime.reference import Reference
 from cutlass_backend.spec import Problem
-from cutlass_backend.tuning import ranges, timer, tuner
+from cutlass_backend.toolchain import locate
+from cutlass_backend.tuning import ranges, records, strides, timer, tuner
+from cutlass_backend.tuning.records import Record
 from tests.kernels import KERNELS
 from tests.lowering.on_cpu import Gate
 from tests.test_reference import FORMS
 
 PROBLEM = Problem(16, 64, 128)
 DEVICE = torch.device("cuda:0")
+FORK = multiprocessing.get_context("fork")
+
+
+@pytest.fixture(autouse=True)
+def gate(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)  # a forked child cannot use CUDA
+    return Gate().install(monkeypatch)
 
 
 @pytest.fixture
 def races(monkeypatch, empty_cache):
     """The outcomes that the next races will have."""
     outcomes = []
-    Gate().install(monkeypatch)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "H100")
     monkeypatch.setattr(tuner, "_race", lambda _s, _p, entrants, _d: dict(zip(entrants, outcomes.pop(0), strict=True)))
     return outcomes
 
 
-def measure():
-    return tuner.measure(KERNELS[0].spec, PROBLEM, [KERNELS[0], None], DEVICE)
+def measure(entrants=(KERNELS[0], None), problem=PROBLEM):
+    return tuner.measure(KERNELS[0].spec, problem, entrants, DEVICE)
 
 
 def test_a_race_is_remembered_until_the_gpu_or_a_setting_changes(races, monkeypatch):
@@ -46,6 +62,196 @@ def test_a_race_is_remembered_until_the_gpu_or_a_setting_changes(races, monkeypa
 def test_a_failure_is_not_remembered(races):
     races += [inf, 2.0], [1.0, 2.0]
     assert [tuner.winner(measure()) for _ in range(2)] == [None, KERNELS[0]]
+
+
+def test_another_driver_or_toolchain_has_its_own_records_and_fingerprint(races, monkeypatch):
+    races += [1.0, 2.0], [3.0, 4.0], [5.0, 6.0]
+    seen = [(measure()[None], records.fingerprint())]
+    monkeypatch.setattr(driver, "machine", lambda: driver.Machine("H100", "999.1"))
+    seen.append((measure()[None], records.fingerprint()))
+    monkeypatch.setattr(records, "toolchain", lambda: {"nvrtc": "99.0"})
+    seen.append((measure()[None], records.fingerprint()))
+    assert [us for us, _ in seen] == [2, 4, 6]
+    assert len({fingerprint for _, fingerprint in seen}) == 3
+
+
+def test_pins_and_denials_change_the_fingerprint_and_keep_the_records(races, monkeypatch, tmp_path):
+    races.append([1.0, 2.0])
+    times, fingerprints = measure(), [records.fingerprint()]
+    monkeypatch.setenv("CUTLASS_BACKEND_DENY", "*_pingpong*")
+    fingerprints.append(records.fingerprint())
+    for name, text in [("a", "1x8x8 aten"), ("b", "2x8x8 aten"), ("c", "# the same\n2X8X8 ATEN")]:
+        (tmp_path / name).write_text(text)
+        monkeypatch.setenv("CUTLASS_BACKEND_PINS", str(tmp_path / name))
+        fingerprints.append(records.fingerprint())
+    assert len(set(fingerprints)) == 4
+    assert fingerprints[-1] == fingerprints[-2]
+    assert measure() == times
+
+
+def test_the_toolchain_is_known_without_compilers_and_has_no_paths(monkeypatch):
+    def missing():
+        raise ToolchainError("it is missing")
+
+    whole, identify = records.toolchain(), records._toolchain.__wrapped__
+    assert whole.keys() >= {"cutlass_backend", "templates", "torch", "nvrtc", "cutlass", "cuda"}
+    assert "/" not in json.dumps(whole)
+    for name in ("c_compiler", "cxx_compiler", "nvcc"):
+        monkeypatch.setattr(locate, name, missing)
+    assert identify(None) == whole
+    for name in ("nvrtc_version", "cutlass_headers"):
+        monkeypatch.setattr(locate, name, missing)
+    assert identify(None).keys() == {"cutlass_backend", "templates", "torch"}
+
+
+def test_a_version_2_record_is_readable_and_a_damaged_one_is_a_miss(races, empty_cache, monkeypatch):
+    monkeypatch.setattr(driver, "machine", lambda: driver.Machine("H100", "580.1"))
+    record = Record(PROBLEM, ["kernel", "aten", "triton"], DEVICE)
+    record.save([1.505, 1.5, inf], {})
+    (path,) = empty_cache.rglob("*.json")
+    assert json.loads(path.read_text()) == {
+        "version": 2,
+        "gpu": "H100",
+        "driver": "580.1",
+        "toolchain": records.toolchain(),
+        "pdl": True,
+        "problem": "16x64x128",
+        "operands": "",
+        "winner": "kernel",
+        "us": {"kernel": 1.505, "aten": 1.5, "triton": None},
+        "plans": {},
+    }
+    assert record.load() == [1.505, 1.5, inf]
+    assert [sightings(name)[0].has_won for name in ("kernel", "aten")] == [True, False]
+    for times in ('"aten": 4', '"aten": NaN, "kernel": 3', '"aten": null, "kernel": null', '"aten": "4", "kernel": 3'):
+        path.write_text(f'{{"version": 2, "us": {{"triton": null, {times}}}}}')
+        assert record.load() is None
+    for damage in ("", "[]", "[" * 10**5, '{"version": 3, "us": {"aten": 4, "kernel": 3, "triton": 1}}'):
+        path.write_text(damage)
+        assert record.load() is None
+
+
+def test_a_version_1_record_is_still_sighted(empty_cache):
+    empty_cache.mkdir(mode=0o700)
+    (empty_cache / "tuning").mkdir()
+    (empty_cache / f"tuning/{'0' * 32}.json").write_text(
+        '{"version": 1, "gpu": "H100", "torch": "2.11.0", "fingerprint": "0123456789ab", "problem": "16x64x128", '
+        '"driver": "570.1", "us": {"kernel": 3, "aten": 4}, "plans": {}}'
+    )
+    assert sightings("kernel") == [(PROBLEM, 3, True, ("H100", "570.1"), None)]
+
+
+@pytest.mark.parametrize(("times", "place"), [([100.9, 100.5, 100], 0), ([101.2, 100.5, 100], 1), ([103, 102, 100], 2)])
+def test_a_near_tie_goes_to_the_first_listed(races, times, place):
+    entrants = [*KERNELS[:2], None]
+    races.append(times)
+    assert tuner.winner(measure(entrants)) == entrants[place]
+
+
+def test_a_kernel_that_fails_its_check_is_not_raced_and_the_rest_are_remembered(races, gate):
+    gate.faulty = KERNELS[0].name
+    races.append([1.0, 2.0])
+    assert measure([*KERNELS[:2], None]) == measure([*KERNELS[:2], None]) == {KERNELS[1]: 1, None: 2}
+    assert gate.checked == [(kernel, PROBLEM) for kernel in KERNELS[:2]]
+
+
+def test_a_race_with_aten_answers_for_one_without(races):
+    races.append([2.0, 1.0])
+    assert (tuner.winner(measure()), measure(KERNELS[:1])) == (None, {KERNELS[0]: 2})
+
+
+def test_a_cache_that_cannot_be_written_costs_one_race_and_one_warning(races, empty_cache):
+    empty_cache.touch()
+    races.append([1.0, 2.0])
+    with pytest.warns(CutlassBackendWarning, match="not being saved"):
+        assert measure() == measure()
+
+
+def test_threads_race_each_problem_once_and_one_at_a_time(races, monkeypatch):
+    inside, raced = threading.Lock(), []
+
+    def race(_spec, problem, entrants, _device):
+        assert inside.acquire(blocking=False)
+        time.sleep(0.05)
+        raced.append(problem.m)
+        inside.release()
+        return dict.fromkeys(entrants, 1.0)
+
+    monkeypatch.setattr(tuner, "_race", race)
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(lambda m: measure(problem=PROBLEM._replace(m=m)), [8, 16] * 3))
+    assert sorted(raced) == [8, 16]
+
+
+def test_ranks_race_once_and_agree_even_if_the_first_is_killed(races, monkeypatch, tmp_path):
+    is_racing, answers = FORK.Semaphore(0), FORK.SimpleQueue()
+
+    def stall(*_):
+        is_racing.release()
+        time.sleep(60)
+
+    def race(_spec, _problem, entrants, _device):
+        (tmp_path / f"raced-{os.getpid()}").touch()
+        time.sleep(0.1)
+        return dict.fromkeys(entrants, float(os.getpid()))
+
+    def start(how):
+        monkeypatch.setattr(tuner, "_race", how)
+        rank = FORK.Process(target=lambda: answers.put(measure()[None]), daemon=True)
+        rank.start()
+        return rank
+
+    records.toolchain()
+    first = start(stall)
+    assert is_racing.acquire(timeout=30)
+    others = [start(race) for _ in range(3)]
+    os.kill(first.pid, signal.SIGKILL)
+    for rank in [first, *others]:
+        rank.join(30)
+    assert [rank.exitcode for rank in others] == [0] * 3
+    assert len({answers.get() for _ in others}) == len(list(tmp_path.glob("raced-*"))) == 1
+
+
+def test_a_child_that_is_forked_during_a_race_can_hold_its_own(races):
+    races.append([1.0, 2.0])
+    is_inside, may_leave = threading.Event(), threading.Event()
+
+    def race():
+        with timer.alone():
+            is_inside.set()
+            may_leave.wait()
+
+    threading.Thread(target=race, daemon=True).start()
+    is_inside.wait()
+    child = FORK.Process(target=measure, daemon=True)
+    child.start()
+    may_leave.set()
+    child.join(30)
+    assert child.exitcode == 0
+
+
+def test_only_strides_that_matter_are_unusual():
+    spec = GemmSpec("bf16")
+    assert strides.unless_usual(spec, PROBLEM, [(128, 1), (1, 128)]) == ()
+    assert strides.unless_usual(spec, PROBLEM._replace(m=1), [(4096, 1), (1, 128)]) == ()
+    assert strides.unless_usual(spec, PROBLEM, [(256, 1), (1, 128)]) == ((256, 1), (1, 128))
+    batched = GemmSpec("bf16", batched=True), PROBLEM._replace(batches=3)
+    assert strides.unless_usual(*batched, [(2048, 128, 1), (8192, 1, 128)]) == ()
+
+
+def test_a_race_runs_on_the_strides_that_it_is_given(monkeypatch):
+    spec, given, seen = GemmSpec("bf16", batched=True), ((4096, 256, 1), (0, 1, 128)), set()
+
+    def launch(a, b, out):
+        seen.add((a.stride(), b.stride()))
+        reference.run(spec, a, b, out=out)
+
+    monkeypatch.setattr(trial, "Launcher", lambda *_: launch)
+    monkeypatch.setattr(timer, "weight_copies", lambda weight, _m: [weight])
+    monkeypatch.setattr(timer, "rank", lambda contenders, _: dict.fromkeys(contenders, 1.0))
+    kernel = candidates(spec, *PROBLEM[:3])[0]
+    assert tuner._race(spec, PROBLEM._replace(batches=3), [kernel], torch.device("cpu"), *given) == {kernel: 1}
+    assert seen == {given}
 
 
 def test_a_clock_step_does_not_reorder_contenders():

@@ -12,13 +12,14 @@ from cutlass_backend.cli.cache import cache
 from cutlass_backend.cli.demo import demo
 from cutlass_backend.cli.doctor import doctor
 from cutlass_backend.cli.kernel import build, render, repro
+from cutlass_backend.cli.warm import warm
 from cutlass_backend.errors import CutlassBackendError, FolderError, SettingError, SpecError, UnsupportedError
 
 _PROGRAM = "cutlass-backend"
 
 
 @click.group(
-    commands=[demo, doctor, render, build, repro, bench, cache],
+    commands=[demo, doctor, render, build, repro, bench, warm, cache],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__)

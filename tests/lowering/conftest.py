@@ -138,3 +138,14 @@ def lowering(monkeypatch, fresh_inductor, empty_cache):
 def cpu(monkeypatch, fresh_inductor, empty_cache):
     with config.patch({"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}):  # each costs seconds
         yield pretend(monkeypatch)
+
+
+@pytest.fixture
+def pin(monkeypatch, tmp_path):
+    """Makes these lines the file of pins."""
+
+    def write(*lines):
+        (path := tmp_path / "pins.txt").write_text("\n".join(lines))
+        monkeypatch.setenv("CUTLASS_BACKEND_PINS", str(path))
+
+    return write

@@ -1,0 +1,162 @@
+"""`warm`, which builds, checks and tunes ahead of time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import as_completed
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+from click.core import ParameterSource
+
+from cutlass_backend import cache, families, log, races, settings
+from cutlass_backend.cli.display import progress, show_table
+from cutlass_backend.cli.gpu import require_gpu
+from cutlass_backend.cli.kernel import activations_option, arch_option, bias_option, dtype_option, op_option
+from cutlass_backend.errors import BuildError, SpecError, ToolchainError, UnsupportedError
+from cutlass_backend.spec import Arch, Gpu, Kernel
+from cutlass_backend.spec.ops import usual_spec
+from cutlass_backend.standalone import runner
+from cutlass_backend.tuning import pins
+
+if TYPE_CHECKING:  # they import torch, which `--help` should not wait for
+    from cutlass_backend.tuning.jobs import Job
+    from cutlass_backend.tuning.warming import Winner
+
+Announce = Callable[[str], None]
+
+
+def _parse_shapes(_context: click.Context, _option: click.Parameter, texts: Sequence[str]) -> list[pins.Shapes]:
+    try:
+        shapes = list(map(pins.Shapes.parse, texts))
+    except SpecError as error:
+        raise click.BadParameter(str(error)) from None
+    if any(each.largest.batches > 1 for each in shapes):
+        raise click.BadParameter("it takes three sizes; warm a batched GEMM from a recorded run")
+    return shapes
+
+
+@click.command()
+@click.argument("runs", metavar="[RUN]...", nargs=-1, type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option(
+    "--shape",
+    "shapes",
+    multiple=True,
+    callback=_parse_shapes,
+    metavar="MxNxK",
+    help="The size of x[M,K] @ w[N,K].T, where M may be * or 1-512. Repeat it for more.",
+)
+@op_option
+@dtype_option
+@bias_option
+@activations_option
+@click.option("--deterministic", is_flag=True, help="Prepare what deterministic mode runs.")
+@arch_option
+@click.option("--write-pins", type=click.Path(dir_okay=False, path_type=Path), help="Pin the winners in a new file.")
+def warm(runs: Sequence[Path], shapes: Sequence[pins.Shapes], arch: Arch, write_pins: Path | None, **op: Any) -> None:
+    """Build, check and tune kernels ahead of time.
+
+    A RUN is a file that a program wrote under CUTLASS_BACKEND_RECORD. Without a GPU of --arch, this only builds.
+    """
+    if not (runs or shapes):
+        raise click.UsageError(f"Give a --shape, or a file that was written under {settings.record.variable}.")
+    if not shapes and (given := next(filter(_is_given, op), None)):
+        raise click.UsageError(f"--{given} describes a --shape, and a recorded run describes its own GEMMs.")
+    if write_pins and (write_pins.exists() or not write_pins.parent.is_dir()):
+        raise click.UsageError(f"--write-pins needs a new file in a folder that exists, and {write_pins} is not one.")
+    jobs = _jobs(runs, shapes, **op)
+    gpu, obstacle = _target(arch)
+    if write_pins and obstacle:
+        raise UnsupportedError(f"--write-pins needs a GPU to find the winners, and {obstacle}")
+    cache.check_writable(races.CACHE_SECTION)
+
+    with progress() as announce:
+        kernels = _build(jobs, gpu, announce)
+        winners = [] if obstacle else _tune(jobs, kernels, announce)
+    ready = f"{len(kernels)} {gpu.arch} kernel{'s' * (len(kernels) != 1)} in {settings.cache_dir()}"
+    if obstacle:
+        click.echo(f"{ready}. They were only built, not checked or tuned, because {obstacle}.")
+        return
+    rows = [(str(shapes), kernel.name if kernel else pins.aten_name(spec)) for shapes, spec, kernel in winners]
+    show_table("Winners", ["M x N x K", "kernel"], dict.fromkeys(rows))
+    click.echo(f"\n{ready}.")
+    if write_pins:
+        try:
+            write_pins.write_text(pins.dumps(winners))
+        except OSError as error:
+            raise click.UsageError(f"cannot write {write_pins}: {error.strerror}") from None
+        click.echo(f"Set {settings.pins.variable}={write_pins} to keep these winners.")
+
+
+def _is_given(option: str) -> bool:
+    return click.get_current_context().get_parameter_source(option) is not ParameterSource.DEFAULT
+
+
+def _jobs(runs: Sequence[Path], shapes: Sequence[pins.Shapes], deterministic: bool, **op: Any) -> list[Job]:
+    spec = usual_spec(**op)
+
+    from cutlass_backend.tuning import jobs, warming
+
+    found = [job for run in runs for job in jobs.read(run)]
+    found += [job for each in shapes for job in warming.jobs_for(spec, each, deterministic)]
+    if not found:
+        raise SpecError(f"{runs[0]} holds no GEMMs")
+    return list(dict.fromkeys(found))
+
+
+def _target(arch: Arch) -> tuple[Gpu, str | None]:
+    """The GPU to pick kernels for, and why they cannot run here, if that is so."""
+    import torch
+
+    from cutlass_backend.runtime.device import gpu_of
+
+    try:
+        require_gpu()
+    except UnsupportedError as reason:
+        return Gpu.typical(arch), str(reason)
+    gpu = gpu_of(torch.device("cuda"))
+    if _is_given("arch") and gpu.arch is not arch:
+        return Gpu.typical(arch), f"this GPU runs {gpu.arch} kernels"
+    return gpu, None
+
+
+def _build(jobs: Sequence[Job], gpu: Gpu, announce: Announce) -> list[Kernel]:
+    """One failure is reported once the others have been built."""
+    from cutlass_backend.tuning import warming
+
+    announce("ranking kernels")
+    kernels = list(dict.fromkeys(kernel for job in jobs for kernel in warming.to_build(job, gpu)))
+    builds = {future: kernel for kernel, future in families.start_builds(kernels).items()}
+    if settings.worker():
+        try:
+            runner.build_worker()  # which checks them, wherever they first run
+        except (BuildError, ToolchainError) as error:
+            log.warn_once(f"the worker was not built: {error}")
+    failures = []
+    for count, future in enumerate(as_completed(builds), start=1):
+        try:
+            future.result()
+            announce(f"built {count} of {len(builds)}: {builds[future].name}")
+        except BuildError as error:
+            failures.append(error)
+    if failures:
+        raise BuildError(f"{len(failures)} of {len(builds)} kernels were not built: {failures[0]}")
+    return kernels
+
+
+def _tune(jobs: Sequence[Job], kernels: Sequence[Kernel], announce: Announce) -> list[Winner]:
+    """A kernel that fails its check leaves the races that it has already run, so those are then held again."""
+    import torch
+
+    from cutlass_backend.runtime import admission
+    from cutlass_backend.tuning import warming
+
+    device = torch.device("cuda", torch.cuda.current_device())
+    while True:
+        trusted, winners = admission.trusted(kernels, device), []
+        for count, job in enumerate(jobs, start=1):
+            announce(f"tuning {count} of {len(jobs)}: {job.problems[-1]}, {job.way}")
+            winners += warming.tune(job, device)
+        if admission.trusted(kernels, device) == trusted:
+            return winners

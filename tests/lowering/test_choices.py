@@ -1,0 +1,358 @@
+"""Records, ties, pins, deterministic mode and `warm`, through every way into a race."""
+
+import shutil
+from concurrent.futures import Future
+from itertools import count
+
+import pytest
+import torch
+from torch._inductor.utils import clear_caches
+from torch.nn import functional
+
+import cutlass_backend
+from cutlass_backend import CutlassBackendWarning, Epilogue, GemmSpec, families
+from cutlass_backend.cli import warm as warm_command
+from cutlass_backend.cli.main import main
+from cutlass_backend.eager import matmul
+from cutlass_backend.families.stock import built
+from cutlass_backend.inductor import timing
+from cutlass_backend.runtime import dispatch
+from cutlass_backend.runtime.device import gpu_of
+from cutlass_backend.spec import Family, Problem
+from cutlass_backend.standalone import runner
+from cutlass_backend.tuning import jobs, on_demand, tuner
+from cutlass_backend.weights import launching
+from tests.gpu.suite import forget_eager_winners
+from tests.kernels import KERNELS
+from tests.lowering.test_gemms import UNTIMED_FUSION
+from tests.lowering.test_selection import ALL_THREE, with_the_fx_cache
+
+DEVICE = torch.device("cuda:0")
+N, K = 1024, 512
+DENSE, GELU = GemmSpec("bf16"), GemmSpec("bf16", epilogue=Epilogue.acc().apply("gelu"))
+ODD = KERNELS[0]  # which no search would pick at these sizes
+WITH_ATEN = UNTIMED_FUSION | {"max_autotune_gemm_backends": "ATEN,CUTLASS_PLUGIN"}
+
+
+def plain(x, w):
+    return x @ w.T
+
+
+def fused(x, w):
+    return functional.gelu(x @ w.T)
+
+
+def ranked(spec, m):
+    return families.candidates(spec, Problem(m, N, K), gpu_of(DEVICE))
+
+
+def compile_at(lowering, m, function=plain, options=WITH_ATEN, pitch=K):
+    """An `m` of None is symbolic, up to 64. Gives our plan, if we won."""
+    x = lowering.tensor(m or 24, K, stride=(pitch, 1))
+    if m is None:
+        torch._dynamo.mark_dynamic(x, 0, min=2, max=64)
+    lowering.compile(function, x, lowering.tensor(N, K), options=options)
+    return next(iter(lowering.plans), None)
+
+
+def eager_at(m, spec=DENSE):
+    return on_demand.dispatcher(spec, Problem(m, N, K), DEVICE)._plan.kernel_for(m)
+
+
+@pytest.fixture(autouse=True)
+def _eager(monkeypatch):
+    monkeypatch.setenv("CUTLASS_BACKEND_CANDIDATES", "3")
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    forget_eager_winners()
+    yield
+    torch.use_deterministic_algorithms(False)
+    forget_eager_winners()
+
+
+@pytest.fixture
+def forget_inductor(monkeypatch, tmp_path):
+    """As on another machine that has only our cache."""
+    names = count()
+
+    def forget():
+        monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / f"inductor{next(names)}"))
+        clear_caches()
+        forget_eager_winners()
+
+    return forget
+
+
+def rig(monkeypatch, step):
+    """In every race, each entrant takes `step` times as long as the one before it."""
+
+    def times(entrants):
+        return {entrant: 100 * step**place for place, entrant in enumerate(entrants)}
+
+    def ours_first(choices):
+        return sorted(choices, key=lambda choice: not choice.name.startswith("cutlass_plugin_"))
+
+    monkeypatch.setattr(tuner, "_race", lambda _spec, _problem, entrants, *_: times(entrants))
+    monkeypatch.setattr(timing, "_race", lambda _site, _inputs, choices: times(ours_first(choices)))
+
+
+def forbid_races(monkeypatch):
+    for module in (tuner, timing):
+        monkeypatch.setattr(module, "_race", lambda *_: pytest.fail("something was timed"))
+
+
+def test_our_records_answer_a_static_race_when_inductors_cache_is_empty(lowering, forget_inductor):
+    lowering.winner = "triton"
+    compile_at(lowering, 256, options=ALL_THREE)
+    forget_inductor()
+    lowering.winner = "mm"
+    compile_at(lowering, 256, options=ALL_THREE)
+    assert len(lowering.races) == 1
+    assert "triton_tem_" in lowering.code
+
+
+def test_other_strides_are_another_problem(lowering):
+    for pitch in (K, 2 * K):
+        compile_at(lowering, 256, pitch=pitch)
+    assert len(lowering.races) == 2
+
+
+def test_our_record_outranks_inductors_own(lowering, empty_cache, monkeypatch, tmp_path):
+    with monkeypatch.context() as other_rank:
+        other_rank.setenv("CUTLASS_BACKEND_CACHE_DIR", str(tmp_path / "other"))
+        lowering.winner = "mm"
+        assert not compile_at(lowering, 256)
+    shutil.move(tmp_path / "inductor", tmp_path / "stale")
+    clear_caches()
+    lowering.winner = "cutlass"
+    winner = compile_at(lowering, 256)
+    shutil.copytree(tmp_path / "stale", tmp_path / "inductor", dirs_exist_ok=True)
+    clear_caches()
+    assert winner
+    assert compile_at(lowering, 256) == winner
+
+
+def test_no_tensor_is_made_before_the_check_and_a_faulty_kernel_is_not_timed(lowering, monkeypatch, forget_inductor):
+    first, second, third = ranked(DENSE, 256)
+    lowering.gate.faulty = f"{first.name}$"
+    checked = []
+    monkeypatch.setattr(
+        timing.AlgorithmSelectorCache, "get_inputs", lambda *_, **__: checked.extend(lowering.gate.checked)
+    )
+    assert compile_at(lowering, 256).kernels == [second]
+    assert [kernel for kernel, _ in checked] == [first, second, third]
+    forget_inductor()
+    assert compile_at(lowering, 256).kernels == [second]
+    assert lowering.races == [["mm", second.name, third.name]]
+
+
+def test_a_kernel_that_fails_in_a_late_range_wins_no_early_one(lowering, monkeypatch):
+    victim, admit = ranked(DENSE, 16)[0], lowering.gate.admitted
+    rig(monkeypatch, 2)
+
+    def fail_at_32(kernels, problem, device):
+        if problem.m >= 32:
+            lowering.gate.failed.add(victim)
+        return admit(kernels, problem, device)
+
+    monkeypatch.setattr(dispatch.admission, "admitted", fail_at_32)
+    assert victim not in compile_at(lowering, None).kernels
+
+
+@pytest.mark.parametrize(("step", "place"), [(0.999, 0), (0.9, -1)], ids=["near", "clear"])
+def test_a_near_tie_goes_to_the_top_ranked_kernel(lowering, monkeypatch, step, place):
+    rig(monkeypatch, step)
+    assert eager_at(16) == ranked(DENSE, 16)[place]
+    plans = [compile_at(lowering, 256), compile_at(lowering, 256, fused), compile_at(lowering, None)]
+    if place:
+        assert not any(plan and plan.kernels for plan in plans[::2])
+    else:
+        winners = [plans[0].kernel_for(256), plans[1].kernel_for(256), plans[2].kernel_for(8)]
+        assert winners == [ranked(DENSE, 256)[0], ranked(GELU, 256)[0], ranked(DENSE, 8)[0]]
+
+
+@pytest.mark.parametrize("is_deterministic", [False, True])
+def test_a_pin_holds_in_every_way_and_is_checked_but_not_raced(lowering, monkeypatch, pin, is_deterministic):
+    with_gelu = cutlass_backend.Kernel(GELU, ODD.config)
+    pin(f"*x{N}x{K} {ODD.name}", f"*x{N}x{K} {with_gelu.name}")
+    torch.use_deterministic_algorithms(is_deterministic)
+    forbid_races(monkeypatch)
+    assert eager_at(5) == ODD
+    assert compile_at(lowering, 256).kernels == compile_at(lowering, None).kernels == [ODD]
+    assert compile_at(lowering, 256, fused).kernels == [with_gelu]
+    assert {kernel for kernel, _ in lowering.gate.checked} == {ODD, with_gelu}
+
+
+def test_a_pin_to_aten_holds_in_every_way(lowering, monkeypatch, pin):
+    pin(f"*x{N}x{K} aten")
+    forbid_races(monkeypatch)
+    assert eager_at(5) is None
+    for m, function in [(256, plain), (256, fused), (None, plain)]:
+        assert not compile_at(lowering, m, function, ALL_THREE)
+        assert "extern_kernels.mm(" in lowering.code
+    assert not lowering.races
+
+
+def test_a_pin_for_one_m_leaves_its_neighbours_to_their_race(lowering, pin):
+    pin(f"20x{N}x{K} {ODD.name}")
+    plan = compile_at(lowering, None)
+    for kernel_for in (plan.kernel_for, eager_at):
+        assert [kernel_for(m) == ODD for m in (19, 20, 21)] == [False, True, False]
+
+
+@pytest.mark.parametrize("cause", ["faulty", "denied"])
+def test_a_pin_that_cannot_be_honoured_warns_and_is_not_cached(lowering, monkeypatch, pin, cause):
+    pin(f"256x{N}x{K} {ODD.name}")
+    if cause == "faulty":
+        lowering.gate.faulty = ODD.name
+    else:
+        monkeypatch.setenv("CUTLASS_BACKEND_DENY", ODD.name)
+    compile_expecting = with_the_fx_cache(lowering, monkeypatch)
+    with pytest.warns(CutlassBackendWarning, match=r"pins.txt:1 is not honoured: its kernel is denied"):
+        assert [compile_expecting("ours") for _ in range(2)] == ["miss", "miss"]
+    assert eager_at(256) in ranked(DENSE, 256)
+
+
+def test_a_pin_for_a_gemm_that_is_declined_warns(lowering, pin):
+    pin(f"256x{N}x{K} {ODD.name}")
+    with pytest.warns(CutlassBackendWarning, match="not honoured: a has strides"):
+        assert not compile_at(lowering, 256, pitch=K + 1)
+
+
+def test_deterministic_mode_ignores_times_and_records(lowering, monkeypatch):
+    rig(monkeypatch, 0.5)
+    assert eager_at(16) != ranked(DENSE, 16)[0]
+    assert not compile_at(lowering, 256)
+    torch.use_deterministic_algorithms(True)
+    forbid_races(monkeypatch)
+    assert eager_at(16) == ranked(DENSE, 16)[0]
+    assert compile_at(lowering, 256, options=ALL_THREE | {"deterministic": False}).kernels == ranked(DENSE, 256)[:1]
+    assert compile_at(lowering, 256, fused).kernels == ranked(GELU, 256)[:1]
+    plan = compile_at(lowering, None)
+    assert all(plan.kernel_for(m) == ranked(DENSE, m)[0] for m in (8, 16, 32, 48, 64))
+
+
+def test_in_deterministic_mode_a_faulty_kernel_gives_way_to_the_next_and_no_cached_one_steps_in(lowering, monkeypatch):
+    first, second, _ = ranked(DENSE, 16)
+    stock = families.candidates(DENSE, Problem(16, N, K), gpu_of(DEVICE), 1, family=Family.STOCK)
+    monkeypatch.setattr(built, "recall", lambda *_: stock)
+    monkeypatch.setattr(families, "find", lambda _: True)
+    assert stock[0] in ranked(DENSE, 16)
+    torch.use_deterministic_algorithms(True)
+    lowering.gate.faulty = f"{first.name}$"
+    assert eager_at(16) == second
+    forget_eager_winners()
+    lowering.gate.faulty = "(?!.*stock)"
+    assert eager_at(16) is None
+
+
+def test_a_deterministic_graph_whose_choice_rests_on_a_hint_is_not_cached(lowering, monkeypatch):
+    skips = []
+    monkeypatch.setattr("cutlass_backend.inductor.graph_cache.skip_this_graph", lambda: skips.append(True))
+    torch.use_deterministic_algorithms(True)
+    compile_at(lowering, None)
+    assert not skips
+    w = lowering.tensor(N, K)
+    torch._dynamo.mark_dynamic(w, 0)
+    lowering.compile(plain, lowering.tensor(16, K), w, options=WITH_ATEN)
+    assert skips
+
+
+@pytest.mark.parametrize("kind", ["dense", "int4", "sparse", "fp8"])
+def test_the_switch_reaches_an_eager_layer_that_was_already_tuned(cpu, monkeypatch, kind):
+    layer, x, ran = torch.nn.Linear(128, 64).bfloat16().requires_grad_(False), torch.randn(3, 128).bfloat16(), []
+    if kind == "sparse":
+        cutlass_backend.sparsify_(layer, prune=True)
+    elif kind != "dense":
+        cutlass_backend.quantize_(layer, kind, activations="fp8" if kind == "fp8" else None)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    for module in (launching, matmul):
+        monkeypatch.setattr(module, "gpu_of", lambda _: cpu.gpu)
+    monkeypatch.setattr(launching, "_tune", on_demand.dispatcher)
+    monkeypatch.setattr(dispatch, "Launcher", lambda kernel, _: lambda *_, out: ran.append(kernel))
+    rig(monkeypatch, 0.5)
+    for is_on in (False, True, False):
+        torch.use_deterministic_algorithms(is_on)
+        cutlass_backend.linear(x, layer.weight, layer.bias)
+    best, *_, fastest = families.candidates(ran[0].spec, Problem(4 if kind == "int4" else 8, 64, 128), cpu.gpu)
+    assert ran == [fastest, best, fastest]
+
+
+@pytest.fixture
+def warm(lowering, monkeypatch, capsys):
+    """Runs the command on the pretend GPU. From then on, to need another kernel is a failure."""
+    ready = set()
+
+    def build(kernels):
+        futures = {kernel: Future() for kernel in kernels}
+        for future in futures.values():
+            future.set_result(None)
+        ready.update(futures)
+        return futures
+
+    def find(kernels):
+        assert set(kernels) <= ready
+
+    def run(*arguments):
+        monkeypatch.setattr(families, "start_builds", build)
+        with pytest.raises(SystemExit, match="0"):
+            main(["warm", *map(str, arguments)])
+        monkeypatch.setattr(families, "start_builds", find)
+        return capsys.readouterr().out
+
+    monkeypatch.setattr(warm_command, "require_gpu", str)
+    monkeypatch.setattr(runner, "build_worker", str)
+    return run
+
+
+def test_after_warming_shapes_nothing_is_built_or_timed(lowering, monkeypatch, warm):
+    lowering.gate.faulty = f"{ranked(DENSE, 32)[0].name}$"
+    table = warm("--shape", f"200x{N}x{K}", "--shape", f"1-64x{N}x{K}")
+    forbid_races(monkeypatch)
+    for options in (WITH_ATEN, UNTIMED_FUSION):
+        for m in (200, None):
+            assert all(kernel.name in table for kernel in compile_at(lowering, m, options=options).kernels)
+    assert all(eager_at(m).name in table for m in (1, 40, 200))
+
+
+def test_a_recorded_run_warms_another_cache_and_its_winners_can_be_pinned(
+    lowering, monkeypatch, tmp_path, forget_inductor, warm
+):
+    def program():
+        return eager_at(5), compile_at(lowering, 100, pitch=2 * K), compile_at(lowering, None)
+
+    run, pins = tmp_path / "run.jsonl", tmp_path / "pins.txt"
+    with monkeypatch.context() as recording:
+        recording.setenv("CUTLASS_BACKEND_RECORD", str(run))
+        recording.setenv("CUTLASS_BACKEND_CACHE_DIR", str(tmp_path / "first"))
+        program(), eager_at(6), compile_at(lowering, 100, fused)
+    assert [job.way for job in jobs.read(run)] == ["eager", "static", "symbolic", "static", "unfused"]
+
+    forget_inductor()
+    rig(monkeypatch, 1.5)
+    warm(run, "--write-pins", pins)
+    compile_at(lowering, 100, fused)  # which times Inductor's own rows
+    forbid_races(monkeypatch)
+    tuned = program()
+
+    forget_inductor()
+    monkeypatch.setenv("CUTLASS_BACKEND_CACHE_DIR", str(tmp_path / "third"))
+    monkeypatch.setenv("CUTLASS_BACKEND_PINS", str(pins))
+    assert program() == tuned
+    assert compile_at(lowering, 100, fused).kernels == ranked(GELU, 100)[:1]
+
+
+def test_the_pins_are_the_winners_of_a_compile_that_has_run(lowering, monkeypatch, tmp_path, warm):
+    monkeypatch.setenv("CUTLASS_BACKEND_RECORD", str(tmp_path / "run.jsonl"))
+    lowering.winner = f"{ranked(DENSE, 256)[-1].name}$"
+    (winner,) = compile_at(lowering, 256).kernels
+    forbid_races(monkeypatch)
+    warm(tmp_path / "run.jsonl", "--write-pins", tmp_path / "pins.txt")
+    assert (tmp_path / "pins.txt").read_text().split() == ["version", "1", f"256x{N}x{K}", winner.name]
+
+
+def test_a_graph_that_inductor_has_cached_is_recorded_too(lowering, monkeypatch, tmp_path):
+    compile_expecting = with_the_fx_cache(lowering, monkeypatch)
+    compile_expecting("ours")
+    monkeypatch.setenv("CUTLASS_BACKEND_RECORD", str(tmp_path / "run.jsonl"))
+    compile_expecting("ours")
+    assert [job.problems for job in jobs.read(tmp_path / "run.jsonl")] == [(Problem(256, N, K),)]
