@@ -70,8 +70,23 @@ def prepare(kernel: Kernel, operands: Sequence[torch.Tensor]) -> tuple[list[torc
 def _check_stores_are_apart(operands: Sequence[torch.Tensor], roles: Sequence[Operand]) -> None:
     """Tiles at an edge overlap, so one would read what its neighbour had already stored in place."""
     for (x, role), (y, later) in combinations(zip(operands, roles, strict=True), 2):
-        if later.is_written and y.numel() and x.data_ptr() == y.data_ptr():
+        if later.is_written and x.numel() and y.numel() and _may_overlap(x, y):
             raise SpecError(f"{later.title} is written, so it cannot share memory with {role.title}")
+
+
+def _may_overlap(x: torch.Tensor, store: torch.Tensor) -> bool:
+    """Not if one ends before the other begins, or lies in the gaps between its rows."""
+    start = x.data_ptr() - store.data_ptr()
+    if not -_span(x) < start < _span(store):
+        return False
+    pitch = store.stride(-2) * store.element_size()
+    return not (pitch and _span(store, pitch) <= start % pitch <= pitch - _span(x, pitch))
+
+
+def _span(x: torch.Tensor, pitch: int | None = None) -> int:
+    """In bytes. With a pitch, it is that of each line."""
+    steps = ((size - 1, stride * x.element_size()) for size, stride in zip(x.shape, x.stride(), strict=True))
+    return x.element_size() + sum(count * step for count, step in steps if not pitch or step % pitch)
 
 
 def _describe_operands(spec: GemmSpec, roles: Sequence[Operand]) -> str:

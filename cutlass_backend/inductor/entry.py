@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -24,7 +24,7 @@ def _compile_fx(original: Callable[..., Any], _instance: None, args: tuple[Any, 
     call = inspect.signature(original).bind(*args, **kwargs)
     patches = call.arguments.get("config_patches") or {}
     if tokens.needs_stamp(patches):  # false once compile_fx calls itself with the patches applied
-        call.arguments["config_patches"] = _selected(patches)
+        call.arguments["config_patches"] = _selected(patches, call.args[1])
     elif V.aot_compilation and not patches and _OPS_MODULE in sys.modules:
         from cutlass_backend.inductor import packages
 
@@ -32,7 +32,9 @@ def _compile_fx(original: Callable[..., Any], _instance: None, args: tuple[Any, 
     return original(*call.args, **call.kwargs)
 
 
-def _selected(patches: dict[str, Any]) -> dict[str, Any]:
+def _selected(patches: dict[str, Any], example_inputs: Sequence[object]) -> dict[str, Any]:
     from cutlass_backend.inductor import activation, modes
+    from cutlass_backend.runtime.device import warn_of_unusable
 
+    warn_of_unusable(example_inputs)
     return modes.withdrawn(patches) or activation.activate(patches)

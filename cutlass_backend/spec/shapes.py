@@ -36,7 +36,7 @@ def as_problem(shape: str | Sequence[int]) -> Problem:
         return parse_shape(shape)
     with suppress(TypeError):
         if isinstance(shape, Sequence) and len(shape[:5]) in (3, 4) and bool not in map(type, shape):
-            return Problem(*map(operator.index, shape))
+            return Problem(*(operator.index(extent) for extent in shape))
     raise SpecError(f"the shape must be three whole numbers, (M, N, K), and then any batch size; not {quoted(shape)}")
 
 

@@ -39,8 +39,6 @@ def load_quantized(
     their own. `activations` works as in `quantize_`, for every quantised layer.
     Raises FormatError, UnsupportedError or WeightError.
     """
-    from cutlass_backend.weights.importers.skeleton import Skeleton  # transformers is optional
-
     dtype = None if dtype is None else _activation_dtype(dtype)
     device = _one_device(device)
     tokens = None if activations is None else activation_type(activations)
@@ -50,6 +48,9 @@ def load_quantized(
     config = Fields.read(path / "config.json")
     stored_as = find_format(path, config)
     activation_parts = stored_as.activation_parts if stored_as else ()
+
+    from cutlass_backend.weights.importers.skeleton import Skeleton  # transformers is optional, and slow to import
+
     skeleton = Skeleton(path, config)
     unread = {
         key: tensor

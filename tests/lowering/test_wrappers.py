@@ -1,0 +1,102 @@
+"""C++ and FX wrappers, AOTInductor, and the other kinds of compile that our kernels cannot join."""
+
+import logging
+import warnings
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+from torch._inductor import config, ir
+from torch._inductor.compile_fx import compile_fx_aot
+from torch._inductor.graph import GraphLowering
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from cutlass_backend import CutlassBackendWarning
+from tests.lowering.conftest import WrapperWritten
+from tests.lowering.on_cpu import assert_like_eager
+from tests.lowering.test_selection import ALONE, compile_mm
+from tests.wrapped import CONVERSIONS, QUICK_PACKAGE, EveryLayer, K, run_without_us
+
+OUR_OPS = {f"torch.ops.cutlass_backend.{kind}_mm.default" for kind in ("mixed", "scaled", "sparse")}
+
+
+@pytest.fixture
+def lowered(lowering, monkeypatch):
+    """Stops at Inductor's IR, since the C++ for a GPU cannot be written without one."""
+    state = SimpleNamespace(calls=set(), generated_dtypes=set())
+
+    def stop(graph):
+        for x in graph.operations:
+            if call := getattr(x, "python_kernel_name", None):
+                state.calls.add(call)
+            elif isinstance(x, ir.ComputedBuffer) and not x.is_no_op():
+                state.generated_dtypes.update(map(graph.get_dtype, [x.name, *x.get_read_names()]))
+        raise WrapperWritten
+
+    monkeypatch.setattr(GraphLowering, "codegen_with_cpp_wrapper", stop)
+    monkeypatch.setattr(GraphLowering, "codegen", stop)
+    return state
+
+
+def on_fake_gpu(lowering, model):
+    def fake(x):
+        if not hasattr(x, "packing"):
+            return lowering.tensor(*x.shape, dtype=x.dtype)
+        return type(x)({name: fake(part) for name, part in x.parts.items()}, x.packing, x.dtype)
+
+    for module in model.modules():
+        for name, x in list(module.named_parameters(recurse=False)):
+            setattr(module, name, nn.Parameter(fake(x), requires_grad=False))
+    return model
+
+
+@pytest.mark.parametrize("wrapper", ["cpp_wrapper", "fx_wrapper"])
+def test_a_wrapper_leaves_gemms_to_aten_and_compressed_weights_to_our_ops(lowering, lowered, wrapper, caplog):
+    model = on_fake_gpu(lowering, EveryLayer(["dense", "convolution", "int4", "fp8 activations", "2:4"], "meta"))
+    caplog.set_level(logging.INFO, "cutlass_backend")
+    with pytest.warns(CutlassBackendWarning, match=f"takes no part in this compile, because .* {wrapper} replaces"):
+        lowering.compile(model, lowering.tensor(16, K), options=ALONE | {wrapper: True})
+    assert f"which {wrapper} replaces" in caplog.text
+    assert lowered.calls - {"extern_kernels.addmm", "extern_kernels.mm"} == {*OUR_OPS, "extern_kernels.convolution"}
+    assert not any(name.startswith("cutlass") for race in lowering.races for name in race)
+
+
+def test_the_warning_comes_once_and_the_next_compile_is_ours(lowering):
+    with warnings.catch_warnings(record=True) as seen, config.patch(fx_wrapper=True):
+        warnings.simplefilter("always")
+        for m in (1, 256):
+            assert "cutlass_plugin" not in compile_mm(lowering, m, backend="cutlass")
+    (warning,) = (str(x.message) for x in seen if x.category is CutlassBackendWarning)
+    assert "fx_wrapper" in warning
+    compile_mm(lowering, backend="cutlass")
+    assert lowering.plans
+
+
+@pytest.mark.parametrize(("major", "kinds"), [(9, list(CONVERSIONS)), (8, ["fp8", "fp8 2:4"])])
+def test_a_package_for_a_gpu_calls_none_of_our_ops(lowering, lowered, major, kinds):
+    lowering.card.major = major
+    model, x = on_fake_gpu(lowering, EveryLayer(kinds, "meta")), lowering.tensor(16, K)
+    with lowering.fake_mode:  # torch.export cannot take weights whose parts are fake already
+        graph = make_fx(model)(x)
+    with pytest.warns(CutlassBackendWarning) as seen, pytest.raises(Exception, match="WrapperWritten"), torch.no_grad():
+        compile_fx_aot(graph, [x], config_patches=ALONE | {"joint_graph_constant_folding": False})
+    first, second = (str(x.message) for x in seen if x.category is CutlassBackendWarning)
+    assert "an AOTInductor package runs without it" in first
+    assert "at every call" in second
+    assert "extern_kernels.mm_dtype" in lowered.calls
+    assert all(name.startswith(("extern_kernels.", "torch.ops.aten.")) for name in lowered.calls)
+    assert (torch.float8_e4m3fn in lowered.generated_dtypes) == (major == 9)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("cpu")
+def test_a_package_is_right_in_a_process_without_us(tmp_path):
+    model, x = EveryLayer(CONVERSIONS), torch.randn(16, K, dtype=torch.bfloat16)
+    program = torch.export.export(model, (x,), dynamic_shapes=[{0: torch.export.Dim("m", max=64)}])
+    with pytest.warns(CutlassBackendWarning, match="in an AOTInductor package"):  # even without our token
+        package = torch._inductor.aoti_compile_and_package(
+            program, package_path=str(tmp_path / "model.pt2"), inductor_configs=dict(QUICK_PACKAGE)
+        )
+    for out, eager in zip(run_without_us(package, x[:5]), model(x[:5]), strict=True):
+        assert_like_eager(out, eager)
