@@ -27,15 +27,13 @@ def serving(spec: GemmSpec, problem: Problem, arch: Arch, family: Family | None 
     """The families that have a kernel for this, compilers and settings aside. Raises UnsupportedError if none has."""
     if flaw := flaw_in_size(problem):
         raise UnsupportedError(flaw)
-    able, reasons = [], {}
+    able = []
     for each in [family] if family else Family:
-        try:
+        with suppress(UnsupportedError):  # kept in a variable, its traceback would keep our callers' tensors alive
             _PACKAGES[each].check(spec, problem, arch)
             able.append(each)
-        except UnsupportedError as reason:
-            reasons[each] = reason
     if not able:
-        raise reasons[family or _usual_family(spec, arch)]
+        _PACKAGES[family or _usual_family(spec, arch)].check(spec, problem, arch)  # which raises
     return able
 
 
@@ -55,18 +53,16 @@ def candidates(
     able, count = serving(spec, problem, gpu.arch, family), count or settings.candidates()
     if family:
         return _ranked(family, spec, problem, gpu, count)
-    kernels, reasons = [], []
+
+    def entrants(each: Family, count: int) -> list[Kernel]:
+        is_lean = each is Family.LEAN
+        return _ranked(each, spec, problem, gpu, count) if is_lean else _stock_entrants(spec, problem, gpu, count)
+
+    kernels: list[Kernel] = []
     for each in able:
-        try:
-            if each is Family.LEAN:
-                kernels += _ranked(each, spec, problem, gpu, count)
-            else:
-                kernels += _stock_entrants(spec, problem, gpu, stock_share(count) if kernels else count)
-        except UnsupportedError as reason:
-            reasons.append(reason)
-    if not kernels:
-        raise reasons[0]
-    return kernels
+        with suppress(UnsupportedError):
+            kernels += entrants(each, stock_share(count) if kernels else count)
+    return kernels or entrants(able[0], count)  # which raises
 
 
 def is_denied(kernel: Kernel) -> bool:
@@ -149,7 +145,7 @@ def _stock_entrants(spec: GemmSpec, problem: Problem, gpu: Gpu, count: int) -> l
             if all(map(find, best := _ranked(Family.STOCK, spec, problem, gpu, count))):  # as in a deployment
                 return best
             log.warn_once(f"no stock kernels can be built. {error}")
-            missing = error
+            missing = ToolchainError(str(error))  # without the traceback
     known = [] if setting is False else [x for x in built.recall(spec, gpu.arch) if stock.suits(x, problem, gpu)]
     known.sort(key=lambda kernel: estimate_us(kernel, problem, gpu))
     if cached := list(islice((x for x in known if not is_denied(x) and find(x)), count)):

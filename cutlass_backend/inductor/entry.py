@@ -19,13 +19,16 @@ def _compile_fx(original: Callable[..., Any], _instance: None, args: tuple[Any, 
     # Imported late: `install` runs while Inductor is still importing itself.
     from torch._inductor.virtualized import V
 
-    from cutlass_backend.inductor import tokens
+    from cutlass_backend.inductor import ddp, tokens
 
     call = inspect.signature(original).bind(*args, **kwargs)
     patches = call.arguments.get("config_patches") or {}
     if tokens.needs_stamp(patches):  # false once compile_fx calls itself with the patches applied
         call.arguments["config_patches"] = _selected(patches, call.args[1])
-    elif V.aot_compilation and not patches and _OPS_MODULE in sys.modules:
+        compiled = original(*call.args, **call.kwargs)
+        ddp.release_frames()
+        return compiled
+    if V.aot_compilation and not patches and _OPS_MODULE in sys.modules:
         from cutlass_backend.inductor import packages
 
         call.arguments["decompositions"] = packages.decompositions(call.arguments.get("decompositions"))
