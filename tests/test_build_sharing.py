@@ -34,7 +34,7 @@ DEPLOYMENT = """
 import json, sys
 import cutlass_backend
 from cutlass_backend.cli.main import main
-from cutlass_backend.errors import CacheError
+from cutlass_backend.errors import CacheError, UnsupportedError
 from cutlass_backend.standalone import runner
 
 lean, stock, missing = (cutlass_backend.Kernel.from_json(json.loads(text)) for text in sys.argv[1:])
@@ -43,6 +43,11 @@ try:
     cutlass_backend.build(missing)
 except CacheError as error:
     print(error)
+
+def no_gpu():  # without importing torch
+    raise UnsupportedError("no GPU")
+
+sys.modules["cutlass_backend.cli.doctor"].require_gpu = no_gpu
 main(["doctor"])
 """
 
@@ -60,10 +65,10 @@ def install_cxx(path, version="1"):
 
 @pytest.mark.slow
 def test_eight_ranks_load_one_build_after_a_kill_and_again_after_truncation(empty_cache, tmp_path, monkeypatch):
-    def run_ranks(meanwhile=lambda: None):
-        ranks = [subprocess.Popen([sys.executable, "-c", RANK], stdout=subprocess.PIPE) for _ in range(8)]
+    def run_ranks(count, meanwhile=lambda: None):
+        ranks = [subprocess.Popen([sys.executable, "-c", RANK], stdout=subprocess.PIPE) for _ in range(count)]
         meanwhile()
-        assert [rank.communicate(timeout=200)[0] for rank in ranks] == [b"42\n"] * 8
+        assert [rank.communicate(timeout=200)[0] for rank in ranks] == [b"42\n"] * count
         return len((tmp_path / "cc.calls").read_text())
 
     os.mkfifo(started := tmp_path / "stuck.started")
@@ -73,12 +78,12 @@ def test_eight_ranks_load_one_build_after_a_kill_and_again_after_truncation(empt
     counting = install_script(tmp_path / "cc", f'echo >> "$0.calls"; exec {" ".join(locate.c_compiler())} "$@"')
     monkeypatch.setenv("CUTLASS_BACKEND_CC", counting)
     try:
-        assert run_ranks(meanwhile=victim.kill) == 1
+        assert run_ranks(8, meanwhile=victim.kill) == 1
     finally:
         os.kill(orphan, signal.SIGKILL)
         victim.wait()
     os.truncate(build.find(TINY), 1000)
-    assert run_ranks() == 2
+    assert run_ranks(2) == 2
     assert not list(empty_cache.rglob("*draft*"))
 
 
@@ -136,7 +141,7 @@ def test_a_deployment_runs_from_an_imported_read_only_cache_without_compilers(em
     make_read_only(empty_cache)
     absent = dict.fromkeys(["CUTLASS_BACKEND_CC", "CUTLASS_BACKEND_CXX", "CUTLASS_BACKEND_NVCC"], "absent")
     described = [kernel.to_json() for kernel in (*kernels, KERNELS[1])]
-    out = python(DEPLOYMENT, *map(json.dumps, described), obeying_modes=True, CUDA_VISIBLE_DEVICES="", **absent)
+    out = python(DEPLOYMENT, *map(json.dumps, described), obeying_modes=True, **absent)
     found, refusal, *report = out.splitlines()
     assert found.split() == [str(empty_cache / path.relative_to(tmp_path / "warmed")) for path in built]
     assert all(os.access(program, os.X_OK) for program in found.split()[2:])

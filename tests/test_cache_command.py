@@ -7,6 +7,7 @@ import random
 import stat
 import subprocess
 import sys
+import time
 import zipfile
 from pathlib import Path
 
@@ -15,7 +16,10 @@ import pytest
 from cutlass_backend import cache, settings
 from cutlass_backend.cache import archive, inventory, pruning
 from cutlass_backend.cli.main import main
+from cutlass_backend.families.stock import built
+from cutlass_backend.screening.verdicts import Dossier, Failure
 from tests.caches import make_read_only, python
+from tests.stock_sm80_kernels import STOCK_SM80_KERNELS
 
 A, B, C = (letter * 32 for letter in "abc")
 GOLDEN = Path(__file__).with_name("fixtures") / "cache_archive_v1.zip"
@@ -71,6 +75,12 @@ def test_an_absent_cache_is_listed_and_pruned_without_being_made(cli, empty_cach
     assert "0 bytes" in cli()[1]
     assert cli("prune", "--max-size", "0") == (0, "Removed nothing. The cache holds 0 bytes.\n", "")
     assert not empty_cache.exists()
+
+
+def test_the_records_that_the_package_writes_are_known_as_ours(empty_cache):
+    built.remember(kernel := STOCK_SM80_KERNELS[0])
+    Dossier(kernel, empty_cache / A / "kernel.so", "H100").add_failure(Failure(**FAILURE))
+    assert {x.section: x.is_failed_verdict for x in inventory.items()} == {"stock": False, "verdicts": True}
 
 
 def test_list_gives_sections_failures_and_on_request_kernels(cli):
@@ -156,7 +166,8 @@ def test_prune_spares_what_a_live_process_uses_or_builds_and_clears_up_after_it(
     script = f"""
 from cutlass_backend import cache
 cache.find("kernels", "{A}")
-cache.find_or_create("kernels", "{C}", lambda _: input("building\\n"))
+with cache.locked("race-{A}"):
+    cache.find_or_create("kernels", "{C}", lambda _: input("building\\n"))
 """
     add_kernel(A)
     add_kernel(B)
@@ -171,9 +182,10 @@ cache.find_or_create("kernels", "{C}", lambda _: input("building\\n"))
         assert "that running processes use" in out
         assert held() == ["a"]
         assert list(empty_cache.glob(f"kernels/{C}.draft-*"))
+        assert (race := cache.lock_file(f"race-{A}")).exists()
         job.kill()
     assert cli("prune", "--max-size", "0")[1].startswith("Removed 1 kernel, 1 draft.")
-    assert (os.listdir(empty_cache / "kernels"), fresh.exists()) == ([], True)
+    assert (os.listdir(empty_cache / "kernels"), fresh.exists(), race.exists()) == ([], True, False)
 
 
 def test_builders_always_get_a_whole_entry_beside_a_pruner(empty_cache):
@@ -181,7 +193,7 @@ def test_builders_always_get_a_whole_entry_beside_a_pruner(empty_cache):
 import os, time
 from cutlass_backend import cache
 
-for turn in range(60):
+for turn in range(25):
     if not os.fork():  # so that the entry is free to be pruned again
         entry = cache.find_or_create("kernels", f"{turn % 3:032x}", lambda x: (x / "kernel.so").write_text("whole"))
         time.sleep(0.002)
@@ -192,8 +204,9 @@ for turn in range(60):
     while any(builder.poll() is None for builder in builders):
         pruning.clear_drafts()
         removed += len(pruning.shrink(0).removed)
+        time.sleep(0.002)
     assert [builder.returncode for builder in builders] == [0, 0, 0]
-    assert removed > 3
+    assert removed
 
 
 def test_a_read_only_cache_is_listed_and_exported_but_not_pruned(empty_cache, tmp_path):

@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from cutlass_backend.cache import directory
 from cutlass_backend.errors import CacheError
 
-_SECTION = "locks"
+SECTION = "locks"
 _lease_files: dict[Path, int] = {}
 _opening = threading.Lock()
 os.register_at_fork(before=_opening.acquire, after_in_parent=_opening.release, after_in_child=_opening.release)
@@ -43,7 +43,7 @@ def locked(name: str) -> Iterator[None]:
 
 def lock_file(name: str) -> Path:
     """Raises CacheError when the cache cannot be written."""
-    with directory.writing(_SECTION) as parent:
+    with directory.writing(SECTION) as parent:
         return parent / f"{name}.lock"
 
 

@@ -56,6 +56,9 @@ def clear_drafts() -> int:
                     if time.time() - draft.lstat().st_mtime > _LONGEST_WRITE_SECONDS:
                         draft.unlink()
                         count += 1
+        for lock in inventory.paths(locks.SECTION, rf"race-{KEY}\.lock"):  # each race leaves one
+            with suppress(BlockingIOError), locks.hold(lock, wait=False):
+                lock.unlink()
     return count
 
 
