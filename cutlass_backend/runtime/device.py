@@ -1,13 +1,15 @@
 """Describes a torch device in the terms of `spec`."""
 
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
 import torch
 
-from cutlass_backend import settings
-from cutlass_backend.errors import UnsupportedError
+from cutlass_backend import driver, log, settings
+from cutlass_backend.errors import ToolchainError, UnsupportedError
 from cutlass_backend.spec import Arch, Gpu
+from cutlass_backend.toolchain import locate
 
 _ARCHS = {8: Arch.SM80, 9: Arch.SM90}
 
@@ -19,6 +21,15 @@ def gpu_of(device: torch.device) -> Gpu:
     return _describe(index_of(device), settings.arch())
 
 
+def warn_of_unusable(values: Iterable[object]) -> None:
+    """Says once why none of our kernels can run on a GPU that holds one of these tensors."""
+    for device in {x.device for x in values if isinstance(x, torch.Tensor) and x.is_cuda}:
+        try:
+            gpu_of(device)
+        except UnsupportedError as reason:
+            log.warn_once(f"GEMMs are left to torch, because {reason}")
+
+
 def index_of(device: torch.device) -> int:
     return torch.cuda.current_device() if device.index is None else device.index
 
@@ -28,7 +39,24 @@ def _describe(index: int, forced_arch: str | None) -> Gpu:
     card: Any = torch.cuda.get_device_properties(index)
     arch = Arch(forced_arch) if forced_arch and card.major >= min(_ARCHS) else _ARCHS.get(card.major)
     if arch is None:
-        raise UnsupportedError(f"{card.name} is sm{card.major}{card.minor}, and our kernels need sm80 to sm90")
+        remedy = f"; {settings.arch.variable}=sm80 runs those of sm80 on it" if card.major > max(_ARCHS) else ""
+        raise UnsupportedError(f"{card.name} is sm{card.major}{card.minor}, and our kernels need sm80 to sm90{remedy}")
+    _check_driver()
     bytes_per_us = 2 * card.memory_clock_rate / 1000 * card.memory_bus_width / 8
     shared_bytes = min(card.shared_memory_per_block_optin, Gpu.typical(arch).shared_bytes)
     return Gpu(arch, card.multi_processor_count, bytes_per_us, shared_bytes)
+
+
+def _check_driver() -> None:
+    """It would refuse every cubin of a later major release, each as an invalid image."""
+    if not (newest := driver.cuda_major()):
+        return
+    try:
+        version = locate.nvrtc_version()
+    except ToolchainError:  # a build reports that, and cached kernels may not need one
+        return
+    if int(version.partition(".")[0]) > newest:
+        raise UnsupportedError(
+            f"{locate.nvrtc()} is NVRTC {version}, and the driver supports only CUDA {newest}; "
+            "upgrade the driver, or remove that NVRTC so that torch's own is found"
+        )

@@ -4,6 +4,7 @@ import operator
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 from cutlass_backend.errors import SpecError
 from cutlass_backend.spec.gemm import MAX_EXTENT, Problem
@@ -35,8 +36,9 @@ def as_problem(shape: str | Sequence[int]) -> Problem:
     if isinstance(shape, str):
         return parse_shape(shape)
     with suppress(TypeError):
-        if isinstance(shape, Sequence) and len(shape[:5]) in (3, 4) and bool not in map(type, shape):
-            return Problem(*(operator.index(extent) for extent in shape))
+        extents: list[Any] = list(shape[:5]) if isinstance(shape, Sequence) else []
+        if len(extents) in (3, 4) and bool not in map(type, extents):
+            return Problem(*map(operator.index, extents))
     raise SpecError(f"the shape must be three whole numbers, (M, N, K), and then any batch size; not {quoted(shape)}")
 
 
