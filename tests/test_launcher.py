@@ -10,9 +10,11 @@ from cutlass_backend import candidates
 from cutlass_backend.eager import kernels
 from cutlass_backend.errors import SpecError
 from cutlass_backend.runtime import launcher
+from cutlass_backend.runtime.library import Status
 from cutlass_backend.runtime.operands import RandomOperands
 from cutlass_backend.spec import Problem
 from cutlass_backend.spec.gemm import MAX_OPERANDS
+from tests.kernels import KERNELS
 from tests.test_reference import FORMS
 
 PROBLEM = Problem(8, 96, 128, 3)
@@ -81,3 +83,26 @@ def _storing_in_place(a, *rest):
 def test_operands_that_do_not_fit_are_named(launch, form, edit, cause):
     with pytest.raises(SpecError, match=cause):
         launch(form, edit)
+
+
+def test_each_launch_has_a_workspace_of_the_size_that_it_asks_for(monkeypatch):
+    """A smaller problem can need more, and launches on two streams must not share one."""
+    needs, streams, given = {4096: 0, 17: 5000, 300: 700}, iter(range(1, 9)), []
+
+    def launch(packed):
+        args = Args.from_buffer_copy(packed)
+        stream, address, size, _ = args.setting
+        if size < needs[args.sizes[0]]:
+            return Status.NEEDS_WORKSPACE
+        return given.append((stream, bool(address), size))
+
+    def workspace_size(packed):
+        return needs[Args.from_buffer_copy(packed).sizes[0]]
+
+    library = SimpleNamespace(load=lambda _: None, launch=launch, workspace_size=workspace_size)
+    monkeypatch.setattr(launcher, "_open", lambda *_: library)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: next(streams), raising=False)
+    run = launcher.Launcher(KERNELS[0], 0)
+    for m in needs:
+        run(torch.empty(m, 8), torch.empty(8, 8), out=torch.empty(m, 8))
+    assert given == [(1, False, 0), (2, True, 5000), (3, True, 700)]

@@ -54,9 +54,14 @@ def assert_right(kernel, operands, out, where=""):
     if is_smooth and spec.dtype is not DType.FP32 and not spec.hopper_feature:
         assert_rounded_once(out, exact(kernel, *operands), where)
     else:
-        lines = max(out.shape) if out.numel() < 2**21 else 1024
-        Reference(spec, *operands, strict=True, lines=lines, slack=2**-11).check(f"{where}it", out)
+        assert_within_bounds(spec, operands, out, where)
     Reference(spec, *operands, strict=True).check(f"{where}by the tuner's check, it", out)
+
+
+def assert_within_bounds(spec, operands, out, where=""):
+    """Of float64, on `unrounded_operands`: everywhere, or on a fine grid if there are millions of values."""
+    lines = max(256, *out.shape) if out.numel() < 2**21 else 1024
+    Reference(spec, *operands, strict=True, lines=lines, slack=2**-11).check(f"{where}it", out)
 
 
 def bits(x):

@@ -10,8 +10,8 @@ from torch.nn import functional
 import cutlass_backend
 from cutlass_backend.spec import Arch, Family
 from cutlass_backend.spec.ops import OPS
-from cutlass_backend.weights.packed import PackedWeight
 from tests.gpu.checks import ALONE, assert_close_in_norm, assert_rounded_once, ours_alone, poisoned, randn
+from tests.gpu.random_layers import compressed, exact_weight
 from tests.gpu.suite import Matrix, each, race_only
 
 M, N, K = 48, 256, 512  # M ends a range, so eager tunes at the same size
@@ -42,23 +42,17 @@ CASES = [
 
 
 def layer_for(op, dtype=torch.bfloat16):
-    layer = nn.Linear(K, N, dtype=dtype, device="cuda").requires_grad_(False)
-    if op == "sparse":
-        cutlass_backend.sparsify_(layer, prune=True)
-    elif op != "dense":
-        cutlass_backend.quantize_(layer, op)
-    return layer
+    return compressed(nn.Linear(K, N, dtype=dtype, device="cuda"), op)
 
 
 def check_layer(case, layer, run, m):
     """Runs it twice, and checks the second result and the one kernel of ours that gave it."""
-    x, weight = randn(m, K, dtype=case.dtype), layer.weight
+    x = randn(m, K, dtype=case.dtype)
     run(x)
     out, (name,) = poisoned(lambda: run(x))
     assert name.startswith(f"cutlass_plugin_{case.arch}_{case.op}_")
     assert ("_stock_" in name) == (case.family is Family.STOCK)
-    dense = weight.dequantize(torch.float64) if isinstance(weight, PackedWeight) else weight.to_dense().double()
-    expected = functional.linear(x.double(), dense, layer.bias.double())
+    expected = functional.linear(x.double(), exact_weight(layer), layer.bias.double())
     (assert_close_in_norm if case.op == "int4" else assert_rounded_once)(out, expected)
 
 

@@ -1,17 +1,15 @@
 """Runs one kernel on awkward sizes, with NaN in the operands' padding and all around what it writes."""
 
-import torch
-
 from cutlass_backend import families
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.families import stock
-from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.runtime.launcher import Launcher
 from cutlass_backend.runtime.operands import empty_output
 from cutlass_backend.runtime.parts import stores_in, weight_places
 from cutlass_backend.runtime.profiling import our_launches
-from cutlass_backend.spec import Family, Problem
+from cutlass_backend.spec import Family, Gpu, Problem
 from tests.gpu.checks import assert_right, bits, unrounded_operands
+from tests.gpu.placing import assert_nothing_written_around, is_blank, placed
 from tests.supported import fitted
 
 RAGGED = [
@@ -52,43 +50,31 @@ def runs_rightly(launcher, problem, device="cuda"):
     kernel, spec = launcher.kernel, launcher.kernel.spec
     operands = unrounded_operands(kernel, problem, device)
     for place in [0, *weight_places(spec)]:
-        _poison_padding(operands[place])
-    frames = [_frame(x) for x in (empty_output(spec, problem, device), *stores_in(spec, operands))]
-    out, *stores = written = [frame[..., _MARGIN:-_MARGIN, _MARGIN:-_MARGIN] for frame in frames]
+        x = operands[place]
+        operands[place] = placed(x, x.stride(), x.storage_offset())
+    out, *stores = written = [_framed(x) for x in (empty_output(spec, problem, device), *stores_in(spec, operands))]
     operands[len(operands) - len(stores) :] = stores
     try:
         launcher(*operands, out=out)
     except UnsupportedError as reason:
-        assert not _would_be_offered(kernel, problem), f"at {problem}, {reason}"
-        assert all(map(_is_blank, frames))
+        assert not would_be_offered(kernel, problem), f"at {problem}, {reason}"
+        assert all(map(is_blank, written))
         return False
     assert_right(kernel, operands, out, f"at {problem}, ")
     for x in written:
-        bits(x).fill_(-1)
-    assert all(map(_is_blank, frames)), f"at {problem}, it wrote outside the output"
+        assert_nothing_written_around(x, f"at {problem}, ")
     return True
 
 
-def _frame(x):
+def _framed(x):
     frame = x.new_empty(*x.shape[:-2], *(extent + 2 * _MARGIN for extent in x.shape[-2:]))
     bits(frame).fill_(-1)
-    return frame
+    return frame[..., _MARGIN:-_MARGIN, _MARGIN:-_MARGIN]
 
 
-def _is_blank(frame):
-    return (bits(frame) == -1).all()
-
-
-def _would_be_offered(kernel, problem):
+def would_be_offered(kernel, problem):
     try:
         families.serving(kernel.spec, problem, kernel.arch, kernel.family)
     except UnsupportedError:
         return False
-    return kernel.family is Family.LEAN or stock.suits(kernel, problem, gpu_of(torch.device("cuda")))
-
-
-def _poison_padding(x):
-    """Sets every bit of its storage that is not its own, which is NaN in each float type."""
-    values = x.clone()
-    x.untyped_storage().fill_(255)
-    x.copy_(values)
+    return kernel.family is Family.LEAN or stock.suits(kernel, problem, Gpu.typical(kernel.arch))

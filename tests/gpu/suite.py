@@ -13,7 +13,7 @@ from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.spec import Arch, Family, Gpu, Problem
 from cutlass_backend.tuning import on_demand
 from cutlass_backend.weights import matmul as mixed_matmul
-from cutlass_backend.weights import sparse_matmul
+from cutlass_backend.weights import scaled_matmul, sparse_matmul
 from tests.ampere_kernels import AMPERE_KERNELS
 from tests.kernels import FEATURE_KERNELS, KERNELS, MIXED_KERNELS, SPARSE_KERNELS
 from tests.stock_sm80_kernels import STOCK_SM80_KERNELS
@@ -22,6 +22,9 @@ from tests.stock_sm90_kernels import STOCK_SM90_KERNELS
 STOCK = STOCK_SM80_KERNELS + STOCK_SM90_KERNELS
 LISTED = STOCK + KERNELS + MIXED_KERNELS + SPARSE_KERNELS + AMPERE_KERNELS  # the slowest to build come first
 LISTED += FEATURE_KERNELS
+# One of each design for each arch: stock dense and int8, stock 2:4 on sm80, and lean dense, mixed, decode and 2:4.
+DESIGNS = [*STOCK_SM80_KERNELS[:3], *STOCK_SM90_KERNELS[:2], AMPERE_KERNELS[0], MIXED_KERNELS[18], AMPERE_KERNELS[8]]
+DESIGNS += [KERNELS[0], MIXED_KERNELS[0], MIXED_KERNELS[11], SPARSE_KERNELS[0]]
 ROUND = Problem(304, 544, 4224)  # every kernel takes it, and no tile divides its M or N
 
 
@@ -61,15 +64,21 @@ def enter(arch, request, monkeypatch):
     if kernel in STOCK and gpu.shared_bytes < Gpu.typical(arch).shared_bytes and not stock.suits(kernel, ROUND, gpu):
         pytest.skip("needs more shared memory")
     torch.manual_seed(0)
-    _forget_eager_winners()
+    forget_eager_winners()
 
 
-def _forget_eager_winners():
+def require_memory(gigabytes):
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < gigabytes * 2**30:
+        pytest.skip(f"needs {gigabytes} GB of free GPU memory")
+
+
+def forget_eager_winners():
     """They were picked under another test's arch and settings."""
     on_demand._tune.cache_clear()
     matmul._prepare.cache_clear()
-    mixed_matmul._dispatchers.clear()
-    sparse_matmul._dispatchers.clear()
+    for module in (mixed_matmul, sparse_matmul, scaled_matmul):
+        module._dispatchers.clear()
 
 
 def race_only(family, monkeypatch):
@@ -83,3 +92,13 @@ def race_only(family, monkeypatch):
         return listed[:1] or candidates(spec, problem, gpu, 1, family=family)
 
     monkeypatch.setattr(families, "candidates", of_one_family)
+
+
+def one_kernel_for_each_spec(monkeypatch):
+    """Whatever the size, so that a hundred shapes cost a few builds. It is lean unless only stock kernels serve."""
+    candidates = families.candidates
+
+    def the_same_one(spec, problem, gpu, *_, **__):
+        return candidates(spec, ROUND, gpu, 1, family=families.serving(spec, problem, gpu.arch)[0])
+
+    monkeypatch.setattr(families, "candidates", the_same_one)

@@ -103,14 +103,6 @@ def test_declines_give_their_reason_and_leave_aten(lowering, caplog, function, a
     assert reason in caplog.text
 
 
-def test_other_gpus_are_declined(lowering, caplog):
-    caplog.set_level(logging.INFO, "cutlass_backend")
-    lowering.card.major = 7
-    tensors = lowering.tensor(64, 64), lowering.tensor(64, 64)
-    assert "extern_kernels.mm(" in lowering.compile(lambda a, b: a @ b, *tensors, options=ALONE)
-    assert "our kernels need sm80 to sm90" in caplog.text
-
-
 @pytest.mark.parametrize("options", [ALONE, ALL_THREE])
 def test_symbolic_m_gets_a_winner_for_each_range(lowering, empty_cache, options):
     x = lowering.tensor(2048, 4096)

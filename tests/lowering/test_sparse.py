@@ -101,6 +101,7 @@ def test_the_weight_is_decompressed_when_all_of_ours_fail_and_that_is_not_rememb
     assert launches(lowering) == ["cutlass_plugin_"]
 
 
+@pytest.mark.filterwarnings("ignore:.*GEMMs are left to torch")
 @pytest.mark.parametrize("reason", ["need sm80 to sm90", "contiguous along K", "b has strides", "is empty"])
 def test_what_is_declined_says_why_and_runs_as_an_op(lowering, caplog, reason):
     caplog.set_level(logging.INFO, "cutlass_backend")

@@ -11,6 +11,7 @@ from torch.nn.functional import gelu, linear, silu
 from cutlass_backend import quantize_, sparsify_
 from cutlass_backend.inductor import timing
 from cutlass_backend.inductor.fusion import plain
+from cutlass_backend.tuning.records import Record
 from tests import tails
 from tests.gpu.checks import ALONE, assert_close_in_norm, check, ours_alone, poisoned, randn
 
@@ -136,6 +137,7 @@ def test_every_row_finishes_its_race_and_is_right(monkeypatch, function, winner)
     selector = torch._inductor.select_algorithm.get_algorithm_selector_cache()
     monkeypatch.setattr(selector, "preprocessing_fns", [*selector.preprocessing_fns, few_templates])
     monkeypatch.setattr(timing, "_race", rigged)
+    monkeypatch.setattr(Record, "load", lambda _: None)  # or another case's rigged race would answer
     if function is int8:
         inputs = *(randn(rows, K).mul(20).to(torch.int8) for rows in (M, N)), randn(N, dtype=torch.float32)
     else:

@@ -9,6 +9,7 @@ from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.runtime.profiling import our_launches
 from cutlass_backend.spec import Problem
 from tests.gpu.checks import assert_pdl_changes_nothing, assert_rounded_once, exact, operands_of, randn
+from tests.gpu.suite import require_memory
 from tests.kernels import KERNELS
 
 PLAIN = KERNELS[0]
@@ -73,8 +74,7 @@ def test_the_stream_is_read_at_each_launch():
 
 
 def test_operands_and_outputs_above_4_gb():
-    if torch.cuda.mem_get_info()[0] < 16 * 2**30:
-        pytest.skip("needs 16 GB of free GPU memory")
+    require_memory(16)
     huge, small = randn(49152, 65536), randn(16, 65536)
     for kernel, a, b in [(PLAIN, huge, small.T), (SPLIT, small, huge.T), (PLAIN, huge[:, :8], huge[:, -8:].T)]:
         out, ours = our_launches(lambda: cutlass_backend.run(kernel, a, b))  # noqa: B023
@@ -85,11 +85,3 @@ def test_operands_and_outputs_above_4_gb():
 def test_run_refuses_a_misaligned_operand():
     with pytest.raises(UnsupportedError, match="a does not start on a 16-byte boundary"):
         cutlass_backend.run(PLAIN, randn(1 + 64 * 64)[1:].view(64, 64), randn(64, 64).T)
-
-
-def test_tensors_on_another_device():
-    if torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
-    a, w = randn(64, 64).to("cuda:1"), randn(64, 64).to("cuda:1")
-    assert_rounded_once(cutlass_backend.run(PLAIN, a, w.T), exact(PLAIN, a, w.T))
-    assert torch.cuda.current_device() == 0

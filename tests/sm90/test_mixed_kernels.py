@@ -14,6 +14,7 @@ from tests.gpu.checks import (
     randn,
     unrounded_operands,
 )
+from tests.gpu.suite import require_memory
 from tests.kernels import MIXED_KERNELS
 
 WGMMA_INT4, DECODE_INT4, WGMMA_INT8, DECODE_INT8 = (MIXED_KERNELS[index] for index in (0, 11, 6, 14))
@@ -56,8 +57,7 @@ def test_operands_that_the_previous_kernel_has_just_written(kernel):
 
 
 def test_a_weight_above_4_gb():
-    if torch.cuda.mem_get_info()[0] < 16 * 2**30:
-        pytest.skip("needs 16 GB of free GPU memory")
+    require_memory(16)
     n, k = 73728, 65536
     a, b, scales = randn(2, k), torch.randint(-128, 128, (n, k), dtype=torch.int8, device="cuda").T, randn(1, n)
     for kernel, inputs in [(WGMMA_INT8, [scales, scales]), (DECODE_INT8, [scales])]:

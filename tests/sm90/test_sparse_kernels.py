@@ -1,12 +1,12 @@
 """Single kernels for 2:4 weights against float64."""
 
-import pytest
 import torch
 
 import cutlass_backend
 from cutlass_backend.runtime.profiling import our_launches
 from cutlass_backend.spec import Problem
 from tests.gpu.checks import assert_pdl_changes_nothing, assert_rounded_once, exact, operands_of
+from tests.gpu.suite import require_memory
 from tests.kernels import SPARSE_KERNELS
 
 SPLIT, WIDE, PROMOTING = (SPARSE_KERNELS[index] for index in (0, 1, 6))
@@ -46,8 +46,7 @@ def test_operands_that_the_previous_kernel_has_just_written():
 
 
 def test_a_weight_above_4_gb():
-    if torch.cuda.mem_get_info()[0] < 16 * 2**30:
-        pytest.skip("needs 16 GB of free GPU memory")
+    require_memory(16)
     a, b, metadata, bias = operands_of(SPLIT, Problem(2, 73728, 65536))
     out, ours = our_launches(lambda: cutlass_backend.run(SPLIT, a, b, metadata, bias))
     assert ours == [SPLIT.name]
