@@ -53,6 +53,7 @@ def _in_child(module: str, index: int, options: Options) -> None:
         variables = {
             settings.cache_dir.variable: private,
             settings.build_jobs.variable: _JOBS_IN_A_CHILD,
+            settings.worker.variable: "0",  # a child may crash, and its verdicts are thrown away
             "TORCHINDUCTOR_CACHE_DIR": os.path.join(private, "inductor"),
             "TORCHINDUCTOR_COMPILE_THREADS": _JOBS_IN_A_CHILD,
             "TRITON_CACHE_DIR": triton_cache_dir(index_of(DEVICE)),

@@ -17,7 +17,7 @@ from cutlass_backend.errors import CutlassBackendError, LaunchError
 from cutlass_backend.spec import GemmSpec, Problem
 from cutlass_backend.standalone import manifest, runner
 from cutlass_backend.standalone.case import seeded_tensors
-from cutlass_backend.toolchain import memory
+from cutlass_backend.toolchain import command, memory
 
 _IDLE_SECONDS = 20  # it then ends, to give the job back the memory of its context
 _GRACE_SECONDS = 120  # for what is not the kernel: a context, a reference, or compiling PTX
@@ -48,15 +48,17 @@ class _EndedError(Exception):
 
 class _Process:
     def __init__(self, program: Path, device: int) -> None:
-        self._socket, theirs = socket.socketpair()
-        self._lines = self._socket.makefile(errors="replace")
         # Blocking launches would hide a stall from the worker, and Ctrl-C is not for it to hear.
         variables = {name: value for name, value in os.environ.items() if name != "CUDA_LAUNCH_BLOCKING"}
-        command, end = [str(program), str(device), str(_IDLE_SECONDS)], theirs.fileno()
-        with theirs:
-            self._child = subprocess.Popen(
-                command, stdin=end, stdout=end, stderr=end, env=variables, start_new_session=True
-            )
+        line = [str(program), str(device), str(_IDLE_SECONDS)]
+        with command.starting:
+            self._socket, theirs = socket.socketpair()
+            with theirs:
+                end = theirs.fileno()
+                self._child = subprocess.Popen(
+                    line, stdin=end, stdout=end, stderr=end, env=variables, start_new_session=True
+                )
+        self._lines = self._socket.makefile(errors="replace")
         threading.Thread(target=self._child.wait, daemon=True).start()  # so that an idle exit leaves no zombie
 
     def ask(self, request: bytes, seconds: float) -> tuple[str, str]:

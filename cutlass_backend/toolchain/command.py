@@ -16,8 +16,8 @@ _ERROR = re.compile("error|undefined reference|cannot find", re.IGNORECASE)  # a
 _FULL = re.compile("|".join(map(os.strerror, (errno.ENOSPC, errno.EDQUOT))))
 
 # A child that another thread forked just now would keep the pipes open, and we would wait for it to end.
-_starting = threading.Lock()
-os.register_at_fork(before=_starting.acquire, after_in_parent=_starting.release, after_in_child=_starting.release)
+starting = threading.Lock()
+os.register_at_fork(before=starting.acquire, after_in_parent=starting.release, after_in_child=starting.release)
 
 
 def run(command: Sequence[str], directory: Path) -> None:
@@ -43,7 +43,7 @@ def ask(*command: str) -> str:
 
 def _finish(command: Sequence[str], directory: Path | None, stderr: int) -> tuple[int, str]:
     try:
-        with _starting:
+        with starting:
             process = subprocess.Popen(command, cwd=directory, stdout=subprocess.PIPE, stderr=stderr)
     except OSError as error:
         raise ToolchainError(f"{command[0]} does not run: {error.strerror}.") from error

@@ -5,11 +5,13 @@
 // A request on stdin is a word, a space, an argument and a zero byte:
 //   problem MANIFEST    puts seeded operands on the GPU, and computes the reference
 //   kernel PATH         runs that library on them
-//   release             frees them
+//   release             frees them. On a GPU that is nearly full, the worker then ends, to free its context too
 // Starting and each request get one line, "@ WORD text", among whatever the driver or a kernel prints:
 //   ok         it is done; a kernel has passed
+//   done       the same, and the worker ends
 //   refused    the kernel could not be loaded or launched, so nothing ran
 //   failed     the kernel faulted, stalled or was wrong. The worker ends, since its context may be damaged
+//   excused    the GPU or the driver failed while the kernel was tried, as with an ECC error. The worker ends
 //   unable     the worker itself cannot go on, and ends
 #include <malloc.h>
 #include <poll.h>
@@ -44,15 +46,48 @@ std::string next_request(int patience_ms) {
   return request;
 }
 
+// Ours and the libraries' messages end alike. Zero if it names none.
+int cuda_error_in(const std::string& message) {
+  const std::string lead = "(CUDA error ";
+  const size_t at = message.rfind(lead);
+  return at == message.npos ? 0 : atoi(&message[at + lead.size()]);
+}
+
+// A verdict reaches every machine that shares the cache, so a sick GPU must not condemn a kernel.
+bool is_the_kernels_fault(const Failure& failure) {
+  switch (cuda_error_in(failure.message)) {
+    case CUDA_SUCCESS:  // a stall
+    case CUDA_ERROR_ILLEGAL_ADDRESS:
+    case CUDA_ERROR_LAUNCH_TIMEOUT:
+    case CUDA_ERROR_ASSERT:
+    case CUDA_ERROR_HARDWARE_STACK_ERROR:
+    case CUDA_ERROR_ILLEGAL_INSTRUCTION:
+    case CUDA_ERROR_MISALIGNED_ADDRESS:
+    case CUDA_ERROR_INVALID_ADDRESS_SPACE:
+    case CUDA_ERROR_INVALID_PC:
+    case CUDA_ERROR_LAUNCH_FAILED:
+      return true;
+    default:
+      return false;
+  }
+}
+
 void examine(Examination& examination, const std::string& library) {
   try {
     const std::string flaw = examination.find_flaw(library);
     flaw.empty() ? reply("ok") : reply_and_end("failed", flaw);
   } catch (const Refusal& refusal) {
+    if (cuda_error_in(refusal.reason) == CUDA_ERROR_OUT_OF_MEMORY) reply_and_end("unable", refusal.reason);
     reply("refused", refusal.reason);
   } catch (const Failure& failure) {
-    reply_and_end("failed", failure.message);
+    reply_and_end(is_the_kernels_fault(failure) ? "failed" : "excused", failure.message);
   }
+}
+
+bool is_gpu_nearly_full() {
+  size_t free, total;
+  CUDA(cuMemGetInfo, &free, &total);
+  return free < total / 32;
 }
 
 void serve(int device, int idle_seconds) {
@@ -69,6 +104,7 @@ void serve(int device, int idle_seconds) {
     if (examination) examination->release(), examination.reset();
     if (word == "problem") examination.emplace(argument, gpu);
     else if (word != "release") throw Failure{Exit::bad_input, "there is no request " + word};
+    else if (is_gpu_nearly_full()) reply_and_end("done", "");
     reply("ok");
   }
 }

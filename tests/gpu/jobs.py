@@ -93,7 +93,9 @@ def threads():
     def on_its_own_stream(call):
         with torch.cuda.stream(stream := torch.cuda.Stream()):
             start.wait(60)
-            outs = [call() for _ in range(20)]
+            outs = [call()]
+            start.wait(240)  # torch refuses to run a compiled function while any thread traces another
+            outs += [call() for _ in range(19)]
         stream.synchronize()
         return outs
 

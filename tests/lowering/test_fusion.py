@@ -1,6 +1,7 @@
 """Fused GEMMs: who is in the race, and what each winner leaves in the wrapper."""
 
 import re
+import shutil
 
 import pytest
 import torch
@@ -52,7 +53,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_who_is_in_the_race_and_that_each_can_win(lowering, empty_cache, monkeypatch, name):
+def test_who_is_in_the_race_and_that_each_can_win(lowering, empty_cache, name):
     function, operands, template = CASES[name]
     heads = 1 + (name == "gated")
     expected = {
@@ -63,6 +64,7 @@ def test_who_is_in_the_race_and_that_each_can_win(lowering, empty_cache, monkeyp
     }
     for lowering.winner, calls in expected.items():
         lowering.races.clear()
+        shutil.rmtree(empty_cache / "tuning", ignore_errors=True)
         lower(lowering, function, operands, ALL | {"autotune_local_cache": False})
         assert rows(lowering.races[0]) == {"cutlass_plugin", *UNFUSED, *filter(None, [template])}
         assert re.fullmatch(calls, " ".join(launches(lowering)))

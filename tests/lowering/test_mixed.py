@@ -108,7 +108,7 @@ DECLINED = [
 
 @pytest.mark.parametrize(("function", "operands", "reason"), DECLINED, ids=[case[2] for case in DECLINED])
 def test_what_is_declined_says_why_and_is_left_to_inductor(lowering, caplog, function, operands, reason):
-    lowering.winner = "mm|addmm"
+    lowering.winner = "b?mm|addmm"
     lower(lowering, function, operands, UNTIMED_FUSION | WITH_ATEN)
     assert re.search(f"declined quantised .*{re.escape(reason)}", caplog.text)
     assert not lowering.plans

@@ -36,6 +36,7 @@ CutlassPluginStatus cutlass_plugin_launch(const CutlassPluginArgs* args) {
   if (COMMITS("operand")) *at(args->operands[1], 1, 1) = 0;
   if (COMMITS("workspace") && args->workspace) memset(args->workspace, 0, args->workspace_bytes + 2);
   if (COMMITS("illegal address")) setenv("FAKE_STREAM_STATUS", "700", 1);
+  if (COMMITS("ecc error")) setenv("FAKE_STREAM_STATUS", "214", 1);
   if (COMMITS("stall")) setenv("FAKE_STREAM_STATUS", "600", 1);
   if (COMMITS("crash")) raise(SIGSEGV);
   if (COMMITS("host stall")) sleep(30);

@@ -60,9 +60,15 @@ def test_a_faulty_kernel_is_dropped_with_one_warning_and_a_repro(machine, fault)
 
 
 @pytest.mark.parametrize(
-    ("fault", "cause"), [("build", "it is broken"), ("refusal", "its own reason"), ("old driver", "its own reason")]
+    ("fault", "cause"),
+    [
+        ("build", "it is broken"),
+        ("refusal", "its own reason"),
+        ("old driver", "its own reason"),
+        ("ecc error", "CUDA error 214"),
+    ],
 )
-def test_a_kernel_that_never_ran_is_dropped_but_not_condemned(machine, fault, cause):
+def test_a_kernel_that_is_not_to_blame_is_dropped_but_not_condemned(machine, fault, cause):
     kernels = machine.kernels(fault, None)
     with pytest.warns(CutlassBackendWarning, match=f"was dropped: .*{cause}") as caught:
         assert admitted(kernels) == kernels[1:]
@@ -105,6 +111,14 @@ def test_an_idle_worker_ends_and_comes_back(machine, monkeypatch):
     assert not is_alive(machine.launches()[0][0], within=20)
     assert admitted(kernels, PROBLEM._replace(m=3)) == kernels
     assert not machine.ran_here()
+
+
+def test_on_a_nearly_full_gpu_the_worker_ends_at_once(machine, monkeypatch):
+    monkeypatch.setenv("FAKE_FREE", "1000")
+    kernels = machine.kernels(None)
+    for m in (3, 4):
+        assert admitted(kernels, PROBLEM._replace(m=m)) == kernels
+        assert not is_alive(machine.launches()[0][0], within=1)
 
 
 def test_an_interrupt_leaves_no_reply_behind_for_the_next_kernel(machine):
@@ -158,6 +172,7 @@ def no_compiler(monkeypatch):
 OBSTACLES = {
     "cuDevicePrimaryCtxRetain": lambda monkeypatch: monkeypatch.setenv("FAKE_CONTEXT_STATUS", "46"),
     "allocating": lambda monkeypatch: monkeypatch.setenv("FAKE_MEMORY", "1000"),
+    "allocating 1572864": lambda monkeypatch: monkeypatch.setenv("FAKE_MEMORY", str(3 << 20)),  # only the workspace
     "this host has too little free memory": no_host_memory,
     r"C\+\+ compiler 'absent\+\+' was not found": no_compiler,
 }

@@ -20,7 +20,7 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice dev
   return 0;
 }
 
-CUresult cuMemGetInfo(size_t* free, size_t* total) { return *free = *total = 1 << 30, 0; }
+CUresult cuMemGetInfo(size_t* free, size_t* total) { return *free = number("FAKE_FREE", 1 << 30), *total = 1 << 30, 0; }
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) { return number("FAKE_CONTEXT_STATUS", 0); }
 
 static size_t allocated;
