@@ -25,10 +25,6 @@ class FormatError(CutlassBackendError, RuntimeError):
     """A saved weight is damaged, or its format is unknown or not the one expected."""
 
 
-class CheckpointError(CutlassBackendError, ValueError):
-    """Another library's checkpoint is incomplete, or contradicts its own config."""
-
-
 class UnsupportedError(CutlassBackendError):
     """The request is well formed, but no kernel of ours can serve it."""
 
@@ -51,6 +47,10 @@ class FolderError(CutlassBackendError):
 
 class LaunchError(CutlassBackendError):
     """The driver could not load or launch a kernel."""
+
+
+class TuningError(CutlassBackendError):
+    """No kernel finished a race that was asked for ahead of time."""
 
 
 class MismatchError(CutlassBackendError):

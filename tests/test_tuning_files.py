@@ -70,7 +70,7 @@ def test_pins_may_be_typed_loosely(path, text):
         ("16x4096x4096 cublas", "expected a shape and then"),
         ("16x4096 aten", "not three positive sizes"),
         ("16x*x4096 aten", "not three positive sizes"),
-        ("0-8x64x64 aten", "not a range of M"),
+        ("0-8x64x64 aten", "not a range such as"),
         ("32-16x64x64 aten", "runs backwards"),
         ("16x64x64 cutlass_plugin_sm90_dense_bf16_rc_100x256x64_s4", "names no kernel"),
         ("version 2", "reads pins of version 1"),

@@ -14,8 +14,8 @@ from cutlass_backend import cache, families, log, races, settings
 from cutlass_backend.cli.display import progress, show_table
 from cutlass_backend.cli.gpu import require_gpu
 from cutlass_backend.cli.kernel import activations_option, arch_option, bias_option, dtype_option, op_option
-from cutlass_backend.errors import BuildError, SpecError, ToolchainError, UnsupportedError
-from cutlass_backend.spec import Arch, Gpu, Kernel
+from cutlass_backend.errors import BuildError, SpecError, ToolchainError, TuningError, UnsupportedError
+from cutlass_backend.spec import Arch, GemmSpec, Gpu, Kernel
 from cutlass_backend.spec.ops import usual_spec
 from cutlass_backend.standalone import runner
 from cutlass_backend.tuning import pins
@@ -65,8 +65,10 @@ def warm(runs: Sequence[Path], shapes: Sequence[pins.Shapes], arch: Arch, write_
         raise click.UsageError(f"--{given} describes a --shape, and a recorded run describes its own GEMMs.")
     if write_pins and (write_pins.exists() or not write_pins.parent.is_dir()):
         raise click.UsageError(f"--write-pins needs a new file in a folder that exists, and {write_pins} is not one.")
-    jobs = _jobs(runs, shapes, **op)
+    is_deterministic = op.pop("deterministic")
+    spec = usual_spec(**op)
     gpu, obstacle = _target(arch)
+    jobs = _jobs(runs, shapes, spec, gpu.arch, is_deterministic)
     if write_pins and obstacle:
         raise UnsupportedError(f"--write-pins needs a GPU to find the winners, and {obstacle}")
     cache.check_writable(races.CACHE_SECTION)
@@ -78,12 +80,14 @@ def warm(runs: Sequence[Path], shapes: Sequence[pins.Shapes], arch: Arch, write_
     if obstacle:
         click.echo(f"{ready}. They were only built, not checked or tuned, because {obstacle}.")
         return
-    rows = [(str(shapes), kernel.name if kernel else pins.aten_name(spec)) for shapes, spec, kernel in winners]
+    if lost := list(dict.fromkeys(str(x.shapes) for x in winners if x.is_by_forfeit)):
+        raise TuningError(f"none of our kernels finished at {', '.join(lost)}; the warnings above say why")
+    rows = [(str(x.shapes), x.kernel.name if x.kernel else pins.aten_name(x.spec)) for x in winners]
     show_table("Winners", ["M x N x K", "kernel"], dict.fromkeys(rows))
     click.echo(f"\n{ready}.")
     if write_pins:
         try:
-            write_pins.write_text(pins.dumps(winners))
+            write_pins.write_text(pins.dumps((x.shapes, x.spec, x.kernel) for x in winners))
         except OSError as error:
             raise click.UsageError(f"cannot write {write_pins}: {error.strerror}") from None
         click.echo(f"Set {settings.pins.variable}={write_pins} to keep these winners.")
@@ -93,13 +97,13 @@ def _is_given(option: str) -> bool:
     return click.get_current_context().get_parameter_source(option) is not ParameterSource.DEFAULT
 
 
-def _jobs(runs: Sequence[Path], shapes: Sequence[pins.Shapes], deterministic: bool, **op: Any) -> list[Job]:
-    spec = usual_spec(**op)
-
+def _jobs(
+    runs: Sequence[Path], shapes: Sequence[pins.Shapes], spec: GemmSpec, arch: Arch, is_deterministic: bool
+) -> list[Job]:
     from cutlass_backend.tuning import jobs, warming
 
     found = [job for run in runs for job in jobs.read(run)]
-    found += [job for each in shapes for job in warming.jobs_for(spec, each, deterministic)]
+    found += [job for each in shapes for job in warming.jobs_for(spec, each, arch, is_deterministic)]
     if not found:
         raise SpecError(f"{runs[0]} holds no GEMMs")
     return list(dict.fromkeys(found))

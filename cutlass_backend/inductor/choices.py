@@ -144,7 +144,7 @@ def _enter_symbolic(site: Site, with_aten: bool) -> Entry:
         return Entry([choice])
     if not choice.tuning.is_whole:
         graph_cache.skip_this_graph()
-    return Entry([choice] if choice.plan.kernels else [], is_final=True)
+    return Entry([choice] if choice.plan.kernels or not site.aten_takes_any_m else [], is_final=True)
 
 
 def is_spare(choice: ir.ChoiceCaller) -> bool:

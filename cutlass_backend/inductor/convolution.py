@@ -100,7 +100,7 @@ def _like(x: torch.Tensor, channels_last: bool = False) -> torch.Tensor:
 
 
 def _check_faster(form: Form, problem: Problem, x: torch.Tensor, weight: torch.Tensor) -> None:
-    if pins.covering(problem):
+    if not all(pin.names_aten for pin in pins.covering(problem)):
         return
     if site.is_deterministic():
         raise UnsupportedError("deterministic mode times nothing, and only a race can tell if a GEMM is faster")

@@ -100,6 +100,8 @@ def _lookup(
 
     try:
         timings = lookup(choices, op, inputs, keep_if_whole, **kwargs)
+        if not recorded:
+            timing.adopt(timings)
     except _NotWorthKeeping as escape:
         timings = escape.args[0]
         graph_cache.skip_this_graph()

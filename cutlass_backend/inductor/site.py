@@ -16,7 +16,7 @@ from cutlass_backend import families
 from cutlass_backend.errors import SpecError, ToolchainError, UnsupportedError
 from cutlass_backend.inductor import graph_cache
 from cutlass_backend.runtime.operands import Strided
-from cutlass_backend.spec import Epilogue, GemmSpec, Gpu, Problem
+from cutlass_backend.spec import Epilogue, GemmSpec, Gpu, Problem, WeightType
 from cutlass_backend.tuning import entrants, ranges
 from cutlass_backend.tuning.strides import Strides, unless_usual
 
@@ -68,6 +68,11 @@ class Site:
         *batch, _, n = self.layout.size
         sizes = [*batch, n, self.operands(self.inputs)[0].get_size()[-1]]
         return any(upper_bound(size) is not None for size in sizes)
+
+    @property
+    def aten_takes_any_m(self) -> bool:
+        """`_int_mm` refuses 16 rows or fewer. Our dispatcher does not, even in the ranges that it leaves to ATen."""
+        return self.spec.operands is not WeightType.INT8
 
     def operands(self, inputs: Sequence[T]) -> list[T]:
         """In our order."""

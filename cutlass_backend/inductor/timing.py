@@ -18,7 +18,7 @@ from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.runtime.operands import RandomOperands, torch_dtype
 from cutlass_backend.runtime.parts import weight_places
 from cutlass_backend.runtime.trial import Trial
-from cutlass_backend.spec import DType, WeightType
+from cutlass_backend.spec import DType
 from cutlass_backend.spec.operands import operands_of
 from cutlass_backend.tuning import timer, tuner
 from cutlass_backend.tuning.entrants import admitted, trusted
@@ -47,6 +47,14 @@ def recall(choices: Sequence[ChoiceCaller]) -> Timings | None:
     return _in_ms(us, choices) if us else None
 
 
+def adopt(timings: Timings) -> None:
+    """Records a static shape's race that Inductor's own cache answered, so that an exported cache has it too."""
+    choices = list(timings)
+    ours = _first_of_ours(choices)
+    if isinstance(ours, KernelChoice) and not static_records.recall(ours.site, choices):
+        static_records.remember(ours.site, {choice: 1000 * ms for choice, ms in timings.items()})
+
+
 def _first_of_ours(choices: Sequence[ChoiceCaller]) -> Choice:
     return next(choice for choice in choices if isinstance(choice, Choice))
 
@@ -57,7 +65,7 @@ def _in_ms(us: Times, choices: Sequence[ChoiceCaller]) -> Timings:
 
 def _compare_means(ours: RangeChoice, choices: Sequence[ChoiceCaller]) -> Times:
     ours.description = str(ours.plan)
-    theirs = ours.tuning.aten_mean_us if _aten_takes_any_m(ours.site) else inf
+    theirs = ours.tuning.aten_mean_us if ours.site.aten_takes_any_m else inf
     us = {choice: ours.tuning.mean_us if choice is ours else theirs for choice in choices}
     static_records.remember(ours.site, us)  # only so that `repro` can find the row by its name
     return us
@@ -71,16 +79,11 @@ def _measure(site: Site, make_inputs: Callable[[], AutotuneArgs], choices: Seque
         if isinstance(row, Row):
             row.prepare()
     with static_records.racing(site, choices), torch.no_grad(), torch.cuda.device(site.device):
-        if us := static_records.recall(site, choices):
-            return us
+        if us := static_records.recall(site, choices) or static_records.recall(site, runnable):
+            return dict.fromkeys(choices, inf) | us
         us = dict.fromkeys(choices, inf) | _race(site, make_inputs(), runnable)
         static_records.remember(site, us)
         return us
-
-
-def _aten_takes_any_m(site: Site) -> bool:
-    """`_int_mm` refuses 16 rows or fewer. Our dispatcher does not, even in the ranges that it leaves to ATen."""
-    return site.spec.operands is not WeightType.INT8
 
 
 def _untimed(site: Site, choices: Sequence[ChoiceCaller]) -> Times:

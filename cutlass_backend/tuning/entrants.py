@@ -44,6 +44,10 @@ class Entrants:
         """A pin that cannot be honoured leads to one too."""
         return not (self.pin or self.is_deterministic)
 
+    @property
+    def is_pinned_to_aten(self) -> bool:
+        return self.pin is not None and self.pin.names_aten
+
     def candidates(self) -> list[Kernel]:
         """In the order that breaks ties. Raises UnsupportedError."""
         ranked = ranked_without_cache if self.is_deterministic else families.candidates

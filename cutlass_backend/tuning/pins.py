@@ -37,8 +37,8 @@ class Shapes(NamedTuple):
             return Shapes(problem.m, problem)
         try:
             low, high = (parse_shape((m or "*").replace("*", "1") + text[span.end() :]) for m in span.groups())
-        except SpecError:
-            raise SpecError(f"{quoted(text)} is not a range of M and two sizes, as in 9-16x4096x4096") from None
+        except SpecError as error:
+            raise SpecError(f"{quoted(text)} is not a range such as 9-16x4096x4096: {error}") from None
         if span["high"] in (None, "*"):
             high = high._replace(m=MAX_EXTENT)
         if low.m > high.m:
@@ -62,6 +62,10 @@ class Pin(NamedTuple):
     shapes: Shapes
     choice: str  # a kernel's name, ATen's name for one op, or "aten" for every op
     place: str
+
+    @property
+    def names_aten(self) -> bool:
+        return self.choice.startswith(_ATEN)
 
     def is_for(self, spec: GemmSpec, arch: Arch) -> bool:
         return self.choice in (_ATEN, aten_name(spec)) or self.kernel(spec, arch) is not None
@@ -93,7 +97,7 @@ def find(spec: GemmSpec, problem: Problem, arch: Arch) -> Pin | None:
 def warn_declined(problem: Problem, reason: object) -> None:
     """For a GEMM that no kernel of ours can run."""
     for pin in covering(problem)[:1]:
-        if not pin.choice.startswith(_ATEN):
+        if not pin.names_aten:
             pin.warn(reason)
 
 

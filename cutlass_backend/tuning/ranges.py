@@ -129,6 +129,13 @@ class RangeTuning:
         as_wished = all(span.went_as_wished(self._settled[m]) for m, span in self.lineup.spans.items())
         return as_wished and all(inf not in times.values() for times in self._times.values())
 
+    def is_forfeited(self, m: int) -> bool:
+        """Whether ATen has this span only because our kernels failed."""
+        span = self.lineup.spans[m]
+        if settled := self._settled[m]:
+            return not (settled.kernel or span.is_pinned_to_aten)
+        return tuner.is_forfeited(self._times[span.size])
+
     @property
     def mean_us(self) -> float:
         """The winners' geometric mean over the ranges."""

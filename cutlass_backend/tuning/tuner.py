@@ -45,8 +45,9 @@ def measure(
         fit = admitted(trusted(entrants, device), problem, device)
         entrants = trusted(entrants, device)
         with _record(problem, entrants, device, strides).racing():
-            if times := recall(problem, entrants, device, strides):
-                return times
+            # Another rank may have lost the same entrants, for a cause that earns no verdict.
+            if times := recall(problem, entrants, device, strides) or recall(problem, fit, device, strides):
+                return dict.fromkeys(entrants, inf) | times
             times = dict.fromkeys(entrants, inf) | (_race(spec, problem, fit, device, *strides or ()) if fit else {})
             remember(problem, times, device, strides)
             return times
@@ -66,6 +67,11 @@ def winner(times: Times) -> Kernel | None:
     """ATen, if nothing finished."""
     best = ties.winner(times)
     return best if times[best] < inf else None
+
+
+def is_forfeited(times: Times) -> bool:
+    """Whether kernels of ours entered, and none finished."""
+    return min((time for kernel, time in times.items() if kernel), default=0) == inf
 
 
 def warn_no_memory() -> None:

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 
 from cutlass_backend.runtime.device import gpu_of
-from cutlass_backend.spec import GemmSpec, Gpu, Kernel, Problem
+from cutlass_backend.runtime.operands import Strided, dense_spec
+from cutlass_backend.spec import Arch, GemmSpec, Gpu, Kernel, Problem
 from cutlass_backend.spec.shapes import MAX_EXTENT
 from cutlass_backend.tuning import entrants, on_demand, ranges, tuner
 from cutlass_backend.tuning.entrants import Entrants
@@ -18,11 +19,16 @@ class Winner(NamedTuple):
     shapes: Shapes
     spec: GemmSpec
     kernel: Kernel | None  # None stands for ATen
+    is_by_forfeit: bool  # ATen has it only because our kernels failed, so it must not be pinned
 
 
-def jobs_for(spec: GemmSpec, shapes: Shapes, is_deterministic: bool) -> list[Job]:
-    """Those of a linear layer, compiled and eager. Several M make it symbolic."""
+def jobs_for(spec: GemmSpec, shapes: Shapes, arch: Arch, is_deterministic: bool) -> list[Job]:
+    """Those of a linear layer, compiled and eager. Several M make it symbolic. Raises UnsupportedError."""
     largest, with_aten = shapes.largest, not (spec.weights or spec.sparse or spec.operands)
+    if with_aten:  # a dense layer is read where it is, so K decides its alignment
+        m, n, k, _ = largest
+        m = min(m, 2)  # a range may be open
+        spec = dense_spec(spec.dtype, Strided((m, k), (k, 1), 0), Strided((k, n), (1, k), 0), arch, spec.epilogue)
     way, compiled, eager = Way.STATIC, [largest], [largest]
     if shapes.width:
         way, compiled = Way.SYMBOLIC, [largest._replace(m=m) for m in ranges.bounds(spec, largest.n, largest.m)]
@@ -64,16 +70,16 @@ def _eager(job: Job, device: torch.device) -> Winner:
     bounds = ranges.bounds(job.spec, field.size.n, batches=field.size.batches)
     below = max((m for m in bounds if m < field.size.m), default=0)
     shapes = field.pin.shapes if field.pin else _above(below, field.size, is_open=field.size.m == bounds[-1])
-    return Winner(shapes, job.spec, on_demand.choose(field, device))
+    return _unopposed(shapes, field, on_demand.choose(field, device))
 
 
 def _static(job: Job, device: torch.device) -> Winner:
     (problem,) = job.problems
     field = Entrants.at(job.spec, problem, gpu_of(device), job.is_deterministic)
     if settled := field.settle(device):
-        return Winner(Shapes(problem.m, problem), job.spec, settled.kernel)
+        return _unopposed(Shapes(problem.m, problem), field, settled.kernel)
     times = tuner.measure(job.spec, problem, [*field.candidates(), *[None] * job.with_aten], device, job.strides)
-    return Winner(Shapes(problem.m, problem), job.spec, tuner.winner(times))
+    return Winner(Shapes(problem.m, problem), job.spec, tuner.winner(times), tuner.is_forfeited(times))
 
 
 def _symbolic(job: Job, device: torch.device) -> Iterator[Winner]:
@@ -81,8 +87,15 @@ def _symbolic(job: Job, device: torch.device) -> Iterator[Winner]:
     lineup, below = tuning.lineup, 0
     for m, kernel in tuning.winners.items():
         is_open = lineup.is_open and m == max(lineup.spans)
-        yield Winner(_above(below, lineup.spans[m].size._replace(m=m), is_open), job.spec, kernel)
+        yield Winner(
+            _above(below, lineup.spans[m].size._replace(m=m), is_open), job.spec, kernel, tuning.is_forfeited(m)
+        )
         below = m
+
+
+def _unopposed(shapes: Shapes, field: Entrants, kernel: Kernel | None) -> Winner:
+    """Of a choice in which ATen did not race."""
+    return Winner(shapes, field.spec, kernel, not (kernel or field.is_pinned_to_aten))
 
 
 def _above(m: int, largest: Problem, is_open: bool) -> Shapes:

@@ -1,5 +1,6 @@
 """Records, ties, pins, deterministic mode and `warm`, through every way into a race."""
 
+import re
 import shutil
 from concurrent.futures import Future
 from itertools import count
@@ -16,7 +17,7 @@ from cutlass_backend.cli.main import main
 from cutlass_backend.eager import matmul
 from cutlass_backend.families.stock import built
 from cutlass_backend.inductor import timing
-from cutlass_backend.runtime import dispatch
+from cutlass_backend.runtime import device, dispatch
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.spec import Family, Problem
 from cutlass_backend.standalone import runner
@@ -131,6 +132,26 @@ def test_our_record_outranks_inductors_own(lowering, empty_cache, monkeypatch, t
     assert compile_at(lowering, 256) == winner
 
 
+def test_a_race_that_inductor_remembers_reaches_a_new_cache(lowering, monkeypatch, tmp_path, forget_inductor):
+    lowering.winner = "triton"
+    compile_at(lowering, 256, options=ALL_THREE)
+    monkeypatch.setenv("CUTLASS_BACKEND_CACHE_DIR", str(tmp_path / "exported"))
+    forbid_races(monkeypatch)
+    compile_at(lowering, 256, options=ALL_THREE)
+    forget_inductor()
+    compile_at(lowering, 256, options=ALL_THREE)
+    assert "triton_tem_" in lowering.code
+
+
+def test_ranks_that_cannot_build_the_same_kernel_still_race_once(lowering, monkeypatch, forget_inductor):
+    monkeypatch.setattr(dispatch.admission, "admitted", lambda kernels, *_: kernels[1:])
+    winners = eager_at(16), compile_at(lowering, 256)
+    forget_inductor()
+    forbid_races(monkeypatch)
+    assert all(winners)
+    assert (eager_at(16), compile_at(lowering, 256)) == winners
+
+
 def test_no_tensor_is_made_before_the_check_and_a_faulty_kernel_is_not_timed(lowering, monkeypatch, forget_inductor):
     first, second, third = ranked(DENSE, 256)
     lowering.gate.faulty = f"{first.name}$"
@@ -149,10 +170,10 @@ def test_a_kernel_that_fails_in_a_late_range_wins_no_early_one(lowering, monkeyp
     victim, admit = ranked(DENSE, 16)[0], lowering.gate.admitted
     rig(monkeypatch, 2)
 
-    def fail_at_32(kernels, problem, device):
+    def fail_at_32(kernels, problem, where):
         if problem.m >= 32:
             lowering.gate.failed.add(victim)
-        return admit(kernels, problem, device)
+        return admit(kernels, problem, where)
 
     monkeypatch.setattr(dispatch.admission, "admitted", fail_at_32)
     assert victim not in compile_at(lowering, None).kernels
@@ -292,12 +313,12 @@ def warm(lowering, monkeypatch, capsys):
     def find(kernels):
         assert set(kernels) <= ready
 
-    def run(*arguments):
+    def run(*arguments, status=0):
         monkeypatch.setattr(families, "start_builds", build)
-        with pytest.raises(SystemExit, match="0"):
+        with pytest.raises(SystemExit, match=str(status)):
             main(["warm", *map(str, arguments)])
         monkeypatch.setattr(families, "start_builds", find)
-        return capsys.readouterr().out
+        return capsys.readouterr()[bool(status)]
 
     monkeypatch.setattr(warm_command, "require_gpu", str)
     monkeypatch.setattr(runner, "build_worker", str)
@@ -312,6 +333,22 @@ def test_after_warming_shapes_nothing_is_built_or_timed(lowering, monkeypatch, w
         for m in (200, None):
             assert all(kernel.name in table for kernel in compile_at(lowering, m, options=options).kernels)
     assert all(eager_at(m).name in table for m in (1, 40, 200))
+
+
+@pytest.mark.parametrize("options", ["--op=dense", "--op=int4", "--deterministic"])
+@pytest.mark.parametrize("m", ["16", "1-16"])
+def test_a_shape_at_which_every_kernel_failed_is_not_pinned_to_aten(lowering, tmp_path, warm, options, m):
+    lowering.gate.faulty = ""
+    error = warm(options, "--shape", f"{m}x{N}x{K}", "--write-pins", tmp_path / "pins.txt", status=1)
+    assert re.search(f"none of our kernels finished at .*16x{N}x{K}", error)
+    assert not (tmp_path / "pins.txt").exists()
+
+
+def test_warm_takes_a_dense_layers_alignment_from_its_k(lowering, warm):
+    assert "strides (100, 1)" in warm("--shape", f"16x{N}x100", status=2)
+    lowering.card.major = 8
+    device._describe.cache_clear()
+    assert "_align8_" in warm("--shape", f"16x{N}x100")
 
 
 def test_a_recorded_run_warms_another_cache_and_its_winners_can_be_pinned(

@@ -167,7 +167,9 @@ def test_int8_is_exact_and_is_checked_on_real_codes(cpu, m):
     assert all(x.any() for x in cpu.launches[0][1])
 
 
-def test_int8_with_a_symbolic_m_never_calls_aten_directly(lowering, empty_cache, monkeypatch):
+@pytest.mark.parametrize("pinned", ["", "*x48x64 aten"])
+def test_int8_with_a_symbolic_m_never_calls_aten_directly(lowering, monkeypatch, pin, pinned):
+    pin(pinned)
     monkeypatch.setattr(tuner, "_race", lambda _s, _p, entrants, _d: {x: 2.0 if x else 1.0 for x in entrants})
     a, b = lowering.tensor(32, 64, dtype=torch.int8), lowering.tensor(48, 64, dtype=torch.int8)
     torch._dynamo.mark_dynamic(a, 0)
