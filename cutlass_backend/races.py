@@ -5,12 +5,12 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from cutlass_backend import cache
+from cutlass_backend.cache.inventory import TUNING
 from cutlass_backend.driver import Machine
 from cutlass_backend.spec import Plan, Problem
 
 FORMAT_VERSION = 2
 _READABLE_VERSIONS = (1, FORMAT_VERSION)
-CACHE_SECTION = "tuning"
 
 
 class Sighting(NamedTuple):
@@ -24,7 +24,7 @@ class Sighting(NamedTuple):
 def sightings(name: str) -> list[Sighting]:
     """The races that a name won, then the others, each from the latest. Damaged records are passed over."""
     found = []
-    for text in cache.read_files(CACHE_SECTION, "*.json"):
+    for text in cache.read_files(TUNING, "*.json"):
         with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
             if name.encode(errors="replace") in text and (record := json.loads(text))["version"] in _READABLE_VERSIONS:
                 us, plan = float(record["us"][name]), record.get("plans", {}).get(name)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import BinaryIO, NamedTuple
 
 from cutlass_backend.driver import Machine
-from cutlass_backend.spec import GemmSpec, Kernel, Layout, Problem
+from cutlass_backend.spec import GemmSpec, Kernel, Problem
 from cutlass_backend.spec.operands import ALIGNMENT_BYTES, Operand, operands_of, output_of
 
 
@@ -41,6 +41,5 @@ def seeded_tensors(spec: GemmSpec, problem: Problem) -> list[Tensor]:
     tensors = []
     for role in [*operands_of(spec, problem), output_of(spec, problem)]:
         misalignment = spec.alignment % ALIGNMENT_BYTES if role.name in ("a", "b") else 0
-        batch_stride = role.shape[role.layout is Layout.COLUMN] * role.pitch if role.batches else 0
-        tensors.append(Tensor(role, role.strides, misalignment, batch_stride=batch_stride))
+        tensors.append(Tensor(role, role.strides, misalignment, batch_stride=role.batch_stride))
     return tensors

@@ -20,10 +20,10 @@ from cutlass_backend import cache, families, settings
 from cutlass_backend.bench.child import output_of
 from cutlass_backend.bench.harness import DEVICE
 from cutlass_backend.bench.report import Options
+from cutlass_backend.cache.inventory import KERNELS
 from cutlass_backend.errors import CutlassBackendError
 from cutlass_backend.runtime.device import index_of
 from cutlass_backend.spec import DType, Problem
-from cutlass_backend.toolchain.build import CACHE_SECTION
 
 _JOBS_IN_A_CHILD = "4"
 
@@ -47,9 +47,9 @@ def warm(modules: Sequence[str], options: Options) -> None:
 
 
 def _in_child(module: str, index: int, options: Options) -> None:
-    cache.check_writable(CACHE_SECTION)
+    cache.check_writable(KERNELS)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as private:
-        Path(private, CACHE_SECTION).symlink_to(settings.cache_dir() / CACHE_SECTION)
+        Path(private, KERNELS).symlink_to(settings.cache_dir() / KERNELS)
         variables = {
             settings.cache_dir.variable: private,
             settings.build_jobs.variable: _JOBS_IN_A_CHILD,

@@ -3,7 +3,6 @@
 Nothing is extracted by the name or the mode that an archive gives: names must be ones that the cache itself makes.
 """
 
-import hashlib
 import json
 import os
 import re
@@ -19,6 +18,7 @@ from typing import Any
 from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile, ZipInfo
 
 from cutlass_backend.cache import directory, entries, files, inventory
+from cutlass_backend.cache.entries import checksum
 from cutlass_backend.cache.inventory import KEY, PRODUCTS, RECORD_FIELDS, RECORD_NAME, VERDICTS, Item
 from cutlass_backend.errors import CacheError
 
@@ -39,7 +39,7 @@ def export(path: Path) -> Counter[str]:
             for item in sorted(found, key=lambda item: item.path):
                 for name, content, executable in (members := _members(item)):
                     _add(archive, name, content)
-                    index[name] = {"sha256": _checksum(content), "executable": executable}
+                    index[name] = {"sha256": checksum(content), "executable": executable}
                 counts[item.section] += bool(members)
             header = {"format": FORMAT, "version": FORMAT_VERSION}
             _add(archive, _INDEX, json.dumps({**header, "files": index}, indent=2).encode())
@@ -57,10 +57,10 @@ def _members(item: Item) -> list[tuple[str, bytes, bool]]:
     if item.record:
         return [(name, _text(item.record).encode(), False)]
     members = []
-    for file, checksum in entries.checksums(item.path).items():
+    for file, listed in entries.checksums(item.path).items():
         path = item.path / file
         try:
-            if not _ENTRY_FILE.fullmatch(f"{name}/{file}") or _checksum(content := path.read_bytes()) != checksum:
+            if not _ENTRY_FILE.fullmatch(f"{name}/{file}") or checksum(content := path.read_bytes()) != listed:
                 return []
             members.append((f"{name}/{file}", content, bool(path.stat().st_mode & stat.S_IXUSR)))
         except OSError:
@@ -136,7 +136,7 @@ class _Reader:
 
     def _verified(self, name: str) -> bytes:
         content, listed = self._content(name), self.index[name]
-        if not isinstance(listed, dict) or listed.get("sha256") != _checksum(content):
+        if not isinstance(listed, dict) or listed.get("sha256") != checksum(content):
             raise ValueError(f"{name} does not match its checksum")
         return content
 
@@ -195,7 +195,3 @@ def _reading(path: Path) -> Iterator[None]:
 
 def _text(record: dict[str, Any]) -> str:
     return json.dumps(record, indent=2)
-
-
-def _checksum(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()

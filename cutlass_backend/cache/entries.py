@@ -95,19 +95,21 @@ def checksums(entry: Path) -> dict[str, str]:
 def is_whole(entry: Path) -> bool:
     files = checksums(entry)
     try:
-        return bool(files) and all("/" not in name and checksum(entry / name) == x for name, x in files.items())
+        return bool(files) and all(
+            "/" not in name and checksum((entry / name).read_bytes()) == x for name, x in files.items()
+        )
     except (OSError, ValueError):
         return False
 
 
-def checksum(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()
+def checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
 
 
 def _seal(draft: Path) -> None:
     files = {}
     for path in sorted(draft.iterdir()):
         directory.share(path)
-        files[path.name] = checksum(path)
+        files[path.name] = checksum(path.read_bytes())
     (draft / MANIFEST).write_text(json.dumps({"version": FORMAT_VERSION, "files": files}, indent=2))
     directory.share(draft / MANIFEST)

@@ -13,9 +13,9 @@ from typing import Any
 from cutlass_backend.cache import directory, entries
 from cutlass_backend.errors import CacheError
 
-KERNELS, VERDICTS, TUNING, FAILURES = "kernels", "verdicts", "tuning", "failures"
+KERNELS, STOCK, VERDICTS, TUNING, FAILURES = "kernels", "stock", "verdicts", "tuning", "failures"
 PRODUCTS = {KERNELS: "kernel.so", "runners": "repro", "workers": "worker"}  # sections of entries, and what each is for
-RECORD_FIELDS = {"stock": {"kernel"}, TUNING: {"gpu", "problem"}, VERDICTS: {"kernel", "passed", "failure"}}
+RECORD_FIELDS = {STOCK: {"kernel"}, TUNING: {"gpu", "problem"}, VERDICTS: {"kernel", "passed", "failure"}}
 SECTIONS = (*PRODUCTS, *RECORD_FIELDS, FAILURES)
 KEY = "[0-9a-f]{32}"
 RECORD_NAME = rf"{KEY}(?:-{KEY})?\.json"

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.core import ParameterSource
 
-from cutlass_backend import cache, families, log, races, settings
+from cutlass_backend import cache, families, log, settings
+from cutlass_backend.cache.inventory import TUNING
 from cutlass_backend.cli.display import progress, show_table
 from cutlass_backend.cli.gpu import require_gpu
 from cutlass_backend.cli.kernel import activations_option, arch_option, bias_option, dtype_option, op_option
@@ -71,7 +72,7 @@ def warm(runs: Sequence[Path], shapes: Sequence[pins.Shapes], arch: Arch, write_
     jobs = _jobs(runs, shapes, spec, gpu.arch, is_deterministic)
     if write_pins and obstacle:
         raise UnsupportedError(f"--write-pins needs a GPU to find the winners, and {obstacle}")
-    cache.check_writable(races.CACHE_SECTION)
+    cache.check_writable(TUNING)
 
     with progress() as announce:
         kernels = _build(jobs, gpu, announce)

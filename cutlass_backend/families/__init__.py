@@ -20,6 +20,8 @@ from cutlass_backend.toolchain import build as toolchain
 from cutlass_backend.toolchain import nvcc
 
 _WIDEST_SEARCH = 512
+_NEEDS_STOCK = "it needs a stock kernel, and {}"
+_ASK_FOR_STOCK = f"{settings.stock.variable}=1 builds those"
 _PACKAGES = {Family.LEAN: lean, Family.STOCK: stock}
 
 
@@ -63,6 +65,14 @@ def candidates(
         with suppress(UnsupportedError):
             kernels += entrants(each, stock_share(count) if kernels else count)
     return kernels or entrants(able[0], count)  # which raises
+
+
+def ranked_without_cache(spec: GemmSpec, problem: Problem, gpu: Gpu) -> list[Kernel]:
+    """`candidates` also offers the stock kernels that happen to be cached. Raises UnsupportedError."""
+    family = serving(spec, problem, gpu.arch)[0]
+    if family is Family.STOCK and not _builds_stock(gpu.arch):
+        raise UnsupportedError(_NEEDS_STOCK.format(_ASK_FOR_STOCK))
+    return candidates(spec, problem, gpu, family=family)
 
 
 def is_denied(kernel: Kernel) -> bool:
@@ -131,13 +141,18 @@ def _ranked(family: Family, spec: GemmSpec, problem: Problem, gpu: Gpu, count: i
     return allowed[:count]
 
 
+def _builds_stock(arch: Arch) -> bool:
+    setting = settings.stock()
+    return arch is Arch.SM80 if setting is None else setting
+
+
 def _stock_entrants(spec: GemmSpec, problem: Problem, gpu: Gpu, count: int) -> list[Kernel]:
     """The best there are if they are asked for, as on sm80 by default, and otherwise the best in the cache.
 
     Never both: a race whose entrants changed as the cache filled could not be remembered.
     """
     setting, missing = settings.stock(), None
-    if setting or (setting is None and gpu.arch is Arch.SM80):
+    if _builds_stock(gpu.arch):
         try:
             nvcc.check()
             return _ranked(Family.STOCK, spec, problem, gpu, count)
@@ -150,5 +165,5 @@ def _stock_entrants(spec: GemmSpec, problem: Problem, gpu: Gpu, count: int) -> l
     known.sort(key=lambda kernel: estimate_us(kernel, problem, gpu))
     if cached := list(islice((x for x in known if not is_denied(x) and find(x)), count)):
         return cached
-    remedy = "a suitable nvcc is missing" if missing else f"{settings.stock.variable}=1 builds those"
-    raise UnsupportedError(f"it needs a stock kernel, and {remedy}") from missing
+    remedy = "a suitable nvcc is missing" if missing else _ASK_FOR_STOCK
+    raise UnsupportedError(_NEEDS_STOCK.format(remedy)) from missing

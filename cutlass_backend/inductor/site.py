@@ -17,7 +17,7 @@ from cutlass_backend.errors import SpecError, ToolchainError, UnsupportedError
 from cutlass_backend.inductor import graph_cache
 from cutlass_backend.runtime.operands import Strided
 from cutlass_backend.spec import Epilogue, GemmSpec, Gpu, Problem, WeightType
-from cutlass_backend.tuning import entrants, ranges
+from cutlass_backend.tuning import ranges
 from cutlass_backend.tuning.strides import Strides, unless_usual
 
 T = TypeVar("T")
@@ -89,7 +89,7 @@ def check_served(spec: GemmSpec, problem: Problem, gpu: Gpu) -> None:
     try:
         families.check(spec, problem, gpu)
         if is_deterministic():
-            entrants.ranked_without_cache(spec, problem, gpu)
+            families.ranked_without_cache(spec, problem, gpu)
     except UnsupportedError as reason:
         if isinstance(reason.__cause__, ToolchainError):
             graph_cache.skip_this_graph()

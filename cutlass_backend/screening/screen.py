@@ -7,14 +7,13 @@ from functools import partial
 from pathlib import Path
 
 from cutlass_backend import cache, driver, families, log, settings
+from cutlass_backend.cache.inventory import FAILURES
 from cutlass_backend.errors import CutlassBackendError, MismatchError
 from cutlass_backend.screening import worker
 from cutlass_backend.screening.verdicts import Dossier, Failure, Verdict
 from cutlass_backend.spec import Kernel, Problem
 from cutlass_backend.standalone import folder
 from cutlass_backend.standalone.case import Case
-
-FAILURES_SECTION = "failures"
 
 _libraries: dict[tuple[Kernel, Path], Path | None] = {}
 
@@ -92,7 +91,7 @@ class Screen:
     def _write_repro(self, kernel: Kernel, problem: Problem) -> str | None:
         case = Case(kernel, problem, machine=driver.machine()._replace(gpu=self.gpu))
         with suppress(CutlassBackendError):
-            root = settings.repro_dir() or cache.section(FAILURES_SECTION)
+            root = settings.repro_dir() or cache.section(FAILURES)
             return str(folder.write(case, folder.claim(root, case)))
         return None
 

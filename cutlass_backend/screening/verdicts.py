@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cutlass_backend import cache, driver, log, settings
+from cutlass_backend.cache.inventory import VERDICTS
 from cutlass_backend.errors import CacheError
 from cutlass_backend.spec import Kernel, Problem
 
 FORMAT_VERSION = 1
-CACHE_SECTION = "verdicts"
 
 
 class Failure(NamedTuple):
@@ -52,7 +52,7 @@ class Dossier:
         self._place = settings.cache_dir(), self._file
 
     def read(self) -> Verdict:
-        return _parse(cache.read_file(CACHE_SECTION, self._file)) | _unsaved.get(self._place, Verdict())
+        return _parse(cache.read_file(VERDICTS, self._file)) | _unsaved.get(self._place, Verdict())
 
     def add_pass(self, problem: Problem) -> None:
         self._add(Verdict(frozenset([str(problem)])))
@@ -67,7 +67,7 @@ class Dossier:
             return json.dumps({**self._header, "passed": sorted(verdict.passed), "failure": failure}, indent=2)
 
         try:
-            cache.update_file(CACHE_SECTION, self._file, merged)
+            cache.update_file(VERDICTS, self._file, merged)
         except CacheError as error:
             log.info(f"a verdict is not being saved: {error}")
             _unsaved[self._place] = self.read() | news

@@ -45,6 +45,11 @@ class Operand(NamedTuple):
         return (self.batches or 1) * self.shape[0] * self.shape[1] * self.element_bytes
 
     @property
+    def batch_stride(self) -> int:
+        """From one batch to the next, with no gap. Zero without batches."""
+        return self.shape[self.layout is Layout.COLUMN] * self.pitch if self.batches else 0
+
+    @property
     def pitch(self) -> int:
         """From one line to the next, with no more padding than it needs."""
         width = self.shape[self.layout is Layout.ROW]

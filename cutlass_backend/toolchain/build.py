@@ -11,7 +11,6 @@ from cutlass_backend.toolchain.command import LIBRARY
 from cutlass_backend.toolchain.nvcc import NvccSources
 from cutlass_backend.toolchain.nvrtc import NvrtcSources
 
-CACHE_SECTION = KERNELS
 Sources = NvrtcSources | NvccSources
 
 # The first key reads every header. Builds that start together would each do that, fighting over the GIL.
@@ -21,12 +20,12 @@ os.register_at_fork(before=_keying.acquire, after_in_parent=_keying.release, aft
 
 def build(sources: Sources) -> Path:
     """The library's path, compiled now unless it is cached. Raises ToolchainError, CacheError or BuildError."""
-    return cache.find_or_create(CACHE_SECTION, _key(sources), partial(_compile, sources)) / LIBRARY
+    return cache.find_or_create(KERNELS, _key(sources), partial(_compile, sources)) / LIBRARY
 
 
 def find(sources: Sources) -> Path | None:
     """The library's path, if it is cached. Raises ToolchainError."""
-    entry = cache.find(CACHE_SECTION, _key(sources))
+    entry = cache.find(KERNELS, _key(sources))
     return entry / LIBRARY if entry else None
 
 

@@ -13,7 +13,7 @@ from cutlass_backend import families, settings
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.families import stock
 from cutlass_backend.runtime import admission
-from cutlass_backend.spec import Arch, Family, GemmSpec, Gpu, Kernel, Problem
+from cutlass_backend.spec import Family, GemmSpec, Gpu, Kernel, Problem
 from cutlass_backend.tuning import pins
 
 _UNFUSED_SHARE = 3  # such a product gets one build for this many of the fused kernel's
@@ -44,13 +44,9 @@ class Entrants:
         """A pin that cannot be honoured leads to one too."""
         return not (self.pin or self.is_deterministic)
 
-    @property
-    def is_pinned_to_aten(self) -> bool:
-        return self.pin is not None and self.pin.names_aten
-
     def candidates(self) -> list[Kernel]:
         """In the order that breaks ties. Raises UnsupportedError."""
-        ranked = ranked_without_cache if self.is_deterministic else families.candidates
+        ranked = families.ranked_without_cache if self.is_deterministic else families.candidates
         return [kernel for kernel in ranked(self.spec, self.size, self.gpu) if kernel.family in self.able]
 
     def to_build(self) -> list[Kernel]:
@@ -73,6 +69,10 @@ class Entrants:
         """Whether `settle` passed over neither a pin nor the top-ranked kernel."""
         return settled.is_first_choice if settled else self.needs_race
 
+    def is_forfeit(self, kernel: Kernel | None) -> bool:
+        """Whether a choice in which ATen did not race went to it all the same, with no pin that says so."""
+        return not (kernel or (self.pin and self.pin.names_aten))
+
     def _pinned(self, pin: pins.Pin, device: torch.device) -> Settled | None:
         if not (kernel := pin.kernel(self.spec, self.gpu.arch)):
             return Settled(None)
@@ -87,15 +87,6 @@ class Entrants:
             pin.warn(reason)
             return None
         return Settled(kernel)
-
-
-def ranked_without_cache(spec: GemmSpec, problem: Problem, gpu: Gpu) -> list[Kernel]:
-    """`families.candidates` also offers the stock kernels that happen to be cached. Raises UnsupportedError."""
-    family = families.serving(spec, problem, gpu.arch)[0]
-    builds_stock = gpu.arch is Arch.SM80 if settings.stock() is None else settings.stock()
-    if family is Family.STOCK and not builds_stock:
-        raise UnsupportedError(f"it needs a stock kernel, and {settings.stock.variable}=1 builds those")
-    return families.candidates(spec, problem, gpu, family=family)
 
 
 def unfused(spec: GemmSpec, problem: Problem, gpu: Gpu) -> list[Kernel]:

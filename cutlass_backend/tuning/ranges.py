@@ -133,7 +133,7 @@ class RangeTuning:
         """Whether ATen has this span only because our kernels failed."""
         span = self.lineup.spans[m]
         if settled := self._settled[m]:
-            return not (settled.kernel or span.is_pinned_to_aten)
+            return span.is_forfeit(settled.kernel)
         return tuner.is_forfeited(self._times[span.size])
 
     @property

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 
 from cutlass_backend import __version__, cache, driver, log, settings, templates
+from cutlass_backend.cache.inventory import TUNING
 from cutlass_backend.errors import CacheError, ToolchainError
-from cutlass_backend.races import CACHE_SECTION, FORMAT_VERSION
+from cutlass_backend.races import FORMAT_VERSION
 from cutlass_backend.spec import Plan, Problem
 from cutlass_backend.toolchain import locate
 from cutlass_backend.tuning import pins, ties, timer
@@ -64,7 +65,7 @@ class Record:
 
     def load(self) -> list[float] | None:
         """Microseconds for each contender, or inf for one that cannot run. A damaged record is a miss."""
-        text = _unsaved.get((settings.cache_dir(), self._file)) or cache.read_file(CACHE_SECTION, self._file)
+        text = _unsaved.get((settings.cache_dir(), self._file)) or cache.read_file(TUNING, self._file)
         try:
             stored = json.loads(text or "")
             times = [stored["us"][name] for name in self._contenders]
@@ -84,7 +85,7 @@ class Record:
         }
         text = json.dumps(record, indent=2)
         try:
-            cache.write_file(CACHE_SECTION, self._file, text)
+            cache.write_file(TUNING, self._file, text)
         except CacheError as error:
             _unsaved[settings.cache_dir(), self._file] = text
             log.warn_once(f"tuning results are not being saved: {error}")

@@ -6,7 +6,7 @@ from operator import mul
 import torch
 
 from cutlass_backend.runtime.operands import size_of
-from cutlass_backend.spec import GemmSpec, Layout, Problem
+from cutlass_backend.spec import GemmSpec, Problem
 from cutlass_backend.spec.operands import Operand, operands_of
 
 Strides = tuple[tuple[int, ...], ...]  # of `a` and `b`, or empty if they are those of random operands
@@ -18,11 +18,15 @@ def unless_usual(spec: GemmSpec, problem: Problem, strides: Sequence[Sequence[in
     return () if given == tuple(_significant(role, _usual(role)) for role in roles) else given
 
 
+def span_of(size: Sequence[int], strides: Sequence[int]) -> int:
+    """The elements from a tensor's first to its last."""
+    return 1 + int(sum(map(mul, size, strides))) - sum(strides)
+
+
 def with_strides(x: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
     """A copy that is aligned as `x` is."""
     offset = int(x.storage_offset())
-    span = 1 + sum(map(mul, x.shape, strides)) - sum(strides)
-    copy = x.new_empty(offset + span).as_strided(x.shape, strides, offset)
+    copy = x.new_empty(offset + span_of(x.shape, strides)).as_strided(x.shape, strides, offset)
     fill(copy, x)
     return copy
 
@@ -35,8 +39,7 @@ def fill(x: torch.Tensor, values: torch.Tensor) -> None:
 
 
 def _usual(role: Operand) -> tuple[int, ...]:
-    lines = role.shape[role.layout is not Layout.ROW]
-    return role.strides if role.batches is None else (lines * role.pitch, *role.strides)
+    return role.strides if role.batches is None else (role.batch_stride, *role.strides)
 
 
 def _significant(role: Operand, strides: Sequence[int]) -> tuple[int, ...]:

@@ -10,13 +10,13 @@ from contextlib import AbstractContextManager
 from functools import cache
 from itertools import cycle, islice
 from math import ceil
-from operator import mul
 from statistics import geometric_mean, median
 from typing import TypeVar
 
 import torch
 
 from cutlass_backend.spec import replay
+from cutlass_backend.tuning.strides import span_of
 
 Weight = Sequence[torch.Tensor]  # every weight of a GEMM, each with its scales, zeros or metadata
 Contender = Callable[..., object]  # runs once on the current stream, given the tensors of one copy of the weight
@@ -43,7 +43,7 @@ os.register_at_fork(after_in_child=_renew_lock)
 def weight_copies(weight: Weight, m: int) -> list[Weight]:
     """Copies with the same strides that overflow L2 many times, within a quarter of the free memory."""
     device = weight[0].device
-    spans = [x.as_strided((1 + sum(map(mul, x.shape, x.stride())) - sum(x.stride()),), (1,)) for x in weight]
+    spans = [x.as_strided((span_of(x.shape, x.stride()),), (1,)) for x in weight]
     wanted = replay.l2_multiple(m) * torch.cuda.get_device_properties(device).L2_cache_size
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     affordable = (torch.cuda.mem_get_info(device)[0] + cached) / 4

@@ -70,14 +70,15 @@ def _eager(job: Job, device: torch.device) -> Winner:
     bounds = ranges.bounds(job.spec, field.size.n, batches=field.size.batches)
     below = max((m for m in bounds if m < field.size.m), default=0)
     shapes = field.pin.shapes if field.pin else _above(below, field.size, is_open=field.size.m == bounds[-1])
-    return _unopposed(shapes, field, on_demand.choose(field, device))
+    kernel = on_demand.choose(field, device)
+    return Winner(shapes, job.spec, kernel, field.is_forfeit(kernel))
 
 
 def _static(job: Job, device: torch.device) -> Winner:
     (problem,) = job.problems
     field = Entrants.at(job.spec, problem, gpu_of(device), job.is_deterministic)
     if settled := field.settle(device):
-        return _unopposed(Shapes(problem.m, problem), field, settled.kernel)
+        return Winner(Shapes(problem.m, problem), job.spec, settled.kernel, field.is_forfeit(settled.kernel))
     times = tuner.measure(job.spec, problem, [*field.candidates(), *[None] * job.with_aten], device, job.strides)
     return Winner(Shapes(problem.m, problem), job.spec, tuner.winner(times), tuner.is_forfeited(times))
 
@@ -91,11 +92,6 @@ def _symbolic(job: Job, device: torch.device) -> Iterator[Winner]:
             _above(below, lineup.spans[m].size._replace(m=m), is_open), job.spec, kernel, tuning.is_forfeited(m)
         )
         below = m
-
-
-def _unopposed(shapes: Shapes, field: Entrants, kernel: Kernel | None) -> Winner:
-    """Of a choice in which ATen did not race."""
-    return Winner(shapes, field.spec, kernel, not (kernel or field.is_pinned_to_aten))
 
 
 def _above(m: int, largest: Problem, is_open: bool) -> Shapes:

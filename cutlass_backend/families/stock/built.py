@@ -4,25 +4,25 @@ import json
 from contextlib import suppress
 
 from cutlass_backend import cache
+from cutlass_backend.cache.inventory import STOCK
 from cutlass_backend.errors import CacheError
 from cutlass_backend.spec import Arch, GemmSpec, Kernel
 
 FORMAT_VERSION = 1
-_CACHE_SECTION = "stock"
 
 
 def remember(kernel: Kernel) -> None:
     name = f"{_prefix(kernel.spec, kernel.arch)}-{cache.digest(kernel.name)}.json"
     text = json.dumps({"version": FORMAT_VERSION, "kernel": kernel.to_json()})
-    if cache.read_file(_CACHE_SECTION, name) != text.encode():
+    if cache.read_file(STOCK, name) != text.encode():
         with suppress(CacheError):  # a read-only cache still serves the kernel
-            cache.write_file(_CACHE_SECTION, name, text)
+            cache.write_file(STOCK, name, text)
 
 
 def recall(spec: GemmSpec, arch: Arch) -> list[Kernel]:
     """Their libraries may have gone stale since."""
     kernels = []
-    for text in cache.read_files(_CACHE_SECTION, f"{_prefix(spec, arch)}-*.json"):
+    for text in cache.read_files(STOCK, f"{_prefix(spec, arch)}-*.json"):
         with suppress(ValueError, LookupError, TypeError, AttributeError):
             if (entry := json.loads(text))["version"] == FORMAT_VERSION:
                 kernels.append(Kernel.from_json(entry["kernel"]))
