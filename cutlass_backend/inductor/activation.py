@@ -6,7 +6,16 @@ import torch
 from torch._inductor import config
 
 from cutlass_backend import log
-from cutlass_backend.inductor import decompositions, graph_cache, patterns, precision, selector, tokens
+from cutlass_backend.inductor import (
+    census,
+    decompositions,
+    graph_cache,
+    patterns,
+    precision,
+    selector,
+    token_kernels,
+    tokens,
+)
 from cutlass_backend.inductor.fusion import rewrite
 from cutlass_backend.screening import worker
 from cutlass_backend.tuning.records import fingerprint
@@ -25,6 +34,7 @@ def activate(patches: dict[str, Any]) -> dict[str, Any]:
         decompositions.install()  # second, so that the GEMMs which it makes can be fused
         patterns.install()
         selector.install()
+        token_kernels.install()
         if torch.cuda.is_initialized():
             worker.start_build()
         return {**patches, **graph_cache.patches(), tokens.KEY: tokens.stamped(fingerprint() + precision.stamp())}

@@ -40,9 +40,34 @@ def test_linears_share_one_quantised_input_which_their_norm_writes(lowering):
 
     weights = [fake_weight(lowering, "fp8") for _ in range(3)]
     code = lowering.compile(block, lowering.tensor(2, 512, 4096), lowering.tensor(4096), *weights, options=ALONE)
-    assert len(triton_kernels(code)) == 1
+    (kernel,) = triton_kernels(code)
+    assert kernel.startswith("triton_per_")
     assert len(re.findall(r"= empty_strided_cuda\(.*float8_e4m3fn", code)) == 1
     assert lowering.plans
+
+
+@pytest.mark.parametrize(
+    ("kind", "k", "options", "loop"),
+    [
+        ("fp8", 14336, ALONE, "per"),
+        ("int8", 4096, ALONE, "per"),
+        ("fp8", 28672, ALONE, "red"),
+        ("fp8", 4096, {}, "red"),
+    ],
+)
+def test_a_token_is_read_once_if_it_fits_in_registers(lowering, kind, k, options, loop):
+    x, weight = lowering.tensor(4096, k), fake_weight(lowering, kind, k=k)
+    (kernel,) = triton_kernels(lowering.compile(functional.linear, x, weight, options=options))
+    assert kernel.startswith(f"triton_{loop}_")
+
+
+def test_a_gated_gemm_leaves_the_widening_to_the_quantiser(lowering):
+    def mlp(x, gate, up, down):
+        return functional.linear(functional.silu(functional.linear(x, gate)) * functional.linear(x, up), down)
+
+    weights = [fake_weight(lowering, "fp8", *size) for size in [(512, 4096), (512, 4096), (256, 512)]]
+    lowering.compile(mlp, lowering.tensor(2048, 4096), *weights, options=ALONE)
+    assert [plan.spec.out_dtype for plan in lowering.plans if plan.spec.gated] == ["bf16"]
 
 
 @pytest.mark.parametrize("function", [functional.linear, lambda x, weight: torch.mm(x, weight.t())])

@@ -26,7 +26,7 @@ def check(recipe: Recipe, outputs: Sequence[Node], region: Collection[Node]) -> 
     for readers in (list(consumers(store, region)) for store in stores):
         if all(map(_is_generated, readers)) and any(map(is_pointwise, readers)):
             raise UnsupportedError("Inductor folds it into the pointwise kernel that reads an intermediate")
-    if recipe.dtype.bytes > heads_bytes and all(map(_is_generated, consumers(result))):
+    if recipe.dtype.bytes > recipe.head.out_dtype.bytes and all(map(_is_generated, consumers(result))):
         raise UnsupportedError("Inductor's next kernel would have more to read")
     if is_bias(recipe) or not _ends_in_reduction(result):
         return
