@@ -47,7 +47,8 @@ def test_stock_kernels_race_cublas_by_default(monkeypatch, capfd):
 @pytest.mark.parametrize(("k", "alignment"), [(K + 4, 8), (K + 2, 4), (K + 1, 2)])
 def test_a_ragged_k_and_an_odd_n(few_builds, k, alignment):
     inputs = randn(M, k, dtype=FP16), randn(N + 1, k, dtype=FP16), randn(N + 1, dtype=FP16)
-    for run in (cutlass_backend.linear, ours_alone(linear, dynamic=False)):
+    compiled = torch.compile(linear, options=ALONE | {"shape_padding": False}, dynamic=False)  # Inductor times that
+    for run in (cutlass_backend.linear, compiled):
         (name,) = check(run, linear, *inputs)
         assert f"_align{alignment}_" in name
 

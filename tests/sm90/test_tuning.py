@@ -5,7 +5,7 @@ import json
 import os
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import pytest
 import torch
@@ -84,8 +84,13 @@ def room_for(nbytes):
     """Limits this process's allocator, so that the GPU stays free for other tests."""
     gc.collect()
     torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + nbytes) / torch.cuda.mem_get_info()[1])
+    reserved, total, plugs = torch.cuda.memory_reserved(), torch.cuda.mem_get_info()[1], []
     try:
+        torch.cuda.set_per_process_memory_fraction(reserved / total)
+        with suppress(torch.OutOfMemoryError):  # other tests' tensors may keep large segments that are mostly free
+            for _ in range(reserved // nbytes):
+                plugs.append(torch.empty(nbytes, dtype=torch.uint8, device="cuda"))
+        torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + nbytes) / total)
         yield
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
