@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from cutlass_backend.eager.kernels import run
     from cutlass_backend.eager.linear import linear
     from cutlass_backend.offline import build, candidates, render
+    from cutlass_backend.reporting import report
     from cutlass_backend.reproduce import repro
     from cutlass_backend.weights.importers import load_quantized, repack_
     from cutlass_backend.weights.quantize import quantize_
@@ -37,6 +38,7 @@ __all__ = [
     "quantize_",
     "render",
     "repack_",
+    "report",
     "repro",
     "run",
     "sparsify_",
@@ -46,6 +48,7 @@ _LAZY = {
     "build": "offline",
     "candidates": "offline",
     "render": "offline",
+    "report": "reporting",
     "repro": "reproduce",
     "run": "eager.kernels",
     "linear": "eager.linear",

@@ -35,6 +35,7 @@ def activate(patches: dict[str, Any]) -> dict[str, Any]:
         patterns.install()
         selector.install()
         token_kernels.install()
+        census.install()
         if torch.cuda.is_initialized():
             worker.start_build()
         return {**patches, **graph_cache.patches(), tokens.KEY: tokens.stamped(fingerprint() + precision.stamp())}

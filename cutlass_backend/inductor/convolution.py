@@ -17,7 +17,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, has_fre
 
 from cutlass_backend import log
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.inductor import graph_cache, patches, precision, site, specs, traced
+from cutlass_backend.inductor import graph_cache, notes, patches, precision, site, specs, traced
 from cutlass_backend.inductor.traced import hints, value
 from cutlass_backend.spec import Problem
 from cutlass_backend.tuning import pins, ties, timer
@@ -41,6 +41,7 @@ def rewrite_convolutions(graph: Graph) -> None:
             form = _choose_form(node, is_relaid)
         except UnsupportedError as reason:
             traced.log_declined("convolution", [value(x) for x in node.args[:2]], reason)
+            notes.declined(node, reason)
             continue
         match: Any = CallFunctionVarArgs(CONVOLUTION).match(node)
         match.replace_by_example(lambda *operands, form=form: (form(*operands),), list(filter(None, node.args[:3])))

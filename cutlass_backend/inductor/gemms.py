@@ -34,6 +34,15 @@ def read_gemm(node: Node) -> TracedGemm:
     return TracedGemm(spec, problem, [View(a), View(b), *map(View, inputs)])
 
 
+def factors(node: Node) -> tuple[torch.Tensor, torch.Tensor]:
+    """The traced `a` and `b`, whether or not we can multiply them. Raises UnsupportedError for any other op."""
+    if node.target not in _READERS:
+        raise UnsupportedError(f"{node.target} is not a plain product")
+    has_bias = node.target in (aten.addmm.default, aten.baddbmm.default)
+    a, b = map(traced.value, node.args[has_bias : has_bias + 2])
+    return a, b
+
+
 def check_scale_result(node: Node) -> None:
     if node.target is aten._scaled_mm.default and _arguments(node)["scale_result"] is not None:
         raise UnsupportedError("our kernels do not apply scale_result")

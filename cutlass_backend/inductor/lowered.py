@@ -8,7 +8,7 @@ from torch._inductor.select_algorithm import ExternKernelCaller
 from torch._inductor.virtualized import V
 
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.inductor import convolution, gemms, precision, site, specs
+from cutlass_backend.inductor import convolution, gemms, notes, precision, site, specs
 from cutlass_backend.inductor.site import Site
 from cutlass_backend.runtime.operands import broadcast_of
 
@@ -20,6 +20,7 @@ def read(aten: ExternKernelCaller) -> Site:
 
 def _read_product(aten: ExternKernelCaller) -> Site:
     if V.graph.current_node.target is convolution.CONVOLUTION:  # which Inductor has made an mm
+        V.graph.current_node.meta.pop(notes.KEY, None)  # so it is not declined after all
         precision.check_convolution(aten.layout.dtype)
     nodes = aten.input_nodes
     order = [-2, -1, *range(len(nodes) - 2)]  # ATen's is ([bias,] a, b)

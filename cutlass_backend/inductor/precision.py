@@ -30,19 +30,20 @@ def _old_setting(read: Callable[..., str], _instance: Any, _args: Any, _kwargs: 
 
 
 def check_matmul(dtype: torch.dtype) -> None:
-    if dtype == torch.float32 and not _allows_tf32(torch.backends.cuda.matmul):
+    if dtype == torch.float32 and not allows_tf32():
         raise UnsupportedError("the operands are fp32, and torch does not allow TF32 in matmuls")
 
 
 def check_convolution(dtype: torch.dtype) -> None:
-    if dtype == torch.float32 and not _allows_tf32(_CUDNN.conv):
+    if dtype == torch.float32 and not allows_tf32(is_convolution=True):
         raise UnsupportedError("the operands are fp32, and torch does not allow TF32 in convolutions")
 
 
 def stamp() -> str:
     """For cache keys, since Inductor's own leave out cuDNN's setting and NVIDIA's variable."""
-    return f"{_allows_tf32(torch.backends.cuda.matmul):d}{_allows_tf32(_CUDNN.conv):d}"
+    return f"{allows_tf32():d}{allows_tf32(is_convolution=True):d}"
 
 
-def _allows_tf32(backend: Any) -> bool:
+def allows_tf32(is_convolution: bool = False) -> bool:
+    backend = _CUDNN.conv if is_convolution else torch.backends.cuda.matmul
     return backend.fp32_precision == "tf32" and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"

@@ -7,11 +7,12 @@ from typing import Any
 
 from torch._inductor.ir import ChoiceCaller
 from torch._inductor.select_algorithm import ExternKernelCaller, get_algorithm_selector_cache
+from torch._inductor.virtualized import V
 
 from cutlass_backend import log
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.inductor import graph_cache, lowered, precision, site, timing, tokens
-from cutlass_backend.inductor.choices import Choice, RangeChoice, enter, in_tie_order, is_spare
+from cutlass_backend.inductor import graph_cache, lowered, notes, precision, site, timing, tokens
+from cutlass_backend.inductor.choices import Choice, RangeChoice, Row, enter, in_tie_order, is_spare
 from cutlass_backend.spec import Problem
 from cutlass_backend.tuning import pins, ties
 from cutlass_backend.tuning.records import fingerprint
@@ -27,8 +28,14 @@ def install() -> None:
 
 
 def _add_choices(choices: list[ChoiceCaller]) -> list[ChoiceCaller]:
-    if not tokens.is_selected():
-        return choices
+    if tokens.is_selected():
+        choices = _with_ours(choices)
+        if any(isinstance(choice, Row) or choice.name in lowered.ATEN_NAMES for choice in choices):
+            notes.entered(choices)
+    return choices
+
+
+def _with_ours(choices: list[ChoiceCaller]) -> list[ChoiceCaller]:
     atens = [choice for choice in choices if type(choice) is ExternKernelCaller]
     aten = next((choice for choice in atens if choice.name in lowered.ATEN_NAMES), None)
     if aten is None:
@@ -38,6 +45,7 @@ def _add_choices(choices: list[ChoiceCaller]) -> list[ChoiceCaller]:
     except UnsupportedError as reason:
         shapes = ", ".join("x".join(map(str, node.get_size())) for node in aten.input_nodes)
         log.info(f"declined {aten.name}({shapes}): {reason}")
+        notes.declined(V.graph.current_node, reason)
         if pins.load():
             pins.warn_declined(_problem_of(aten), reason)
         return choices
@@ -75,7 +83,13 @@ class _NotWorthKeeping(Exception):  # noqa: N818
     """Carries timings past the line at which Inductor would store them."""
 
 
-def _lookup(
+def _lookup(lookup: Callable[..., timing.Timings], choices: list[ChoiceCaller], *args: Any, **kwargs: Any) -> Any:
+    timings = (partial(_lookup_ours, lookup) if _has_ours(choices) else lookup)(choices, *args, **kwargs)
+    notes.timed(timings)
+    return timings
+
+
+def _lookup_ours(
     lookup: Callable[..., timing.Timings],
     choices: list[ChoiceCaller],
     op: str,
@@ -83,8 +97,6 @@ def _lookup(
     benchmark: Callable[[Any], timing.Timings] | None,
     **kwargs: Any,
 ) -> timing.Timings:
-    if not _has_ours(choices):
-        return lookup(choices, op, inputs, benchmark, **kwargs)
     # Replay times are not comparable with those that other compiles store, so they get entries of their own.
     # So do means over ranges of M, which Inductor would file with the times of the M that it first saw.
     op = "@".join([op, tokens.TOKEN, fingerprint(), *(x.name for x in choices if isinstance(x, RangeChoice))])

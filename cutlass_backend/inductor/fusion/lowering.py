@@ -7,7 +7,7 @@ from torch._inductor import config
 from torch._inductor.lowering import add_needs_realized_inputs, register_lowering, slice_, view
 from torch._inductor.select_algorithm import autotune_select_algorithm
 
-from cutlass_backend.inductor import tokens
+from cutlass_backend.inductor import notes, tokens
 from cutlass_backend.inductor.choices import enter
 from cutlass_backend.inductor.compressed.product import Origin
 from cutlass_backend.inductor.fusion import placement, plain, rivals, templates
@@ -40,6 +40,7 @@ def _race(site: Site, recipe: Recipe) -> list[Any]:
     choices: list[Any]
     choices, is_final = enter(site, with_aten)
     if is_final and choices:
+        notes.entered(choices)
         selected = choices[0].output_node()
     elif is_final:
         with config.patch({tokens.KEY: "ATEN"}):

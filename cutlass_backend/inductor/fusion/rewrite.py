@@ -18,7 +18,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from cutlass_backend import families
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.inductor import patterns, site, tokens, traced
+from cutlass_backend.inductor import notes, patterns, site, tokens, traced
 from cutlass_backend.inductor.compressed.product import SPARSE_GEMMS, Origin
 from cutlass_backend.inductor.convolution import rewrite_convolutions
 from cutlass_backend.inductor.fusion import halves, lowering, parts, plain, tails
@@ -132,6 +132,7 @@ def _log_declined(gemm: Any, reason: UnsupportedError) -> None:
         name = gemm.target.overloadpacket.__name__
         name = name if gemm.target in (*SPARSE_GEMMS, scaled_mm) else f"quantised {name}"
         traced.log_declined(name, [traced.value(node) for node in gemm.all_input_nodes], reason)
+        notes.declined(gemm, reason)
 
 
 def _should_pad(should_pad: Callable[..., bool], _instance: None, args: Any, kwargs: dict[str, Any]) -> bool:

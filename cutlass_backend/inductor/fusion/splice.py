@@ -15,7 +15,7 @@ from cutlass_backend.inductor.fusion.matmul import Matmul
 from cutlass_backend.inductor.fusion.op import raced_mm
 from cutlass_backend.inductor.views import add_call, is_view
 
-_INHERITED_META = ("stack_trace", "nn_module_stack", "original_aten", "custom")
+_INHERITED_META = ("stack_trace", "nn_module_stack", "fwd_nn_module_stack", "original_aten", "custom")
 
 
 class Output(NamedTuple):
