@@ -46,7 +46,9 @@ def run(options: Options) -> Report:
             theirs, ours = median_us(case.enter({"ATen": aten, "ours": kernels.launching(kernel)}), options).values()
         speedups.append(theirs / ours)
         times = f"{theirs:.1f}", f"{ours:.1f}", f"{speedups[-1]:.3f}"
-        report.rows.append([kind, str(problem), str(kernel.config), *times])
+        report.add(
+            [kind, str(problem), str(kernel.config), *times], kernels.figure(kind, problem, kernel, ours, ATen=theirs)
+        )
     report.summary.append(describe_speedups("All shapes", speedups))
     return report
 

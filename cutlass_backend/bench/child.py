@@ -3,6 +3,7 @@
 import os
 import subprocess
 
+from cutlass_backend import settings
 from cutlass_backend.errors import CutlassBackendError
 
 
@@ -11,3 +12,9 @@ def output_of(command: list[str], variables: dict[str, str] | None = None) -> st
     if child.returncode:
         raise CutlassBackendError(f"a measuring process failed:\n{child.stdout}{child.stderr}")
     return child.stdout
+
+
+def private_caches(root: str) -> dict[str, str]:
+    """The variables that move every cache there."""
+    variables = (settings.cache_dir.variable, "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+    return {variable: os.path.join(root, variable) for variable in variables}

@@ -10,6 +10,7 @@ from torch import nn
 
 from cutlass_backend.bench.harness import DEVICE, median_us, poison_next
 from cutlass_backend.bench.report import Options, Report
+from cutlass_backend.bench.results import Figure
 from cutlass_backend.errors import MismatchError
 from cutlass_backend.runtime.operands import TORCH_DTYPES
 from cutlass_backend.runtime.profiling import our_launches
@@ -81,9 +82,9 @@ def compare(title: str, comparisons: Sequence[Comparison], options: Options) -> 
         speedups.append(min(us.values()) / ours)
         rivals = ", ".join(f"{name} {time:.1f}" for name, time in us.items())
         kernels = ", ".join(name.removeprefix(NAME_PREFIX) for name in launches) or "none: ATen won"
-        report.rows.append(
-            [comparison.label, str(comparison.problem), rivals, f"{ours:.1f}", f"{speedups[-1]:.3f}", kernels]
-        )
+        label, problem = comparison.label, str(comparison.problem)
+        figure = Figure.against(us, ours, op=label, work=problem, dtype=options.dtype, kernel=kernels)
+        report.add([label, problem, rivals, f"{ours:.1f}", f"{speedups[-1]:.3f}", kernels], figure)
     return report, speedups
 
 

@@ -4,6 +4,7 @@ import torch
 
 from cutlass_backend.bench.harness import Case, Matmul, compiled, dense_matmul, describe_speedups, median_us
 from cutlass_backend.bench.report import Options, Report
+from cutlass_backend.bench.results import Figure
 from cutlass_backend.inductor.tokens import TOKEN
 from cutlass_backend.runtime.profiling import our_launches
 from cutlass_backend.spec import GemmSpec, Problem, WeightFormat, WeightType
@@ -24,7 +25,9 @@ def against_eager(options: Options) -> Report:
         _, ours = our_launches(lambda: matmul(case.a, *case.weight))  # noqa: B023
         speedups.append(eager_us / compiled_us)
         times = f"{eager_us:.1f}", f"{compiled_us:.1f}", f"{speedups[-1]:.3f}"
-        report.rows.append([str(problem), "ours" if ours else "ATen or Triton", *times])
+        described = {"op": "compiled", "work": problem, "dtype": options.dtype, "kernel": ", ".join(ours)}
+        figure = Figure.against({"eager": eager_us}, compiled_us, **described)
+        report.add([str(problem), "ours" if ours else "ATen or Triton", *times], figure)
     report.summary.append(describe_speedups("All shapes", speedups))
     return report
 
@@ -44,7 +47,8 @@ def symbolic_m(options: Options, matmul: Matmul = dense_matmul, weights: WeightF
         static(case.a, *case.weight)
         with torch.compiler.set_stance("fail_on_recompile"):
             static_us, dynamic_us = median_us(case.enter({"static": static, "dynamic": dynamic}), options).values()
-        report.rows.append([str(problem), f"{static_us:.1f}", f"{dynamic_us:.1f}", f"{dynamic_us / static_us:.3f}"])
+        figure = Figure.against({"static": static_us}, dynamic_us, op="symbolic M", work=problem, dtype=options.dtype)
+        report.add([str(problem), f"{static_us:.1f}", f"{dynamic_us:.1f}", f"{dynamic_us / static_us:.3f}"], figure)
     return report
 
 

@@ -18,7 +18,7 @@ _COPY_BYTES = 2**30
 
 
 def against_dense(
-    title: str, spec: GemmSpec, options: Options, peers: dict[str, Peer], cublas: Matmul = torch.mm
+    op: str, title: str, spec: GemmSpec, options: Options, peers: dict[str, Peer], cublas: Matmul = torch.mm
 ) -> Report:
     dense = GemmSpec(
         spec.dtype, epilogue=spec.epilogue, operands=spec.operands, fast_accumulation=spec.fast_accumulation
@@ -44,7 +44,8 @@ def against_dense(
         for name, ratio in ratios.items():
             by_m[problem.m][name].append(ratio)
         cells = (f"{ratios[name]:.3f}" if name in ratios else "" for name in columns)
-        report.rows.append([str(problem), str(kernel.config), f"{us['cuBLAS']:.1f}", f"{us['ours']:.1f}", *cells])
+        row = [str(problem), str(kernel.config), f"{us['cuBLAS']:.1f}", f"{us['ours']:.1f}", *cells]
+        report.add(row, kernels.figure(op, problem, kernel, us["ours"], cuBLAS=us["cuBLAS"]))
 
     for m, each in by_m.items():
         means = ", ".join(f"{name} {geometric_mean(values):.3f}" for name, values in each.items())

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from statistics import geometric_mean, median
+from statistics import geometric_mean
 from types import FunctionType
 from typing import Any, TypeVar
 
 import torch
 
 from cutlass_backend.bench.report import Options
+from cutlass_backend.bench.results import Time
 from cutlass_backend.inductor.backend import backend
 from cutlass_backend.runtime.operands import RandomOperands, torch_dtype
 from cutlass_backend.runtime.reference import Reference
@@ -53,8 +54,8 @@ def refusal_of(call: Callable[[], object]) -> str | None:
     return None
 
 
-def median_us(entrants: dict[str, timer.Entrant], options: Options) -> dict[str, float]:
-    return dict(zip(entrants, map(median, timer.race(list(entrants.values()), options.rounds)), strict=True))
+def median_us(entrants: dict[str, timer.Entrant], options: Options) -> dict[str, Time]:
+    return dict(zip(entrants, map(Time.of, timer.race(list(entrants.values()), options.rounds)), strict=True))
 
 
 def dense_matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:

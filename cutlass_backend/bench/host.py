@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from functools import partial
-from statistics import median
 from time import perf_counter
 
 import torch
 
 from cutlass_backend.bench.harness import QUIET, Case
 from cutlass_backend.bench.report import Options, Report
+from cutlass_backend.bench.results import Figure, Time
 from cutlass_backend.inductor.tokens import TOKEN
 from cutlass_backend.spec import GemmSpec, Problem
 
@@ -25,8 +25,9 @@ def run(options: Options) -> Report:
         patches = [{**QUIET, "max_autotune_gemm": True, "max_autotune_gemm_backends": x} for x in ("ATEN", TOKEN)]
         calls = [partial(torch.compile(_chain, options=x, dynamic=False), case.a, b, length) for x in patches]
         laps = [[_host_us(call, _LAUNCHES // length) / length for call in calls] for _ in range(options.rounds + 1)]
-        aten_us, our_us = map(median, zip(*laps[1:], strict=True))
-        report.rows.append([str(length), f"{aten_us:.1f}", f"{our_us:.1f}", f"{our_us / aten_us:.2f}"])
+        aten_us, our_us = map(Time.of, zip(*laps[1:], strict=True))
+        figure = Figure.against({"ATen": aten_us}, our_us, op="host time", work=f"{length} GEMMs", dtype=options.dtype)
+        report.add([str(length), f"{aten_us:.1f}", f"{our_us:.1f}", f"{our_us / aten_us:.2f}"], figure)
     return report
 
 

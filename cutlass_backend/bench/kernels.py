@@ -7,11 +7,13 @@ import torch
 from cutlass_backend import families
 from cutlass_backend.bench.harness import DEVICE, Case, Matmul, describe_speedups, median_us
 from cutlass_backend.bench.report import Options, Report
+from cutlass_backend.bench.results import Figure, Time
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.runtime.device import gpu_of, index_of
 from cutlass_backend.runtime.launcher import Launcher
 from cutlass_backend.runtime.operands import torch_dtype
 from cutlass_backend.spec import GemmSpec, Kernel, Problem
+from cutlass_backend.spec.kernel import NAME_PREFIX
 from cutlass_backend.tuning import timer, tuner
 
 _SMALL_M = 256  # above this, the gap between launches is too small a part of the time to matter
@@ -27,7 +29,8 @@ def run(options: Options) -> Report:
         for variant, ratio in (ratios := speedups_in(us)).items():
             speedups[variant].append(ratio)
         times = f"{us['cuBLAS']:.1f}", f"{us['ours']:.1f}"
-        report.rows.append([str(problem), str(kernel.config), *times, *(f"{ratio:.3f}" for ratio in ratios.values())])
+        row = [str(problem), str(kernel.config), *times, *(f"{ratio:.3f}" for ratio in ratios.values())]
+        report.add(row, figure("dense", problem, kernel, us["ours"], cuBLAS=us["cuBLAS"]))
 
     labels = "All shapes", f"M <= {_SMALL_M}, PDL off", f"M <= {_SMALL_M}, after a pointwise kernel"
     report.summary += [describe_speedups(*pair) for pair in zip(labels, speedups.values(), strict=True) if pair[1]]
@@ -67,7 +70,12 @@ def with_cublas(kernel: Kernel, case: Case, dense: Case, cublas: Matmul = torch.
     return dense.enter(theirs) | case.enter(ours)
 
 
-def speedups_in(us: dict[str, float]) -> dict[str, float]:
+def figure(op: object, problem: Problem, kernel: Kernel, ours: Time, **rivals: Time) -> Figure:
+    name = kernel.name.removeprefix(NAME_PREFIX)
+    return Figure.against(rivals, ours, op=op, work=problem, dtype=kernel.spec.dtype, kernel=name)
+
+
+def speedups_in(us: dict[str, Time]) -> dict[str, float]:
     pairs = ("cuBLAS", "ours"), ("cuBLAS", "no PDL"), ("cuBLAS after", "ours after")
     return {name: us[theirs] / us[ours] for name, (theirs, ours) in zip(VARIANTS, pairs, strict=True) if ours in us}
 

@@ -16,7 +16,7 @@ from cutlass_backend.tuning import timer
 def _run(codes: WeightType, options: Options) -> Report:
     spec = GemmSpec(options.dtype, weights=usual_format(codes, options.dtype))
     name, peer = ("int4pack", _int4pack) if codes is WeightType.INT4 else ("Inductor", _inductor)
-    return against_dense(f"{spec.weights} against cuBLAS", spec, options, {name: peer})
+    return against_dense(f"{codes} weights", f"{spec.weights} against cuBLAS", spec, options, {name: peer})
 
 
 int4, int8, fp8 = (partial(_run, codes) for codes in (WeightType.INT4, WeightType.INT8, WeightType.FP8))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from cutlass_backend.bench.results import Figure
 from cutlass_backend.bench.shapes import SUITE
 from cutlass_backend.spec import DType, Problem
 
@@ -30,3 +31,9 @@ class Report:
     columns: Sequence[str]
     rows: list[Sequence[str]] = field(default_factory=list)
     summary: list[str] = field(default_factory=list)
+    figures: list[Figure] = field(default_factory=list)  # to be stored and drawn
+    failures: list[str] = field(default_factory=list)  # that cost only some rows
+
+    def add(self, row: Sequence[str], figure: Figure) -> None:
+        self.rows.append(row)
+        self.figures.append(figure)

@@ -11,6 +11,7 @@ from cutlass_backend import families
 from cutlass_backend.bench import kernels
 from cutlass_backend.bench.harness import DEVICE, Matmul, describe_speedups, median_us, poison_next, refusal_of
 from cutlass_backend.bench.report import Options, Report
+from cutlass_backend.bench.results import Time
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.runtime.operands import TORCH_DTYPES, RandomOperands
 from cutlass_backend.runtime.reference import Reference
@@ -58,7 +59,9 @@ def run(options: Options) -> Report:
         us, cells = _race(problem, winners, options, report), []
         for variant in _VARIANTS:
             ours, theirs = us[f"ours, {variant}"], us.get(f"torch, {variant}")
-            speedups[variant] += [theirs / ours] if theirs else []
+            if theirs:
+                speedups[variant].append(theirs / ours)
+                report.figures.append(kernels.figure(f"FP8, {variant}", problem, winners[variant], ours, ATen=theirs))
             cells += [f"{theirs / ours:.3f}", f"{theirs:.1f} / {ours:.1f}"] if theirs else ["", f"- / {ours:.1f}"]
         report.rows.append([str(problem), *cells, *(str(winners[variant].config) for variant in _VARIANTS[:2])])
     report.summary += [describe_speedups(str(variant).capitalize(), each) for variant, each in speedups.items() if each]
@@ -77,7 +80,7 @@ def _winners(options: Options) -> dict[Problem, dict[_Variant, Kernel]]:
     return winners
 
 
-def _race(problem: Problem, winners: dict[_Variant, Kernel], options: Options, report: Report) -> dict[str, float]:
+def _race(problem: Problem, winners: dict[_Variant, Kernel], options: Options, report: Report) -> dict[str, Time]:
     """All variants at once, over the same copies of one weight."""
     a, b = RandomOperands(GemmSpec(options.dtype, operands="fp8"), DEVICE)(problem)
     contenders: dict[str, timer.Contender] = {}

@@ -10,6 +10,7 @@ from cutlass_backend import families, settings
 from cutlass_backend.bench import kernels
 from cutlass_backend.bench.harness import DEVICE, Case, median_us
 from cutlass_backend.bench.report import Options, Report
+from cutlass_backend.bench.results import Time
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.spec import Family, GemmSpec, Kernel, Problem
@@ -33,7 +34,9 @@ def run(options: Options) -> Report:
             row = [op, str(problem), f"{us['cuBLAS']:.1f}"]
             for family in Family:
                 if family in best:
-                    speedups[family].append(us["cuBLAS"] / us[family])
+                    figure = kernels.figure(f"{op}, {family}", problem, best[family], us[family], cuBLAS=us["cuBLAS"])
+                    report.figures.append(figure)
+                    speedups[family].append(figure.speedup)
                 row += [str(best[family].config), f"{speedups[family][-1]:.3f}"] if family in best else ["", ""]
             report.rows.append(row)
         means = (f"{family} {geometric_mean(own):.3f}x" for family, own in speedups.items() if own)
@@ -51,7 +54,7 @@ def _entrants(op: str, problem: Problem, options: Options) -> dict[Family, list[
     return entrants
 
 
-def _race(problem: Problem, best: dict[Family, Kernel], options: Options) -> dict[str, float]:
+def _race(problem: Problem, best: dict[Family, Kernel], options: Options) -> dict[str, Time]:
     entrants = Case(problem, GemmSpec(options.dtype)).enter({"cuBLAS": torch.mm})
     for family, kernel in best.items():
         entrants |= Case(problem, kernel.spec).enter({family: kernels.launching(kernel)})

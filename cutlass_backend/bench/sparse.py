@@ -18,7 +18,7 @@ _CUSPARSELT_UNIT = 16  # what it wants M, N and K to be multiples of
 
 def run(options: Options) -> Report:
     spec = GemmSpec(options.dtype, sparse=True)
-    return against_dense("2:4 against dense cuBLAS", spec, options, {"cuSPARSELt": _cusparselt})
+    return against_dense("2:4 weights", "2:4 against dense cuBLAS", spec, options, {"cuSPARSELt": _cusparselt})
 
 
 def _run_fp8(is_fast: bool, options: Options) -> Report:
@@ -30,7 +30,7 @@ def _run_fp8(is_fast: bool, options: Options) -> Report:
         return torch._scaled_mm(a, b, one, scale, out_dtype=dtype, use_fast_accum=is_fast)
 
     title = f"FP8 2:4 against dense FP8 cuBLASLt, both with{'' if is_fast else 'out'} fast accumulation"
-    return against_dense(title, spec, options, {}, cublas)
+    return against_dense("FP8 2:4" + ", fast" * is_fast, title, spec, options, {}, cublas)
 
 
 fp8, fp8_fast = partial(_run_fp8, False), partial(_run_fp8, True)

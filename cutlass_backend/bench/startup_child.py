@@ -1,53 +1,39 @@
-"""One measurement for startup.py: `startup_child TASK DTYPE M N K`. Prints a line of JSON."""
+"""One measurement for startup.py: `startup_child TASK DTYPE M N K`. Prints its cost as a line of JSON."""
 
 import json
 import os
 import sys
-from collections.abc import Callable
 from functools import partial
-from time import perf_counter
-from unittest import mock
+
+import torch
 
 from cutlass_backend import families
+from cutlass_backend.bench.cost import Cost, cost_of
+from cutlass_backend.inductor.backend import backend
+from cutlass_backend.runtime.operands import RandomOperands
 from cutlass_backend.spec import Family, GemmSpec, Gpu, Problem
-from cutlass_backend.toolchain import build
 
 
-def _seconds(work: Callable[[], object]) -> float:
-    start = perf_counter()
-    work()
-    return perf_counter() - start
-
-
-def _build_on_one_core(spec: GemmSpec, problem: Problem) -> tuple[float, int]:
+def _build_on_one_core(spec: GemmSpec, problem: Problem) -> Cost:
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     kernels = families.candidates(spec, problem, Gpu(), count=3, family=Family.LEAN)
-    return max(_seconds(partial(families.build, kernel)) for kernel in kernels), 0
+    return max(cost_of(partial(families.build, kernel)) for kernel in kernels)
 
 
-def _first_call(task: str, spec: GemmSpec, problem: Problem) -> tuple[float, int]:
-    import torch
-
-    from cutlass_backend.inductor.backend import backend
-    from cutlass_backend.runtime.operands import RandomOperands
-    from cutlass_backend.tuning import timer
-
+def _first_call(task: str, spec: GemmSpec, problem: Problem) -> Cost:
     a, b = RandomOperands(spec, torch.device("cuda"))(problem)
     expected = a @ b  # also keeps cuBLAS's start-up out of the measurement
     if task == "dynamic":
         torch._dynamo.maybe_mark_dynamic(a, 0)
     compiled = torch.compile(lambda a, b: a @ b, backend="inductor" if task == "aten" else backend)
-    with mock.patch.object(timer, "race", wraps=timer.race) as race:
-        seconds = _seconds(lambda: compiled(a, b))
+    cost = cost_of(lambda: compiled(a, b))
     torch.testing.assert_close(compiled(a, b), expected, rtol=0.02, atol=0.02 * problem.k**0.5)
-    return seconds, race.call_count
+    return cost
 
 
 def main(task: str, dtype: str, *extents: str) -> None:
     spec, problem = GemmSpec(dtype), Problem(*map(int, extents))
-    with mock.patch.object(build, "_compile", wraps=build._compile) as compiler:
-        seconds, timed = _build_on_one_core(spec, problem) if task == "build" else _first_call(task, spec, problem)
-    print(json.dumps({"seconds": seconds, "built": compiler.call_count, "timed": timed}))
+    print(json.dumps(_build_on_one_core(spec, problem) if task == "build" else _first_call(task, spec, problem)))
 
 
 if __name__ == "__main__":

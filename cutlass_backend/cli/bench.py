@@ -1,19 +1,26 @@
 """`bench`."""
 
+import os
 import pkgutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import click
 
-from cutlass_backend.bench.report import Options
+from cutlass_backend.bench import plot, results
+from cutlass_backend.bench.report import Options, Report
 from cutlass_backend.bench.shapes import SUITE
 from cutlass_backend.cli.display import progress, show_table
 from cutlass_backend.cli.gpu import require_gpu
 from cutlass_backend.cli.kernel import dtype_option
 from cutlass_backend.cli.params import Shape
-from cutlass_backend.errors import CutlassBackendError
+from cutlass_backend.errors import CutlassBackendError, FormatError
 from cutlass_backend.spec import DType, Problem
 
+_OUTPUT = click.Path(dir_okay=False, path_type=Path)
 _SECTIONS = {
     "kernels": "kernels:run",
     "int4": "mixed:int4",
@@ -34,6 +41,8 @@ _SECTIONS = {
     "host": "host:run",
     "startup": "startup:run",
     "model": "model:run",
+    "models": "models.speed:run",
+    "models-startup": "models.startup:run",
     "repro": "standalone:run",
 }
 
@@ -45,8 +54,17 @@ _SECTIONS = {
 @click.option("--rounds", type=click.IntRange(7, 1000), default=31, show_default=True, help="Rounds in a median.")
 @click.option("--peers/--no-peers", default=True, help="Time others' quantised or sparse kernels too, which is slow.")
 @click.option("--warm", is_flag=True, help="Compile for scaled-mm to fp8-linear first, in several processes at once.")
+@click.option("--json", "json_file", type=_OUTPUT, help="Add the results to this file, as JSON lines for `compare`.")
+@click.option("--plot", "plot_file", type=_OUTPUT, help="Draw speed-up against M, as .png, .svg or .pdf.")
 def bench(
-    sections: tuple[str, ...], shapes: tuple[Problem, ...], dtype: DType, rounds: int, peers: bool, warm: bool
+    sections: tuple[str, ...],
+    shapes: tuple[Problem, ...],
+    dtype: DType,
+    rounds: int,
+    peers: bool,
+    warm: bool,
+    json_file: Path | None,
+    plot_file: Path | None,
 ) -> None:
     """Measure speed on this GPU.
 
@@ -67,9 +85,12 @@ def bench(
     host             host time per GEMM, against ATen
     startup          build time, and cold and warm compile time
     model            BERT-base's accuracy, and the kernels in its profile
+    models           Llama and ViT, against Inductor's default and max-autotune
+    models-startup   Llama's cold compile, as the layers grow tenfold
     repro            standalone programs' times, against the sections above
     """
-    click.echo(f"{require_gpu()}, {dtype}")
+    _check_outputs(json_file, plot_file)
+    click.echo(f"{(gpu := require_gpu())}, {dtype}")
     names = list(_SECTIONS) if "all" in sections else list(sections) or ["kernels"]
     paths = {name: f"cutlass_backend.bench.{_SECTIONS[name]}" for name in names}
     options = partial(Options, shapes or SUITE, dtype, rounds, peers=peers)
@@ -77,19 +98,60 @@ def bench(
         with progress() as announce:
             modules = [path.partition(":")[0] for path in paths.values()]
             pkgutil.resolve_name("cutlass_backend.bench.warm:warm")(modules, options(announce))
-    failed = []
+
+    environment = pkgutil.resolve_name("cutlass_backend.bench.environment:describe")(gpu, rounds)
+    failed, figures = [], []
     for name, path in paths.items():
-        try:
-            with progress() as announce:
-                report = pkgutil.resolve_name(path)(options(announce))
-        except (CutlassBackendError, RuntimeError) as error:  # the latter are torch's
-            if len(paths) == 1:
-                raise
-            click.echo(f"{name} failed: {error}", err=True)
-            failed.append(name)
-            continue
-        show_table(report.title, report.columns, report.rows)
-        for line in report.summary:
-            click.echo(line)
+        report = _run(path, options, is_alone=len(paths) == 1)
+        _show(name, report)
+        failed += [name] * bool(report.failures)
+        figures += (own := [replace(figure, section=name, environment=environment) for figure in report.figures])
+        if json_file:
+            with _writing(json_file):
+                results.append(json_file, own)
+    if plot_file and (figures or not failed):
+        with _writing(plot_file):
+            plot.draw(figures, plot_file)
     if failed:
         raise CutlassBackendError(f"these sections failed: {', '.join(failed)}")
+
+
+def _check_outputs(json_file: Path | None, plot_file: Path | None) -> None:
+    for path in filter(None, [json_file, plot_file]):
+        if not (path.parent.is_dir() and os.access(path if path.exists() else path.parent, os.W_OK)):
+            raise click.UsageError(f"{path} cannot be written, since its folder is missing or read-only")
+    if json_file and json_file.is_file() and json_file.stat().st_size:
+        try:
+            results.read(json_file)
+        except FormatError as error:
+            raise click.UsageError(f"results are added only to a file of results, and {error}") from None
+    if plot_file:
+        plot.check(plot_file)
+
+
+def _run(path: str, options: Callable[[Callable[[str], None]], Options], is_alone: bool) -> Report:
+    try:
+        with progress() as announce:
+            report: Report = pkgutil.resolve_name(path)(options(announce))
+            return report
+    except (CutlassBackendError, RuntimeError) as error:  # the latter are torch's
+        if is_alone:
+            raise
+        return Report("", [], failures=[str(error)])
+
+
+def _show(name: str, report: Report) -> None:
+    if report.rows:
+        show_table(report.title, report.columns, report.rows)
+    for line in report.summary:
+        click.echo(line)
+    for failure in report.failures:
+        click.echo(f"{name} failed: {failure}", err=True)
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CutlassBackendError(f"{path} cannot be written: {error.strerror}") from None

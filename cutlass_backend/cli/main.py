@@ -9,6 +9,7 @@ import click
 from cutlass_backend import __version__, families
 from cutlass_backend.cli.bench import bench
 from cutlass_backend.cli.cache import cache
+from cutlass_backend.cli.compare import compare
 from cutlass_backend.cli.demo import demo
 from cutlass_backend.cli.doctor import doctor
 from cutlass_backend.cli.kernel import build, render, repro
@@ -19,7 +20,7 @@ _PROGRAM = "cutlass-backend"
 
 
 @click.group(
-    commands=[demo, doctor, render, build, repro, bench, warm, cache],
+    commands=[demo, doctor, render, build, repro, bench, compare, warm, cache],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__)

@@ -65,10 +65,10 @@ def race(entrants: Sequence[Entrant], rounds: int = 7) -> list[list[float]]:
         with torch.cuda.stream(stream):
             pool = torch.cuda.graph_pool_handle()
             graphs = [_capture(contender, weights, pool) for contender, weights in entrants]
-            laps: list[list[_Stopwatch]] = [[] for _ in graphs]
+            laps: list[list[Stopwatch]] = [[] for _ in graphs]
             for turn in range(rounds + 1):
                 for index in _rotated(len(graphs), turn):
-                    laps[index].append(_Stopwatch(graphs[index][0].replay))
+                    laps[index].append(Stopwatch(graphs[index][0].replay))
             stream.synchronize()
     return [[lap.us() / calls for lap in own[1:]] for own, (_, calls) in zip(laps, graphs, strict=True)]
 
@@ -103,7 +103,7 @@ def level(laps: Sequence[Sequence[float]]) -> list[float]:
     return [median(paces) * median(time / pace for time, pace in zip(own, paces, strict=True)) for own in laps]
 
 
-class _Stopwatch:
+class Stopwatch:
     def __init__(self, work: Callable[[], object]) -> None:
         self._start, self._end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         self._start.record()
@@ -119,7 +119,7 @@ def _capture(
     contender: Contender, weights: Sequence[Weight], pool: "torch.cuda._POOL_HANDLE"
 ) -> tuple[torch.cuda.CUDAGraph, int]:
     contender(*weights[0])  # lazy set-up must stay out of the capture
-    rough_us = min(_Stopwatch(lambda: contender(*weights[0])).us() for _ in range(2))
+    rough_us = min(Stopwatch(lambda: contender(*weights[0])).us() for _ in range(2))
     calls = len(weights) * ceil(min(replay.MAX_CALLS, replay.REPLAY_US / max(rough_us, 1)) / len(weights))
     calls = min(calls, ceil(replay.MAX_REPLAY_US / max(rough_us, 1)))
 

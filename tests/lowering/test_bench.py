@@ -4,13 +4,29 @@ import json
 import os
 import re
 import sys
+from concurrent.futures import Future
 from pathlib import Path
 
 import pytest
 import torch
 
 from cutlass_backend import families
-from cutlass_backend.bench import batched, comparison, fp8_linear, fusion, gated, harness, kernels, scaled, warm
+from cutlass_backend.bench import (
+    batched,
+    comparison,
+    compressed,
+    fp8_linear,
+    fusion,
+    gated,
+    harness,
+    kernels,
+    results,
+    scaled,
+    side_by_side,
+    warm,
+)
+from cutlass_backend.bench.models import speed, workloads
+from cutlass_backend.bench.models.runner import Compiled
 from cutlass_backend.bench.report import Options
 from cutlass_backend.bench.shapes import SUITE
 from cutlass_backend.cli.main import main
@@ -96,6 +112,71 @@ def test_a_wrong_result_stops_its_section_and_no_other(bench, monkeypatch):
     assert status == 1
     assert "these sections failed: fp8-linear" in err
     assert "TF32" in out
+
+
+def test_results_are_added_to_a_file_and_drawn(bench, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(compressed, "_copy_bytes_per_us", lambda _: 1)
+    shapes = "--shape 16x96x128 --shape 32x96x128 --no-peers --json out.jsonl"
+    assert bench(f"kernels int8 {shapes} --plot plot.svg")[0] == bench(f"sparse {shapes} --dtype fp16")[0] == 0
+    figures = results.read(tmp_path / "out.jsonl")
+    assert [(x.section, x.op, x.work, x.dtype) for x in figures[::2]] == [
+        ("kernels", "dense", "16x96x128", "bf16"),
+        ("int8", "int8 weights", "16x96x128", "bf16"),
+        ("sparse", "2:4 weights", "16x96x128", "fp16"),
+    ]
+    assert all(x.kernel.startswith("sm90_") and x.speedup == 1 for x in figures)
+    assert figures[0].environment["torch"] == torch.__version__
+    assert "int8 weights, over cuBLAS" in (tmp_path / "plot.svg").read_text()
+
+
+def test_lean_and_stock_kernels_are_side_by_side(bench):
+    report = side_by_side.run(SMALL)
+    assert [x.op for x in report.figures if "_stock_" in x.kernel] == ["dense, stock", "int8, stock", "sparse, stock"]
+    assert len(report.figures) == 2 * len(report.rows)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--json missing/out.jsonl", "folder is missing"),
+        ("--json notes.txt", "only to a file of results"),
+        ("--plot notes.txt", "must end in .png"),
+    ],
+)
+def test_outputs_are_checked_before_anything_is_measured(bench, cpu, tmp_path, monkeypatch, options, cause):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "notes.txt").write_text("mine")
+    status, out, err = bench(f"kernels {options}")
+    assert (status, out, (tmp_path / "notes.txt").read_text()) == (2, "", "mine")
+    assert cause in err
+
+
+def test_a_contender_that_fails_costs_only_its_own_rows(monkeypatch):
+    class Runner:
+        def __init__(self, contender, *_):
+            self.contender = contender
+
+        def compile(self, _):
+            result = Future()
+            if self.contender.weights == "int8":
+                result.set_exception(MismatchError("it is wrong"))
+            else:
+                result.set_result(Compiled(None, 0.01, ["cutlass_plugin_ours"] * 2, ["bf16 x bf16"]))
+            return result
+
+        def lap_us(self, _):
+            return {"default": 12, "max-autotune": 11, "cutlass": 10}[self.contender.compiler]
+
+        def close(self):
+            pass
+
+    monkeypatch.setattr(speed, "Runner", Runner)
+    monkeypatch.setattr(workloads, "library", lambda _: None)
+    report = speed.run(SMALL)
+    assert len(report.failures) == 2
+    assert len(report.figures) == 9
+    assert {(x.baseline, x.speedup, x.kernel) for x in report.figures} == {("max-autotune", 1.1, "ours")}
 
 
 def test_the_usual_sizes_all_have_kernels(bench):
