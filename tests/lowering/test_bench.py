@@ -155,7 +155,8 @@ def test_outputs_are_checked_before_anything_is_measured(bench, cpu, tmp_path, m
 def test_a_contender_that_fails_costs_only_its_own_rows(monkeypatch):
     class Runner:
         def __init__(self, contender, *_):
-            self.contender = contender
+            self.contender, self.loaded = contender, Future()
+            self.loaded.set_result(None)
 
         def compile(self, _):
             result = Future()

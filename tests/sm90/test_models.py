@@ -133,8 +133,8 @@ def test_the_example_generates_and_reports(tmp_path, monkeypatch, capsys):
 
 def test_the_benchmark_races_contenders_that_each_have_a_process():
     small, works = partial(models.llama, "cuda"), [DECODES[1], PREFILL._replace(size=64)]
-    field = {Contender(small, compiler): works for compiler in COMPILERS}
-    field[Contender(small, OURS, "fp8 x fp8")] = works[1:]
+    field = [(Contender(small, compiler), works) for compiler in COMPILERS]
+    field.append((Contender(small, OURS, "fp8 x fp8"), works[1:]))
     found = speed.run(Options([], DType.BF16, rounds=7, announce=print), field)
     assert not found.failures
     assert ["fp8 x fp8" in x.dtype for x in found.figures] == [False, False, True]

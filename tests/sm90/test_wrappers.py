@@ -9,7 +9,8 @@ from tests.weights import untied_tokens
 from tests.wrapped import CONVERSIONS, QUICK_PACKAGE, EveryLayer, K, run_without_us
 
 pytestmark = pytest.mark.usefixtures("fresh_inductor")
-NO_ASSERTS = {"size_asserts": False, "alignment_asserts": False}  # the FX wrapper cannot hold those of a convolution
+# Torch's FX wrapper cannot hold a convolution's asserts, or run a kernel that another process compiled.
+SIMPLE = {"size_asserts": False, "alignment_asserts": False, "compile_threads": 1}
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +31,7 @@ def assert_all_close(outs, expected):
 def test_only_compressed_weights_keep_our_kernels(wrapper):
     model, x = EveryLayer(["dense", "convolution", "int4", "fp8 activations", "2:4"]), tokens()
     expected = model(x.cpu())
-    compiled = torch.compile(model.cuda(), options=ALONE | {wrapper: True} | NO_ASSERTS, fullgraph=True)
+    compiled = torch.compile(model.cuda(), options=ALONE | {wrapper: True} | SIMPLE, fullgraph=True)
     with pytest.warns(CutlassBackendWarning, match=f"which {wrapper} replaces"):
         compiled(x)
     outs, ours = poisoned(lambda: compiled(x))

@@ -5,7 +5,7 @@ They share the GPU, so whatever times it, autotuners included, first takes a loc
 
 import multiprocessing
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import ExitStack
 from functools import partial
@@ -62,15 +62,16 @@ class Compiled(NamedTuple):
 
 
 class Runner:
-    """Its methods run in its process, in the order of their calls."""
+    """Its methods run in its process, in the order of their calls. Loading uses the GPU without the lock."""
 
-    def __init__(self, contender: Contender, lock: str, variables: dict[str, str]) -> None:
-        self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start, (contender, lock))
-        with mock.patch.dict(os.environ, variables):
-            self._pool.submit(os.getpid)  # which starts the process
+    def __init__(self, contender: Contender, works: Sequence[Workload], lock: str, variables: dict[str, str]) -> None:
+        self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        with mock.patch.dict(os.environ, variables):  # the first job starts the process
+            self.loaded: Future[Any] = self._pool.submit(_load, contender, works, lock)
 
     def compile(self, workload: Workload) -> Future[Compiled]:
-        return self._pool.submit(_call, _Process.compile, workload)
+        """Waits until the model is loaded, and passes on any failure of that."""
+        return self.loaded if self.loaded.exception() else self._pool.submit(_call, _Process.compile, workload)
 
     def lap_us(self, workload: Workload) -> float:
         us: float = self._pool.submit(_call, _Process.lap_us, workload).result()
@@ -80,36 +81,34 @@ class Runner:
         self._pool.shutdown(cancel_futures=True)
 
 
-class _Replay(NamedTuple):
-    graph: torch.cuda.CUDAGraph
-    step: Step  # which keeps the graph's inputs alive
-    function: Callable[..., Any]  # and its constants
-
-
 class _Process:
-    def __init__(self, contender: Contender, lock: str) -> None:
+    @torch.no_grad()
+    def __init__(self, contender: Contender, works: Sequence[Workload], lock: str) -> None:
         self._contender, self._gpu = contender, FileLock(lock, poll_interval=0.002)
-        self._replays: dict[Workload, _Replay] = {}
-        self._model: nn.Module | None = None
+        self._graphs: dict[Workload, torch.cuda.CUDAGraph] = {}
+        self._functions: list[object] = []  # which own what their graphs read
+        self._model = contender.model().requires_grad_(False)
+        _CONVERSIONS[contender.weights](self._model)
+        self._steps = {work: work.step(self._model) for work in works}
+        self._expected = {work: _reference(self._model, step) for work, step in self._steps.items()}
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
         for owner, name in [(timer, "race"), (benchmarker, "benchmark_gpu")]:
             wrapt.wrap_function_wrapper(owner, name, self._alone)
 
     @torch.no_grad()
     def compile(self, workload: Workload) -> Compiled:
-        model, is_ours = self._loaded(), self._contender.compiler == OURS
-        with self._gpu:
-            step = workload.step(model)
-            expected = _reference(model, step)
-            torch.cuda.empty_cache()
+        step, expected, is_ours = self._steps[workload], self._expected[workload], self._contender.compiler == OURS
         function = COMPILERS[self._contender.compiler](step.function)
-        run = partial(function, model, *step.arguments)
+        run = partial(function, self._model, *step.arguments)
         cost = cost_of(run)
 
         with self._gpu, torch.compiler.set_stance("fail_on_recompile"):
             dtypes = sorted({f"{x.a} x {x.b}" for x in report(run).gemms}) if is_ours else []
             with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
                 logits, *_ = run()
-            self._replays[workload] = _Replay(graph, step, function)
+            self._graphs[workload] = graph
+            self._functions.append(function)
             step.rewind()
             logits.fill_(torch.nan)
             _, kernels = our_launches(graph.replay)
@@ -121,19 +120,12 @@ class _Process:
 
     def lap_us(self, workload: Workload) -> float:
         """For one step. The first two wake the GPU, and say how many fill a lap."""
-        graph, step, _ = self._replays[workload]
+        graph, step = self._graphs[workload], self._steps[workload]
         with self._gpu:
             step.rewind()
             graph.replay()
             count = min(ceil(_LAP_US / timer.Stopwatch(graph.replay).us()), MOST_STEPS - 2)
             return timer.Stopwatch(partial(_replay, graph, count)).us() / count
-
-    def _loaded(self) -> nn.Module:
-        if self._model is None:
-            with self._gpu:
-                self._model = self._contender.model().requires_grad_(False)
-                _CONVERSIONS[self._contender.weights](self._model)
-        return self._model
 
     def _alone(self, time: Callable[..., Any], _instance: object, args: Any, kwargs: dict[str, Any]) -> Any:
         with self._gpu:
@@ -163,9 +155,9 @@ def _reference(model: nn.Module, step: Step) -> torch.Tensor:
 _process: _Process
 
 
-def _start(contender: Contender, lock: str) -> None:
+def _load(contender: Contender, works: Sequence[Workload], lock: str) -> None:
     global _process
-    _process = _Process(contender, lock)
+    _process = _Process(contender, works, lock)
 
 
 def _call(method: Callable[[_Process, Workload], Any], workload: Workload) -> Any:

@@ -2,9 +2,11 @@
 
 import os
 import tempfile
-from collections.abc import Sequence
-from concurrent.futures import Future
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, wait
 from contextlib import ExitStack, closing
+from typing import NamedTuple
 
 from cutlass_backend import settings
 from cutlass_backend.bench.models import workloads
@@ -16,59 +18,74 @@ from cutlass_backend.spec.kernel import NAME_PREFIX
 
 _PEERS = [name for name in COMPILERS if name != OURS]
 _COMPILES_AT_ONCE = 3  # about, since tracing takes one core
-FIELD: dict[Contender, Sequence[Workload]] = {
-    **{Contender(llama, compiler): (*DECODES, PREFILL) for compiler in COMPILERS},
-    **{Contender(llama, OURS, weights): DECODES for weights in ("int8", "int4", "2:4")},
-    Contender(llama, OURS, "fp8 x fp8"): [PREFILL],
-    **{Contender(vit, compiler): [CLASSIFY] for compiler in COMPILERS},
-}
+_LLAMA_WORKS = (*DECODES, PREFILL)
+Field = Sequence[tuple[Contender, Sequence[Workload]]]  # each gets a process
+FIELD: Field = [
+    (Contender(llama, "default"), _LLAMA_WORKS),
+    *((Contender(llama, "max-autotune"), [work]) for work in _LLAMA_WORKS),  # the slowest to compile
+    (Contender(llama, OURS), _LLAMA_WORKS),
+    *((Contender(llama, OURS, weights), DECODES) for weights in ("int8", "int4", "2:4")),
+    (Contender(llama, OURS, "fp8 x fp8"), [PREFILL]),
+    *((Contender(vit, compiler), [CLASSIFY]) for compiler in COMPILERS),
+]
 
 
-def run(options: Options, field: dict[Contender, Sequence[Workload]] = FIELD) -> Report:
+class _Entry(NamedTuple):
+    contender: Contender
+    runner: Runner
+    compiled: Future[Compiled]
+
+
+def run(options: Options, field: Field = FIELD) -> Report:
     for name in ("transformers", "timm"):
         workloads.library(name)
     columns = ["work", "weights", *(f"{peer} us" for peer in _PEERS), "ours us", "speed-up", "our launches", "error"]
     report = Report(f'Whole models with backend="cutlass"; Llama has {workloads.LLAMA_LAYERS} layers', columns)
-    jobs = str(max(1, settings.build_jobs() // _COMPILES_AT_ONCE))
-    variables = dict.fromkeys([settings.build_jobs.variable, "TORCHINDUCTOR_COMPILE_THREADS"], jobs)
-    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
-        lock = os.path.join(scratch, "gpu.lock")
-        runners = {each: stack.enter_context(closing(Runner(each, lock, variables))) for each in field}
-        pending = {(work, each): runners[each].compile(work) for each in field for work in field[each]}
-        compiled = _finished(pending, options, report)
-        for work in dict.fromkeys(work for work, _ in compiled):
+    with ExitStack() as stack:
+        entries = _start(field, options, stack)
+        finished = {work: list(_finished(work, own, options, report)) for work, own in entries.items()}
+        for work, own in finished.items():
             options.announce(f"timing {work.name}")
-            entrants = {each: runners[each] for other, each in compiled if other == work}
-            times = _race(work, entrants, options.rounds)
-            peers = {each.compiler: time for each, time in times.items() if each.compiler != OURS}
-            for each in times if len(peers) == len(_PEERS) else ():
-                if each.compiler == OURS:
-                    _add(report, work, each, compiled[work, each], times[each], peers)
+            times = dict(zip(own, _race(work, [entry.runner for entry in own], options.rounds), strict=True))
+            peers = {x.contender.compiler: time for x, time in times.items() if x.contender.compiler != OURS}
+            for entry in own if len(peers) == len(_PEERS) else ():
+                if entry.contender.compiler == OURS:
+                    _add(report, work, entry.contender, entry.compiled.result(), times[entry], peers)
     return report
 
 
-def _finished(
-    pending: dict[tuple[Workload, Contender], Future[Compiled]], options: Options, report: Report
-) -> dict[tuple[Workload, Contender], Compiled]:
+def _start(field: Field, options: Options, stack: ExitStack) -> dict[Workload, list[_Entry]]:
+    """Compiles begin once every model is loaded."""
+    jobs = str(max(1, settings.build_jobs() // _COMPILES_AT_ONCE))
+    variables = dict.fromkeys([settings.build_jobs.variable, "TORCHINDUCTOR_COMPILE_THREADS"], jobs)
+    lock = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "gpu.lock")
+    options.announce(f"loading models in {len(field)} processes")
+    runners = [stack.enter_context(closing(Runner(each, works, lock, variables))) for each, works in field]
+    wait([runner.loaded for runner in runners])
+    entries = defaultdict(list)
+    for runner, (each, works) in zip(runners, field, strict=True):
+        for work in works:
+            entries[work].append(_Entry(each, runner, runner.compile(work)))
+    return entries
+
+
+def _finished(work: Workload, entries: Sequence[_Entry], options: Options, report: Report) -> Iterator[_Entry]:
     """One failure costs only its own rows."""
-    compiled = {}
-    for (work, each), future in pending.items():
-        label = f"{work.name}, {each.weights}, under {each.compiler}"
+    for entry in entries:
+        label = f"{work.name}, {entry.contender.weights}, under {entry.contender.compiler}"
         options.announce(f"compiling {label}")
-        if error := future.exception():
+        if error := entry.compiled.exception():
             report.failures.append(f"{label}: {error}")
         else:
-            compiled[work, each] = future.result()
-    return compiled
+            yield entry
 
 
-def _race(work: Workload, entrants: dict[Contender, Runner], rounds: int) -> dict[Contender, Time]:
-    order, laps = list(entrants), {each: list[float]() for each in entrants}
+def _race(work: Workload, runners: list[Runner], rounds: int) -> list[Time]:
+    laps = {runner: list[float]() for runner in runners}
     for _ in range(rounds):
-        for each in order:
-            laps[each].append(entrants[each].lap_us(work))
-        order = [*order[1:], order[0]]
-    return {each: Time.of(own) for each, own in laps.items()}
+        for runner in (runners := runners[1:] + runners[:1]):
+            laps[runner].append(runner.lap_us(work))
+    return [Time.of(own) for own in laps.values()]
 
 
 def _add(report: Report, work: Workload, ours: Contender, result: Compiled, us: Time, peers: dict[str, Time]) -> None:

@@ -34,6 +34,6 @@ def _cold(contender: Contender, layers: int, options: Options) -> cost.Cost:
     options.announce(f"compiling {layers} layers under {contender.compiler}")
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches,
-        closing(Runner(contender, os.path.join(caches, "gpu.lock"), private_caches(caches))) as runner,
+        closing(Runner(contender, [_WORK], os.path.join(caches, "gpu.lock"), private_caches(caches))) as runner,
     ):
         return runner.compile(_WORK).result().cost

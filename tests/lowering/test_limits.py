@@ -1,0 +1,41 @@
+"""What the README promises at the edges of what we support."""
+
+import pytest
+import torch
+from torch import distributed, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+from cutlass_backend import quantize_, report
+from cutlass_backend.errors import WeightError
+from tests.lowering.on_cpu import assert_like_eager
+from tests.lowering.test_selection import ALONE
+
+
+@pytest.fixture
+def mesh(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    yield init_device_mesh("cpu", (1,))
+    distributed.destroy_process_group()
+
+
+@torch.no_grad()
+def test_tensor_parallel_shards_run_on_our_kernels_and_cannot_be_quantised(cpu, mesh):
+    model = nn.Sequential(nn.Linear(64, 128, bias=False), nn.Linear(128, 64, bias=False)).bfloat16()
+    parallelize_module(model, mesh, {"0": ColwiseParallel(), "1": RowwiseParallel()})
+    compiled, x = torch.compile(model, options=ALONE, fullgraph=True), torch.randn(16, 64).bfloat16()
+    assert_like_eager(compiled(x) + 0, model(x) + 0)
+    assert [gemm.winner.startswith("cutlass_plugin_") for gemm in report(compiled, x).gemms] == [True, True]
+    with pytest.raises(WeightError, match="DTensor"):
+        quantize_(model, "int8")
+
+
+@torch.no_grad()
+def test_a_grouped_gemm_is_left_to_inductor_and_reported(cpu):
+    def experts(x, weights, ends):
+        return torch._grouped_mm(x, weights.mT, ends)
+
+    inputs = torch.randn(32, 64).bfloat16(), torch.randn(2, 16, 64).bfloat16(), torch.tensor([16, 32]).int()
+    (gemm,) = report(torch.compile(experts, options=ALONE), *inputs).gemms
+    assert (gemm.op, gemm.declined) == ("_grouped_mm", "there are no kernels for this op")
