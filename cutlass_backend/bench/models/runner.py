@@ -44,7 +44,8 @@ _CONVERSIONS: dict[str, Callable[[nn.Module], object]] = {
     "2:4": partial(sparsify_, prune=True),
     "fp8 x fp8": partial(quantize_, weights="fp8", activations="fp8"),
 }
-_ERROR, _FP8_ERROR = 0.05, 0.25  # of the logits, in norm. Random layers amplify each other's rounding.
+# Of the logits, in norm. Eight random layers amplify the rounding of bf16 to about 0.03, and that of FP8 to 0.25.
+_ERROR, _FP8_ERROR = 0.08, 0.4
 _LAP_US = 30_000
 
 

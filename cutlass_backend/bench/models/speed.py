@@ -4,8 +4,8 @@ import os
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, wait
-from contextlib import ExitStack, closing
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack
 from typing import NamedTuple
 
 from cutlass_backend import settings
@@ -60,13 +60,21 @@ def _start(field: Field, options: Options, stack: ExitStack) -> dict[Workload, l
     variables = dict.fromkeys([settings.build_jobs.variable, "TORCHINDUCTOR_COMPILE_THREADS"], jobs)
     lock = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "gpu.lock")
     options.announce(f"loading models in {len(field)} processes")
-    runners = [stack.enter_context(closing(Runner(each, works, lock, variables))) for each, works in field]
+    runners = [Runner(each, works, lock, variables) for each, works in field]
+    stack.callback(_close_all, runners)
     wait([runner.loaded for runner in runners])
     entries = defaultdict(list)
     for runner, (each, works) in zip(runners, field, strict=True):
         for work in works:
             entries[work].append(_Entry(each, runner, runner.compile(work)))
     return entries
+
+
+def _close_all(runners: Sequence[Runner]) -> None:
+    """Each takes seconds to exit."""
+    with ThreadPoolExecutor(len(runners)) as pool:
+        for runner in runners:
+            pool.submit(runner.close)
 
 
 def _finished(work: Workload, entries: Sequence[_Entry], options: Options, report: Report) -> Iterator[_Entry]:
