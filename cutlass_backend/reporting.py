@@ -51,8 +51,10 @@ def report(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> ModelR
     if not graphs:
         cause = f"its graphs were compiled without {TOKEN}" if found else "it ran no graph from Inductor"
         raise UnsupportedError(f'there is nothing to report, since {cause}. Compile it with backend="cutlass".')
+    if failure := next(filter(None, (graph.failure for graph in graphs)), None):
+        raise UnsupportedError(f"the GEMMs of a graph could not be listed when it was compiled: {failure}")
     gemms = tuple(gemm for graph in graphs for gemm in graph.gemms)
-    is_half = any(graph.has_half_inputs for graph in graphs) or any(gemm.a not in _WIDE for gemm in gemms)
+    is_half = any(graph.has_half_inputs for graph in graphs) or any(gemm.a in ("bf16", "fp16") for gemm in gemms)
     return ModelReport(gemms, tuple(x for x in gemms if is_half and _is_wide(x)), len(found) - len(graphs))
 
 

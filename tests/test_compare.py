@@ -53,8 +53,8 @@ def test_a_slower_card_is_no_regression_but_is_named(compare):
 
 
 def test_another_kernel_is_shown_and_another_dtype_fails(compare):
-    status, out = compare([replace(MODEL, kernel="one, three")])
-    assert (status, "kernel two -> three" in out) == (0, True)
+    status, out = compare([replace(MODEL, kernel="one, three", baseline="max-autotune")])
+    assert (status, "baseline default -> max-autotune; kernel two -> three" in out) == (0, True)
     status, out = compare([replace(MODEL, dtype="fp32 x fp32")])
     assert (status, "DTYPE bf16 x int4 -> fp32 x fp32" in out) == (1, True)
 
@@ -107,4 +107,6 @@ def test_a_time_knows_its_noise():
 
 
 def test_a_curve_has_the_geometric_mean_at_each_m():
-    assert plot.curves([QUIET, NOISY, MODEL]) == {"dense, over cuBLAS": {16: pytest.approx(0.9**0.5)}}
+    assert plot.curves([QUIET, replace(NOISY, baseline="Triton"), MODEL]) == {
+        "dense, over Triton or cuBLAS": {16: pytest.approx(0.9**0.5)}
+    }

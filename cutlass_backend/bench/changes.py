@@ -55,6 +55,7 @@ def _judge(old: Figure, new: Figure, tolerance: float) -> Change:
         f"SLOWER by {slowdown - 1:.1%}": slowdown > margin,
         f"faster by {1 / slowdown - 1:.1%}": 1 / slowdown > margin,
         f"DTYPE {old.dtype} -> {new.dtype}": old.dtype != new.dtype,
+        f"baseline {old.baseline} -> {new.baseline}": old.baseline != new.baseline,
         f"kernel {_apart(old.kernel, new.kernel)} -> {_apart(new.kernel, old.kernel)}": old.kernel != new.kernel,
     }
     is_regression = slowdown > margin or old.dtype != new.dtype

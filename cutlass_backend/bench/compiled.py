@@ -47,7 +47,8 @@ def symbolic_m(options: Options, matmul: Matmul = dense_matmul, weights: WeightF
         static(case.a, *case.weight)
         with torch.compiler.set_stance("fail_on_recompile"):
             static_us, dynamic_us = median_us(case.enter({"static": static, "dynamic": dynamic}), options).values()
-        figure = Figure.against({"static": static_us}, dynamic_us, op="symbolic M", work=problem, dtype=options.dtype)
+        op = f"{weights.dtype if weights else 'dense'}, symbolic M"
+        figure = Figure.against({"static": static_us}, dynamic_us, op=op, work=problem, dtype=options.dtype)
         report.add([str(problem), f"{static_us:.1f}", f"{dynamic_us:.1f}", f"{dynamic_us / static_us:.3f}"], figure)
     return report
 

@@ -29,8 +29,12 @@ def curves(figures: Sequence[Figure]) -> dict[str, dict[int, float]]:
     for figure in figures:
         with suppress(SpecError):
             m = parse_shape(figure.work).m
-            speedups[f"{figure.op}, over {figure.baseline}"][m].append(figure.speedup)
-    return {op: {m: geometric_mean(own[m]) for m in sorted(own)} for op, own in speedups.items()}
+            speedups[figure.op][m].append(figure.speedup)
+
+    def label(op: str) -> str:
+        return f"{op}, over {' or '.join(sorted({x.baseline for x in figures if x.op == op}))}"
+
+    return {label(op): {m: geometric_mean(own[m]) for m in sorted(own)} for op, own in speedups.items()}
 
 
 def draw(figures: Sequence[Figure], path: Path) -> None:

@@ -1,4 +1,4 @@
-"""What `bench` measured, as JSON lines that `compare` and the plot read. docs/benchmarks.md has the format."""
+"""What `bench` measured, as JSON lines that `compare` and the plot read. docs/regressions.md has the format."""
 
 from __future__ import annotations
 
@@ -61,6 +61,14 @@ class Figure:
     @property
     def speedup(self) -> float:
         return self.baseline_us / self.us
+
+
+def check_appendable(path: Path) -> None:
+    """Raises FormatError unless it is new, empty, or holds results as `append` writes them."""
+    if path.exists() and not path.is_file():
+        raise FormatError(f"{path} is not a regular file")
+    if path.exists() and path.stat().st_size and read(path) and json.detect_encoding(path.read_bytes())[:5] != "utf-8":
+        raise FormatError(f"{path} is not in UTF-8")
 
 
 def append(path: Path, figures: Iterable[Figure]) -> None:

@@ -45,6 +45,7 @@ _SECTIONS = {
     "models-startup": "models.startup:run",
     "repro": "standalone:run",
 }
+_WITHOUT_M = {"host", "startup", "model", "models", "models-startup", "repro"}
 
 
 @click.command()
@@ -89,9 +90,9 @@ def bench(
     models-startup   Llama's cold compile, as the layers grow tenfold
     repro            standalone programs' times, against the sections above
     """
-    _check_outputs(json_file, plot_file)
-    click.echo(f"{(gpu := require_gpu())}, {dtype}")
     names = list(_SECTIONS) if "all" in sections else list(sections) or ["kernels"]
+    _check_outputs(names, json_file, plot_file)
+    click.echo(f"{(gpu := require_gpu())}, {dtype}")
     paths = {name: f"cutlass_backend.bench.{_SECTIONS[name]}" for name in names}
     options = partial(Options, shapes or SUITE, dtype, rounds, peers=peers)
     if warm:
@@ -116,17 +117,19 @@ def bench(
         raise CutlassBackendError(f"these sections failed: {', '.join(failed)}")
 
 
-def _check_outputs(json_file: Path | None, plot_file: Path | None) -> None:
+def _check_outputs(names: list[str], json_file: Path | None, plot_file: Path | None) -> None:
     for path in filter(None, [json_file, plot_file]):
         if not (path.parent.is_dir() and os.access(path if path.exists() else path.parent, os.W_OK)):
             raise click.UsageError(f"{path} cannot be written, since its folder is missing or read-only")
-    if json_file and json_file.is_file() and json_file.stat().st_size:
+    if json_file:
         try:
-            results.read(json_file)
+            results.check_appendable(json_file)
         except FormatError as error:
             raise click.UsageError(f"results are added only to a file of results, and {error}") from None
     if plot_file:
         plot.check(plot_file)
+        if set(names) <= _WITHOUT_M:
+            raise click.UsageError(f"there is no M to plot against in {', '.join(names)}")
 
 
 def _run(path: str, options: Callable[[Callable[[str], None]], Options], is_alone: bool) -> Report:

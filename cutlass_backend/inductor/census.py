@@ -23,6 +23,7 @@ from cutlass_backend.spec import Call, GemmSpec
 
 _ATTRIBUTE = "cutlass_backend_census"
 _HALVES = (torch.float16, torch.bfloat16)
+_METADATA = torch.int16  # of torch's own 2:4 weights
 _SHORT_NAMES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "float64": "fp64"}
 _SHORT_NAMES |= {"float8_e4m3fn": "fp8", "float8_e5m2": "e5m2"}
 
@@ -44,6 +45,7 @@ class Gemm(NamedTuple):
 class Census(NamedTuple):
     gemms: Sequence[Gemm]
     has_half_inputs: bool
+    failure: str | None = None
 
 
 @cache
@@ -68,7 +70,11 @@ def of_running_graphs() -> Iterator[dict[int, Census | None]]:
 def _attach(init: Callable[..., None], compiled: CompiledFxGraph, args: Any, kwargs: dict[str, Any]) -> None:
     init(*args, **kwargs)
     if tokens.is_selected():
-        setattr(compiled, _ATTRIBUTE, take(kwargs["gm"] if "gm" in kwargs else args[2]))
+        try:
+            census = take(kwargs["gm"] if "gm" in kwargs else args[2])
+        except Exception as error:  # a compile must not fail over a report that may never be asked for
+            census = Census([], False, repr(error))
+        setattr(compiled, _ATTRIBUTE, census)
 
 
 def take(module: GraphModule) -> Census:
@@ -82,7 +88,7 @@ def take(module: GraphModule) -> Census:
 def _describe(node: Any) -> Gemm:
     note = node.meta.get(notes.KEY) or notes.Note()
     (winner, winner_us), (runner_up, runner_up_us) = [*(note.rows or {"aten": None}).items(), (None, None)][:2]
-    what = _raced(node) if node.target is raced_mm else _left_alone(node)
+    what = _raced(node) if node.target is raced_mm else _left_alone(node, str(winner))
     return Gemm(_layer(node), *what, str(winner), winner_us, runner_up, runner_up_us, note.declined)
 
 
@@ -102,17 +108,18 @@ def _weight_type(spec: GemmSpec, a: torch.Tensor) -> str:
     return f"{spec.weights.dtype if spec.weights else eight_bits or _type_of(a)}{' 2:4' * spec.sparse}"
 
 
-def _left_alone(node: Any) -> tuple[str, str, str, str, str]:
-    """Ops whose operands we cannot read as a product are given by the sizes of their first two."""
+def _left_alone(node: Any, winner: str) -> tuple[str, str, str, str, str]:
+    """Ops whose operands we cannot read as a product are given by the sizes of their first two matrices of values."""
     packet = getattr(node.target, "overloadpacket", node.target)
     op, operands = getattr(packet, "__name__", str(packet)), _tensors(node.all_input_nodes)
     out = next(iter(_tensors([node])), operands[0])
-    a, b = (operands * 2)[:2]
+    a, b, *_ = [x for x in operands if x.dim() > 1 and x.dtype is not _METADATA] * 2 or operands * 2
     shape = f"{_joined(a.shape)}, {_joined(b.shape)}"
     with suppress(UnsupportedError):
         a, b = gemms.factors(node)
         shape = _joined([*out.shape[-2:], a.shape[-1], *out.shape[:-2]])
-    allows_tf32 = precision.allows_tf32(is_convolution=op == "convolution")
+    is_convolution = op == "convolution" and (winner == "aten" or op in winner)  # or Inductor has made it an mm
+    allows_tf32 = precision.allows_tf32(is_convolution)
     return op, shape, _type_of(a, allows_tf32), _type_of(b, allows_tf32), _short_name(out.dtype)
 
 

@@ -39,7 +39,7 @@ def factors(node: Node) -> tuple[torch.Tensor, torch.Tensor]:
     if node.target not in _READERS:
         raise UnsupportedError(f"{node.target} is not a plain product")
     has_bias = node.target in (aten.addmm.default, aten.baddbmm.default)
-    a, b = map(traced.value, node.args[has_bias : has_bias + 2])
+    a, b = map(traced.value, list(_arguments(node).values())[has_bias : has_bias + 2])
     return a, b
 
 

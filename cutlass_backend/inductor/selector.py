@@ -23,19 +23,14 @@ def install() -> None:
     selector: Any = get_algorithm_selector_cache()
     if _add_choices not in selector.preprocessing_fns:
         selector.preprocessing_fns.insert(0, _add_choices)  # first, so that the user's filters see ours
+    selector.preprocessing_fns[:] = [*(x for x in selector.preprocessing_fns if x is not _note_choices), _note_choices]
     selector.lookup = partial(_lookup, partial(type(selector).lookup, selector))
     selector.make_benchmark_fn = partial(_make_benchmark_fn, type(selector))
 
 
 def _add_choices(choices: list[ChoiceCaller]) -> list[ChoiceCaller]:
-    if tokens.is_selected():
-        choices = _with_ours(choices)
-        if any(isinstance(choice, Row) or choice.name in lowered.ATEN_NAMES for choice in choices):
-            notes.entered(choices)
-    return choices
-
-
-def _with_ours(choices: list[ChoiceCaller]) -> list[ChoiceCaller]:
+    if not tokens.is_selected():
+        return choices
     atens = [choice for choice in choices if type(choice) is ExternKernelCaller]
     aten = next((choice for choice in atens if choice.name in lowered.ATEN_NAMES), None)
     if aten is None:
@@ -49,6 +44,13 @@ def _with_ours(choices: list[ChoiceCaller]) -> list[ChoiceCaller]:
         if pins.load():
             pins.warn_declined(_problem_of(aten), reason)
         return choices
+
+
+def _note_choices(choices: list[ChoiceCaller]) -> list[ChoiceCaller]:
+    node = getattr(V.graph, "current_node", None) if tokens.is_selected() else None
+    if node and (notes.KEY in node.meta or any(isinstance(x, Row) or x.name in lowered.ATEN_NAMES for x in choices)):
+        notes.entered(choices)
+    return choices
 
 
 def _problem_of(aten: ExternKernelCaller) -> Problem:

@@ -33,6 +33,7 @@ from cutlass_backend.cli.main import main
 from cutlass_backend.errors import MismatchError
 from cutlass_backend.spec import DType, Problem
 from cutlass_backend.tuning import timer
+from tests.test_compare import V1
 
 SMALL = Options([Problem(32, 96, 128)], DType.BF16, rounds=7, announce=print)
 
@@ -141,13 +142,16 @@ def test_lean_and_stock_kernels_are_side_by_side(bench):
     [
         ("--json missing/out.jsonl", "folder is missing"),
         ("--json notes.txt", "only to a file of results"),
+        ("--json wide.jsonl", "not in UTF-8"),
         ("--plot notes.txt", "must end in .png"),
+        ("models --plot out.png", "no M to plot against"),
     ],
 )
 def test_outputs_are_checked_before_anything_is_measured(bench, cpu, tmp_path, monkeypatch, options, cause):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "notes.txt").write_text("mine")
-    status, out, err = bench(f"kernels {options}")
+    (tmp_path / "wide.jsonl").write_text(V1.read_text(), "utf-16")
+    status, out, err = bench(options)
     assert (status, out, (tmp_path / "notes.txt").read_text()) == (2, "", "mine")
     assert cause in err
 

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from cutlass_backend import quantize_, report
 from cutlass_backend.errors import SpecError, UnsupportedError
+from cutlass_backend.inductor import census
 from tests.lowering.test_selection import ALONE
 from tests.precision import tf32
 
@@ -100,3 +101,24 @@ def test_what_has_nothing_to_report_is_explained(cpu):
     with pytest.raises(SpecError, match="not a Tensor"):
         report(x)
     assert "Not listed: 1 more" in str(report(lambda: (ours(), theirs())))
+
+
+def test_a_graph_that_cannot_be_listed_still_compiles(cpu, monkeypatch):
+    monkeypatch.setattr(census, "take", lambda _: 1 / 0)
+    compiled, x = torch.compile(torch.mm, options=ALONE), torch.eye(16, dtype=BF16)
+    assert torch.equal(compiled(x, x), x)
+    with pytest.raises(UnsupportedError, match=r"could not be listed.*ZeroDivisionError"):
+        report(compiled, x, x)
+
+
+def test_int8_products_do_not_make_a_model_one_of_half_precision(cpu):
+    compiled = torch.compile(lambda x, codes: (x @ x, torch._int_mm(codes, codes.t())), options=ALONE)
+    found = report(compiled, torch.randn(32, 32), torch.ones(32, 32, dtype=torch.int8))
+    assert ({gemm.a for gemm in found.gemms}, found.wide) == ({"fp32", "int8"}, ())
+
+
+def test_the_winner_is_what_a_users_filter_leaves(cpu):
+    options = WITH_ATEN | {"test_configs.autotune_choice_name_regex": "cutlass_plugin_.*_swap$"}
+    x = torch.randn(48, 64, dtype=BF16)
+    (gemm,) = report(torch.compile(functional.linear, options=options), x, x[:32].clone()).gemms
+    assert gemm.winner.endswith("_swap")

@@ -132,7 +132,7 @@ def _log_declined(gemm: Any, reason: UnsupportedError) -> None:
         name = gemm.target.overloadpacket.__name__
         name = name if gemm.target in (*SPARSE_GEMMS, scaled_mm) else f"quantised {name}"
         traced.log_declined(name, [traced.value(node) for node in gemm.all_input_nodes], reason)
-        notes.declined(gemm, reason)
+        notes.declined(gemm, f"as a compressed GEMM, {reason}")
 
 
 def _should_pad(should_pad: Callable[..., bool], _instance: None, args: Any, kwargs: dict[str, Any]) -> bool:
