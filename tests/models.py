@@ -1,4 +1,4 @@
-"""Small models, and what their users do with them. Each check runs on any device."""
+"""Small models, and what their users do with them."""
 
 import copy
 import runpy
@@ -11,7 +11,7 @@ from torch._dynamo.utils import counters
 from torch.nn import functional
 
 from cutlass_backend import quantize_, sparsify_
-from cutlass_backend.weights.base import CompressedWeight
+from tests.weights import dense_twin
 
 LAYERS, VOCABULARY, NEW_TOKENS = 2, 512, 5
 FORMATS = {
@@ -26,10 +26,10 @@ def distance(x, y):
     return float((x.double() - y.double()).norm() / y.double().norm())
 
 
-def llama(device, layers=LAYERS):
+def llama(device):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "num_key_value_heads": 2}
-    config = transformers.LlamaConfig(num_hidden_layers=layers, vocab_size=VOCABULARY, eos_token_id=None, **sizes)
+    config = transformers.LlamaConfig(num_hidden_layers=LAYERS, vocab_size=VOCABULARY, eos_token_id=None, **sizes)
     return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).to(device).eval()
 
 
@@ -51,24 +51,15 @@ def run_example(name, monkeypatch, *arguments):
     runpy.run_path(f"examples/{name}.py", run_name="__main__")
 
 
-def dequantised(model):
-    twin = copy.deepcopy(model)
-    for layer in twin.modules():
-        if isinstance(getattr(layer, "weight", None), CompressedWeight):
-            layer.weight = nn.Parameter(layer.weight.to_dense())
-    return twin
-
-
 class Generator:
     """`generate` with a static cache, which compiles each step after the prompt's."""
 
     def __init__(self, model, **how):
         import transformers
 
-        self._model, self._twin = model, dequantised(model)
+        self._model, self._twin = model, dense_twin(model)
         self._cache = transformers.StaticCache(model.config, max_cache_len=64)
         self._config = transformers.CompileConfig(backend="cutlass", fullgraph=True, **how)
-        self._config._compile_all_devices = True
 
     def __call__(self, length, step=1):
         """Its prompt takes every `step`-th token of a wider tensor. Checks each step's logits against eager's."""

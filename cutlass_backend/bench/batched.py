@@ -33,7 +33,7 @@ def run(options: Options) -> Report:
     report = Report(
         "bmm, TF32 and int8 against ATen", ["kind", "M x N x K x batches", "kernel", "ATen us", "ours us", "speed-up"]
     )
-    races, speedups = entrants(options), []
+    races = entrants(options)
     kernels.build_all([kernel for race in races.values() for kernel in race], options)
     for (problem, kind), race in races.items():
         kernel = kernels.winner(problem, race, options)
@@ -44,12 +44,10 @@ def run(options: Options) -> Report:
             continue
         with _allowing_tf32():
             theirs, ours = median_us(case.enter({"ATen": aten, "ours": kernels.launching(kernel)}), options).values()
-        speedups.append(theirs / ours)
-        times = f"{theirs:.1f}", f"{ours:.1f}", f"{speedups[-1]:.3f}"
-        report.add(
-            [kind, str(problem), str(kernel.config), *times], kernels.figure(kind, problem, kernel, ours, ATen=theirs)
-        )
-    report.summary.append(describe_speedups("All shapes", speedups))
+        figure = kernels.figure(kind, problem, kernel, ours, ATen=theirs)
+        times = f"{theirs:.1f}", f"{ours:.1f}", f"{figure.speedup:.3f}"
+        report.add([kind, str(problem), str(kernel.config), *times], figure)
+    report.summary.append(describe_speedups("All shapes", report.speedups))
     return report
 
 

@@ -63,10 +63,9 @@ class Comparison:
 
 
 @torch.no_grad()
-def compare(title: str, comparisons: Sequence[Comparison], options: Options) -> tuple[Report, list[float]]:
-    """The table, and our speed-up in each row over its fastest rival."""
+def compare(title: str, comparisons: Sequence[Comparison], options: Options) -> Report:
+    """Each speed-up is over that row's fastest rival."""
     report = Report(title, ["work", "M x N x K", "rivals' us", "ours us", "speed-up", "our kernels"])
-    speedups = []
     for comparison in comparisons:
         options.announce(f"compiling {comparison.label} at {comparison.problem}")
         entrants: dict[str, timer.Entrant] = {}
@@ -79,13 +78,12 @@ def compare(title: str, comparisons: Sequence[Comparison], options: Options) -> 
         _, launches = our_launches(partial(run, *copies[0]))
 
         ours = us.pop("ours")
-        speedups.append(min(us.values()) / ours)
         rivals = ", ".join(f"{name} {time:.1f}" for name, time in us.items())
         kernels = ", ".join(name.removeprefix(NAME_PREFIX) for name in launches) or "none: ATen won"
         label, problem = comparison.label, str(comparison.problem)
         figure = Figure.against(us, ours, op=label, work=problem, dtype=options.dtype, kernel=kernels)
-        report.add([label, problem, rivals, f"{ours:.1f}", f"{speedups[-1]:.3f}", kernels], figure)
-    return report, speedups
+        report.add([label, problem, rivals, f"{ours:.1f}", f"{figure.speedup:.3f}", kernels], figure)
+    return report
 
 
 def _check(name: str, comparison: Comparison, contender: Contender, x: torch.Tensor, rest: list[torch.Tensor]) -> None:

@@ -17,18 +17,16 @@ _FIRST_M, _LATER_M = 2048, 8
 
 def against_eager(options: Options) -> Report:
     report = Report(f"{_ALL_BACKENDS} against eager", ["M x N x K", "winner", "eager us", "compiled us", "speed-up"])
-    speedups = []
     for problem in options.problems:
         options.announce(f"compiling {problem}")
         case, matmul = Case(problem, GemmSpec(options.dtype)), compiled(dense_matmul, _ALL_BACKENDS)
         eager_us, compiled_us = median_us(case.enter({"eager": torch.mm, "compiled": matmul}), options).values()
         _, ours = our_launches(lambda: matmul(case.a, *case.weight))  # noqa: B023
-        speedups.append(eager_us / compiled_us)
-        times = f"{eager_us:.1f}", f"{compiled_us:.1f}", f"{speedups[-1]:.3f}"
         described = {"op": "compiled", "work": problem, "dtype": options.dtype, "kernel": ", ".join(ours)}
         figure = Figure.against({"eager": eager_us}, compiled_us, **described)
+        times = f"{eager_us:.1f}", f"{compiled_us:.1f}", f"{figure.speedup:.3f}"
         report.add([str(problem), "ours" if ours else "ATen or Triton", *times], figure)
-    report.summary.append(describe_speedups("All shapes", speedups))
+    report.summary.append(describe_speedups("All shapes", report.speedups))
     return report
 
 

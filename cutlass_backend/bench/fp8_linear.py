@@ -19,8 +19,8 @@ def comparisons(options: Options) -> list[Comparison]:
 
 def run(options: Options) -> Report:
     title = f'FP8 weights and activations, with backend="cutlass", against {options.dtype}'
-    report, speedups = compare(title, comparisons(options), options)
-    report.summary.append(describe_speedups("All shapes", speedups))
+    report = compare(title, comparisons(options), options)
+    report.summary.append(describe_speedups("All shapes", report.speedups))
     return report
 
 

@@ -25,8 +25,7 @@ def comparisons(options: Options) -> list[Comparison]:
 
 
 def run(options: Options) -> Report:
-    report, _ = compare('Epilogues, with backend="cutlass"', comparisons(options), options)
-    return report
+    return compare('Epilogues, with backend="cutlass"', comparisons(options), options)
 
 
 def _gelu(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:

@@ -35,8 +35,7 @@ def _dense_and_int4(
 
 
 def run(options: Options) -> Report:
-    report, _ = compare('Linears that share an input, with backend="cutlass"', comparisons(options), options)
-    return report
+    return compare('Linears that share an input, with backend="cutlass"', comparisons(options), options)
 
 
 def _gated(x: torch.Tensor, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:

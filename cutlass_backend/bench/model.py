@@ -5,8 +5,8 @@ import copy
 import torch
 
 from cutlass_backend.bench.harness import DEVICE, QUIET
+from cutlass_backend.bench.optional import library
 from cutlass_backend.bench.report import Options, Report
-from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor.backend import backend
 from cutlass_backend.inductor.tokens import KEY, TOKEN
 from cutlass_backend.runtime.profiling import our_launches
@@ -17,15 +17,11 @@ _BATCH, _TOKENS = 8, 128
 
 @torch.no_grad()
 def run(options: Options) -> Report:
-    try:
-        from transformers import BertConfig, BertModel
-    except ImportError:
-        raise UnsupportedError("the model benchmark needs `pip install transformers`") from None
-
+    transformers = library("transformers")
     options.announce("compiling BERT-base")
     torch.manual_seed(0)
-    config = BertConfig()
-    model = BertModel(config).eval().to(DEVICE, torch.float16)
+    config = transformers.BertConfig()
+    model = transformers.BertModel(config).eval().to(DEVICE, torch.float16)
     tokens = torch.randint(config.vocab_size, (_BATCH, _TOKENS), device=DEVICE)
     compiled = torch.compile(model, backend=backend, options={**QUIET, KEY: TOKEN})
     compiled(tokens)

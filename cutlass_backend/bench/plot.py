@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from statistics import geometric_mean
 
+from cutlass_backend.bench.optional import library
 from cutlass_backend.bench.results import Figure
 from cutlass_backend.errors import SpecError, UnsupportedError
 from cutlass_backend.spec.shapes import parse_shape
@@ -17,10 +18,7 @@ def check(path: Path) -> None:
     """Before minutes of measuring. Raises UnsupportedError."""
     if path.suffix.lower() not in _FORMATS:
         raise UnsupportedError(f"the name of a plot must end in {', '.join(_FORMATS)}, and {path.name!r} does not")
-    try:
-        import matplotlib  # noqa: F401
-    except ImportError:
-        raise UnsupportedError("a plot needs `pip install matplotlib`") from None
+    library("matplotlib")
 
 
 def curves(figures: Sequence[Figure]) -> dict[str, dict[int, float]]:

@@ -34,6 +34,10 @@ class Report:
     figures: list[Figure] = field(default_factory=list)  # to be stored and drawn
     failures: list[str] = field(default_factory=list)  # that cost only some rows
 
+    @property
+    def speedups(self) -> list[float]:
+        return [figure.speedup for figure in self.figures]
+
     def add(self, row: Sequence[str], figure: Figure) -> None:
         self.rows.append(row)
         self.figures.append(figure)

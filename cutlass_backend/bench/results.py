@@ -65,10 +65,14 @@ class Figure:
 
 def check_appendable(path: Path) -> None:
     """Raises FormatError unless it is new, empty, or holds results as `append` writes them."""
-    if path.exists() and not path.is_file():
+    if not path.exists():
+        return
+    if not path.is_file():
         raise FormatError(f"{path} is not a regular file")
-    if path.exists() and path.stat().st_size and read(path) and json.detect_encoding(path.read_bytes())[:5] != "utf-8":
-        raise FormatError(f"{path} is not in UTF-8")
+    if path.stat().st_size:
+        read(path)
+        if not json.detect_encoding(path.read_bytes()).startswith("utf-8"):
+            raise FormatError(f"{path} is not in UTF-8")
 
 
 def append(path: Path, figures: Iterable[Figure]) -> None:

@@ -1,7 +1,6 @@
 """Lists the GEMMs of each compiled graph. The list is part of the graph, so Inductor's caches keep it too."""
 
 import re
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -19,13 +18,14 @@ from cutlass_backend.inductor import gemms, notes, precision, tokens
 from cutlass_backend.inductor.fusion.matmul import GEMMS
 from cutlass_backend.inductor.fusion.op import raced_mm
 from cutlass_backend.inductor.fusion.recipe import Recipe
-from cutlass_backend.spec import Call, GemmSpec
+from cutlass_backend.runtime.operands import torch_dtype
+from cutlass_backend.spec import Call, DType, GemmSpec, SpecialType, WeightType
 
 _ATTRIBUTE = "cutlass_backend_census"
 _HALVES = (torch.float16, torch.bfloat16)
 _METADATA = torch.int16  # of torch's own 2:4 weights
-_SHORT_NAMES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "float64": "fp64"}
-_SHORT_NAMES |= {"float8_e4m3fn": "fp8", "float8_e5m2": "e5m2"}
+_SHORT_NAMES = {torch_dtype(tag): str(tag) for tag in (*DType, WeightType.FP8, SpecialType.E5M2)}
+_SHORT_NAMES[torch.float64] = "fp64"
 
 
 class Gemm(NamedTuple):
@@ -97,7 +97,7 @@ def _raced(node: Any) -> tuple[str, str, str, str, str]:
     spec, (a, *_) = recipe.spec, _tensors(node.args[0])
     n = sum(x.shape[-1] for x in node.meta["val"][: len(spec.parts) or 1])
     *batch, m = a.shape[:-1] if spec.batched else [prod(a.shape[:-1])]
-    functions = Counter(x.function for x in recipe.tail.nodes() if isinstance(x, Call))
+    functions = dict.fromkeys(x.function for x in recipe.tail.nodes() if isinstance(x, Call))
     op = "gated " * spec.gated + f"{len(spec.parts)} x " * bool(spec.parts) + ("bmm" if spec.batched else "mm")
     op += f" + {', '.join(functions)}" * bool(functions)
     return op, _joined([m, n, a.shape[-1], *batch]), _type_of(a), _weight_type(spec, a), str(spec.out_dtype)
@@ -128,8 +128,7 @@ def _type_of(operand: torch.Tensor, allows_tf32: bool = True) -> str:
 
 
 def _short_name(dtype: torch.dtype) -> str:
-    name = str(dtype).removeprefix("torch.")
-    return _SHORT_NAMES.get(name, name)
+    return _SHORT_NAMES.get(dtype, str(dtype).removeprefix("torch."))
 
 
 def _tensors(nodes: Sequence[Node]) -> list[torch.Tensor]:

@@ -67,7 +67,7 @@ def race(entrants: Sequence[Entrant], rounds: int = 7) -> list[list[float]]:
             graphs = [_capture(contender, weights, pool) for contender, weights in entrants]
             laps: list[list[Stopwatch]] = [[] for _ in graphs]
             for turn in range(rounds + 1):
-                for index in _rotated(len(graphs), turn):
+                for index in rotated(len(graphs), turn):
                     laps[index].append(Stopwatch(graphs[index][0].replay))
             stream.synchronize()
     return [[lap.us() / calls for lap in own[1:]] for own, (_, calls) in zip(laps, graphs, strict=True)]
@@ -134,7 +134,7 @@ def _capture(
     return graph, calls
 
 
-def _rotated(count: int, turn: int) -> list[int]:
+def rotated(count: int, turn: int) -> list[int]:
     return [(turn + index) % count for index in range(count)]
 
 

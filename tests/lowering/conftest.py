@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch import distributed
 from torch._dynamo.device_interface import CudaInterface
 from torch._dynamo.exc import BackendCompilerFailed
 from torch._inductor import config, scheduler
@@ -138,6 +139,14 @@ def lowering(monkeypatch, fresh_inductor, empty_cache):
 def cpu(monkeypatch, fresh_inductor, empty_cache):
     with config.patch({"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}):  # each costs seconds
         yield pretend(monkeypatch)
+
+
+@pytest.fixture
+def one_rank(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    yield
+    distributed.destroy_process_group()
 
 
 @pytest.fixture

@@ -25,7 +25,7 @@ from cutlass_backend.bench import (
     side_by_side,
     warm,
 )
-from cutlass_backend.bench.models import speed, workloads
+from cutlass_backend.bench.models import speed
 from cutlass_backend.bench.models.runner import Compiled
 from cutlass_backend.bench.report import Options
 from cutlass_backend.bench.shapes import SUITE
@@ -177,7 +177,7 @@ def test_a_contender_that_fails_costs_only_its_own_rows(monkeypatch):
             pass
 
     monkeypatch.setattr(speed, "Runner", Runner)
-    monkeypatch.setattr(workloads, "library", lambda _: None)
+    monkeypatch.setattr(speed, "library", lambda _: None)
     report = speed.run(SMALL)
     assert len(report.failures) == 2
     assert len(report.figures) == 9

@@ -5,7 +5,6 @@ import weakref
 
 import pytest
 import torch
-from torch import distributed
 from torch._dynamo.utils import counters
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
@@ -102,14 +101,9 @@ def test_the_token_reaches_a_backward_graph_beside_a_users_pass_and_no_other_cac
     assert [step(without), step(ALONE), step(without)] == [(0, 0), (3, 2), (0, 2)]
 
 
-def test_ddp_training_keeps_our_backend_in_every_piece_of_the_graph(cpu, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
-    try:
-        layers = (torch.nn.Linear(DDP_WIDTH, DDP_WIDTH, bias=False) for _ in range(3))  # so no C++ is compiled
-        train_beside_eager(Model(*layers).bfloat16(), cpu.specs_in)
-    finally:
-        distributed.destroy_process_group()
+def test_ddp_training_keeps_our_backend_in_every_piece_of_the_graph(cpu, one_rank):
+    layers = (torch.nn.Linear(DDP_WIDTH, DDP_WIDTH, bias=False) for _ in range(3))  # so no C++ is compiled
+    train_beside_eager(Model(*layers).bfloat16(), cpu.specs_in)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch import distributed, nn
+from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -12,18 +12,10 @@ from tests.lowering.on_cpu import assert_like_eager
 from tests.lowering.test_selection import ALONE
 
 
-@pytest.fixture
-def mesh(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
-    yield init_device_mesh("cpu", (1,))
-    distributed.destroy_process_group()
-
-
 @torch.no_grad()
-def test_tensor_parallel_shards_run_on_our_kernels_and_cannot_be_quantised(cpu, mesh):
+def test_tensor_parallel_shards_run_on_our_kernels_and_cannot_be_quantised(cpu, one_rank):
     model = nn.Sequential(nn.Linear(64, 128, bias=False), nn.Linear(128, 64, bias=False)).bfloat16()
-    parallelize_module(model, mesh, {"0": ColwiseParallel(), "1": RowwiseParallel()})
+    parallelize_module(model, init_device_mesh("cpu", (1,)), {"0": ColwiseParallel(), "1": RowwiseParallel()})
     compiled, x = torch.compile(model, options=ALONE, fullgraph=True), torch.randn(16, 64).bfloat16()
     assert_like_eager(compiled(x) + 0, model(x) + 0)
     assert [gemm.winner.startswith("cutlass_plugin_") for gemm in report(compiled, x).gemms] == [True, True]

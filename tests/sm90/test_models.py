@@ -23,6 +23,7 @@ from cutlass_backend.spec import DType
 from tests import models
 from tests.gpu.checks import ALONE, ours_alone, randn
 from tests.precision import tf32
+from tests.weights import dense_twin
 
 pytestmark = pytest.mark.usefixtures("fresh_inductor")
 
@@ -115,7 +116,7 @@ def test_a_pretrained_encoder_is_as_accurate_as_in_eager(weights, record_propert
     models.FORMATS[weights](model)
     lines = Path("README.md").read_text().split("\n\n")[:16]
     tokens = tokenizer(lines, padding="max_length", truncation=True, max_length=32, return_tensors="pt").to("cuda")
-    compiled, eager = ours_alone(model), models.dequantised(model)
+    compiled, eager = ours_alone(model), dense_twin(model)
     compiled(**tokens)
     out, ours = our_launches(lambda: compiled(**tokens))
     assert len(ours) == sum(isinstance(layer, torch.nn.Linear) for layer in model.modules())

@@ -9,12 +9,13 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 from cutlass_backend import settings
-from cutlass_backend.bench.models import workloads
 from cutlass_backend.bench.models.runner import COMPILERS, OURS, Compiled, Contender, Runner
-from cutlass_backend.bench.models.workloads import CLASSIFY, DECODES, PREFILL, Workload, llama, vit
+from cutlass_backend.bench.models.workloads import CLASSIFY, DECODES, LLAMA_LAYERS, PREFILL, Workload, llama, vit
+from cutlass_backend.bench.optional import library
 from cutlass_backend.bench.report import Options, Report
 from cutlass_backend.bench.results import Figure, Time
 from cutlass_backend.spec.kernel import NAME_PREFIX
+from cutlass_backend.tuning import timer
 
 _PEERS = [name for name in COMPILERS if name != OURS]
 _COMPILES_AT_ONCE = 3  # about, since tracing takes one core
@@ -38,9 +39,9 @@ class _Entry(NamedTuple):
 
 def run(options: Options, field: Field = FIELD) -> Report:
     for name in ("transformers", "timm"):
-        workloads.library(name)
+        library(name)
     columns = ["work", "weights", *(f"{peer} us" for peer in _PEERS), "ours us", "speed-up", "our launches", "error"]
-    report = Report(f'Whole models with backend="cutlass"; Llama has {workloads.LLAMA_LAYERS} layers', columns)
+    report = Report(f'Whole models with backend="cutlass"; Llama has {LLAMA_LAYERS} layers', columns)
     with ExitStack() as stack:
         entries = _start(field, options, stack)
         finished = {work: list(_finished(work, own, options, report)) for work, own in entries.items()}
@@ -89,11 +90,11 @@ def _finished(work: Workload, entries: Sequence[_Entry], options: Options, repor
 
 
 def _race(work: Workload, runners: list[Runner], rounds: int) -> list[Time]:
-    laps = {runner: list[float]() for runner in runners}
-    for _ in range(rounds):
-        for runner in (runners := runners[1:] + runners[:1]):
-            laps[runner].append(runner.lap_us(work))
-    return [Time.of(own) for own in laps.values()]
+    laps: list[list[float]] = [[] for _ in runners]
+    for turn in range(1, rounds + 1):
+        for index in timer.rotated(len(runners), turn):
+            laps[index].append(runners[index].lap_us(work))
+    return [Time.of(own) for own in laps]
 
 
 def _add(report: Report, work: Workload, ours: Contender, result: Compiled, us: Time, peers: dict[str, Time]) -> None:

@@ -8,7 +8,8 @@ from functools import partial
 from cutlass_backend.bench import cost
 from cutlass_backend.bench.child import private_caches
 from cutlass_backend.bench.models.runner import COMPILERS, OURS, Contender, Runner
-from cutlass_backend.bench.models.workloads import DECODES, library, llama
+from cutlass_backend.bench.models.workloads import DECODES, llama
+from cutlass_backend.bench.optional import library
 from cutlass_backend.bench.report import Options, Report
 from cutlass_backend.bench.results import Figure, Time
 

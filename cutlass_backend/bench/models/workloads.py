@@ -1,6 +1,5 @@
 """The models, and one step of each."""
 
-import importlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,7 +7,7 @@ import torch
 from torch import nn
 
 from cutlass_backend.bench.harness import DEVICE
-from cutlass_backend.errors import UnsupportedError
+from cutlass_backend.bench.optional import library
 
 LLAMA_LAYERS = 8
 _LLAMA_3_8B = {
@@ -39,13 +38,6 @@ class Workload(NamedTuple):
         torch.manual_seed(1)
         with DEVICE:
             return self.make_step(model, self.size)
-
-
-def library(name: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ImportError:
-        raise UnsupportedError(f"the benchmarks of models need `pip install {name}`") from None
 
 
 def llama(layers: int = LLAMA_LAYERS) -> nn.Module:
