@@ -30,6 +30,8 @@ KERNELS = [
         LeanConfig(64, 96, 64, 6, cluster_n=4),
         epilogue=(ACC * _input("row", "fp32") + _input("column", index=1)).apply("gelu_tanh"),
     ),
+    _kernel(DecodeConfig(8, 8, 16, 4), epilogue=ACC + _input("full")),
+    _kernel(DecodeConfig(16, 16, 8, 4), "fp16", epilogue=(ACC + _input("row", "fp16")).apply("relu")),
 ]
 
 
@@ -150,4 +152,6 @@ FEATURE_KERNELS = [
     _featured(64, 48, 256, 4, swap=True, split_k=3, dtype="fp16", spec={"epilogue": SCALED, "operands": "int8"}),
     _featured(128, 208, 32, 4, cluster_m=2, dtype="fp32", spec={"epilogue": ACC + _input("row", "fp32"), "tf32": True}),
     _featured(64, 32, 64, 4, swap=True, split_k=2, dtype="fp32", spec={"tf32": True, "batched": True}),
+    _featured(8, 8, 8, 4, decode=True, spec={"epilogue": STORING * UP}),
+    _featured(16, 8, 8, 4, decode=True, spec={"epilogue": BIAS, "parts": (4, 1, 1), "out_dtype": "fp32"}),
 ]

@@ -93,14 +93,27 @@ INT4 = GemmSpec("bf16", weights=WeightFormat("int4", scale_dtype="bf16", group_s
 SPARSE = GemmSpec("fp16", sparse=True)
 
 
-@pytest.mark.parametrize("arch", ["sm80", "sm90"])
-def test_both_quantised_kernels_race_for_a_few_tokens(arch):
+@pytest.mark.parametrize(("spec", "arch"), [(INT4, "sm80"), (INT4, "sm90"), (GemmSpec("bf16"), "sm90")])
+def test_both_kernels_race_for_a_few_tokens(spec, arch):
     def decodes(m):
-        kernels = cutlass_backend.candidates(INT4, m, 5120, 5120, arch=arch, family="lean")
+        kernels = cutlass_backend.candidates(spec, m, 5120, 5120, arch=arch, family="lean")
         return {isinstance(kernel.config, DecodeConfig) for kernel in kernels}
 
     assert decodes(1) == decodes(8) == {True, False}
     assert decodes(200) == {False}
+
+
+@pytest.mark.parametrize(
+    ("spec", "tile", "reason"),
+    [
+        (INT4, (8, 8), "only a dense weight has tiles of 8 rows"),
+        (GemmSpec("bf16"), (16, 4), "only a quantised one has tiles of 4 tokens"),
+        (GemmSpec("bf16", b_layout="row"), (16, 8), "contiguous along K"),
+    ],
+)
+def test_the_decode_kernel_says_what_it_cannot_read(spec, tile, reason):
+    with pytest.raises(UnsupportedError, match=reason):
+        cutlass_backend.render(Kernel(spec, DecodeConfig(*tile, 8, 4)))
 
 
 @settings(deadline=None, derandomize=True, max_examples=40)
@@ -158,7 +171,7 @@ def test_the_lean_family_says_what_it_lacks_on_sm80(spec, reason):
 
 
 def test_the_cost_model_follows_the_shape():
-    assert best(2, 5120, 5120).swap
+    assert best(24, 5120, 5120).swap
     assert best(16, 256, 16384).split_k > 1
     assert best(8192, 8192, 8192).accumulators >= 128
     assert best(16384, 8192, 128).pingpong

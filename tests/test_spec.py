@@ -86,7 +86,7 @@ def test_a_version_1_plan_loads():
         (lambda: WeightFormat("int4", group_size=32), "give a scale_dtype"),
         (lambda: WeightFormat("fp8", scale_dtype="bf16", zeros="point"), "no zeros"),
         (lambda: Kernel(GemmSpec("bf16", weights=INT8), CONFIG), "not for int8 weights"),
-        (lambda: Kernel(GemmSpec("bf16"), DecodeConfig(16, 8, 8, 2)), "not for dense weights"),
+        (lambda: Kernel(GemmSpec("bf16", sparse=True), DecodeConfig(16, 8, 8, 2)), "not for sparse weights"),
         (lambda: MixedConfig(256, 64, 64, 4, weights=INT8), "at most 128"),
         (lambda: GemmSpec("bf16", weights=INT8, sparse=True), "cannot be combined"),
         (lambda: GemmSpec("bf16", sparse=True, fast_accumulation=True), "for 8-bit operands"),

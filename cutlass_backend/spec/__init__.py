@@ -2,10 +2,11 @@
 
 from cutlass_backend.spec.ampere_config import AmpereConfig
 from cutlass_backend.spec.config import LeanConfig
+from cutlass_backend.spec.decode_config import DecodeConfig
 from cutlass_backend.spec.epilogue import Accumulator, Call, Constant, Epilogue, Input, Store
 from cutlass_backend.spec.gemm import GemmSpec, Gpu, Problem
 from cutlass_backend.spec.kernel import Config, Kernel
-from cutlass_backend.spec.mixed_config import DecodeConfig, MixedConfig
+from cutlass_backend.spec.mixed_config import MixedConfig
 from cutlass_backend.spec.plan import Plan, Range
 from cutlass_backend.spec.sparse_config import SparseConfig
 from cutlass_backend.spec.stock_sm80_config import StockSm80Config

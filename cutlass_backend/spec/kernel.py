@@ -10,9 +10,10 @@ from typing import Any
 from cutlass_backend.errors import SpecError, require_type
 from cutlass_backend.spec.ampere_config import AmpereConfig
 from cutlass_backend.spec.config import LeanConfig
+from cutlass_backend.spec.decode_config import DecodeConfig
 from cutlass_backend.spec.epilogue import Accumulator, Call, Epilogue, Input
 from cutlass_backend.spec.gemm import ALIGNMENT_BYTES, GemmSpec
-from cutlass_backend.spec.mixed_config import DecodeConfig, MixedConfig
+from cutlass_backend.spec.mixed_config import MixedConfig
 from cutlass_backend.spec.reading import reading
 from cutlass_backend.spec.sparse_config import SparseConfig
 from cutlass_backend.spec.stock_sm80_config import StockSm80Config
@@ -89,8 +90,12 @@ def _suits(spec: GemmSpec, config: Config) -> bool:
         kind, fixed = config_kind(spec)
         return type(config) is kind and fixed.items() <= vars(config).items()
     if isinstance(config, DecodeConfig):
-        return spec.weights is not None
+        return takes_decode_configs(spec)
     return not isinstance(config, AmpereConfig) or spec.weights is not None or spec.sparse
+
+
+def takes_decode_configs(spec: GemmSpec) -> bool:
+    return not (spec.sparse or spec.operands or spec.tf32 or spec.batched)
 
 
 def config_kind(spec: GemmSpec) -> tuple[type[LeanConfig], dict[str, Any]]:
@@ -124,6 +129,8 @@ def _describe(epilogue: Epilogue, dtype: DType) -> list[str]:
     match epilogue:
         case Accumulator(0):
             return []
+        case Call("tanh", (Call("gelu", _),)):  # which would read as gelu_tanh
+            pass
         case Call(activation, (operand,)):
             return [*_describe(operand, dtype), activation]
         case Call("add", (Accumulator(0), Input(0, broadcast, input_dtype))) if input_dtype is dtype:

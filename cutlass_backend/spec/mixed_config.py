@@ -1,17 +1,12 @@
-"""How the two kernels for quantised weights divide their work. In both, `tile_m` runs along N and `tile_n` along M."""
+"""How the WGMMA kernel for quantised weights divides its work. `tile_m` runs along N, and `tile_n` along M."""
 
 from dataclasses import dataclass, field
-from math import ceil
 
-from cutlass_backend.errors import SpecError, require_type
+from cutlass_backend.errors import require_type
 from cutlass_backend.spec.config import LeanConfig
-from cutlass_backend.spec.text import quoted
-from cutlass_backend.spec.tiling import Tiling
 from cutlass_backend.spec.weights import WeightFormat
 
 _STAGE_ALIGNMENT = 1024
-_REGISTERS_PER_SM = 65536
-_MAX_STATIC_SHARED_BYTES = 48 * 1024
 
 
 @dataclass(frozen=True)
@@ -48,36 +43,3 @@ class MixedConfig(LeanConfig):
     def slice_k(self) -> int:
         """How much of K a warp dequantises at once. Longer slices wait less often, but need more registers."""
         return self.tile_k // 2 if self.consumers * self.ctas_per_sm <= 2 else 32
-
-
-@dataclass(frozen=True)
-class DecodeConfig(Tiling):
-    """The `mma.sync` kernel for a few tokens. Its `warps` divide K, and each keeps `stages` steps in flight."""
-
-    warps: int
-    stages: int
-
-    PARTS = ("decode_{tile_m}x{tile_n}_w{warps}_s{stages}",)
-
-    def __post_init__(self) -> None:
-        allowed = {"tile_m": (16, 32), "tile_n": (4, 8, 16, 32), "warps": (4, 8, 16), "stages": (1, 2, 3, 4)}
-        for name, values in allowed.items():
-            if type(value := getattr(self, name)) is not int or value not in values:
-                raise SpecError(f"{name} must be one of {values}, not {quoted(value)}")
-        if 4 * self.warps * max(self.tile_n, 8) * (self.tile_m + 4) > _MAX_STATIC_SHARED_BYTES:
-            raise SpecError(f"invalid config {self}: its partial sums do not fit in shared memory")
-
-    @property
-    def threads(self) -> int:
-        return 32 * self.warps
-
-    def registers(self, weights: WeightFormat) -> int:
-        """About what a thread needs. Left alone, the compiler takes more, and fewer loads are in flight."""
-        rows = self.tile_m // 8
-        sides = rows * weights.side_bytes(1) // 4 if weights.group_size else 0
-        step = 4 * rows + sides + self.tile_n * 8 // weights.bits
-        registers = 20 + rows * (8 + 4 * ceil(self.tile_n / 8)) + self.stages * step
-        return registers + -registers % 8
-
-    def ctas_per_sm(self, weights: WeightFormat) -> int:
-        return max(1, _REGISTERS_PER_SM // (self.threads * self.registers(weights)))

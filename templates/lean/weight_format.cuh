@@ -5,7 +5,7 @@
 
 namespace lean {
 
-enum class Code { int4, int8, fp8 };
+enum class Code { int4, int8, fp8, dense };  // a dense weight's codes are its elements
 enum class Zeros { none, point, offset };
 
 // Scale is void when there are no scales. A GroupSize of zero means one scale for each row.
@@ -14,8 +14,8 @@ struct WeightFormat {
   using Element = Element_;
   using Scale = cute::conditional_t<cute::is_void_v<Scale_>, Element, Scale_>;
 
-  static constexpr int kBits = kCode == Code::int4 ? 4 : 8, kGroupSize = GroupSize;
-  static constexpr bool kIsFloat = kCode == Code::fp8;
+  static constexpr bool kIsDense = kCode == Code::dense, kIsFloat = kIsDense || kCode == Code::fp8;
+  static constexpr int kBits = kIsDense ? 16 : kCode == Code::int4 ? 4 : 8, kGroupSize = GroupSize;
   static constexpr int kSides = cute::is_void_v<Scale_> ? 0 : kZeros == Zeros::none ? 1 : 2;
   // Whether the FMA that removes an integer code's bias can scale it too. Its two constants are powers of two,
   // so they take the scale without rounding it.

@@ -7,13 +7,15 @@ import cutlass_backend
 from cutlass_backend import GemmSpec, Kernel, LeanConfig
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.runtime.profiling import our_launches
-from cutlass_backend.spec import Problem
+from cutlass_backend.spec import DecodeConfig, Problem
 from tests.gpu.checks import assert_pdl_changes_nothing, assert_rounded_once, exact, operands_of, randn
 from tests.gpu.suite import require_memory
 from tests.kernels import KERNELS
 
 PLAIN = KERNELS[0]
 SPLIT = Kernel(GemmSpec("bf16"), LeanConfig(64, 16, 128, 5, split_k=3, swap=True))
+DECODE = Kernel(GemmSpec("bf16"), DecodeConfig(8, 8, 8, 4))
+every_design = pytest.mark.parametrize("kernel", [PLAIN, SPLIT, DECODE], ids=["plain", "split", "decode"])
 every_kernel = pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.name)
 
 
@@ -27,7 +29,7 @@ def test_results_repeat_and_do_not_depend_on_other_rows(kernel):
     assert torch.equal(cutlass_backend.run(kernel, a[40:], b, *tail), results[0][40:])
 
 
-@pytest.mark.parametrize("kernel", [PLAIN, SPLIT], ids=["plain", "split"])
+@every_design
 def test_nan_and_infinity_stay_in_their_rows(kernel):
     a, w = randn(13, 200), randn(264, 200)
     cutlass_backend.run(kernel, torch.full((256, 200), torch.nan).to(a), w.T)  # leaves NaN in shared memory
@@ -37,7 +39,7 @@ def test_nan_and_infinity_stay_in_their_rows(kernel):
     torch.testing.assert_close(out, exact(kernel, a, w.T).bfloat16(), equal_nan=True, atol=0.01, rtol=0.01)
 
 
-@pytest.mark.parametrize("kernel", [PLAIN, SPLIT], ids=["plain", "split"])
+@every_design
 def test_operands_that_the_previous_kernel_has_just_written(kernel):
     """With PDL each launch starts before the one that writes its weight and activations has ended."""
     first = randn(1024, 1024) / 32
@@ -76,7 +78,8 @@ def test_the_stream_is_read_at_each_launch():
 def test_operands_and_outputs_above_4_gb():
     require_memory(16)
     huge, small = randn(49152, 65536), randn(16, 65536)
-    for kernel, a, b in [(PLAIN, huge, small.T), (SPLIT, small, huge.T), (PLAIN, huge[:, :8], huge[:, -8:].T)]:
+    thin = huge[:, :8], huge[:, -8:].T
+    for kernel, a, b in [(PLAIN, huge, small.T), (SPLIT, small, huge.T), (DECODE, small, huge.T), (PLAIN, *thin)]:
         out, ours = our_launches(lambda: cutlass_backend.run(kernel, a, b))  # noqa: B023
         assert ours == [kernel.name]
         assert_rounded_once(out[-16:, -16:], exact(kernel, a[-16:], b[:, -16:]))

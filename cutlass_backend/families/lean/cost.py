@@ -4,9 +4,10 @@ Rates and latencies are least-squares fits to H100 timings, on shapes outside th
 """
 
 from functools import partial
+from math import ceil
 
 from cutlass_backend.families.lean.waves import Latencies, bottleneck, grid, total_us
-from cutlass_backend.spec import Gpu, LeanConfig, Problem, TypedConfig
+from cutlass_backend.spec import DecodeConfig, Gpu, LeanConfig, Problem, TypedConfig
 
 # Rates, per microsecond.
 _FMAS_PER_SM = 3.3e6  # of 16-bit elements; in bytes of K, every type runs at one rate
@@ -34,6 +35,12 @@ _PROMOTING_SLOWDOWN = 1.2  # even when two warpgroups cover each other's stops
 
 _IDLE_STAGES = 1.5  # being read or released, and so not hiding a load
 
+# The decode kernel, whose few constants are read off such timings.
+_DECODE_LAUNCH = 1.8
+_DECODE_LOAD = 0.7  # of all the steps that a warp keeps in flight
+_DECODE_STEP_DEPTH = 32
+_TOKEN_SLOWDOWN = 0.004  # for each token, which every CTA reads again
+
 
 def dense_us(config: LeanConfig, problem: Problem, gpu: Gpu) -> float:
     rows, cols, down, across, waves = grid(config, problem, gpu)
@@ -45,6 +52,14 @@ def dense_us(config: LeanConfig, problem: Problem, gpu: Gpu) -> float:
         line_bytes * problem.n / (gpu.peak_bytes_per_us * _DRAM_EFFICIENCY),
     )
     return total_us(config, problem, waves, _LATENCIES, partial(_step_us, config), *limits)
+
+
+def decode_us(config: DecodeConfig, problem: Problem, gpu: Gpu) -> float:
+    across = ceil(problem.m / config.tile_n)
+    waves = ceil(ceil(problem.n / config.tile_m) * across / (gpu.sms * config.ctas_per_sm(None)))
+    loads = ceil(problem.k / (_DECODE_STEP_DEPTH * config.warps * config.stages))
+    dram_us = 2 * problem.n * problem.k * across / (gpu.peak_bytes_per_us * _DRAM_EFFICIENCY)
+    return _DECODE_LAUNCH + max(waves * loads * _DECODE_LOAD, dram_us * (1 + _TOKEN_SLOWDOWN * problem.m))
 
 
 def _step_us(config: LeanConfig, sharing: int) -> float:

@@ -28,7 +28,7 @@ from cutlass_backend.spec import (
     Problem,
     SparseConfig,
 )
-from cutlass_backend.spec.kernel import config_kind
+from cutlass_backend.spec.kernel import config_kind, takes_decode_configs
 
 _SHORTLIST = 8  # times the number wanted
 _RIVAL_MARGIN = 1.5  # how far the cost models of two kinds of kernel may disagree, where neither was fitted
@@ -40,9 +40,10 @@ def candidates(spec: GemmSpec, problem: Problem, gpu: Gpu, count: int) -> list[C
 
 def estimate_us(spec: GemmSpec, config: Config, problem: Problem, gpu: Gpu) -> float:
     if isinstance(config, DecodeConfig):
-        assert spec.weights
         both = problem._replace(k=problem.k * (1 + spec.gated))  # its warps divide a second weight as they divide K
-        return mixed_cost.decode_us(config, spec.weights, both, gpu)
+        if spec.weights:
+            return mixed_cost.decode_us(config, spec.weights, both, gpu)
+        return cost.decode_us(config, both, gpu)
     if isinstance(config, AmpereConfig):
         return ampere_cost.async_us(spec, config, problem, gpu)
     assert isinstance(config, LeanConfig)
@@ -103,7 +104,9 @@ def _space(spec: GemmSpec, gpu: Gpu) -> tuple[Config, ...]:
     if spec.weights:
         return mixed_space.configs(spec.weights)
     _, fixed = config_kind(spec)
-    return sparse_space.configs(**fixed) if spec.sparse else space.configs(**fixed)
+    if spec.sparse:
+        return sparse_space.configs(**fixed)
+    return space.configs(**fixed) + (space.DECODE_CONFIGS if takes_decode_configs(spec) else ())
 
 
 def _suits(spec: GemmSpec, config: Config, problem: Problem, gpu: Gpu) -> bool:
@@ -111,7 +114,7 @@ def _suits(spec: GemmSpec, config: Config, problem: Problem, gpu: Gpu) -> bool:
     if isinstance(config, AmpereConfig):
         return not _is_too_wide(config, ceil(problem.m / config.tile_n), problem.m)
     if not isinstance(config, LeanConfig):
-        return True
+        return spec.weights is not None or 0 <= config.tile_n - problem.m < 8
     rows, cols, _, across, waves = grid(config, _side_by_side(spec, problem), gpu)
     shares_activations = (config.cluster_m if config.swap else config.cluster_n) > 1
     return not (

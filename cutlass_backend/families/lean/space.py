@@ -8,13 +8,16 @@ from itertools import product
 from typing import Any
 
 from cutlass_backend.errors import SpecError
-from cutlass_backend.spec import LeanConfig, TypedConfig
+from cutlass_backend.spec import DecodeConfig, LeanConfig, TypedConfig
 
 TILES = tuple(product((64, 128, 256), range(16, 257, 16), (32, 64, 128, 256)))
 MIN_STAGES, _MAX_STAGES = 3, 12
 _STAGE_BYTES = range(16 * 1024, 56 * 1024 + 1)  # smaller ones cost barriers, larger ones starve the ring
 # Multicast pairs, or splits of K. Larger multicast clusters strand more SMs than they save in traffic.
 CLUSTERS = [(1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2), (1, 1, 3), (1, 1, 4), (1, 1, 8)]
+
+# Taller tiles and shallower rings read DRAM worse, and with more tokens, WGMMA is faster.
+DECODE_CONFIGS = tuple(DecodeConfig(*each, stages=4) for each in [(8, 8, 16), (8, 8, 8), (16, 8, 8), (16, 16, 8)])
 
 
 @cache

@@ -7,6 +7,7 @@ from cutlass_backend.spec import (
     AmpereConfig,
     Arch,
     Config,
+    DecodeConfig,
     DType,
     GemmSpec,
     Gpu,
@@ -86,6 +87,8 @@ def check(spec: GemmSpec, _problem: Problem, arch: Arch) -> None:
 def config_obstacle(spec: GemmSpec, config: Config, arch: Arch) -> str | None:
     if isinstance(config, AmpereConfig) and (needed := config.shared_bytes(spec)) > Gpu.typical(arch).shared_bytes:
         return f"it needs {needed} bytes of shared memory, which no {arch} GPU has"
+    if isinstance(config, DecodeConfig) and (config.tile_m < 16 if spec.weights else config.tile_n < 8):
+        return "only a dense weight has tiles of 8 rows, and only a quantised one has tiles of 4 tokens"
     if not isinstance(config, LeanConfig):
         return None if spec.a_is_k_major and spec.b_is_k_major else "both operands must be contiguous along K"
     if arch is not Arch.SM90:

@@ -1,4 +1,4 @@
-// The mixed kernel for a few tokens, on any arch from sm80 up. Codes go from global memory straight to
+// The kernel for a few tokens, on any arch from sm80 up. A weight's codes go from global memory straight to
 // registers, and a CTA's warps divide K, so that even a small weight keeps many loads in flight.
 #pragma once
 
@@ -25,7 +25,8 @@ class Decode {
   static constexpr int kThreads = 32 * Warps, kOwned = (Rows * Cols + kThreads - 1) / kThreads;
 
   // Of every eight columns of the MMA, a thread holds `first_col()` and the next.
-  using Sums = float[kThreadRows][kThreadCols][2];
+  // A tile of eight rows, which reads DRAM in the longest runs, leaves the MMA's lower half empty.
+  using Sums = float[kThreadRows + kThreadRows % 2][kThreadCols][2];
   static LEAN_INLINE unsigned first_col() { return lane_index() % 4 * 2; }
 
   // An output's scales and epilogue inputs, read ahead of the mainloop.
@@ -106,7 +107,7 @@ class Decode {
       LEAN_UNROLL for (int r = 0; r < kThreadRows; r += 2) {
         if (Reader::fold_of_pair(p) != fold) continue;
         uint32_t w[4];
-        LEAN_UNROLL for (int i = 0; i < 4; i++) w[i] = reader.weights(step, r + i % 2, p + i / 2);
+        LEAN_UNROLL for (int i = 0; i < 4; i++) w[i] = r + i % 2 < kThreadRows ? reader.weights(step, r + i % 2, p + i / 2) : 0;
         LEAN_UNROLL for (int c = 0; c < kThreadCols; c++) {
           float *upper = sums[r][c], *lower = sums[r + 1][c];
           Mma::fma(upper[0], upper[1], lower[0], lower[1], w[0], w[1], w[2], w[3], Reader::activations(step, c, p),

@@ -5,7 +5,7 @@
 
 // The kernel reads the strides between lines, in the MMA's frame.
 static CutlassPluginStatus describe(const Weight* weight, LeanDecodeWeight* described) {
-  described->codes = (LeanMatrix){.data = weight->b.data, .row_stride = weight->b.pitch};
+  described->codes = (LeanMatrix){.data = weight->b.data, .row_stride = weight->b.pitch * weight->b.element_bytes};
   copy_to_mma_frame(described->sides, weight->sides, kernel.sides);
   for (int i = 0; kernel.group_size && i < kernel.sides; i++) {
     const int64_t pitch = weight->side_lines[i].pitch * kernel.side_bytes;

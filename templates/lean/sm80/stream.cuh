@@ -32,8 +32,9 @@ class Stream {
   static LEAN_INLINE int row_of_thread(int r) { return lane_index() / 4 * kThreadRows + r; }
 
   // Held as whole words: the compiler would repack 16-bit members at once, and so wait for their load.
-  struct alignas(kThreadRows * sizeof(Scale) < 16 ? kThreadRows * sizeof(Scale) : 16) Side {
-    uint32_t words[kThreadRows * sizeof(Scale) / 4];
+  static constexpr int kSideWords = (kThreadRows * sizeof(Scale) + 3) / 4;
+  struct alignas(kSideWords < 4 ? 4 * kSideWords : 16) Side {
+    uint32_t words[kSideWords];
 
     LEAN_INLINE Scale of_row(int r) const {
       if constexpr (sizeof(Scale) == 4) return __uint_as_float(words[r]);
@@ -81,7 +82,7 @@ class Stream {
     if (Ragged && left <= 0) return;
     LEAN_UNROLL for (int r = 0; r < kThreadRows; r++) {
       step.codes[r] = load_once(codes_[r] + ahead * kStride / kLaneDepth);
-      if (Ragged && Format::kIsFloat) keep_bytes(step.codes[r], min(left, 16));  // only a NaN would outlive a zero activation
+      if (Ragged && Format::kIsFloat) keep_bytes(step.codes[r], min(left, kLaneDepth) * Format::kBits / 8);  // only a NaN would outlive a zero activation
     }
     LEAN_UNROLL for (int c = 0; c < kThreadCols; c++) {
       if (8 * c >= tokens_left_) continue;
@@ -98,7 +99,8 @@ class Stream {
   LEAN_INLINE uint32_t weights(const Step& step, int r, int index) const {
     using Dequantizer = typename Format::template Dequantizer<Format::kSides && !Format::kScalesSums && !kScalesSteps>;
     const Dequantizer dequantize(kIsGrouped ? Sides{step.sides[0].of_row(r), step.sides[1].of_row(r)} : row_sides_[r]);
-    if constexpr (Format::kBits == 4) return dequantize.nibbles(step.codes[r].at[index % 4], index / 4);
+    if constexpr (Format::kIsDense) return step.codes[r].at[index];
+    else if constexpr (Format::kBits == 4) return dequantize.nibbles(step.codes[r].at[index % 4], index / 4);
     else return dequantize.bytes(step.codes[r].at[index / 2], index % 2 * 2, index % 2 * 2 + 1);
   }
 
@@ -121,11 +123,18 @@ class Stream {
     return at;
   }
 
-  // Leaves L1 to the activations.
+  // Leaves L1 to the activations. The rows of a dense weight are long enough to repay fetching further ahead.
   static LEAN_INLINE Words load_once(const Words* from) {
     Words words;
-    asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3]) : "l"(from));
+    if constexpr (Format::kIsDense) {
+      uint64_t policy;
+      asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+      asm volatile("ld.global.L1::no_allocate.L2::cache_hint.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+                   : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3]) : "l"(from), "l"(policy));
+    } else {
+      asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3]) : "l"(from));
+    }
     return words;
   }
 
