@@ -76,6 +76,8 @@ def _identify(kernel: Kernel | str, problem: Problem | None) -> tuple[Kernel, Pr
     require_type("kernel", kernel, Kernel)
     if problem is None:
         raise SpecError(f"{kernel.name} needs a shape, since one kernel serves every size")
+    if problem.batches > 1 and not kernel.spec.batched:
+        raise SpecError(f"{kernel.name} is not batched, so its shape is MxNxK, not {problem}")
     families.serving(kernel.spec, problem, kernel.arch, kernel.family)
     return kernel, problem
 

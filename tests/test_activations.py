@@ -56,6 +56,7 @@ def test_the_weight_is_rounded_as_without_activations(kind):
     quantize_(alone, codes)
     assert report.converted == ("0", "2")
     assert torch.equal(model[0].weight.dequantize(), alone[0].weight.dequantize())
+    assert model[0].weight.format == alone[0].weight.format
     assert 0 < (model(X) - alone(X)).norm() / alone(X).norm() < (0.02 if kind == "int8" else 0.05)
 
 

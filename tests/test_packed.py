@@ -48,6 +48,12 @@ def test_codes_keep_their_values(how):
     assert b.stride(1) % 16 == 0 and scales.stride() == (16, 1)
 
 
+@pytest.mark.parametrize("shape", [(), (1,), (1, N)])
+def test_a_bias_broadcasts_as_for_a_dense_weight(weight, shape):
+    bias = torch.randn(shape)
+    torch.testing.assert_close(functional.linear(X, weight, bias), functional.linear(X, weight.dequantize(), bias))
+
+
 @pytest.mark.parametrize(("given", "used"), [(256, 128), (96, 32), (600, None), (-1, None)])
 def test_larger_groups_become_ours(given, used):
     weight, exact = random_weight(8, 600, group_size=given)

@@ -8,9 +8,10 @@ import torch
 
 from cutlass_backend import Epilogue, GemmSpec, WeightFormat
 from cutlass_backend.errors import MismatchError
-from cutlass_backend.runtime import aten, reference
-from cutlass_backend.runtime.operands import RandomOperands, empty_output
+from cutlass_backend.runtime import aten, evaluation, reference
+from cutlass_backend.runtime.operands import empty_output
 from cutlass_backend.runtime.parts import parts_of, weight_places
+from cutlass_backend.runtime.random_operands import RandomOperands
 from cutlass_backend.runtime.reference import Reference
 from cutlass_backend.spec import Problem
 from cutlass_backend.spec.epilogue import FUNCTIONS
@@ -74,9 +75,9 @@ def case(spec, problem=SMALL):
 
 def emulate(spec, a, *after_a, out, multiply=torch.matmul):
     for part in parts_of(spec, after_a, out.shape[-1]):
-        weights = [reference.dense_weight(spec, a.shape[-1], *weight, dtype=a.dtype) for weight in part.weights]
+        weights = [evaluation.dense_weight(spec, a.shape[-1], *weight, dtype=a.dtype) for weight in part.weights]
         sums = [multiply(a.float(), b.float()) for b in weights]
-        out[..., part.columns] = reference.evaluate(spec.epilogue, sums, [*part.inputs, *part.stores])
+        out[..., part.columns] = evaluation.evaluate(spec.epilogue, sums, [*part.inputs, *part.stores])
 
 
 def assert_rejected(right, out, match="wrong"):
@@ -126,8 +127,8 @@ def test_the_reference_means_what_torch_does():
 
 def test_a_shared_subtree_is_evaluated_once(monkeypatch):
     calls = []
-    monkeypatch.setitem(reference.FUNCTIONS, "exp", lambda x: calls.append(x) or x.exp())
-    out = reference.evaluate(ACC.apply("exp") / (ACC.apply("exp") + 1), torch.zeros(1), [])
+    monkeypatch.setitem(evaluation.FUNCTIONS, "exp", lambda x: calls.append(x) or x.exp())
+    out = evaluation.evaluate(ACC.apply("exp") / (ACC.apply("exp") + 1), torch.zeros(1), [])
     assert (out.item(), len(calls)) == (0.5, 1)
 
 

@@ -8,7 +8,7 @@ import cutlass_backend
 from cutlass_backend import Epilogue, GemmSpec, Kernel, LeanConfig, WeightFormat
 from cutlass_backend.errors import SpecError
 from cutlass_backend.spec import DecodeConfig, MixedConfig, Plan, Range
-from cutlass_backend.spec.epilogue import ACTIVATIONS
+from cutlass_backend.spec.epilogue import ACTIVATIONS, UNARY
 from tests.kernels import MIXED_KERNELS, SPARSE_KERNELS
 
 CONFIG = LeanConfig(128, 256, 64, 4, cluster_m=2)
@@ -44,6 +44,13 @@ def test_names_tell_kernels_apart(one, other):
 def test_quantised_and_sparse_kernels_survive_json():
     for each in MIXED_KERNELS + SPARSE_KERNELS:
         assert Plan.loads(Plan.single(each).dumps()).kernels == [each]
+
+
+def test_no_two_chains_of_functions_share_a_name():
+    """A compiled graph calls its kernels by name."""
+    once = [Epilogue.acc().apply(function) for function in UNARY]
+    chains = once + [each.apply(function) for each in once for function in UNARY]
+    assert len({kernel(chain).name for chain in chains}) == len(chains)
 
 
 def test_a_name_spells_out_the_kernel():

@@ -16,7 +16,7 @@ from cutlass_backend import Epilogue, GemmSpec, candidates, driver
 from cutlass_backend.errors import CutlassBackendWarning, MismatchError, ToolchainError
 from cutlass_backend.races import sightings
 from cutlass_backend.runtime import reference, trial
-from cutlass_backend.runtime.operands import RandomOperands
+from cutlass_backend.runtime.random_operands import RandomOperands
 from cutlass_backend.runtime.reference import Reference
 from cutlass_backend.spec import Problem
 from cutlass_backend.toolchain import locate

@@ -10,12 +10,12 @@ from torch import nn
 from torch._inductor.select_algorithm import get_algorithm_selector_cache
 from torch.nn import functional
 
+from cutlass_backend.bench.accuracy import check_model
 from cutlass_backend.bench.harness import DEVICE, QUIET
 from cutlass_backend.bench.shapes import DEMO_LINEARS, DEMO_TOKENS, DEMO_WIDTH
 from cutlass_backend.inductor.backend import backend
 from cutlass_backend.inductor.choices import Choice
 from cutlass_backend.runtime.profiling import our_launches
-from cutlass_backend.runtime.reference import check_model
 from cutlass_backend.spec import Problem
 
 _HEAD_WIDTH = 128

@@ -4,13 +4,13 @@ import copy
 
 import torch
 
+from cutlass_backend.bench.accuracy import check_model
 from cutlass_backend.bench.harness import DEVICE, QUIET
 from cutlass_backend.bench.optional import library
 from cutlass_backend.bench.report import Options, Report
 from cutlass_backend.inductor.backend import backend
 from cutlass_backend.inductor.tokens import KEY, TOKEN
 from cutlass_backend.runtime.profiling import our_launches
-from cutlass_backend.runtime.reference import check_model
 
 _BATCH, _TOKENS = 8, 128
 

@@ -13,7 +13,8 @@ from cutlass_backend.bench.harness import DEVICE, Matmul, describe_speedups, med
 from cutlass_backend.bench.report import Options, Report
 from cutlass_backend.bench.results import Time
 from cutlass_backend.runtime.device import gpu_of
-from cutlass_backend.runtime.operands import TORCH_DTYPES, RandomOperands
+from cutlass_backend.runtime.operands import TORCH_DTYPES
+from cutlass_backend.runtime.random_operands import RandomOperands
 from cutlass_backend.runtime.reference import Reference
 from cutlass_backend.spec import DType, Epilogue, GemmSpec, Kernel, Problem
 from cutlass_backend.tuning import timer

@@ -10,7 +10,7 @@ import torch
 from cutlass_backend import families
 from cutlass_backend.bench.cost import Cost, cost_of
 from cutlass_backend.inductor.backend import backend
-from cutlass_backend.runtime.operands import RandomOperands
+from cutlass_backend.runtime.random_operands import RandomOperands
 from cutlass_backend.spec import Family, GemmSpec, Gpu, Problem
 
 

@@ -94,7 +94,7 @@ def _run_probe() -> str:
 
     from cutlass_backend.eager.kernels import run
     from cutlass_backend.runtime.device import gpu_of
-    from cutlass_backend.runtime.operands import RandomOperands
+    from cutlass_backend.runtime.random_operands import RandomOperands
     from cutlass_backend.runtime.reference import Reference
 
     kernel = _probe(gpu_of(device := torch.device("cuda")))

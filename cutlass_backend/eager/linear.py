@@ -12,7 +12,7 @@ from torch.nn import functional
 from cutlass_backend import log
 from cutlass_backend.eager.matmul import matmul
 from cutlass_backend.errors import SpecError, ToolchainError, UnsupportedError
-from cutlass_backend.runtime.reference import activate
+from cutlass_backend.runtime.evaluation import activate
 from cutlass_backend.spec.epilogue import ACTIVATIONS, activation_named
 from cutlass_backend.weights import products
 from cutlass_backend.weights.base import CompressedWeight

@@ -90,7 +90,8 @@ def estimate_us(kernel: Kernel, problem: Problem, gpu: Gpu) -> float:
 
 def render(kernel: Kernel) -> toolchain.Sources:
     """Raises UnsupportedError."""
-    return lean.render(kernel) if kernel.family is Family.LEAN else stock.render(kernel)
+    sources: toolchain.Sources = _PACKAGES[kernel.family].render(kernel)
+    return sources
 
 
 def build(kernel: Kernel) -> Path:

@@ -13,10 +13,10 @@ from torch._inductor import config, ir
 from torch._inductor.virtualized import V
 
 from cutlass_backend import families
-from cutlass_backend.errors import SpecError, ToolchainError, UnsupportedError
+from cutlass_backend.errors import ToolchainError, UnsupportedError
 from cutlass_backend.inductor import graph_cache
 from cutlass_backend.runtime.operands import Strided
-from cutlass_backend.spec import Epilogue, GemmSpec, Gpu, Problem, WeightType
+from cutlass_backend.spec import GemmSpec, Gpu, Problem, WeightType
 from cutlass_backend.tuning import ranges
 from cutlass_backend.tuning.strides import Strides, unless_usual
 
@@ -107,19 +107,6 @@ def strided(node: ir.IRNode) -> Strided:
     # No guard holds an unaligned input to the offset that it first had, so it may start on any element.
     (offset,) = [1] if node.get_name() in V.graph.unaligned_buffers else hints([node.get_layout().offset])
     return Strided(hints(node.get_size()), hints(node.get_stride()), offset)
-
-
-def addmm_epilogue(bias: Epilogue | None = None, *, alpha: Any = 1, beta: Any = 1) -> Epilogue:
-    if alpha == 0:
-        raise UnsupportedError("alpha is zero, so there is no product to compute")
-    try:
-        product: Epilogue = Epilogue.acc() * alpha
-        if bias is None or beta == 0:  # as in eager, NaNs in the bias then do not reach the result
-            return product
-        addend: Epilogue = bias * beta
-        return product + addend
-    except SpecError as error:
-        raise UnsupportedError(f"alpha and beta must be finite constants: {error}") from None
 
 
 def upper_bound(m: Any) -> float | None:

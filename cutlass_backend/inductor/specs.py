@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from cutlass_backend import families
-from cutlass_backend.errors import UnsupportedError
+from cutlass_backend.errors import SpecError, UnsupportedError
 from cutlass_backend.inductor import precision, site
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.runtime.operands import Strided, dense_spec, dtype_of, layout_of
@@ -48,7 +48,7 @@ def product(
     # Rotary embeddings multiply positions by frequencies so. TF32 would round the positions, and gain no time.
     if a.size[-1] < _SHALLOWEST and (is_batched or dtype is DType.FP32):
         raise UnsupportedError(f"K is under {_SHALLOWEST}, so tensor cores gain nothing")
-    epilogue = site.addmm_epilogue(bias and _input(0, bias), alpha=alpha, beta=beta)
+    epilogue = addmm_epilogue(bias and _input(0, bias), alpha=alpha, beta=beta)
     spec = GemmSpec(
         dtype, epilogue=epilogue, tf32=dtype is DType.FP32, out_dtype=dtype_of(out_dtype), batched=is_batched
     )
@@ -78,6 +78,19 @@ def scaled_product(
         fast_accumulation=use_fast_accum,
     )
     return _placed(spec, a, b)
+
+
+def addmm_epilogue(bias: Epilogue | None = None, *, alpha: Any = 1, beta: Any = 1) -> Epilogue:
+    if alpha == 0:
+        raise UnsupportedError("alpha is zero, so there is no product to compute")
+    try:
+        product: Epilogue = Epilogue.acc() * alpha
+        if bias is None or beta == 0:  # as in eager, NaNs in the bias then do not reach the result
+            return product
+        addend: Epilogue = bias * beta
+        return product + addend
+    except SpecError as error:
+        raise UnsupportedError(f"alpha and beta must be finite constants: {error}") from None
 
 
 def scaled_epilogue(device: torch.device, *inputs: Matrix) -> Epilogue:

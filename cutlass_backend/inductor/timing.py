@@ -15,8 +15,9 @@ from cutlass_backend.inductor.choices import Choice, KernelChoice, RangeChoice, 
 from cutlass_backend.inductor.site import Site
 from cutlass_backend.inductor.static_records import Times
 from cutlass_backend.runtime.device import gpu_of
-from cutlass_backend.runtime.operands import RandomOperands, torch_dtype
+from cutlass_backend.runtime.operands import torch_dtype
 from cutlass_backend.runtime.parts import weight_places
+from cutlass_backend.runtime.random_operands import RandomOperands
 from cutlass_backend.runtime.trial import Trial
 from cutlass_backend.spec import DType
 from cutlass_backend.spec.operands import operands_of

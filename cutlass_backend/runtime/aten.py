@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch.nn import functional
 
-from cutlass_backend.runtime import aten_8bit, reference
+from cutlass_backend.runtime import aten_8bit, evaluation
 from cutlass_backend.runtime.parts import Part, parts_of
 from cutlass_backend.spec import (
     Accumulator,
@@ -31,12 +31,12 @@ def _run_part(spec: GemmSpec, a: torch.Tensor, part: Part[torch.Tensor], out: to
     if spec.semi_structured and has_sparse_kernel(a.device):
         out.copy_(sparse_mm(spec, a, *part.weights[0], *part.inputs, *part.stores))
         return
-    weights = [reference.dense_weight(spec, a.shape[-1], *weight, dtype=_b_dtype(spec, a)) for weight in part.weights]
+    weights = [evaluation.dense_weight(spec, a.shape[-1], *weight, dtype=_b_dtype(spec, a)) for weight in part.weights]
     if spec.batched:
         a, weights = a.expand(len(out), -1, -1), [b.expand(len(out), -1, -1) for b in weights]
     if spec.gated or not _run_as_one_op(spec, a, weights[0], part.inputs, out):
         sums = [_sums(spec, a, b) for b in weights]
-        out.copy_(reference.evaluate(spec.epilogue, sums, [*part.inputs, *part.stores]))
+        out.copy_(evaluation.evaluate(spec.epilogue, sums, [*part.inputs, *part.stores]))
 
 
 def _b_dtype(spec: GemmSpec, a: torch.Tensor) -> torch.dtype:
@@ -108,7 +108,7 @@ def sparse_mm(
             if (product, addend) == (Accumulator(), Input(0, Broadcast.ROW, spec.dtype)):
                 bias = inputs[0].reshape(n)
                 return torch._sparse_semi_structured_addmm(bias, *operands, alpha=alpha, beta=beta).t()[:m]
-    return reference.evaluate(spec.epilogue, torch._sparse_semi_structured_mm(*operands).t()[:m], inputs)
+    return evaluation.evaluate(spec.epilogue, torch._sparse_semi_structured_mm(*operands).t()[:m], inputs)
 
 
 def _unscale(node: Epilogue) -> tuple[Epilogue, float]:

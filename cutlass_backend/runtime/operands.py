@@ -1,4 +1,4 @@
-"""Reads dtypes, layouts and broadcasts off tensors, and makes random tensors that fit a spec."""
+"""Reads dtypes, layouts and broadcasts off tensors."""
 
 from collections.abc import Sequence
 from math import gcd
@@ -10,7 +10,7 @@ from cutlass_backend import families
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.runtime.quantized import CODE_DTYPES
 from cutlass_backend.spec import Arch, Broadcast, DType, Epilogue, GemmSpec, Layout, Problem, SpecialType, WeightType
-from cutlass_backend.spec.operands import ALIGNMENT_BYTES, Bits, Element, Operand, operands_of, output_of
+from cutlass_backend.spec.operands import ALIGNMENT_BYTES, Bits, Element, Operand, output_of
 
 TORCH_DTYPES = {DType.BF16: torch.bfloat16, DType.FP16: torch.float16, DType.FP32: torch.float32}
 _SPECIAL_DTYPES = {SpecialType.BOOL: torch.bool, SpecialType.INT32: torch.int32, SpecialType.E5M2: torch.float8_e5m2}
@@ -105,43 +105,3 @@ def empty_output(spec: GemmSpec, problem: Problem, device: torch.device) -> torc
 def problem_between(a: torch.Tensor, out: torch.Tensor) -> Problem:
     *batches, m, n = out.shape
     return Problem(m, n, a.shape[-1], *batches)
-
-
-class RandomOperands:
-    """From a generator of their own, so that the user's is untouched."""
-
-    def __init__(self, spec: GemmSpec, device: torch.device) -> None:
-        self._spec = spec
-        self._generator = torch.Generator(device).manual_seed(0)
-
-    def __call__(self, problem: Problem) -> list[torch.Tensor]:
-        return [self._matrix(operand) for operand in operands_of(self._spec, problem)]
-
-    def _matrix(self, operand: Operand) -> torch.Tensor:
-        is_row_major = operand.layout is Layout.ROW
-        lines, width = operand.shape if is_row_major else reversed(operand.shape)
-        # No better aligned than the spec promises, or cuBLAS would race on easier operands than it will get.
-        skipped_bytes = self._spec.alignment % ALIGNMENT_BYTES if operand.name in ("a", "b") else 0
-        skipped = skipped_bytes // torch_dtype(operand.element).itemsize
-        size = (*size_of(operand)[:-2], lines, skipped + operand.pitch)
-        values = self._values(operand, size)[..., skipped : skipped + width]
-        return values if is_row_major else values.mT
-
-    def _values(self, operand: Operand, size: tuple[int, ...]) -> torch.Tensor:
-        element, generator = operand.element, self._generator
-        if isinstance(element, Bits):  # any of the six pairs of places, in every group, so the layout does not matter
-            pairs = torch.randint(6, (*size, 2), generator=generator, device=generator.device, dtype=torch.uint8)
-            low, high = (4 + pairs + 3 * (pairs >= 1).byte() + 2 * (pairs >= 3).byte()).unbind(2)  # 4, 8, 9, 12, 13, 14
-            return torch.bitwise_or(low, high << 4)
-        dtype = torch_dtype(element)
-        if dtype == torch.bool:
-            return torch.randint(2, size, generator=generator, device=generator.device, dtype=dtype)
-        if not dtype.is_floating_point:
-            return (
-                torch.empty(size, dtype=torch.uint8, device=generator.device).random_(generator=generator).view(dtype)
-            )
-        drawn = dtype if isinstance(element, DType) else torch.bfloat16
-        values = torch.randn(size, generator=generator, device=generator.device, dtype=drawn).mul_(operand.spread)
-        if limit := operand.whole_up_to:
-            values.round_().clamp_(-limit, limit)
-        return values.to(dtype)

@@ -1,90 +1,19 @@
-"""What a spec means, in torch, and whether a result agrees with it."""
+"""A spec's result in float64, and whether another agrees with it."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
-from torch.nn import functional
 
 from cutlass_backend.errors import MismatchError
-from cutlass_backend.runtime import bounds, quantized, sparse
+from cutlass_backend.runtime import bounds, sparse
 from cutlass_backend.runtime.bounds import Bounds
+from cutlass_backend.runtime.evaluation import FUNCTIONS, dense_weight, evaluate, fold
 from cutlass_backend.runtime.operands import torch_dtype
 from cutlass_backend.runtime.parts import Part, n_of, parts_of, stores_in
 from cutlass_backend.spec import Accumulator, Call, Constant, Epilogue, GemmSpec, Input, SpecialType, Store
 from cutlass_backend.spec.accuracy import slack_in_sums
 
-
-def _as_numbers(compare: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    return lambda x, y: compare(x, y).to(x.dtype)
-
-
-FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
-    **{name: getattr(torch, name) for name in ("add", "sub", "mul", "div", "neg", "abs", "relu", "sigmoid", "tanh")},
-    **{name: getattr(torch, name) for name in ("erf", "exp", "log", "sqrt", "rsqrt")},
-    **{name: _as_numbers(getattr(torch, name)) for name in ("lt", "le", "eq", "ne")},
-    "min": torch.minimum,
-    "max": torch.maximum,
-    "where": lambda condition, x, y: torch.where(condition != 0, x, y),
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-    "silu": functional.silu,
-    "to_bf16": lambda x: x.bfloat16().to(x.dtype),
-    "to_fp16": lambda x: x.half().to(x.dtype),
-}
 _UNLIKELY = -12345
-T = TypeVar("T")
-
-
-def dense_weight(spec: GemmSpec, k: int, b: torch.Tensor, *sides: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """The [K, N] matrix that `b` and its scales, zeros or metadata stand for."""
-    if spec.weights:
-        return quantized.dequantize(spec.weights, k, b, *sides, dtype=dtype)
-    if spec.sparse:
-        b = sparse.decompress(b.t(), sparse.positions_in(spec, sides[0], b.shape[1], k), k).t()
-    return b.to(dtype)
-
-
-def activate(x: torch.Tensor, activation: str | None) -> torch.Tensor:
-    return FUNCTIONS[activation](x) if activation else x
-
-
-def evaluate(
-    epilogue: Epilogue, acc: torch.Tensor | Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]
-) -> torch.Tensor:
-    """Computes in the dtype of `acc`, of which a gated GEMM has two. Stores go to any matrices after the inputs."""
-    sums = [acc] if isinstance(acc, torch.Tensor) else acc
-    stores = inputs[len(epilogue.inputs) :]
-
-    def visit(node: Epilogue, *operands: torch.Tensor) -> torch.Tensor:
-        match node:
-            case Accumulator(index):
-                return sums[index]
-            case Constant(value):
-                return sums[0].new_full((), value)
-            case Input(index):
-                return inputs[index].to(sums[0].dtype)
-            case Call(function):
-                return FUNCTIONS[function](*operands)
-            case Store(index) if stores:
-                stores[index].copy_(operands[0])
-        return operands[0]
-
-    return _fold(epilogue, visit)
-
-
-def _fold(epilogue: Epilogue, visit: Callable[..., T]) -> T:
-    """Visits each distinct node once, with its operands' results, and keeps none after its last use."""
-    steps = {node: node.operands if isinstance(node, Call | Store) else () for node in epilogue.nodes()}
-    last_user = {operand: node for node, operands in steps.items() for operand in operands}
-    results: dict[Epilogue, T] = {}
-    for node, operands in steps.items():
-        results[node] = visit(node, *(results[operand] for operand in operands))
-        for operand in operands:
-            if last_user[operand] is node:
-                results.pop(operand, None)
-    return results[epilogue]
 
 
 def run(spec: GemmSpec, a: torch.Tensor, *after_a: torch.Tensor, out: torch.Tensor) -> None:
@@ -152,7 +81,7 @@ class Reference:
                     self._grids.append(_Grid(index, places, operands[0].rounded(torch_dtype(dtype), self._roundings)))
             return operands[0]
 
-        result = _fold(self._spec.epilogue, visit)
+        result = fold(self._spec.epilogue, visit)
         self._grids.append(_Grid(None, places, result.rounded(torch_dtype(self._spec.out_dtype), self._roundings)))
 
     def _weight(self, columns: torch.Tensor, b: torch.Tensor, *sides: torch.Tensor) -> torch.Tensor:
@@ -199,11 +128,3 @@ class _Grid(NamedTuple):
 
 def _sample(extent: int, most: int, device: torch.device) -> torch.Tensor:
     return torch.linspace(0, extent - 1, min(extent, most), dtype=torch.float64, device=device).round().long()
-
-
-def check_model(ours: torch.Tensor, eager: torch.Tensor, exact: torch.Tensor) -> tuple[float, float]:
-    """Our relative error and eager's. Raises MismatchError if ours is clearly the larger."""
-    our_error, eager_error = (float((x.double() - exact).norm() / exact.norm()) for x in (ours, eager))
-    if not our_error <= 1.5 * eager_error:
-        raise MismatchError(f"the compiled model's error is {our_error:.1e}, where eager's is {eager_error:.1e}")
-    return our_error, eager_error

@@ -6,7 +6,8 @@ import torch
 
 from cutlass_backend.errors import CutlassBackendError, MismatchError
 from cutlass_backend.runtime.launcher import Launcher
-from cutlass_backend.runtime.operands import RandomOperands, size_of, torch_dtype
+from cutlass_backend.runtime.operands import size_of, torch_dtype
+from cutlass_backend.runtime.random_operands import RandomOperands
 from cutlass_backend.runtime.reference import Reference
 from cutlass_backend.screening.screen import UncheckedError, warn_dropped
 from cutlass_backend.spec import GemmSpec, Kernel, Problem

@@ -9,6 +9,7 @@ from math import gcd
 from typing import Any, NamedTuple
 
 from cutlass_backend.errors import SpecError, require_type
+from cutlass_backend.spec.config import MAX_SHARED_BYTES
 from cutlass_backend.spec.epilogue import MAX_INPUTS, Accumulator, Epilogue, check_node
 from cutlass_backend.spec.reading import reading
 from cutlass_backend.spec.sparsity import kept_values
@@ -226,7 +227,7 @@ class Gpu:
     arch: Arch = Arch.SM90
     sms: int = 132
     peak_bytes_per_us: float = 3.35e6
-    shared_bytes: int = 232_448  # that one CTA can have
+    shared_bytes: int = MAX_SHARED_BYTES  # that one CTA can have
 
     @staticmethod
     def typical(arch: Arch) -> Gpu:

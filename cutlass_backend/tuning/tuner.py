@@ -8,8 +8,9 @@ import torch
 
 from cutlass_backend import log
 from cutlass_backend.runtime import aten
-from cutlass_backend.runtime.operands import RandomOperands, empty_output
+from cutlass_backend.runtime.operands import empty_output
 from cutlass_backend.runtime.parts import weight_places
+from cutlass_backend.runtime.random_operands import RandomOperands
 from cutlass_backend.runtime.trial import Trial
 from cutlass_backend.spec import GemmSpec, Kernel, Plan, Problem
 from cutlass_backend.tuning import ties, timer

@@ -11,8 +11,8 @@ from cutlass_backend import log
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.runtime.dispatch import Dispatcher
+from cutlass_backend.runtime.evaluation import activate
 from cutlass_backend.runtime.operands import dtype_of
-from cutlass_backend.runtime.reference import activate
 from cutlass_backend.spec import GemmSpec, Problem, WeightFormat
 from cutlass_backend.spec.epilogue import linear_epilogue
 from cutlass_backend.spec.operands import ALIGNMENT_BYTES

@@ -6,7 +6,7 @@ import torch
 
 from cutlass_backend.errors import WeightError
 from cutlass_backend.runtime import quantized
-from cutlass_backend.runtime.reference import activate
+from cutlass_backend.runtime.evaluation import activate
 from cutlass_backend.spec import WeightFormat
 from cutlass_backend.weights import header, matmul, products
 from cutlass_backend.weights.base import CompressedWeight

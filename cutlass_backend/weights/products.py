@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 from torch.nn import functional
 
 from cutlass_backend.errors import SpecError, UnsupportedError
-from cutlass_backend.runtime.reference import activate
+from cutlass_backend.runtime.evaluation import activate
 from cutlass_backend.weights.launching import DEQUANTISES, MAKES_DENSE, warn_fallback
 from cutlass_backend.weights.registration import autocast
 
@@ -45,6 +45,8 @@ def _product(
         raise UnsupportedError("a packed weight cannot be trained; call requires_grad_(False) on it")
 
     if sums_over_k and not _is_transformed():
+        if bias is not None and bias.shape != (n,) and bias.shape in [(), (1,), (1, n)]:  # which `linear` broadcasts
+            bias = bias.reshape(-1).expand(n).contiguous()
         return weight.project(x.reshape(-1, k), bias, activation).view(*x.shape[:-1], n)
     if x.is_cuda and sums_over_k and not torch.compiler.is_compiling():
         warn_fallback(

@@ -9,10 +9,10 @@ import torch
 from torch.nn import functional
 
 from cutlass_backend.errors import WeightError
-from cutlass_backend.runtime.operands import weight_type_of
-from cutlass_backend.runtime.reference import activate
+from cutlass_backend.runtime.evaluation import activate
+from cutlass_backend.runtime.operands import dtype_of, weight_type_of
 from cutlass_backend.runtime.sparse import to_dense, to_metadata, to_positions
-from cutlass_backend.spec import WeightType
+from cutlass_backend.spec import WeightFormat, WeightType
 from cutlass_backend.spec.sparsity import kept_values
 from cutlass_backend.weights import header, products, scaled_matmul, tokens
 from cutlass_backend.weights.base import CompressedWeight
@@ -56,6 +56,10 @@ class ScaledWeight(CompressedWeight):
     @property
     def activations(self) -> WeightType:
         return weight_type_of(self.codes.dtype)
+
+    @property
+    def format(self) -> WeightFormat:
+        return WeightFormat(self.activations, scale_dtype=dtype_of(self.scales.dtype))
 
     def saved(self) -> tuple[str, Parts]:
         parts = {"codes": self.codes, "scales": self.scales}

@@ -4,8 +4,8 @@ from functools import partial
 
 import torch
 
+from cutlass_backend.runtime.evaluation import activate
 from cutlass_backend.runtime.operands import dtype_of, weight_type_of
-from cutlass_backend.runtime.reference import activate
 from cutlass_backend.runtime.sparse import decompress, to_positions
 from cutlass_backend.spec import GemmSpec
 from cutlass_backend.spec.epilogue import scaled_linear_epilogue

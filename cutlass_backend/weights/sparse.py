@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch.nn import functional
 
-from cutlass_backend.runtime.reference import activate
+from cutlass_backend.runtime.evaluation import activate
 from cutlass_backend.runtime.sparse import to_dense, to_metadata, to_positions
 from cutlass_backend.spec.sparsity import kept_values
 from cutlass_backend.weights import header, products, sparse_matmul

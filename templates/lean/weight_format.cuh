@@ -14,7 +14,7 @@ struct WeightFormat {
   using Element = Element_;
   using Scale = cute::conditional_t<cute::is_void_v<Scale_>, Element, Scale_>;
 
-  static constexpr bool kIsDense = kCode == Code::dense, kIsFloat = kIsDense || kCode == Code::fp8;
+  static constexpr bool kIsDense = kCode == Code::dense, kIsFloat = kIsDense || kCode == Code::fp8, kIsGrouped = GroupSize > 0;
   static constexpr int kBits = kIsDense ? 16 : kCode == Code::int4 ? 4 : 8, kGroupSize = GroupSize;
   static constexpr int kSides = cute::is_void_v<Scale_> ? 0 : kZeros == Zeros::none ? 1 : 2;
   // Whether the FMA that removes an integer code's bias can scale it too. Its two constants are powers of two,
@@ -23,6 +23,10 @@ struct WeightFormat {
   // Otherwise a scale had better wait for an fp32 sum, which is cheaper and rounds nothing. A row's only scale does.
   static constexpr bool kScaleCanWait = kSides && kZeros != Zeros::offset;
   static constexpr bool kScalesSums = kScaleCanWait && !GroupSize;
+
+  // In a step of this depth. A row's only group is seen as one for each step.
+  static constexpr __device__ int group_size(int depth) { return kIsGrouped ? GroupSize : depth; }
+  static constexpr __device__ int groups_in(int depth) { return (depth + group_size(depth) - 1) / group_size(depth); }
 
   // An integer becomes a float by taking the low byte of a carrier. fp16's is 1024, whose last bit is worth one.
   // bf16 lacks the bits for that, so its carrier is zero and the integer is a subnormal, in units of 2^-133.

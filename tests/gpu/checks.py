@@ -2,9 +2,9 @@ import torch
 from torch.nn import functional
 
 from cutlass_backend.runtime import reference
-from cutlass_backend.runtime.operands import RandomOperands
 from cutlass_backend.runtime.parts import n_of, parts_of
 from cutlass_backend.runtime.profiling import our_launches
+from cutlass_backend.runtime.random_operands import RandomOperands
 from cutlass_backend.runtime.reference import Reference
 from cutlass_backend.spec import Call, DType, WeightType, Zeros
 from cutlass_backend.spec.epilogue import ACTIVATIONS

@@ -13,7 +13,7 @@ from torch.sparse._semi_structured_conversions import (
 )
 
 from cutlass_backend import Epilogue, GemmSpec
-from cutlass_backend.runtime import aten, reference
+from cutlass_backend.runtime import aten, evaluation, reference
 from cutlass_backend.spec import Arch, Gpu
 from cutlass_backend.spec.sparsity import semi_structured_shape
 from tests.lowering.on_cpu import assert_like_eager, run
@@ -55,7 +55,7 @@ def test_metadata_is_read_as_torch_writes_it(n, k):
     dense = two_of_four(n, k, BF16) + 0
     values, meta = sparse_semi_structured_from_dense_cutlass(dense)
     metadata = meta.view(torch.uint8).view(semi_structured_shape(n, k))
-    assert torch.equal(reference.dense_weight(semi(Epilogue.acc()), k, values.t(), metadata, dtype=BF16), dense.t())
+    assert torch.equal(evaluation.dense_weight(semi(Epilogue.acc()), k, values.t(), metadata, dtype=BF16), dense.t())
 
 
 @pytest.mark.parametrize("m", [1, 13, 16])

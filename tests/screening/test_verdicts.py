@@ -12,7 +12,8 @@ import cutlass_backend as cb
 from cutlass_backend import cache, driver, settings
 from cutlass_backend.errors import CacheError, CutlassBackendWarning, SettingError, UnsupportedError
 from cutlass_backend.runtime import admission, dispatch
-from cutlass_backend.runtime.operands import RandomOperands, empty_output
+from cutlass_backend.runtime.operands import empty_output
+from cutlass_backend.runtime.random_operands import RandomOperands
 from cutlass_backend.spec import Plan, Range
 from tests.screening.conftest import CPU, PROBLEM, SPEC, admitted
 

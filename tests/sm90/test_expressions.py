@@ -5,8 +5,9 @@ import torch
 
 import cutlass_backend
 from cutlass_backend import Epilogue, GemmSpec, Kernel, LeanConfig, families
-from cutlass_backend.runtime import aten, reference
-from cutlass_backend.runtime.operands import RandomOperands, empty_output, torch_dtype
+from cutlass_backend.runtime import aten, evaluation, reference
+from cutlass_backend.runtime.operands import empty_output, torch_dtype
+from cutlass_backend.runtime.random_operands import RandomOperands
 from cutlass_backend.spec import Problem
 from cutlass_backend.spec.epilogue import FUNCTIONS, UNARY
 from tests.gpu.checks import poisoned
@@ -39,7 +40,7 @@ def test_a_function_of_every_number_is_within_the_outputs_rounding(function, dty
     out, ours = poisoned(lambda: cutlass_backend.run(kernel, zeros, zeros.T, x))
     assert ours == [kernel.name]
 
-    exact, precision = reference.FUNCTIONS[function](x.double()), torch.finfo(x.dtype)
+    exact, precision = evaluation.FUNCTIONS[function](x.double()), torch.finfo(x.dtype)
     allowed = 0.51 * precision.eps * exact.abs().clamp(min=precision.tiny) + 2**-118
     if function.startswith("gelu"):  # its tail is a difference of numbers near one, in eager too
         allowed += 1e-6 * x.double().abs().clamp(max=16)

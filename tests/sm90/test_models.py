@@ -13,12 +13,12 @@ from torch._dynamo.utils import counters
 from torch._inductor import config
 
 from cutlass_backend import report
+from cutlass_backend.bench.accuracy import check_model
 from cutlass_backend.bench.models import speed
 from cutlass_backend.bench.models.runner import COMPILERS, OURS, Contender
 from cutlass_backend.bench.models.workloads import DECODES, PREFILL
 from cutlass_backend.bench.report import Options
 from cutlass_backend.runtime.profiling import our_launches
-from cutlass_backend.runtime.reference import check_model
 from cutlass_backend.spec import DType
 from tests import models
 from tests.gpu.checks import ALONE, ours_alone, randn

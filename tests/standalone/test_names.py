@@ -78,3 +78,9 @@ def test_a_row_for_a_symbolic_m_gives_the_winner_of_the_range(record):
 def test_a_name_that_leads_nowhere_says_why(record, name, cause):
     with pytest.raises(SpecError, match=cause):
         cutlass_backend.repro(name, "unused", shape=(8, 8, 8))
+
+
+def test_only_a_batched_kernel_takes_a_batch_size(tmp_path):
+    with pytest.raises(SpecError, match="is not batched"):
+        cutlass_backend.repro(KERNELS[0].name, tmp_path, shape=(8, 8, 8, 4))
+    assert not list(tmp_path.iterdir())

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from cutlass_backend.runtime.capture import Capture
-from cutlass_backend.runtime.operands import RandomOperands, torch_dtype
-from cutlass_backend.runtime.reference import dense_weight, evaluate
+from cutlass_backend.runtime.evaluation import dense_weight, evaluate
+from cutlass_backend.runtime.operands import torch_dtype
+from cutlass_backend.runtime.random_operands import RandomOperands
 from cutlass_backend.spec import Family, Problem
 from cutlass_backend.spec.operands import operands_of
 from cutlass_backend.standalone.case import Case

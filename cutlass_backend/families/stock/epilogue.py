@@ -1,7 +1,10 @@
 """What a stock kernel's epilogue computes."""
 
+from dataclasses import replace
+
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.spec import Accumulator, Broadcast, Call, Epilogue, GemmSpec, Input, WeightFormat, Zeros
+from cutlass_backend.spec import Accumulator, Broadcast, Epilogue, GemmSpec, Input, WeightFormat, Zeros
+from cutlass_backend.spec.rewriting import substitute
 
 
 def check_scales(weights: WeightFormat) -> None:
@@ -16,13 +19,8 @@ def with_scales(spec: GemmSpec) -> Epilogue:
     scaled = Epilogue.acc() * Input(0, Broadcast.ROW, spec.weights.scale_dtype)
 
     def rewritten(node: Epilogue) -> Epilogue:
-        match node:
-            case Accumulator():
-                return scaled
-            case Input(index, broadcast, dtype):
-                return Input(index + 1, broadcast, dtype)
-            case Call(function, operands):
-                return Call(function, tuple(map(rewritten, operands)))
-        return node
+        if isinstance(node, Input):
+            return replace(node, index=node.index + 1)
+        return scaled if isinstance(node, Accumulator) else node
 
-    return rewritten(spec.epilogue)
+    return substitute(spec.epilogue, rewritten)

@@ -12,7 +12,7 @@ from torch._inductor import config
 from torch.fx import Node
 
 from cutlass_backend.errors import SpecError, UnsupportedError
-from cutlass_backend.inductor import site, traced
+from cutlass_backend.inductor import site, specs, traced
 from cutlass_backend.inductor.compressed import semi_structured
 from cutlass_backend.inductor.compressed.quantised_weight import is_quantised, read_weight
 from cutlass_backend.inductor.traced import value
@@ -87,7 +87,7 @@ class Product:
             dtype_of(a.dtype),
             weights=None if self.metadata else self._weight_format(),
             b_layout=traced.read_layout("b", self.b.value, Layout.COLUMN),
-            epilogue=site.addmm_epilogue(addend, alpha=self.alpha, beta=self.beta),
+            epilogue=specs.addmm_epilogue(addend, alpha=self.alpha, beta=self.beta),
             sparse=self.metadata is not None,
             semi_structured=self.origin is Origin.SEMI_STRUCTURED,
         )

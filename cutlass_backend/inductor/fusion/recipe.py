@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 from cutlass_backend.errors import SpecError, UnsupportedError
 from cutlass_backend.inductor.compressed.product import Origin
-from cutlass_backend.spec import Accumulator, Call, DType, Epilogue, GemmSpec, Input, SpecialType, Store
+from cutlass_backend.spec import Accumulator, DType, Epilogue, GemmSpec, Input, SpecialType
+from cutlass_backend.spec.rewriting import substitute
 
 
 @dataclass(frozen=True)
@@ -55,13 +55,6 @@ class Recipe:
         origin, head, tail, dtype, parts = json.loads(text)
         head, tail = GemmSpec.from_json(head), Epilogue.from_json(tail)
         return Recipe(Origin(origin), head, tail, dtype and DType(dtype), tuple(parts))
-
-
-def substitute(node: Epilogue, change: Callable[[Epilogue], Epilogue]) -> Epilogue:
-    """Passes every node through `change`, operands first."""
-    if isinstance(node, Call):
-        return change(Call(node.function, tuple(substitute(operand, change) for operand in node.operands)))
-    return change(replace(node, operand=substitute(node.operand, change)) if isinstance(node, Store) else node)
 
 
 def _renumbered(first_input: int, acc: Epilogue, node: Epilogue) -> Epilogue:

@@ -18,12 +18,13 @@ from cutlass_backend.inductor import tokens
 from cutlass_backend.inductor.choices import Row
 from cutlass_backend.inductor.fusion import heads, traffic
 from cutlass_backend.inductor.fusion.heads import Multiply
-from cutlass_backend.inductor.fusion.recipe import Recipe, substitute
+from cutlass_backend.inductor.fusion.recipe import Recipe
 from cutlass_backend.inductor.site import Site
+from cutlass_backend.runtime.evaluation import evaluate
 from cutlass_backend.runtime.operands import torch_dtype
 from cutlass_backend.runtime.parts import parts_of
-from cutlass_backend.runtime.reference import evaluate
 from cutlass_backend.spec import Accumulator, Epilogue, Store
+from cutlass_backend.spec.rewriting import substitute
 
 Tensor = torch.Tensor
 

@@ -12,11 +12,11 @@ from cutlass_backend.errors import SpecError, UnsupportedError
 from cutlass_backend.inductor.fusion import pointwise, traffic
 from cutlass_backend.inductor.fusion.frame import REARRANGEMENTS, Frame
 from cutlass_backend.inductor.fusion.matmul import Matmul
-from cutlass_backend.inductor.fusion.recipe import substitute
 from cutlass_backend.inductor.traced import value
 from cutlass_backend.inductor.views import View
 from cutlass_backend.runtime.operands import dtype_of, torch_dtype
 from cutlass_backend.spec import Accumulator, Broadcast, Call, DType, Epilogue, Input, SpecialType
+from cutlass_backend.spec.rewriting import substitute
 
 _MAX_NODES = 256  # with a value counted once for each use
 _MAX_DEPTH = 32  # of the steps that lead to an operand, and are computed here
@@ -26,7 +26,6 @@ class Translation:
     """`region` has the results of the `matmuls`, and the nodes that come of them. Raises UnsupportedError."""
 
     def __init__(self, matmuls: Sequence[Matmul], region: Mapping[Node, Frame], result: Node, stored: Sequence[Node]):
-        self.inputs: list[View] = []
         self.visited: set[Node] = set(region)
         self._matmuls, self._region, self._stored = matmuls, region, stored
         self._extents, self._device = matmuls[0].extents, value(result).device
@@ -37,6 +36,10 @@ class Translation:
             self.tail = _without_rounding(self._value(result), result)
         except SpecError as error:
             raise UnsupportedError(str(error)) from None
+
+    @property
+    def inputs(self) -> list[View]:
+        return [view for view, _ in self._leaves]
 
     def _value(self, node: Node, user: Node | None = None, depth: int = 0) -> Epilogue:
         """`user` is the node of the region that it is broadcast to."""
@@ -87,7 +90,6 @@ class Translation:
     def _input(self, view: View, broadcast: Broadcast) -> Epilogue:
         if (view, broadcast) not in self._leaves:
             self._leaves.append((view, broadcast))
-            self.inputs.append(view)
         dtype: DType | SpecialType = SpecialType.BOOL if view.value.dtype == torch.bool else dtype_of(view.value.dtype)
         return Input(self._leaves.index((view, broadcast)), broadcast, dtype)
 

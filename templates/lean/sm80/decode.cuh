@@ -2,10 +2,10 @@
 // registers, and a CTA's warps divide K, so that even a small weight keeps many loads in flight.
 #pragma once
 
+#include "lean/sm80/mma.cuh"
 #include "lean/sm80/stream.cuh"
 #include "pointwise.cuh"
 
-#include <cute/arch/mma_sm80.hpp>
 #include <cute/numeric/integer_sequence.hpp>
 
 namespace lean {
@@ -18,8 +18,7 @@ class Decode {
   using Element = typename Format::Element;
   using Reader = Stream<Rows, Cols, kTeamWarps, Format>;
   using Step = typename Reader::Step;
-  using Mma = cute::conditional_t<cute::is_same_v<Element, bf16>, cute::SM80_16x8x16_F32BF16BF16F32_TN,
-                                  cute::SM80_16x8x16_F32F16F16F32_TN>;
+  using Mma = WarpMma<Element>;
 
   static constexpr int kThreadRows = Reader::kThreadRows, kThreadCols = Reader::kThreadCols, kFolds = Reader::kFolds;
   static constexpr int kThreads = 32 * Warps, kOwned = (Rows * Cols + kThreads - 1) / kThreads;

@@ -2,10 +2,9 @@
 // and each warp dequantises the rows that it multiplies.
 #pragma once
 
+#include "lean/sm80/mma.cuh"
 #include "lean/sm80/operand.cuh"
 #include "lean/weight_format.cuh"
-
-#include <cute/arch/mma_sm80.hpp>
 
 namespace lean {
 
@@ -14,9 +13,8 @@ class MixedWeight {
   using Scale = typename Format::Scale;
   using Codes = SwizzledTile<Tile::kRows, Tile::kDepth * Format::kBits / 8, 1, Tile::kThreads>;
 
-  static constexpr bool kIsGrouped = Format::kGroupSize > 0;
-  static constexpr int kGroupSize = kIsGrouped ? Format::kGroupSize : Tile::kDepth;
-  static constexpr int kGroupsPerStep = (Tile::kDepth + kGroupSize - 1) / kGroupSize;
+  static constexpr bool kIsGrouped = Format::kIsGrouped;
+  static constexpr int kGroupSize = Format::group_size(Tile::kDepth), kGroupsPerStep = Format::groups_in(Tile::kDepth);
   static constexpr int kChunkBytes = kChunkDepth * Format::kBits / 8;
 
   struct CodesOnly {
@@ -115,7 +113,7 @@ class MixedWeight {
   };
 
   static LEAN_INLINE void multiply(const Fragment& weights, uint4 tokens, int index, float (&acc)[4]) {
-    using Mma = cute::conditional_t<cute::is_same_v<Element, bf16>, cute::SM80_16x8x16_F32BF16BF16F32_TN, cute::SM80_16x8x16_F32F16F16F32_TN>;
+    using Mma = WarpMma<Element>;
     const uint32_t *early = weights.pairs[2 * index], *late = weights.pairs[2 * index + 1];
     Mma::fma(acc[0], acc[1], acc[2], acc[3], early[0], early[1], late[0], late[1], index ? tokens.z : tokens.x,
              index ? tokens.w : tokens.y, acc[0], acc[1], acc[2], acc[3]);

@@ -109,7 +109,7 @@ class Stream {
   }
 
  private:
-  static constexpr bool kIsGrouped = Format::kGroupSize > 0;
+  static constexpr bool kIsGrouped = Format::kIsGrouped;
 
   static LEAN_INLINE int fold() { return lane_index() / 4 / Cols; }
   LEAN_INLINE unsigned lane_k(int ahead) const { return k_ + ahead * kStride + lane_index() % 4 * kLaneDepth; }

@@ -24,6 +24,10 @@ LEAN_INLINE void sync_cluster() {
   cute::cluster_wait();
 }
 
+// Where TMA's swizzle puts the byte that a box with lines of this width would have at `plain`.
+template <int LineBytes>
+LEAN_INLINE unsigned swizzled(unsigned plain) { return plain ^ (plain / 128 % (LineBytes / 16) * 16); }
+
 using CacheHint = cute::TMA::CacheHintSm90;
 
 // A weight that is read once should not push the activations out of L2.

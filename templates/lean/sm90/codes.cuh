@@ -87,8 +87,7 @@ struct CodeTile {
 
  private:
   static LEAN_INLINE unsigned offset(unsigned line, unsigned byte) {
-    const unsigned plain = byte / kLineBytes * kPanelBytes + line * kLineBytes + byte % kLineBytes;
-    return plain ^ (plain / 128 % (kLineBytes / 16) * 16);
+    return swizzled<kLineBytes>(byte / kLineBytes * kPanelBytes + line * kLineBytes + byte % kLineBytes);
   }
 
   // The swizzle repeats every eight lines, and touches only the bits that count 16 bytes within a line.

@@ -17,9 +17,8 @@ struct MixedMainloop {
   using Rhs = OperandTile<Tile::kCols, Tile::kDepth, RhsOrder, Cluster::kRows>;
   using Ring = Pipeline<Tile, Cluster>;
 
-  static constexpr bool kIsGrouped = Format::kGroupSize > 0;
-  static constexpr int kGroupSize = kIsGrouped ? Format::kGroupSize : Tile::kDepth;
-  static constexpr int kGroupsPerStep = (Tile::kDepth + kGroupSize - 1) / kGroupSize;
+  static constexpr bool kIsGrouped = Format::kIsGrouped;
+  static constexpr int kGroupSize = Format::group_size(Tile::kDepth), kGroupsPerStep = Format::groups_in(Tile::kDepth);
   static constexpr int kSideMaps = kIsGrouped ? Format::kSides : 0;
   static constexpr int kWeightBytesPerStep = sizeof(Codes);
 

@@ -32,7 +32,7 @@ struct StoreBuffer {
   LEAN_INLINE T& at(unsigned row, unsigned col) const {
     const unsigned within = col % kBoxCols;
     const unsigned plain = col / kBoxCols * kBoxBytes + (Tile::kSwapped ? within * kLineBytes + row * Bytes : row * kLineBytes + within * Bytes);
-    return *reinterpret_cast<T*>(data + (plain ^ (plain / 128 % (kLineBytes / 16) * 16)));
+    return *reinterpret_cast<T*>(data + swizzled<kLineBytes>(plain));
   }
 
   LEAN_INLINE void fill(const uint32_t* words, int cols) const {

@@ -1,0 +1,81 @@
+"""What a spec's weights and epilogue mean, in torch."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeVar
+
+import torch
+from torch.nn import functional
+
+from cutlass_backend.runtime import quantized, sparse
+from cutlass_backend.spec import Accumulator, Call, Constant, Epilogue, GemmSpec, Input, Store
+
+
+def _as_numbers(compare: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    return lambda x, y: compare(x, y).to(x.dtype)
+
+
+FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
+    **{name: getattr(torch, name) for name in ("add", "sub", "mul", "div", "neg", "abs", "relu", "sigmoid", "tanh")},
+    **{name: getattr(torch, name) for name in ("erf", "exp", "log", "sqrt", "rsqrt")},
+    **{name: _as_numbers(getattr(torch, name)) for name in ("lt", "le", "eq", "ne")},
+    "min": torch.minimum,
+    "max": torch.maximum,
+    "where": lambda condition, x, y: torch.where(condition != 0, x, y),
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "silu": functional.silu,
+    "to_bf16": lambda x: x.bfloat16().to(x.dtype),
+    "to_fp16": lambda x: x.half().to(x.dtype),
+}
+T = TypeVar("T")
+
+
+def dense_weight(spec: GemmSpec, k: int, b: torch.Tensor, *sides: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """The [K, N] matrix that `b` and its scales, zeros or metadata stand for."""
+    if spec.weights:
+        return quantized.dequantize(spec.weights, k, b, *sides, dtype=dtype)
+    if spec.sparse:
+        b = sparse.decompress(b.t(), sparse.positions_in(spec, sides[0], b.shape[1], k), k).t()
+    return b.to(dtype)
+
+
+def activate(x: torch.Tensor, activation: str | None) -> torch.Tensor:
+    return FUNCTIONS[activation](x) if activation else x
+
+
+def evaluate(
+    epilogue: Epilogue, acc: torch.Tensor | Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]
+) -> torch.Tensor:
+    """Computes in the dtype of `acc`, of which a gated GEMM has two. Stores go to any matrices after the inputs."""
+    sums = [acc] if isinstance(acc, torch.Tensor) else acc
+    stores = inputs[len(epilogue.inputs) :]
+
+    def visit(node: Epilogue, *operands: torch.Tensor) -> torch.Tensor:
+        match node:
+            case Accumulator(index):
+                return sums[index]
+            case Constant(value):
+                return sums[0].new_full((), value)
+            case Input(index):
+                return inputs[index].to(sums[0].dtype)
+            case Call(function):
+                return FUNCTIONS[function](*operands)
+            case Store(index) if stores:
+                stores[index].copy_(operands[0])
+        return operands[0]
+
+    return fold(epilogue, visit)
+
+
+def fold(epilogue: Epilogue, visit: Callable[..., T]) -> T:
+    """Visits each distinct node once, with its operands' results, and keeps none after its last use."""
+    steps = {node: node.operands if isinstance(node, Call | Store) else () for node in epilogue.nodes()}
+    last_user = {operand: node for node, operands in steps.items() for operand in operands}
+    results: dict[Epilogue, T] = {}
+    for node, operands in steps.items():
+        results[node] = visit(node, *(results[operand] for operand in operands))
+        for operand in operands:
+            if last_user[operand] is node:
+                results.pop(operand, None)
+    return results[epilogue]
