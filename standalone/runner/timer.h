@@ -15,8 +15,11 @@ class Timer {
   explicit Timer(const Launch& launch) : launch_(launch), stream_(launch.resident.gpu.stream), method_(launch.resident.problem.manifest["timing"]) {
     copy_weight();
     CUmodule module;
-    CUDA(cuModuleLoadData, &module, kSpacer);
+    CUDA(cuModuleLoadData, &module, kHelpers);
     CUDA(cuModuleGetFunction, &spacer_, module, "spacer");
+    CUDA(cuModuleGetFunction, &reader_, module, "reader");
+    rival_bytes_ = overflowing_bytes(kRivalL2Multiple);
+    rival_data_ = allocate(rival_bytes_);
   }
 
   Times measure(int rounds) const {
@@ -32,7 +35,8 @@ class Timer {
   }
 
  private:
-  static constexpr const char* kSpacer = R"(
+  static constexpr int kRivalL2Multiple = 4, kReaderThreads = 256;
+  static constexpr const char* kHelpers = R"(
     .version 7.0
     .target sm_80
     .address_size 64
@@ -41,19 +45,43 @@ class Timer {
       ld.param.u64 %to, [word];
       st.u32 [%to], 0;
       ret;
+    }
+    .visible .entry reader(.param .u64 data) {
+      .reg .u32 %index, %word<4>;
+      .reg .u64 %from;
+      ld.param.u64 %from, [data];
+      mov.u32 %word0, %ctaid.x;
+      mov.u32 %word1, %ntid.x;
+      mov.u32 %word2, %tid.x;
+      mad.lo.u32 %index, %word0, %word1, %word2;
+      mad.wide.u32 %from, %index, 16, %from;
+      ld.volatile.global.v4.u32 {%word0, %word1, %word2, %word3}, [%from];
+      ret;
     })";
 
   // Within a quarter of the free memory.
+  size_t overflowing_bytes(size_t l2_multiple) const {
+    size_t free, total;
+    CUDA(cuMemGetInfo, &free, &total);
+    return std::min(l2_multiple * launch_.resident.gpu.attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE), free / 4);
+  }
+
+  // In a race, other contenders displace L2 between a graph's laps. Undisturbed, it can run a microsecond a call faster.
+  void stand_in_for_rivals() const {
+    void* data = rival_data_;
+    void* parameters[] = {&data};
+    CUDA(cuLaunchKernel, reader_, rival_bytes_ / (16 * kReaderThreads), 1, 1, kReaderThreads, 1, 1, 0, stream_, parameters, nullptr);
+  }
+
   void copy_weight() {
     const Problem& problem = launch_.resident.problem;
     std::vector<const Tensor*> weight;
     for (const Part& part : problem.parts)
       for (const Weight& each : part.weights) weight.insert(weight.end(), each.tensors.begin(), each.tensors.end());
-    size_t bytes = 0, free, total;
+    size_t bytes = 0;
     for (const Tensor* tensor : weight) bytes += tensor->span_bytes();
-    CUDA(cuMemGetInfo, &free, &total);
-    const size_t wanted = method_["l2_multiple"].integer(1, 1024) * launch_.resident.gpu.attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE);
-    const int64_t count = std::min(method_["max_calls"].integer(1), ceil_div(std::min(wanted, free / 4), bytes));
+    const size_t room = overflowing_bytes(method_["l2_multiple"].integer(1, 1024));
+    const int64_t count = std::min(method_["max_calls"].integer(1), ceil_div(room, bytes));
 
     copies_.assign(std::max<int64_t>(count, 1), launch_.args);
     for (size_t copy = 1; copy < copies_.size(); copy++)
@@ -82,16 +110,18 @@ class Timer {
 
   // All rounds are queued before any is read, so the GPU never waits for the host.
   double median_us(const std::function<void()>& enqueue, int warm_up, int rounds) const {
-    std::vector<CUevent> marks(rounds + 1);
+    std::vector<CUevent> marks(2 * rounds);
     for (CUevent& mark : marks) CUDA(cuEventCreate, &mark, CU_EVENT_DEFAULT);
-    for (int round = 1; round < warm_up; round++) enqueue();
-    for (CUevent mark : marks) {
+    for (int round = 0; round < warm_up; round++) enqueue();
+    for (int round = 0; round < rounds; round++) {
+      stand_in_for_rivals();
+      CUDA(cuEventRecord, marks[2 * round], stream_);
       enqueue();
-      CUDA(cuEventRecord, mark, stream_);
+      CUDA(cuEventRecord, marks[2 * round + 1], stream_);
     }
     launch_.resident.gpu.finish();
     std::vector<float> ms(rounds);
-    for (int round = 0; round < rounds; round++) CUDA(cuEventElapsedTime, &ms[round], marks[round], marks[round + 1]);
+    for (int round = 0; round < rounds; round++) CUDA(cuEventElapsedTime, &ms[round], marks[2 * round], marks[2 * round + 1]);
     std::nth_element(ms.begin(), ms.begin() + rounds / 2, ms.end());
     return 1000. * ms[rounds / 2];
   }
@@ -100,7 +130,9 @@ class Timer {
   const CUstream stream_;
   const Json& method_;
   std::vector<CutlassPluginArgs> copies_;
-  CUfunction spacer_;
+  CUfunction spacer_, reader_;
+  uint8_t* rival_data_;
+  size_t rival_bytes_;
 };
 
 }  // namespace repro
