@@ -31,7 +31,7 @@ class Timer {
     const auto replay = [&](CUgraphExec graph) { return [this, graph] { CUDA(cuGraphLaunch, graph, stream_); }; };
     // An idle GPU starts at a clock that its power limit will not let it keep. In a race, the other contenders use that up.
     const int warm_up = std::ceil(method_["warm_up_us"].integer() / median_us(replay(back_to_back), 1, 1));
-    return {median_us(replay(back_to_back), warm_up, rounds) / calls, median_us(replay(spaced), 1, rounds) / calls};
+    return {median_us(replay(back_to_back), warm_up, rounds, /*has_rivals*/ true) / calls, median_us(replay(spaced), 1, rounds) / calls};
   }
 
  private:
@@ -66,7 +66,7 @@ class Timer {
     return std::min(l2_multiple * launch_.resident.gpu.attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE), free / 4);
   }
 
-  // In a race, other contenders displace L2 between a graph's laps. Undisturbed, it can run a microsecond a call faster.
+  // In bench, cuBLAS displaces L2 between a graph's laps. Undisturbed, launches that overlap by PDL settle at another pace.
   void stand_in_for_rivals() const {
     void* data = rival_data_;
     void* parameters[] = {&data};
@@ -109,12 +109,12 @@ class Timer {
   }
 
   // All rounds are queued before any is read, so the GPU never waits for the host.
-  double median_us(const std::function<void()>& enqueue, int warm_up, int rounds) const {
+  double median_us(const std::function<void()>& enqueue, int warm_up, int rounds, bool has_rivals = false) const {
     std::vector<CUevent> marks(2 * rounds);
     for (CUevent& mark : marks) CUDA(cuEventCreate, &mark, CU_EVENT_DEFAULT);
     for (int round = 0; round < warm_up; round++) enqueue();
     for (int round = 0; round < rounds; round++) {
-      stand_in_for_rivals();
+      if (has_rivals) stand_in_for_rivals();
       CUDA(cuEventRecord, marks[2 * round], stream_);
       enqueue();
       CUDA(cuEventRecord, marks[2 * round + 1], stream_);
