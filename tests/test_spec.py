@@ -53,6 +53,12 @@ def test_no_two_chains_of_functions_share_a_name():
     assert len({kernel(chain).name for chain in chains}) == len(chains)
 
 
+def test_a_gated_decode_kernel_keeps_its_whole_tile():
+    gated = GemmSpec("bf16", epilogue=Epilogue.acc() * Epilogue.acc(1))
+    assert Kernel(gated, CONFIG).output_tile == (128, 128)
+    assert Kernel(gated, DecodeConfig(16, 8, 8, 4)).output_tile == (8, 16)
+
+
 def test_a_name_spells_out_the_kernel():
     name = kernel((Epilogue.acc() + BIAS).apply("gelu")).name
     assert name == "cutlass_plugin_sm90_dense_bf16_rc_128x256x64_s4_c2x1_bias_gelu"

@@ -56,9 +56,9 @@ class Kernel:
 
     @property
     def output_tile(self) -> tuple[int, int]:
-        """Along M and N. Half of a gated kernel's tile comes from each weight."""
+        """Along M and N. Half of a gated kernel's tile comes from each weight, unless it divides its warps instead."""
         tile_m, tile_n = self.config.output_tile
-        return tile_m, tile_n // (1 + self.spec.gated)
+        return tile_m, tile_n // (1 + (self.spec.gated and not isinstance(self.config, DecodeConfig)))
 
     @property
     def name(self) -> str:
