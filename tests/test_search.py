@@ -171,6 +171,7 @@ def test_the_lean_family_says_what_it_lacks_on_sm80(spec, reason):
 
 
 def test_the_cost_model_follows_the_shape():
+    assert isinstance(best(2, 5120, 5120), DecodeConfig)
     assert best(24, 5120, 5120).swap
     assert best(16, 256, 16384).split_k > 1
     assert best(8192, 8192, 8192).accumulators >= 128

@@ -36,12 +36,13 @@ class DecodeConfig(Tiling):
     def registers(self, weights: WeightFormat | None) -> int:
         """About what a thread needs. Left alone, the compiler takes more, and fewer loads are in flight."""
         rows = self.tile_m // 8
+        sides = rows * weights.side_bytes(1) // 4 if weights and weights.group_size else 0
+        step = 4 * rows + sides + self.tile_n * 8 // (weights.bits if weights else 16)
         if weights:
-            sides = rows * weights.side_bytes(1) // 4 if weights.group_size else 0
-            step = 4 * rows + sides + self.tile_n * 8 // weights.bits
-            registers = 20 + rows * (8 + 4 * ceil(self.tile_n / 8)) + self.stages * step
+            held = 20 + rows * (8 + 4 * ceil(self.tile_n / 8))
         else:
-            registers = 24 + 2 * rows + max(rows, 2) * self.tile_n // 4 + self.stages * (4 * rows + self.tile_n // 2)
+            held = 24 + 2 * rows + max(rows, 2) * self.tile_n // 4
+        registers = held + self.stages * step
         return registers + -registers % 8
 
     def ctas_per_sm(self, weights: WeightFormat | None) -> int:

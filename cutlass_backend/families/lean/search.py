@@ -31,6 +31,7 @@ from cutlass_backend.spec import (
 from cutlass_backend.spec.kernel import config_kind, takes_decode_configs
 
 _SHORTLIST = 8  # times the number wanted
+_MMA_TOKENS = 8  # the columns of one mma.sync
 _RIVAL_MARGIN = 1.5  # how far the cost models of two kinds of kernel may disagree, where neither was fitted
 
 
@@ -114,7 +115,8 @@ def _suits(spec: GemmSpec, config: Config, problem: Problem, gpu: Gpu) -> bool:
     if isinstance(config, AmpereConfig):
         return not _is_too_wide(config, ceil(problem.m / config.tile_n), problem.m)
     if not isinstance(config, LeanConfig):
-        return spec.weights is not None or 0 <= config.tile_n - problem.m < 8
+        is_one_snug_tile = 0 <= config.tile_n - problem.m < _MMA_TOKENS
+        return spec.weights is not None or is_one_snug_tile
     rows, cols, _, across, waves = grid(config, _side_by_side(spec, problem), gpu)
     shares_activations = (config.cluster_m if config.swap else config.cluster_n) > 1
     return not (
