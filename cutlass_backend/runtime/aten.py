@@ -6,18 +6,9 @@ import torch
 from torch.nn import functional
 
 from cutlass_backend.runtime import aten_8bit, evaluation
+from cutlass_backend.runtime.addmm import Addmm, as_addmm
 from cutlass_backend.runtime.parts import Part, parts_of
-from cutlass_backend.spec import (
-    Accumulator,
-    Broadcast,
-    Call,
-    Constant,
-    Epilogue,
-    GemmSpec,
-    Input,
-    SpecialType,
-    WeightType,
-)
+from cutlass_backend.spec import Accumulator, Broadcast, GemmSpec, Input, SpecialType, WeightType
 
 _SPARSE_ROW_UNIT = 8  # torch's sparse kernel stores this many of M at a time
 
@@ -54,19 +45,12 @@ def _run_as_one_op(
         return aten_8bit.try_scaled_mm(spec, a, b, inputs, out)
     if a.dtype != out.dtype or _would_lose_precision(spec, a):
         return False
-    match spec.epilogue:
-        case Accumulator():
-            (torch.bmm if spec.batched else torch.mm)(a, b, out=out)
-            return True
-        case Call("add", (product, addend)):
-            (product, alpha), (addend, beta) = _unscale(product), _unscale(addend)
-            # ATen would take a factor of zero to mean that NaN does not count.
-            if product == Accumulator() and isinstance(addend, Input) and addend.dtype is spec.dtype and alpha * beta:
-                bias = inputs[0]
-                if addend.broadcast is Broadcast.ROW and bias.dim() == 2:
-                    bias = bias[0]  # only a 1-D bias is fused into the GEMM
-                (torch.baddbmm if spec.batched else torch.addmm)(bias, a, b, alpha=alpha, beta=beta, out=out)
-                return True
+    if spec.epilogue == Accumulator():
+        (torch.bmm if spec.batched else torch.mm)(a, b, out=out)
+        return True
+    if (addmm := as_addmm(spec.epilogue)) and addmm.addend and addmm.addend.dtype is spec.dtype:
+        addmm(a, b, inputs[0], out=out)
+        return True
     return False
 
 
@@ -102,17 +86,7 @@ def sparse_mm(
     m, n = a.shape[0], b.shape[1]
     padded = functional.pad(a, (0, 0, 0, -m % _SPARSE_ROW_UNIT)) if m % _SPARSE_ROW_UNIT else a
     operands = b.t(), metadata.view(torch.int16).view(n, -1), padded.t()
-    match spec.epilogue:
-        case Call("add", (product, addend)):
-            (product, alpha), (addend, beta) = _unscale(product), _unscale(addend)
-            if (product, addend) == (Accumulator(), Input(0, Broadcast.ROW, spec.dtype)):
-                bias = inputs[0].reshape(n)
-                return torch._sparse_semi_structured_addmm(bias, *operands, alpha=alpha, beta=beta).t()[:m]
+    match as_addmm(spec.epilogue):
+        case Addmm(alpha, addend, beta) if addend == Input(0, Broadcast.ROW, spec.dtype):
+            return torch._sparse_semi_structured_addmm(inputs[0].reshape(n), *operands, alpha=alpha, beta=beta).t()[:m]
     return evaluation.evaluate(spec.epilogue, torch._sparse_semi_structured_mm(*operands).t()[:m], inputs)
-
-
-def _unscale(node: Epilogue) -> tuple[Epilogue, float]:
-    match node:
-        case Call("mul", (operand, Constant(factor))):
-            return operand, factor
-    return node, 1

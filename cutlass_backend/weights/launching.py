@@ -1,7 +1,7 @@
 """What eager products by quantised and 2:4 weights share: finding a kernel, feeding it, and doing without one."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -24,27 +24,37 @@ MAKES_DENSE = "a 2:4 weight is made dense"
 WIDENS = "8-bit activations and weights are widened"
 
 _MAX_REMEMBERED = 16384
+_dispatchers: dict[Hashable, Dispatcher] = {}  # of calls that were already checked, by a description of their arguments
+
+Describe = Callable[[], GemmSpec]  # may raise UnsupportedError
 
 
-class Dispatchers(dict[tuple[object, ...], Dispatcher]):
-    """The kernels of calls that were already checked, by a description of their arguments."""
+def on_our_kernels(
+    fallback: str,
+    check: Callable[[], Describe],
+    a: torch.Tensor,
+    b: torch.Tensor,
+    inputs: Sequence[torch.Tensor | None],
+    *options: Hashable,
+    out_dtype: torch.dtype | None = None,
+) -> torch.Tensor | None:
+    """None if torch must multiply. On a GPU, a warning then says why. Eager decoding is bound by the time spent here.
 
-    def remember(self, key: tuple[object, ...], dispatcher: Dispatcher) -> None:
-        if len(self) >= _MAX_REMEMBERED:
-            self.clear()
-        self[key] = dispatcher
-
-
-def try_tuning(a: torch.Tensor, n: int, describe: Callable[[], GemmSpec], fallback: str) -> Dispatcher | None:
-    """None if torch must multiply. On a GPU, a warning then says why. `describe` may raise UnsupportedError."""
-    if a.is_cpu or a.is_meta or a.numel() * n == 0:
-        return None
-    try:
-        gpu_of(a.device)
-        return _tune(describe(), Problem(a.shape[0], n, a.shape[1]), a.device)
-    except UnsupportedError as reason:
-        warn_fallback(fallback, reason)
-        return None
+    `check` refuses bad arguments, and is skipped for a call like one that has run. `options` are all else it reads.
+    """
+    described = [x if x is None else (x.shape, x.dtype, x.device) for x in (a, b, *inputs)]
+    key = (fallback, *described, *options, out_dtype, torch.are_deterministic_algorithms_enabled())
+    dispatcher = _dispatchers.get(key)
+    if dispatcher is None:
+        dispatcher = _try_tuning(check(), a, b.shape[1], fallback)
+        if dispatcher is None:
+            return None
+        if len(_dispatchers) >= _MAX_REMEMBERED:
+            _dispatchers.clear()
+        _dispatchers[key] = dispatcher
+    out = a.new_empty((a.shape[0], b.shape[1]), dtype=out_dtype)
+    dispatcher(readable(a), b, *[x for x in inputs if x is not None], out=out)
+    return out
 
 
 def linear_spec(
@@ -83,6 +93,17 @@ def in_torch(a: torch.Tensor, dense: torch.Tensor, bias: torch.Tensor | None, ac
     else:
         out = (a @ dense + bias).to(a.dtype)
     return activate(out, activation)
+
+
+def _try_tuning(describe: Describe, a: torch.Tensor, n: int, fallback: str) -> Dispatcher | None:
+    if a.is_cpu or a.is_meta or a.numel() * n == 0:
+        return None
+    try:
+        gpu_of(a.device)
+        return _tune(describe(), Problem(a.shape[0], n, a.shape[1]), a.device)
+    except UnsupportedError as reason:
+        warn_fallback(fallback, reason)
+        return None
 
 
 def _tune(spec: GemmSpec, problem: Problem, device: torch.device) -> Dispatcher:

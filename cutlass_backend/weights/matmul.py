@@ -5,10 +5,8 @@ from functools import partial
 import torch
 
 from cutlass_backend.runtime.quantized import dequantize
-from cutlass_backend.weights.launching import DEQUANTISES, Dispatchers, in_torch, linear_spec, readable, try_tuning
+from cutlass_backend.weights.launching import DEQUANTISES, Describe, in_torch, linear_spec, on_our_kernels
 from cutlass_backend.weights.operands import check_operands, format_of
-
-_dispatchers = Dispatchers()
 
 
 def matmul(
@@ -21,20 +19,14 @@ def matmul(
     group_size: int | None,
     activation: str | None = None,
 ) -> torch.Tensor:
-    """`mixed_mm` and then an activation, without autograd. Eager decoding is bound by the time spent here."""
-    inputs = [x for x in (scales, points, offsets, bias) if x is not None]
-    described = [x if x is None else (x.shape, x.dtype, x.device) for x in (a, b, scales, points, offsets, bias)]
-    key = (*described, group_size, activation, torch.are_deterministic_algorithms_enabled())
-    dispatcher = _dispatchers.get(key)
-    if dispatcher is None:
-        weights = check_operands(a, b, scales, points, offsets, bias, group_size)
-        dispatcher = try_tuning(a, b.shape[1], partial(linear_spec, a, bias, activation, weights), DEQUANTISES)
-        if dispatcher is None:
-            return without_kernels(a, b, scales, points, offsets, bias, group_size, activation)
-        _dispatchers.remember(key, dispatcher)
-    out = a.new_empty((a.shape[0], b.shape[1]))
-    dispatcher(readable(a), b, *inputs, out=out)
-    return out
+    """`mixed_mm` and then an activation, without autograd."""
+    inputs = scales, points, offsets, bias
+
+    def check() -> Describe:
+        return partial(linear_spec, a, bias, activation, check_operands(a, b, *inputs, group_size))
+
+    out = on_our_kernels(DEQUANTISES, check, a, b, inputs, group_size, activation)
+    return without_kernels(a, b, *inputs, group_size, activation) if out is None else out
 
 
 def without_kernels(

@@ -9,10 +9,8 @@ from cutlass_backend.runtime.operands import dtype_of, weight_type_of
 from cutlass_backend.runtime.sparse import decompress, to_positions
 from cutlass_backend.spec import GemmSpec
 from cutlass_backend.spec.epilogue import scaled_linear_epilogue
-from cutlass_backend.weights.launching import WIDENS, Dispatchers, readable, try_tuning
+from cutlass_backend.weights.launching import WIDENS, Describe, on_our_kernels
 from cutlass_backend.weights.operands import check_scaled_operands
-
-_dispatchers = Dispatchers()
 
 
 def matmul(
@@ -27,28 +25,15 @@ def matmul(
     activation: str | None = None,
 ) -> torch.Tensor:
     """`scaled_mm` and then an activation, without autograd."""
-    given = a, b, metadata, a_scales, b_scales, bias
-    described = [x if x is None else (x.shape, x.dtype, x.device) for x in given]
-    key = (*described, out_dtype, activation, torch.are_deterministic_algorithms_enabled())
-    dispatcher = _dispatchers.get(key)
-    if dispatcher is None:
-        check_scaled_operands(*given, out_dtype)
-        spec = partial(
-            scaled_spec,
-            a.dtype,
-            metadata is not None,
-            b_scales.dtype,
-            None if bias is None else bias.dtype,
-            out_dtype,
-            activation,
-        )
-        dispatcher = try_tuning(a, b.shape[1], spec, WIDENS)
-        if dispatcher is None:
-            return without_kernels(*given, out_dtype, activation)
-        _dispatchers.remember(key, dispatcher)
-    out = a.new_empty((a.shape[0], b.shape[1]), dtype=out_dtype)
-    dispatcher(readable(a), *[x for x in given[1:] if x is not None], out=out)
-    return out
+    inputs = metadata, a_scales, b_scales, bias
+
+    def check() -> Describe:
+        check_scaled_operands(a, b, *inputs, out_dtype)
+        bias_dtype = None if bias is None else bias.dtype
+        return partial(scaled_spec, a.dtype, metadata is not None, b_scales.dtype, bias_dtype, out_dtype, activation)
+
+    out = on_our_kernels(WIDENS, check, a, b, inputs, activation, out_dtype=out_dtype)
+    return without_kernels(a, b, *inputs, out_dtype, activation) if out is None else out
 
 
 def scaled_spec(

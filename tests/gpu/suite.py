@@ -12,8 +12,7 @@ from cutlass_backend.families.stock import built
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.spec import Arch, Family, Gpu, Problem
 from cutlass_backend.tuning import on_demand
-from cutlass_backend.weights import matmul as mixed_matmul
-from cutlass_backend.weights import scaled_matmul, sparse_matmul
+from cutlass_backend.weights import launching
 from tests.ampere_kernels import AMPERE_KERNELS
 from tests.kernels import FEATURE_KERNELS, KERNELS, MIXED_KERNELS, SPARSE_KERNELS
 from tests.stock_sm80_kernels import STOCK_SM80_KERNELS
@@ -77,8 +76,7 @@ def forget_eager_winners():
     """They were picked under another test's arch and settings."""
     on_demand._tune.cache_clear()
     matmul._prepare.cache_clear()
-    for module in (mixed_matmul, sparse_matmul, scaled_matmul):
-        module._dispatchers.clear()
+    launching._dispatchers.clear()
 
 
 def race_only(family, monkeypatch):

@@ -10,7 +10,7 @@ from torch.nn import functional
 from cutlass_backend import CutlassBackendWarning
 from cutlass_backend.spec import Arch, Gpu
 from cutlass_backend.tuning import on_demand
-from cutlass_backend.weights import launching, scaled_matmul
+from cutlass_backend.weights import launching
 from tests.lowering.on_cpu import assert_like_eager
 from tests.lowering.test_selection import ALONE
 from tests.weights import SCALED_KINDS, scale_, untied_tokens, with_rounded_tokens
@@ -96,7 +96,7 @@ def eager(cpu, monkeypatch):
     monkeypatch.setattr(launching, "gpu_of", lambda _: cpu.gpu)
     monkeypatch.setattr(launching, "_tune", on_demand.dispatcher)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-    monkeypatch.setattr(scaled_matmul, "_dispatchers", launching.Dispatchers())
+    monkeypatch.setattr(launching, "_dispatchers", {})
     yield cpu
     on_demand._tune.cache_clear()
 

@@ -9,8 +9,9 @@ from cutlass_backend.inductor.compressed import rivals
 from cutlass_backend.inductor.compressed.product import Origin
 from cutlass_backend.inductor.fusion.recipe import Recipe
 from cutlass_backend.inductor.site import Site
+from cutlass_backend.runtime.addmm import as_addmm
 from cutlass_backend.runtime.operands import torch_dtype
-from cutlass_backend.spec import Accumulator, Call, Constant, GemmSpec, Input, WeightType
+from cutlass_backend.spec import Accumulator, GemmSpec, WeightType
 from cutlass_backend.weights.scaled_op import scaled_mm
 
 Tensor = torch.Tensor
@@ -37,19 +38,9 @@ def _dense(spec: GemmSpec, a: Tensor, b: Tensor, bias: Tensor | None = None) -> 
     if spec.epilogue == Accumulator():
         mm = torch.bmm if spec.batched else torch.mm
         return mm(a, b) if spec.out_dtype is spec.dtype else mm(a, b, out_dtype=torch_dtype(spec.out_dtype))
-    alpha: float = 1
-    beta: float = 0 if bias is None else 1
-    for node in spec.epilogue.nodes():
-        match node:
-            case Call("mul", (Accumulator(), Constant(factor))):
-                alpha = factor
-            case Call("mul", (Input(), Constant(factor))):
-                beta = factor
-    if bias is None:
-        bias = a.new_zeros(1)
-    elif bias.dim() == 2 and bias.shape[0] == 1:
-        bias = bias[0]  # only a 1-D bias is fused into the GEMM
-    return (torch.baddbmm if spec.batched else torch.addmm)(bias, a, b, alpha=alpha, beta=beta)
+    addmm = as_addmm(spec.epilogue)
+    assert addmm, "a dense head is an mm or an addmm"
+    return addmm(a, b, bias)
 
 
 def _8bit(spec: GemmSpec, a: Tensor, b: Tensor, *inputs: Tensor) -> Tensor:
