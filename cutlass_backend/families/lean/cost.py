@@ -31,7 +31,7 @@ _LOAD = 0.48
 _STEP = 0.082
 _MULTICAST_STEP = 0.038
 _PROMOTION, _PROMOTION_PER_ACCUMULATOR = 0.05, 7e-4  # for each block of rows
-_PROMOTING_SLOWDOWN = 1.2  # even when two warpgroups cover each other's stops
+_PROMOTING_SLOWDOWN = 1.07  # even when two warpgroups cover each other's stops
 
 _IDLE_STAGES = 1.5  # being read or released, and so not hiding a load
 

@@ -20,33 +20,66 @@ LEAN_INLINE bool wait_for_stage(const LeanParams& params, Ring& ring, typename R
   return holding;
 }
 
+// Two warpgroups that share a tile issue their runs in turn. Left alone, they fall into step and both stop at once.
+template <class Tile>
+struct Turns {
+  static constexpr bool kHasPartner = Tile::kWarpsPerTile == 8;
+  const int own = warp_index() / 4;
+
+  LEAN_INLINE bool leads() const { return own == 0; }
+  LEAN_INLINE void take() const {
+    if constexpr (kHasPartner) cutlass::arch::NamedBarrier::sync(256, own);
+  }
+  LEAN_INLINE void pass() const {
+    if constexpr (kHasPartner) cutlass::arch::NamedBarrier::arrive(256, own ^ 1);
+  }
+};
+
 // WGMMA keeps only about 14 bits while it sums FP8 products, so each run of them starts afresh and is added up in fp32.
 // That is done a block of rows at a time, so that only one needs a second set of registers. While this warpgroup
 // adds, the other multiplies. Returns the stage that has yet to be released.
 template <class Tile, int RunsPerStage, class Ring, class Multiply>
-LEAN_INLINE int multiply_and_promote(const LeanParams& params, Ring& ring, typename Ring::Cursor& cursor, int steps,
-                                     typename Tile::Accumulators& acc, Multiply multiply) {
+LEAN_INLINE int multiply_and_promote(Ring& ring, typename Ring::Cursor& cursor, int steps, typename Tile::Accumulators& acc, Multiply multiply) {
   constexpr int kJobs = RunsPerStage * Tile::kBlocks;
-  Tile::each(acc, [](float& total) { total = 0; });
+  const Turns<Tile> turns;
   float sums[Tile::kCols / 2];
   int stage, step = 0;
-  ring.wait(cursor);
-  _Pragma("unroll 1") do {
-    const bool has_next = step + 1 < steps;
+  const auto start = [&](int job) {
+    LEAN_UNROLL for (int i = 0; i < Tile::kCols / 2; i++) cute::warpgroup_fence_operand(sums[i]);
+    multiply(stage, step, job / Tile::kBlocks, job % Tile::kBlocks, sums);
+    turns.pass();
+  };
+  const auto add = [&](int job) {
+    LEAN_UNROLL for (int i = 0; i < Tile::kCols / 2; i++) cute::warpgroup_fence_operand(sums[i]), acc[job % Tile::kBlocks][i] += sums[i];
+  };
+  // It leaves the last run in flight, to hide the loop's own work. Only the adds may come between two runs.
+  const auto start_stage = [&] {
     stage = cursor.stage;
+    start(0);
     cursor.advance();
-    LEAN_UNROLL for (int job = 0; job < kJobs; job++) {
-      const int run = job / Tile::kBlocks, block = job % Tile::kBlocks;
-      const bool hands_over = job == kJobs - 1 && has_next;
-      LEAN_UNROLL for (int i = 0; i < Tile::kCols / 2; i++) cute::warpgroup_fence_operand(sums[i]);
-      multiply(stage, step, run, block, sums);
-      if (hands_over && !params.is_memory_bound) ring.wait(cursor);  // under our own MMAs, rather than between them
+    LEAN_UNROLL for (int job = 1; job < kJobs; job++) {
       cute::warpgroup_wait<0>();
-      if (hands_over) ring.release(stage);
-      LEAN_UNROLL for (int i = 0; i < Tile::kCols / 2; i++) cute::warpgroup_fence_operand(sums[i]), acc[block][i] += sums[i];
+      add(job - 1);
+      turns.take();
+      start(job);
     }
-    if (has_next && params.is_memory_bound) ring.wait(cursor);
-  } while (++step < steps);
+  };
+
+  Tile::each(acc, [](float& total) { total = 0; });
+  ring.wait(cursor);
+  if (!turns.leads()) turns.take();
+  start_stage();
+  _Pragma("unroll 1") while (++step < steps) {
+    ring.wait(cursor);
+    cute::warpgroup_wait<0>();
+    ring.release(stage);
+    add(kJobs - 1);
+    turns.take();
+    start_stage();
+  }
+  cute::warpgroup_wait<0>();
+  add(kJobs - 1);
+  if (turns.leads()) turns.take();  // the partner's last pass, which would count towards the next tile
   return stage;
 }
 

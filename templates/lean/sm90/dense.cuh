@@ -62,7 +62,7 @@ struct DenseMainloop {
     // Returns the stage that has yet to be released.
     LEAN_INLINE int issue(const Stage* stages, Ring& ring, typename Ring::Cursor& cursor, int steps, Accumulators& acc) const {
       if constexpr (kSums == Sums::promoted) {
-        return multiply_and_promote<Tile, Tile::kDepth / kRunDepth>(params_, ring, cursor, steps, acc, [&](int stage, int, int run, int block, auto& sums) {
+        return multiply_and_promote<Tile, Tile::kDepth / kRunDepth>(ring, cursor, steps, acc, [&](int stage, int, int run, int block, auto& sums) {
           multiply<1, kRunDepth>(stages[stage], block, run * kRunDepth, &sums, false);
         });
       } else if constexpr (kSums == Sums::overlapped) {

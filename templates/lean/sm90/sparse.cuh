@@ -102,7 +102,7 @@ struct SparseMainloop {
     // Returns the stage that has yet to be released.
     LEAN_INLINE int issue(const Stage* stages, Ring& ring, Cursor& cursor, int steps, Accumulators& acc) const {
       if constexpr (Promotes) {
-        return multiply_and_promote<Tile, 1>(params_, ring, cursor, steps, acc, [&](int stage, int step, int, int block, auto& sums) {
+        return multiply_and_promote<Tile, 1>(ring, cursor, steps, acc, [&](int stage, int step, int, int block, auto& sums) {
           uint32_t words[2][1][kMmas];
           LEAN_UNROLL for (int half = 0; half < 2; half++) multiply_half(stages[stage], step, half, block, words[half], &sums, half);
         });
