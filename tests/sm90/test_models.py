@@ -103,6 +103,7 @@ def test_a_vision_transformer_and_its_report():
 
 
 @pytest.mark.parametrize("weights", ["dense", "int8", "int4"])
+@pytest.mark.filterwarnings("ignore:.*most weights were skipped")  # its embeddings outweigh its linears
 @torch.no_grad()
 def test_a_pretrained_encoder_is_as_accurate_as_in_eager(weights, record_property):
     """Trained activations have outliers that random weights do not make."""
