@@ -66,7 +66,7 @@ class Timer {
     return std::min(l2_multiple * launch_.resident.gpu.attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE), free / 4);
   }
 
-  // In bench, cuBLAS displaces L2 between a graph's laps. Undisturbed, launches that overlap by PDL settle at another pace.
+  // In bench, rivals run between a graph's laps. Undisturbed, launches that overlap by PDL settle at another pace.
   void stand_in_for_rivals() const {
     void* data = rival_data_;
     void* parameters[] = {&data};
