@@ -154,4 +154,8 @@ FEATURE_KERNELS = [
     _featured(64, 32, 64, 4, swap=True, split_k=2, dtype="fp32", spec={"tf32": True, "batched": True}),
     _featured(8, 8, 8, 4, decode=True, spec={"epilogue": STORING * UP}),
     _featured(16, 8, 8, 4, decode=True, spec={"epilogue": BIAS, "parts": (4, 1, 1), "out_dtype": "fp32"}),
+    _featured(256, 112, 64, 4, swap=True, spec={"epilogue": RESIDUAL}),
+    _featured(128, 192, 128, 5, spec={"epilogue": SCALED, **FP8}),
+    _featured(128, 144, 128, 2, split_k=2, spec={"epilogue": RESIDUAL, **FP8}),
+    _featured(128, 208, 64, 4, spec={"epilogue": RESIDUAL, "sparse": True}),
 ]

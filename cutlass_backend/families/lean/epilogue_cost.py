@@ -12,11 +12,13 @@ _LEAK = 0.35  # the share of an overlapped epilogue that still shows, since it t
 _CYCLES = {"gelu": 13, "gelu_tanh": 16, "silu": 16, "sigmoid": 16, "tanh": 20, "erf": 26, "exp": 10, "log": 22}
 _CYCLES |= {"div": 10, "sqrt": 8, "rsqrt": 8}
 _CYCLES_PER_BYTE = 3  # of a full input, or of a result beyond the usual two
+_TURNING_CYCLES = 4  # for a swapped tile to transpose a full input of 16 bits
 _MOST_REGISTERS = 144  # so that some tiles always remain
 
 
 class EpilogueCost(NamedTuple):
     cycles_per_accumulator: float
+    turning_cycles: float  # which a swapped tile adds to those
     registers: int  # for two slabs of each full input, and one of each further result
 
     @staticmethod
@@ -24,10 +26,12 @@ class EpilogueCost(NamedTuple):
     def of(spec: GemmSpec) -> "EpilogueCost":
         epilogue = spec.epilogue
         calls = sum(_CYCLES.get(node.function, 1) for node in set(epilogue.nodes()) if isinstance(node, Call))
-        read = sum(x.dtype.bytes for x in epilogue.inputs if x.broadcast is Broadcast.FULL)
+        widths = [x.dtype.bytes for x in epilogue.inputs if x.broadcast is Broadcast.FULL]
+        read = sum(widths)
         written = spec.out_dtype.bytes - 2 + sum(x.dtype.bytes for x in epilogue.stores)
         cycles = max(calls - 1, 0) + _CYCLES_PER_BYTE * (read + written)
-        return EpilogueCost(cycles / (1 + spec.gated), min(16 * read + 8 * written, _MOST_REGISTERS))
+        sums, registers = 1 + spec.gated, min(16 * read + 8 * written, _MOST_REGISTERS)
+        return EpilogueCost(cycles / sums, _TURNING_CYCLES * widths.count(2) / sums, registers)
 
     def fits(self, config: LeanConfig) -> bool:
         is_short = config.consumers == 2 and config.threads < 384  # no producer warpgroup gives it registers
@@ -36,7 +40,8 @@ class EpilogueCost(NamedTuple):
 
     def extra_us(self, config: LeanConfig, waves: int, plain_us: float) -> float:
         """With ping-pong, all but the last tile's runs under the other warpgroup's MMAs, for as long as those last."""
-        tile_us = self.cycles_per_accumulator * config.accumulators / _CYCLES_PER_US
+        cycles = self.cycles_per_accumulator + config.swap * self.turning_cycles
+        tile_us = cycles * config.accumulators / _CYCLES_PER_US
         if config.pingpong:
             return tile_us + (waves - 1) * max(tile_us - plain_us / waves, _LEAK * tile_us)
         return waves * tile_us * config.consumers

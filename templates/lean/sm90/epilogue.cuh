@@ -13,7 +13,7 @@ class Epilogue;
 // Each of `Slabs` holds the piece of one output that the warp is working on.
 template <class Tile, class Expression, class... Slabs, class... Inputs>
 class Epilogue<Tile, Expression, Types<Slabs...>, Inputs...> : Inputs... {
-  static constexpr int kSlabCols = Tile::kSlabCols, kSlabsAcross = (Tile::kOutCols + kSlabCols - 1) / kSlabCols;
+  static constexpr int kSlabCols = Tile::kSlabCols, kSlabsAcross = Tile::kSlabsAcross;
   // From the first weight's sum for an output to the second's.
   static constexpr int kSumsApart = kWeights == 1 ? 0 : Tile::kSwapped ? 2 : Tile::kCols / 4;
 
@@ -25,16 +25,16 @@ class Epilogue<Tile, Expression, Types<Slabs...>, Inputs...> : Inputs... {
   LEAN_INLINE Epilogue(const LeanParams& params, Coord warp_origin) : Inputs(params, warp_origin)..., origin_(warp_origin) {}
 
   // Inputs are fetched one slab ahead of their use, and the first under the last MMAs.
-  LEAN_INLINE void start() { fetch(0); }
+  LEAN_INLINE void start() { (Inputs::fetch(0), ...); }
 
   // Recursion rather than loops: the compiler declines to unroll a long one, and then keeps the sums in memory.
   template <int Slab = 0>
   LEAN_INLINE void finish(const typename Tile::Accumulators& acc, Writer& writer) {
     constexpr int kBlock = Slab / kSlabsAcross, kCol = Slab % kSlabsAcross * kSlabCols;
     constexpr int kCols = Tile::kOutCols - kCol < kSlabCols ? Tile::kOutCols - kCol : kSlabCols;
-    constexpr bool kIsLast = Slab + 1 == Tile::kBlocks * kSlabsAcross;
-    (Inputs::advance(), ...);
-    if constexpr (!kIsLast) fetch(Slab + 1);
+    constexpr bool kIsLast = Slab + 1 == Tile::kSlabs;
+    (Inputs::advance(Slab), ...);
+    if constexpr (!kIsLast) (Inputs::fetch(Slab + 1), ...);
     Results results;
     evaluate_slab(results, acc[kBlock], kBlock, kCol / 8, cute::make_index_sequence<kCols / 8>{});
     (writer.write(static_cast<Slabs&>(results), kCols, {origin_.row + 64 * kBlock, origin_.col + kCol, origin_.batch}), ...);
@@ -42,8 +42,6 @@ class Epilogue<Tile, Expression, Types<Slabs...>, Inputs...> : Inputs... {
   }
 
  private:
-  LEAN_INLINE void fetch(int slab) { (Inputs::fetch(slab / kSlabsAcross, slab % kSlabsAcross * kSlabCols), ...); }
-
   template <size_t... I>
   LEAN_INLINE void evaluate_slab(Results& results, const float* acc, int block, int first_group, cute::index_sequence<I...>) const {
     (read_and_evaluate(results, 2 * I, acc, block, first_group + I), ...);

@@ -10,8 +10,8 @@ namespace lean {
 // A reader that cannot hold its whole input is told to `fetch` each slab, and to `advance` to it before its use.
 template <int Slot>
 struct Unbuffered {
-  LEAN_INLINE void fetch(int, int) {}
-  LEAN_INLINE void advance() {}
+  LEAN_INLINE void fetch(int) {}
+  LEAN_INLINE void advance(int) {}
 };
 
 // One value for each row; with a stride of zero, a scalar.

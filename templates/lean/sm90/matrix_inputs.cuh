@@ -1,4 +1,4 @@
-// Readers for an epilogue's full matrices, with any strides. Too large to hold, they wait in L2 during the mainloop.
+// Readers for an epilogue's full matrices, with any strides.
 #pragma once
 
 #include "lean/pairs.cuh"
@@ -9,16 +9,7 @@ namespace lean {
 template <class Tile, class Element, int Slot>
 class MatrixInput {
  protected:
-  LEAN_INLINE MatrixInput(const LeanParams& params, Coord warp) : params_(params), warp_(warp) {
-    constexpr int kRun = 32 / sizeof(Element);  // a sector
-    constexpr int kRunsDown = Tile::kSwapped ? (Tile::kSlabRows + kRun - 1) / kRun : Tile::kSlabRows;
-    constexpr int kRunsAcross = Tile::kSwapped ? Tile::kOutCols : (Tile::kOutCols + kRun - 1) / kRun;
-    _Pragma("unroll 1") for (unsigned i = lane_index(); i < Tile::kBlocks * kRunsDown * kRunsAcross; i += 32) {
-      const int across = i % kRunsAcross, down = i / kRunsAcross % kRunsDown, block = i / (kRunsAcross * kRunsDown);
-      const Element& first = Tile::kSwapped ? read(64 * block + down * kRun, across) : read(64 * block + down, across * kRun);
-      asm volatile("prefetch.global.L2 [%0];" :: "l"(&first));
-    }
-  }
+  LEAN_INLINE MatrixInput(const LeanParams& params, Coord warp) : params_(params), warp_(warp) {}
 
   // From the warp's origin. A run of `height` by `width` that starts there is moved back inside the matrix.
   LEAN_INLINE const Element& read(int down, int across, int height = 1, int width = 1) const {
@@ -30,10 +21,19 @@ class MatrixInput {
   Coord warp_;
 };
 
-// Reads each element as it is used.
+// Reads each element as it is used, having brought the tile into L2 during the mainloop.
 template <class Tile, class Element, int Slot>
 struct PerElement : MatrixInput<Tile, Element, Slot>, Unbuffered<Slot> {
-  LEAN_INLINE PerElement(const LeanParams& params, Coord warp) : MatrixInput<Tile, Element, Slot>(params, warp) {}
+  LEAN_INLINE PerElement(const LeanParams& params, Coord warp) : MatrixInput<Tile, Element, Slot>(params, warp) {
+    constexpr int kRun = 32 / sizeof(Element);  // a sector
+    constexpr int kRunsDown = Tile::kSwapped ? (Tile::kSlabRows + kRun - 1) / kRun : Tile::kSlabRows;
+    constexpr int kRunsAcross = Tile::kSwapped ? Tile::kOutCols : (Tile::kOutCols + kRun - 1) / kRun;
+    _Pragma("unroll 1") for (unsigned i = lane_index(); i < Tile::kBlocks * kRunsDown * kRunsAcross; i += 32) {
+      const int across = i % kRunsAcross, down = i / kRunsAcross % kRunsDown, block = i / (kRunsAcross * kRunsDown);
+      const Element& first = Tile::kSwapped ? this->read(64 * block + down * kRun, across) : this->read(64 * block + down, across * kRun);
+      asm volatile("prefetch.global.L2 [%0];" :: "l"(&first));
+    }
+  }
 
   LEAN_INLINE float4 at(int block, int group) const {
     const int row = 64 * block + lane_index() / 4, col = 8 * group + lane_index() % 4 * 2;
@@ -45,6 +45,7 @@ struct PerElement : MatrixInput<Tile, Element, Slot>, Unbuffered<Slot> {
 // all 16 bytes of one, and then trades with the other three. A quarter of the loads means a quarter of L1's time.
 template <class Tile, class Element, int Slot>
 class PerLine : MatrixInput<Tile, Element, Slot> {
+  static constexpr int kSlabsAtOnce = 1;  // a whole tile at once is slower, and so is prefetching it into L2
   static constexpr int kLoads = Tile::kSwapped ? Tile::kSlabCols / 16 : (Tile::kSlabCols + 31) / 32 * 2;
 
   struct alignas(16) Line {
@@ -54,13 +55,17 @@ class PerLine : MatrixInput<Tile, Element, Slot> {
  public:
   LEAN_INLINE PerLine(const LeanParams& params, Coord warp) : MatrixInput<Tile, Element, Slot>(params, warp) {}
 
-  LEAN_INLINE void fetch(int block, int first_col) {
-    if (this->params_.inputs_are_aligned >> Slot & 1) fetch<true>(64 * block, first_col);
-    else fetch<false>(64 * block, first_col);
+  LEAN_INLINE void fetch(int slab) {
+    if (slab % kSlabsAtOnce) return;
+    if (this->params_.inputs_are_aligned >> Slot & 1) {
+      LEAN_UNROLL for (int i = 0; i < kSlabsAtOnce; i++) load<true>(slab + i, next_[i]);
+    } else {
+      LEAN_UNROLL for (int i = 0; i < kSlabsAtOnce; i++) load<false>(slab + i, next_[i]);
+    }
   }
 
-  LEAN_INLINE void advance() {
-    LEAN_UNROLL for (int i = 0; i < kLoads; i++) held_[i] = transposed_in_quad(next_[i]);
+  LEAN_INLINE void advance(int slab) {
+    LEAN_UNROLL for (int i = 0; i < kLoads; i++) held_[i] = transposed_in_quad(next_[slab % kSlabsAtOnce][i]);
   }
 
   LEAN_INLINE float4 at(int, int group) const {
@@ -70,7 +75,8 @@ class PerLine : MatrixInput<Tile, Element, Slot> {
 
  private:
   template <bool IsAligned>
-  LEAN_INLINE void fetch(int first_row, int first_col) {
+  LEAN_INLINE void load(int slab, Line* lines) const {
+    const int first_row = slab / Tile::kSlabsAcross * 64, first_col = slab % Tile::kSlabsAcross * Tile::kSlabCols;
     constexpr int kDown = Tile::kSwapped, kAcross = !Tile::kSwapped;  // along a line
     const int line = lane_index() / 4, member = lane_index() % 4;
     LEAN_UNROLL for (int i = 0; i < kLoads; i++) {
@@ -78,10 +84,10 @@ class PerLine : MatrixInput<Tile, Element, Slot> {
       const int row = first_row + (Tile::kSwapped ? member % 2 * 8 : i % 2 * 8 + line);
       const int col = first_col + (Tile::kSwapped ? 16 * i + member / 2 * 8 + line : i / 2 * 32 + member * 8);
       if constexpr (IsAligned) {
-        next_[i] = reinterpret_cast<const Line&>(this->read(row, col, 1 + 7 * kDown, 1 + 7 * kAcross));
+        lines[i] = reinterpret_cast<const Line&>(this->read(row, col, 1 + 7 * kDown, 1 + 7 * kAcross));
       } else {
         const auto bits = [&](int j) -> uint32_t { return this->read(row + j * kDown, col + j * kAcross).raw(); };
-        LEAN_UNROLL for (int j = 0; j < 4; j++) next_[i].pairs[j] = bits(2 * j) | bits(2 * j + 1) << 16;
+        LEAN_UNROLL for (int j = 0; j < 4; j++) lines[i].pairs[j] = bits(2 * j) | bits(2 * j + 1) << 16;
       }
     }
   }
@@ -108,7 +114,7 @@ class PerLine : MatrixInput<Tile, Element, Slot> {
     return Pairs<Element>::widen(bits);
   }
 
-  Line held_[kLoads], next_[kLoads] = {};
+  Line held_[kLoads], next_[kSlabsAtOnce][kLoads] = {};
 };
 
 }  // namespace lean

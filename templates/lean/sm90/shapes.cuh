@@ -24,6 +24,7 @@ struct TileShape {
 
   // A warp finishes its outputs in slabs.
   static constexpr int kSlabRows = 16 / kRowsPerOutput, kSlabCols = kOutCols < 64 ? kOutCols : 64;
+  static constexpr int kSlabsAcross = (kOutCols + kSlabCols - 1) / kSlabCols, kSlabs = kBlocks * kSlabsAcross;
 
   // For each group of eight columns a thread holds four values: columns 2 * (lane % 4) and the next,
   // in row lane / 4 of its warp's sixteen, then the same columns eight rows down.
