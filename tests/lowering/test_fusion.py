@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+from torch._inductor.fx_passes import pad_mm
 from torch.nn import functional
 from torch.nn.functional import gelu, linear, silu
 
@@ -164,3 +165,15 @@ def test_the_last_tokens_of_a_batch_share_one_pass_over_the_weight(lowering):
 def test_deterministic_mode_fuses_without_a_race(lowering):
     lower(lowering, *CASES["stored"][:2], UNTIMED_FUSION | {"deterministic": True})
     assert (launches(lowering), lowering.races) == ([OURS], [])
+
+
+@pytest.mark.parametrize(
+    ("n", "is_forced", "is_padded"), [(N, False, False), (N, True, True), (N + 1, False, True)], ids=str
+)
+def test_inductor_pads_only_what_that_would_align(lowering, monkeypatch, n, is_forced, is_padded):
+    monkeypatch.setattr(pad_mm, "has_triton", lambda: True)
+    monkeypatch.setattr(pad_mm, "_should_pad", lambda *_, **__: True)
+    options = UNTIMED_FUSION | {"shape_padding": True, "force_shape_pad": is_forced}
+    lower(lowering, gated, [(BF16, 18, K), (BF16, n, K), (BF16, n, K)], options)
+    assert (launches(lowering) != [OURS]) is is_padded
+    assert any(plan.spec.gated for plan in lowering.plans) is not is_padded

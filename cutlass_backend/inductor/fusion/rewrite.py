@@ -9,19 +9,17 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
-import wrapt
 from torch._inductor import config
-from torch._inductor.fx_passes import pad_mm
 from torch._inductor.pattern_matcher import compute_mutation_region_ids
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from cutlass_backend import families
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.inductor import notes, patterns, site, tokens, traced
+from cutlass_backend.inductor import notes, patterns, site, traced
 from cutlass_backend.inductor.compressed.product import SPARSE_GEMMS, Origin
 from cutlass_backend.inductor.convolution import rewrite_convolutions
-from cutlass_backend.inductor.fusion import halves, lowering, parts, plain, tails
+from cutlass_backend.inductor.fusion import halves, lowering, padding, parts, plain, tails
 from cutlass_backend.inductor.fusion.matmul import GEMMS, Matmul, is_compressed, read
 from cutlass_backend.inductor.fusion.op import raced_mm
 from cutlass_backend.inductor.fusion.splice import Splice
@@ -37,7 +35,7 @@ _PARTNERS = 4  # that are tried for a gated GEMM
 def install() -> None:
     lowering.install()
     patterns.register_pass(_rewrite)
-    wrapt.wrap_function_wrapper(pad_mm, "should_pad", _should_pad)
+    padding.install()
 
 
 def _rewrite(graph: Graph) -> None:
@@ -133,13 +131,3 @@ def _log_declined(gemm: Any, reason: UnsupportedError) -> None:
         name = name if gemm.target in (*SPARSE_GEMMS, scaled_mm) else f"quantised {name}"
         traced.log_declined(name, [traced.value(node) for node in gemm.all_input_nodes], reason)
         notes.declined(gemm, f"as a compressed GEMM, {reason}")
-
-
-def _should_pad(should_pad: Callable[..., bool], _instance: None, args: Any, kwargs: dict[str, Any]) -> bool:
-    """Padding for cuBLAS comes before our pass, and would hide the codes behind a dequantised copy."""
-    gemm = args[0].output_node()
-    if tokens.is_selected() and is_compressed(gemm):
-        with suppress(UnsupportedError):
-            read(gemm)
-            return False
-    return should_pad(*args, **kwargs)

@@ -1,0 +1,36 @@
+"""Inductor pads GEMMs for cuBLAS before our pass sees them. Its copies and slices would hide what we can fuse."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import wrapt
+from torch._inductor import config
+from torch._inductor.fx_passes import pad_mm
+
+from cutlass_backend.errors import UnsupportedError
+from cutlass_backend.inductor import tokens
+from cutlass_backend.inductor.fusion.matmul import Matmul, is_compressed, read
+from cutlass_backend.spec import Layout
+from cutlass_backend.spec.gemm import ALIGNMENT_BYTES
+
+
+def install() -> None:
+    wrapt.wrap_function_wrapper(pad_mm, "should_pad", _should_pad)
+
+
+def _should_pad(should_pad: Callable[..., bool], _instance: None, args: Any, kwargs: dict[str, Any]) -> bool:
+    gemm = args[0].output_node()
+    if tokens.is_selected():
+        with suppress(UnsupportedError):
+            matmul = read(gemm)
+            if is_compressed(gemm) or (_would_align_nothing(matmul) and not config.force_shape_pad):
+                return False
+    return should_pad(*args, **kwargs)
+
+
+def _would_align_nothing(matmul: Matmul) -> bool:
+    """Inductor also pads M where no line runs along it, if noise in its timing favours that."""
+    spec, problem = matmul.recipe.spec, matmul.problem
+    unit = ALIGNMENT_BYTES // spec.dtype.bytes
+    return spec.a_layout is Layout.ROW and problem.n % unit == 0 and problem.k % unit == 0
