@@ -23,8 +23,10 @@ def _should_pad(should_pad: Callable[..., bool], _instance: None, args: Any, kwa
     gemm = args[0].output_node()
     if tokens.is_selected():
         with suppress(UnsupportedError):
-            matmul = read(gemm)
-            if is_compressed(gemm) or (_would_align_nothing(matmul) and not config.force_shape_pad):
+            if is_compressed(gemm):
+                read(gemm)
+                return False
+            if not config.force_shape_pad and pad_mm.can_pad(*args[1:], **kwargs) and _would_align_nothing(read(gemm)):
                 return False
     return should_pad(*args, **kwargs)
 
@@ -33,4 +35,5 @@ def _would_align_nothing(matmul: Matmul) -> bool:
     """Inductor also pads M where no line runs along it, if noise in its timing favours that."""
     spec, problem = matmul.recipe.spec, matmul.problem
     unit = ALIGNMENT_BYTES // spec.dtype.bytes
-    return spec.a_layout is Layout.ROW and problem.n % unit == 0 and problem.k % unit == 0
+    is_aligned = spec.alignment == ALIGNMENT_BYTES and problem.n % unit == 0 and problem.k % unit == 0
+    return is_aligned and spec.a_layout is Layout.ROW
