@@ -28,12 +28,14 @@ def empty_cache(tmp_path, monkeypatch):
 @pytest.fixture
 def fresh_inductor(tmp_path, monkeypatch):
     import torch
+    from torch._inductor import config
     from torch._inductor.utils import clear_caches
 
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
     clear_caches()
     torch.compiler.reset()
-    yield
+    with config.patch({"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}):  # each costs seconds on a CPU
+        yield
     torch.compiler.reset()
 
 

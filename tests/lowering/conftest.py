@@ -137,8 +137,7 @@ def lowering(monkeypatch, fresh_inductor, empty_cache):
 
 @pytest.fixture
 def cpu(monkeypatch, fresh_inductor, empty_cache):
-    with config.patch({"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}):  # each costs seconds
-        yield pretend(monkeypatch)
+    return pretend(monkeypatch)
 
 
 @pytest.fixture
