@@ -158,4 +158,7 @@ FEATURE_KERNELS = [
     _featured(128, 192, 128, 5, spec={"epilogue": SCALED, **FP8}),
     _featured(128, 144, 128, 2, split_k=2, spec={"epilogue": RESIDUAL, **FP8}),
     _featured(128, 208, 64, 4, spec={"epilogue": RESIDUAL, "sparse": True}),
+    _featured(128, 16, 64, 6, swap=True, spec={"epilogue": GATED}),
+    _featured(64, 48, 256, 4, swap=True, split_k=2, spec={"epilogue": STORING * UP + _input("full", index=1), **FP8}),
+    _featured(128, 112, 64, 5, cluster_m=2, spec={"epilogue": RESIDUAL * _input("full", index=2), "weights": INT4}),
 ]

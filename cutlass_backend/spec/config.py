@@ -63,6 +63,11 @@ class LeanConfig(Tiling):
         return self.tile_m * self.tile_n // (128 if self.pingpong else 128 * self.consumers)
 
     @property
+    def blocks(self) -> int:
+        """Of 64 rows, for each consumer."""
+        return 2 * self.accumulators // self.tile_n
+
+    @property
     def held_floats(self) -> int:
         """What each consumer thread holds through the mainloop."""
         return self.accumulators

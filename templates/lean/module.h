@@ -25,7 +25,7 @@ typedef struct {
   int parts[kParts];  // their shares of N
   int a_bytes, b_bits, sides, side_bytes, group_size;
   bool swapped, is_sparse, a_is_k_major, b_is_k_major;
-  LeanBox a_box, b_box, side_box, out_boxes[kOutputs];
+  LeanBox a_box, b_box, side_box, delivered_box, out_boxes[kOutputs];
 } LeanKernel;
 
 #define EMBED(symbol, file)                                                                                  \

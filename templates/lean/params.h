@@ -5,7 +5,8 @@
 #pragma once
 
 // A gated kernel has two weights. Its outputs are the result, then what the epilogue stores. A kernel in parts
-// takes one set of parameters for each, and deals its CTAs among them.
+// takes one set of parameters for each, and deals its CTAs among them. kDelivered is the input that sm90/delivery.cuh
+// brings, or -1.
 enum { LEAN_FORM };
 enum { LEAN_MAX_INPUTS = 8, LEAN_MAX_SIDES = 2 };  // a quantised weight's sides are its scales and zeros, and a sparse one's its metadata
 
@@ -35,6 +36,8 @@ typedef struct {
   int first_cta, ctas;           // of this part
   int last_atom, atom_bytes;     // of a sparse weight's metadata: along the depth, and for one tile's rows
   LeanMatrix outs[kOutputs], sides[kWeights][LEAN_MAX_SIDES], inputs[LEAN_MAX_INPUTS];
+  int delivered_is_mapped, delivered_varies;
+  LeanTensorMap delivered_map;
 } LeanParams;
 
 typedef struct {

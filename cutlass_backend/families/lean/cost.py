@@ -81,7 +81,7 @@ def _promoting_us(config: LeanConfig, mma_us: float) -> float:
     """One warpgroup's stage, if it stops after each run of each block to add up its sums."""
     if not (isinstance(config, TypedConfig) and config.promotes) or config.overlaps:
         return 0
-    blocks, runs = config.accumulators * 2 // config.tile_n, config.tile_k // 128
+    blocks, runs = config.blocks, config.tile_k // 128
     stops = runs * (blocks * _PROMOTION + config.accumulators * _PROMOTION_PER_ACCUMULATOR)
     return max(mma_us * blocks * 64 / config.tile_m + stops, _PROMOTING_SLOWDOWN * mma_us)
 

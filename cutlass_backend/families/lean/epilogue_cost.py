@@ -19,19 +19,20 @@ _MOST_REGISTERS = 144  # so that some tiles always remain
 class EpilogueCost(NamedTuple):
     cycles_per_accumulator: float
     turning_cycles: float  # which a swapped tile adds to those
-    registers: int  # for two slabs of each full input, and one of each further result
+    registers: int  # for about two slabs of each full input, and one of each further result
 
     @staticmethod
     @lru_cache(maxsize=256)
-    def of(spec: GemmSpec) -> "EpilogueCost":
+    def of(spec: GemmSpec, delivers: bool = False) -> "EpilogueCost":
+        """An input that the ring `delivers` costs half the cycles, fewer registers, and no turning."""
         epilogue = spec.epilogue
         calls = sum(_CYCLES.get(node.function, 1) for node in set(epilogue.nodes()) if isinstance(node, Call))
         widths = [x.dtype.bytes for x in epilogue.inputs if x.broadcast is Broadcast.FULL]
         read = sum(widths)
         written = spec.out_dtype.bytes - 2 + sum(x.dtype.bytes for x in epilogue.stores)
-        cycles = max(calls - 1, 0) + _CYCLES_PER_BYTE * (read + written)
-        sums, registers = 1 + spec.gated, min(16 * read + 8 * written, _MOST_REGISTERS)
-        return EpilogueCost(cycles / sums, _TURNING_CYCLES * widths.count(2) / sums, registers)
+        cycles = max(calls - 1, 0) + _CYCLES_PER_BYTE * (read - delivers + written)
+        sums, registers = 1 + spec.gated, min(16 * read - 8 * delivers + 8 * written, _MOST_REGISTERS)
+        return EpilogueCost(cycles / sums, _TURNING_CYCLES * (widths.count(2) - delivers) / sums, registers)
 
     def fits(self, config: LeanConfig) -> bool:
         is_short = config.consumers == 2 and config.threads < 384  # no producer warpgroup gives it registers

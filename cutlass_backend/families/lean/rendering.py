@@ -58,6 +58,10 @@ def _gemm_context(spec: GemmSpec, config: LeanConfig) -> dict[str, object]:
     if weights := spec.weights:
         boxes["b"] = min(_LINE_BYTES, weights.code_bytes(b.depth) if b.k_major else b.extent), b.box_lines
         boxes["side"] = b.extent, weights.groups(b.depth)
+    elif spec.gated and config.swap:
+        boxes["b"] = line, 8  # the two weights interleave
+    if delivered := support.delivered_input(spec, config):
+        boxes["delivered"] = _slab_box(spec, config, rhs.extent, 2)
     return {
         "mainloop": "mixed" if weights else "sparse" if spec.sparse else "dense",
         "atom": _atom(spec, config.tile_n, lhs, rhs),
@@ -66,9 +70,10 @@ def _gemm_context(spec: GemmSpec, config: LeanConfig) -> dict[str, object]:
         "lhs": lhs,
         "rhs": rhs,
         "boxes": boxes,
-        "out_boxes": [_out_box(spec, config, rhs.extent, output.bytes) for output in _outputs(spec)],
+        "out_boxes": [_slab_box(spec, config, rhs.extent, output.bytes) for output in _outputs(spec)],
         "shared_bytes": config.shared_bytes,
-        "inputs": _inputs(spec, config.swap, has_lines=True),
+        "inputs": _inputs(spec, config.swap, has_lines=True, delivered=delivered),
+        "delivered": delivered.index if delivered else -1,
     }
 
 
@@ -76,8 +81,8 @@ def _outputs(spec: GemmSpec) -> list[DType | SpecialType]:
     return [spec.out_dtype, *(store.dtype for store in spec.epilogue.stores)]
 
 
-def _out_box(spec: GemmSpec, config: LeanConfig, out_cols: int, element_bytes: int) -> tuple[int, int]:
-    """As in StoreBuffer."""
+def _slab_box(spec: GemmSpec, config: LeanConfig, out_cols: int, element_bytes: int) -> tuple[int, int]:
+    """As in SlabBuffer."""
     cols = gcd(out_cols, 64) * 2 // element_bytes
     return (8 if spec.gated else 16, cols) if config.swap else (cols, 16)
 
@@ -107,8 +112,13 @@ def _sums(spec: GemmSpec, config: LeanConfig) -> str:
     return "plain"
 
 
-def _inputs(spec: GemmSpec, swap: bool, has_lines: bool = False) -> list[dict[str, str]]:
-    return [{"reader": _reader(x, swap, has_lines), "element": x.dtype} for x in spec.epilogue.inputs]
+def _inputs(
+    spec: GemmSpec, swap: bool, has_lines: bool = False, delivered: Input | None = None
+) -> list[dict[str, str]]:
+    return [
+        {"reader": "Delivered" if x == delivered else _reader(x, swap, has_lines), "element": x.dtype}
+        for x in spec.epilogue.inputs
+    ]
 
 
 def _reader(node: Input, swap: bool, has_lines: bool) -> str:

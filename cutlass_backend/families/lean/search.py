@@ -32,6 +32,7 @@ from cutlass_backend.spec.kernel import config_kind, takes_decode_configs
 
 _SHORTLIST = 8  # times the number wanted
 _MMA_TOKENS = 8  # the columns of one mma.sync
+_MEMORY_BOUND_TOKENS = 64
 _RIVAL_MARGIN = 1.5  # how far the cost models of two kinds of kernel may disagree, where neither was fitted
 
 
@@ -48,7 +49,11 @@ def estimate_us(spec: GemmSpec, config: Config, problem: Problem, gpu: Gpu) -> f
     if isinstance(config, AmpereConfig):
         return ampere_cost.async_us(spec, config, problem, gpu)
     assert isinstance(config, LeanConfig)
-    return _wgmma_us(config, _side_by_side(spec, problem), gpu, EpilogueCost.of(spec))
+    return _wgmma_us(config, _side_by_side(spec, problem), gpu, _epilogue_cost(spec, config))
+
+
+def _epilogue_cost(spec: GemmSpec, config: LeanConfig) -> EpilogueCost:
+    return EpilogueCost.of(spec, support.delivered_input(spec, config) is not None)
 
 
 def _wgmma_us(config: LeanConfig, problem: Problem, gpu: Gpu, epilogue: EpilogueCost) -> float:
@@ -119,13 +124,16 @@ def _suits(spec: GemmSpec, config: Config, problem: Problem, gpu: Gpu) -> bool:
         return spec.weights is not None or is_one_snug_tile
     rows, cols, _, across, waves = grid(config, _side_by_side(spec, problem), gpu)
     shares_activations = (config.cluster_m if config.swap else config.cluster_n) > 1
+    is_weight_on_left = config.swap and (spec.weights or spec.sparse or spec.gated)
     return not (
         (config.pingpong and waves == 1)
-        or not EpilogueCost.of(spec).fits(config)
+        or not _epilogue_cost(spec, config).fits(config)
         or (config.cluster_m > 1 and rows <= config.tile_m)
         or (config.cluster_n > 1 and cols <= config.tile_n)
         or (config.split_k - 1) * config.tile_k >= problem.k
-        or ((spec.weights or spec.sparse) and spec.a_is_k_major and _is_too_wide(config, across, cols))
+        or (is_weight_on_left and spec.a_is_k_major and _is_too_wide(config, across, cols))
+        # Dense gated weights interleave by many small loads, which only a wait for memory hides.
+        or (spec.gated and config.swap and not spec.weights and problem.m > _MEMORY_BOUND_TOKENS)
         # The launcher cannot trim a shared tile to M, and TMA is slow to pad it.
         or (shares_activations and problem.m < config.output_tile[0])
     )

@@ -6,11 +6,13 @@ from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.spec import (
     AmpereConfig,
     Arch,
+    Broadcast,
     Config,
     DecodeConfig,
     DType,
     GemmSpec,
     Gpu,
+    Input,
     LeanConfig,
     Problem,
     SpecialType,
@@ -48,6 +50,15 @@ def operands(spec: GemmSpec, config: LeanConfig) -> tuple[Operand, Operand]:
     a = Operand("a", spec.a_is_k_major, a_extent, config.tile_k, a_sharers)
     b = Operand("b", spec.b_is_k_major, b_extent // (1 + spec.gated), config.tile_k, b_sharers)
     return (b, a) if config.swap else (a, b)
+
+
+def delivered_input(spec: GemmSpec, config: LeanConfig) -> Input | None:
+    """The full matrix that comes through the ring, as in delivery.cuh. A tile of one slab loads it in time without."""
+    slab_bytes = config.consumers * 64 * min(config.tile_n, 64) * 2
+    if spec.gated or config.pingpong or config.split_k > 1 or config.accumulators <= 32:
+        return None
+    matrices = (x for x in spec.epilogue.inputs if x.broadcast is Broadcast.FULL and x.dtype.bytes == 2)
+    return next(matrices, None) if slab_bytes <= config.stage_bytes else None
 
 
 def check_spec(spec: GemmSpec, arch: Arch) -> None:
@@ -93,8 +104,10 @@ def config_obstacle(spec: GemmSpec, config: Config, arch: Arch) -> str | None:
         return None if spec.a_is_k_major and spec.b_is_k_major else "both operands must be contiguous along K"
     if arch is not Arch.SM90:
         return "it uses TMA and WGMMA, which need sm90"
-    if spec.gated and not spec.weights and (config.swap or config.tile_n % 32):
-        return "a dense gated kernel does not swap its operands, and its tile_n is a multiple of 32"
+    if spec.gated and not config.swap and config.tile_n % 32:
+        return "unless a gated kernel swaps its operands, its tile_n is a multiple of 32"
+    if spec.gated and config.swap and (config.blocks > 1 or config.cluster_n > 1):
+        return "a gated kernel that swaps its operands gives a warpgroup 64 rows, and does not multicast its weights"
     if spec.out_dtype is SpecialType.INT32 and config.split_k > 1:
         return "splits of K are added in fp32, which would round an int32 result"
     for operand in operands(spec, config):

@@ -12,9 +12,8 @@ enum class Sums { plain, promoted, overlapped, converted, integers };
 
 template <class Tile, class Cluster, class Mma, Major LhsOrder, Major RhsOrder, int Bytes, Sums kSums>
 struct DenseMainloop {
-  static_assert(!Tile::kSwapped || kWeights == 1, "gated weights are on the right");
-  using Lhs = OperandTile<Tile::kRows, Tile::kDepth, LhsOrder, Cluster::kCols, Bytes>;
-  using Rhs = OperandTile<Tile::kCols, Tile::kDepth, RhsOrder, Cluster::kRows, Bytes, kWeights>;
+  using Lhs = OperandTile<Tile::kRows, Tile::kDepth, LhsOrder, Cluster::kCols, Bytes, Tile::kRowsPerOutput, (Tile::kRowsPerOutput > 1)>;
+  using Rhs = OperandTile<Tile::kCols, Tile::kDepth, RhsOrder, Cluster::kRows, Bytes, Tile::kColsPerOutput>;
   using Ring = Pipeline<Tile, Cluster>;
   using Accumulators = typename Tile::Accumulators;
 

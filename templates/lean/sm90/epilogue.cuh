@@ -13,7 +13,6 @@ class Epilogue;
 // Each of `Slabs` holds the piece of one output that the warp is working on.
 template <class Tile, class Expression, class... Slabs, class... Inputs>
 class Epilogue<Tile, Expression, Types<Slabs...>, Inputs...> : Inputs... {
-  static constexpr int kSlabCols = Tile::kSlabCols, kSlabsAcross = Tile::kSlabsAcross;
   // From the first weight's sum for an output to the second's.
   static constexpr int kSumsApart = kWeights == 1 ? 0 : Tile::kSwapped ? 2 : Tile::kCols / 4;
 
@@ -24,21 +23,23 @@ class Epilogue<Tile, Expression, Types<Slabs...>, Inputs...> : Inputs... {
 
   LEAN_INLINE Epilogue(const LeanParams& params, Coord warp_origin) : Inputs(params, warp_origin)..., origin_(warp_origin) {}
 
-  // Inputs are fetched one slab ahead of their use, and the first under the last MMAs.
+  // Inputs that are not delivered are fetched one slab ahead of their use, and the first under the last MMAs.
   LEAN_INLINE void start() { (Inputs::fetch(0), ...); }
 
   // Recursion rather than loops: the compiler declines to unroll a long one, and then keeps the sums in memory.
-  template <int Slab = 0>
-  LEAN_INLINE void finish(const typename Tile::Accumulators& acc, Writer& writer) {
-    constexpr int kBlock = Slab / kSlabsAcross, kCol = Slab % kSlabsAcross * kSlabCols;
-    constexpr int kCols = Tile::kOutCols - kCol < kSlabCols ? Tile::kOutCols - kCol : kSlabCols;
+  template <int Slab = 0, class Delivery>
+  LEAN_INLINE void finish(const typename Tile::Accumulators& acc, Delivery delivery, Writer& writer) {
+    constexpr int kRow = Tile::row_of_slab(Slab), kCol = Tile::col_of_slab(Slab), kCols = Tile::cols_in_slab(Slab);
     constexpr bool kIsLast = Slab + 1 == Tile::kSlabs;
-    (Inputs::advance(Slab), ...);
+    const Coord origin = {origin_.row + kRow, origin_.col + kCol, origin_.batch};
+    const auto delivered = delivery.open(Slab, origin);
+    (Inputs::advance(Slab, delivered), ...);
     if constexpr (!kIsLast) (Inputs::fetch(Slab + 1), ...);
     Results results;
-    evaluate_slab(results, acc[kBlock], kBlock, kCol / 8, cute::make_index_sequence<kCols / 8>{});
-    (writer.write(static_cast<Slabs&>(results), kCols, {origin_.row + 64 * kBlock, origin_.col + kCol, origin_.batch}), ...);
-    if constexpr (!kIsLast) finish<Slab + 1>(acc, writer);
+    evaluate_slab(results, acc[kRow / 64], kRow / 64, kCol / 8, cute::make_index_sequence<kCols / 8>{});
+    (writer.write(static_cast<Slabs&>(results), kCols, origin), ...);
+    delivery.close(Slab);
+    if constexpr (!kIsLast) finish<Slab + 1>(acc, delivery, writer);
   }
 
  private:

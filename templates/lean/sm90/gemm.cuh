@@ -1,6 +1,7 @@
 // The warp-specialised kernel: one producer thread feeds one or two consumer warpgroups.
 #pragma once
 
+#include "lean/sm90/delivery.cuh"
 #include "lean/sm90/epilogue.cuh"
 #include "lean/sm90/pipeline.cuh"
 #include "lean/sm90/scheduler.cuh"
@@ -15,6 +16,7 @@ class Gemm {
   using Schedule = Scheduler<Tile, Cluster>;
   using Reduction = SplitK<Tile, Cluster>;
   using Stage = typename Mainloop::Stage;
+  using InputDelivery = Delivery<Tile, Ring, Stage>;
   using Writer = typename Output::Writer;
 
   static constexpr bool kSplit = Cluster::kSplits > 1;
@@ -23,6 +25,7 @@ class Gemm {
   // About 32 KB. TMA works in order, so much more would hold up the first real loads.
   static constexpr int kPrefetchedSteps = (32 * 1024 + Mainloop::kWeightBytesPerStep / 2) / Mainloop::kWeightBytesPerStep;
   static_assert(!(kSplit && Tile::kPingPong), "a split-K cluster has a single tile");
+  static_assert(!kSplit || kDelivered < 0, "the stages become the inbox");
 
  public:
   struct Shared {
@@ -69,12 +72,15 @@ class Gemm {
     bool is_used = out < 0 || (side >= 0 && side < kWeights * LEAN_MAX_SIDES && side % LEAN_MAX_SIDES < Mainloop::kSideMaps);
     LEAN_UNROLL for (int i = 0; i < kOutputs; i++) is_used |= out == i && params.out_is_mapped[i];
     if (is_used) cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(&params.a_map + lane_index()));
+    if (kDelivered >= 0 && params.delivered_is_mapped && lane_index() == 0)
+      cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(&params.delivered_map));
   }
 
   static LEAN_INLINE void produce(const LeanParams& params, Shared& shared) {
     const Schedule schedule{params};
     const int first = schedule.first_step(), end = schedule.end_step();
-    typename Mainloop::Loader loader(params, schedule.origin(schedule.first()));
+    Coord origin = schedule.origin(schedule.first());
+    typename Mainloop::Loader loader(params, origin);
 
     // Keep DRAM busy while the previous kernel finishes. This is safe even if that kernel is still
     // writing the weight: a prefetch delivers no value, and L2 is where its writes land.
@@ -86,8 +92,10 @@ class Gemm {
     for (int tile = schedule.first();;) {
       _Pragma("unroll 1") for (int step = first; step < end; step++, cursor.advance())
         loader.load(shared.stages[cursor.stage], step, shared.ring.acquire(cursor, params.stage_bytes));
+      InputDelivery(params, shared.stages, shared.ring, cursor).load(origin);
       if ((tile += schedule.stride()) >= schedule.count()) break;
-      loader = {params, schedule.origin(tile)};
+      origin = schedule.origin(tile);
+      loader = {params, origin};
     }
     // Any earlier, and the next kernel's prefetch would compete with our loads instead of following them.
     let_next_kernel_start();
@@ -123,12 +131,13 @@ class Gemm {
       shared.ring.release(last_stage);
       multiplier.finish(acc);
 
+      const InputDelivery delivery(params, shared.stages, shared.ring, cursor);
       if constexpr (kSplit) {
         sync_cluster();  // every split has finished with its stages, which now become the inbox
-        if (shared.reduction.reduce(shared.inbox, warp, acc)) output.finish(acc, writer);
+        if (shared.reduction.reduce(shared.inbox, warp, acc)) output.finish(acc, delivery, writer);
         break;
       } else {
-        output.finish(acc, writer);
+        output.finish(acc, delivery, writer);
       }
     }
     writer.drain();

@@ -3,20 +3,20 @@
 // Elements are read singly, so inputs need no alignment. Reads past an edge are clamped to it.
 #pragma once
 
-#include "lean/sm90/shapes.cuh"
+#include "lean/sm90/slab_buffer.cuh"
 
 namespace lean {
 
 // A reader that cannot hold its whole input is told to `fetch` each slab, and to `advance` to it before its use.
-template <int Slot>
+template <class Tile, int Slot>
 struct Unbuffered {
   LEAN_INLINE void fetch(int) {}
-  LEAN_INLINE void advance(int) {}
+  LEAN_INLINE void advance(int, SlabBuffer<Tile, 2>) {}
 };
 
 // One value for each row; with a stride of zero, a scalar.
 template <class Tile, class Element, int Slot>
-struct PerRow : Unbuffered<Slot> {
+struct PerRow : Unbuffered<Tile, Slot> {
   Element held[Tile::kBlocks][2];
 
   LEAN_INLINE PerRow(const LeanParams& params, Coord warp) {
@@ -37,7 +37,7 @@ struct PerRow : Unbuffered<Slot> {
 // One value for each column. The warp holds the vector once, two of every 64 columns in each lane,
 // and shuffles it to where it is needed: a few registers, and no shared memory or barrier.
 template <class Tile, class Element, int Slot>
-struct PerColumn : Unbuffered<Slot> {
+struct PerColumn : Unbuffered<Tile, Slot> {
   static constexpr int kSpans = (Tile::kOutCols + 63) / 64;
   Element held[kSpans][2];
 

@@ -5,7 +5,7 @@
 
 enum { LONG_LINE_BYTES = 8192 };
 
-typedef enum { OPERAND, SIDE, OUTPUT } Role;
+typedef enum { OPERAND, SIDE, SLAB } Role;
 
 // A swizzled box is swizzled across its whole width. TMA rounds fp32 operands to TF32, which WGMMA would truncate.
 static CutlassPluginStatus encode(LeanTensorMap* map, Role role, Lines view, int64_t batches, LeanBox box) {
@@ -70,10 +70,15 @@ static CutlassPluginStatus map_epilogue(LeanParams* params, const Operands* part
   copy_to_mma_frame(params->outs, part->outs, kOutputs);
   for (int i = 0; i < kernel.inputs; i++)  // only readers of 16-bit matrices ask
     params->inputs_are_aligned |= is_aligned(lines_of(part->inputs[i], m, part->n, true, 2)) << i;
+  if (kDelivered >= 0 && params->inputs_are_aligned >> kDelivered & 1) {
+    const Lines input = lines_of(part->inputs[kDelivered], m, part->n, true, 2);
+    params->delivered_is_mapped = true, params->delivered_varies = input.batch_pitch != 0;
+    TRY(encode(&params->delivered_map, SLAB, input, params->batches, kernel.delivered_box));
+  }
   for (int i = 0; i < kOutputs; i++) {
     const Lines out = lines_of(part->outs[i], m, part->n, true, kernel.out_bytes[i]);
     params->out_is_mapped[i] = is_aligned(out) && (out.batch_pitch || params->batches == 1);
-    if (params->out_is_mapped[i]) TRY(encode(&params->out_maps[i], OUTPUT, out, params->batches, kernel.out_boxes[i]));
+    if (params->out_is_mapped[i]) TRY(encode(&params->out_maps[i], SLAB, out, params->batches, kernel.out_boxes[i]));
   }
   return CUTLASS_PLUGIN_OK;
 }

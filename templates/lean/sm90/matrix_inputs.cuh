@@ -23,7 +23,7 @@ class MatrixInput {
 
 // Reads each element as it is used, having brought the tile into L2 during the mainloop.
 template <class Tile, class Element, int Slot>
-struct PerElement : MatrixInput<Tile, Element, Slot>, Unbuffered<Slot> {
+struct PerElement : MatrixInput<Tile, Element, Slot>, Unbuffered<Tile, Slot> {
   LEAN_INLINE PerElement(const LeanParams& params, Coord warp) : MatrixInput<Tile, Element, Slot>(params, warp) {
     constexpr int kRun = 32 / sizeof(Element);  // a sector
     constexpr int kRunsDown = Tile::kSwapped ? (Tile::kSlabRows + kRun - 1) / kRun : Tile::kSlabRows;
@@ -41,11 +41,28 @@ struct PerElement : MatrixInput<Tile, Element, Slot>, Unbuffered<Slot> {
   }
 };
 
-// For 16-bit elements. A slab is made of 8x8 blocks, and a quad takes one line from each of four: a lane loads
-// all 16 bytes of one, and then trades with the other three. A quarter of the loads means a quarter of L1's time.
+// For the 16-bit matrix that comes through the ring.
+template <class Tile, class Element, int Slot>
+class Delivered {
+ public:
+  LEAN_INLINE Delivered(const LeanParams&, Coord) {}
+
+  LEAN_INLINE void fetch(int) {}
+  LEAN_INLINE void advance(int slab, SlabBuffer<Tile, 2> delivered) { delivered.read(pairs_, Tile::cols_in_slab(slab)); }
+
+  LEAN_INLINE float4 at(int, int group) const {
+    const float2 upper = Pairs<Element>::widen(pairs_[group % 8 * 2]), lower = Pairs<Element>::widen(pairs_[group % 8 * 2 + 1]);
+    return {upper.x, upper.y, lower.x, lower.y};
+  }
+
+ private:
+  uint32_t pairs_[Tile::kSlabCols / 4];
+};
+
+// For other 16-bit matrices. A slab is made of 8x8 blocks, and a quad takes one line from each of four: a lane
+// loads all 16 bytes of one, and then trades with the other three. A quarter of the loads means a quarter of L1's time.
 template <class Tile, class Element, int Slot>
 class PerLine : MatrixInput<Tile, Element, Slot> {
-  static constexpr int kSlabsAtOnce = 1;  // a whole tile at once is slower, and so is prefetching it into L2
   static constexpr int kLoads = Tile::kSwapped ? Tile::kSlabCols / 16 : (Tile::kSlabCols + 31) / 32 * 2;
 
   struct alignas(16) Line {
@@ -55,17 +72,14 @@ class PerLine : MatrixInput<Tile, Element, Slot> {
  public:
   LEAN_INLINE PerLine(const LeanParams& params, Coord warp) : MatrixInput<Tile, Element, Slot>(params, warp) {}
 
+  // A whole tile at once is slower, and so is prefetching it into L2.
   LEAN_INLINE void fetch(int slab) {
-    if (slab % kSlabsAtOnce) return;
-    if (this->params_.inputs_are_aligned >> Slot & 1) {
-      LEAN_UNROLL for (int i = 0; i < kSlabsAtOnce; i++) load<true>(slab + i, next_[i]);
-    } else {
-      LEAN_UNROLL for (int i = 0; i < kSlabsAtOnce; i++) load<false>(slab + i, next_[i]);
-    }
+    if (this->params_.inputs_are_aligned >> Slot & 1) load<true>(slab);
+    else load<false>(slab);
   }
 
-  LEAN_INLINE void advance(int slab) {
-    LEAN_UNROLL for (int i = 0; i < kLoads; i++) held_[i] = transposed_in_quad(next_[slab % kSlabsAtOnce][i]);
+  LEAN_INLINE void advance(int, SlabBuffer<Tile, 2>) {
+    LEAN_UNROLL for (int i = 0; i < kLoads; i++) held_[i] = transposed_in_quad(next_[i]);
   }
 
   LEAN_INLINE float4 at(int, int group) const {
@@ -75,8 +89,8 @@ class PerLine : MatrixInput<Tile, Element, Slot> {
 
  private:
   template <bool IsAligned>
-  LEAN_INLINE void load(int slab, Line* lines) const {
-    const int first_row = slab / Tile::kSlabsAcross * 64, first_col = slab % Tile::kSlabsAcross * Tile::kSlabCols;
+  LEAN_INLINE void load(int slab) {
+    const int first_row = Tile::row_of_slab(slab), first_col = Tile::col_of_slab(slab);
     constexpr int kDown = Tile::kSwapped, kAcross = !Tile::kSwapped;  // along a line
     const int line = lane_index() / 4, member = lane_index() % 4;
     LEAN_UNROLL for (int i = 0; i < kLoads; i++) {
@@ -84,10 +98,10 @@ class PerLine : MatrixInput<Tile, Element, Slot> {
       const int row = first_row + (Tile::kSwapped ? member % 2 * 8 : i % 2 * 8 + line);
       const int col = first_col + (Tile::kSwapped ? 16 * i + member / 2 * 8 + line : i / 2 * 32 + member * 8);
       if constexpr (IsAligned) {
-        lines[i] = reinterpret_cast<const Line&>(this->read(row, col, 1 + 7 * kDown, 1 + 7 * kAcross));
+        next_[i] = reinterpret_cast<const Line&>(this->read(row, col, 1 + 7 * kDown, 1 + 7 * kAcross));
       } else {
         const auto bits = [&](int j) -> uint32_t { return this->read(row + j * kDown, col + j * kAcross).raw(); };
-        LEAN_UNROLL for (int j = 0; j < 4; j++) lines[i].pairs[j] = bits(2 * j) | bits(2 * j + 1) << 16;
+        LEAN_UNROLL for (int j = 0; j < 4; j++) next_[i].pairs[j] = bits(2 * j) | bits(2 * j + 1) << 16;
       }
     }
   }
@@ -114,7 +128,7 @@ class PerLine : MatrixInput<Tile, Element, Slot> {
     return Pairs<Element>::widen(bits);
   }
 
-  Line held_[kLoads], next_[kSlabsAtOnce][kLoads] = {};
+  Line held_[kLoads], next_[kLoads] = {};
 };
 
 }  // namespace lean

@@ -25,6 +25,9 @@ struct TileShape {
   // A warp finishes its outputs in slabs.
   static constexpr int kSlabRows = 16 / kRowsPerOutput, kSlabCols = kOutCols < 64 ? kOutCols : 64;
   static constexpr int kSlabsAcross = (kOutCols + kSlabCols - 1) / kSlabCols, kSlabs = kBlocks * kSlabsAcross;
+  static constexpr int row_of_slab(int slab) { return slab / kSlabsAcross * 64; }
+  static constexpr int col_of_slab(int slab) { return slab % kSlabsAcross * kSlabCols; }
+  static constexpr int cols_in_slab(int slab) { return slab % kSlabsAcross + 1 < kSlabsAcross ? kSlabCols : kOutCols - col_of_slab(slab); }
 
   // For each group of eight columns a thread holds four values: columns 2 * (lane % 4) and the next,
   // in row lane / 4 of its warp's sixteen, then the same columns eight rows down.
