@@ -1,8 +1,9 @@
 """Our rows in the AUTOTUNE table, and the code that a winner leaves in the wrapper."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from math import isfinite
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch._inductor import ir
@@ -23,6 +24,8 @@ from cutlass_backend.spec.kernel import name_of
 from cutlass_backend.tuning import jobs, ranges
 from cutlass_backend.tuning.entrants import Entrants, trusted
 from cutlass_backend.tuning.jobs import Job, Way
+
+_started_by_graph: WeakKeyDictionary[object, set[Kernel]] = WeakKeyDictionary()
 
 
 class Row(ExternKernelCaller):
@@ -133,8 +136,15 @@ def _enter_static(site: Site, with_aten: bool) -> Entry:
     if settled:
         return Entry([KernelChoice(site, settled.kernel)] if settled.kernel else [], is_final=True)
     kernels = list(filter(None, trusted(entrants.candidates(), site.device)))
-    families.start_builds(kernels)  # they overlap the rest of lowering, and Triton's compiles
+    _start_new_builds(kernels)
     return Entry([KernelChoice(site, kernel) for kernel in kernels])
+
+
+def _start_new_builds(kernels: Sequence[Kernel]) -> None:
+    """They overlap the rest of lowering, and Triton's compiles. Equal layers do not check the cache for them again."""
+    started = _started_by_graph.setdefault(V.graph, set())
+    families.start_builds([kernel for kernel in kernels if kernel not in started])
+    started.update(kernels)
 
 
 def _enter_symbolic(site: Site, with_aten: bool) -> Entry:

@@ -24,8 +24,11 @@ def _compile_fx(original: Callable[..., Any], _instance: None, args: tuple[Any, 
     call = inspect.signature(original).bind(*args, **kwargs)
     patches = call.arguments.get("config_patches") or {}
     if tokens.needs_stamp(patches):  # false once compile_fx calls itself with the patches applied
+        from cutlass_backend.inductor import graph_cache
+
         call.arguments["config_patches"] = _selected(patches, call.args[1])
-        compiled = original(*call.args, **call.kwargs)
+        with graph_cache.one_compile():
+            compiled = original(*call.args, **call.kwargs)
         ddp.release_frames()
         return compiled
     if V.aot_compilation and not patches and _OPS_MODULE in sys.modules:

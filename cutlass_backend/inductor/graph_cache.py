@@ -4,7 +4,8 @@ A failure's cause may pass, but a cached graph would keep its fallback for good,
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -26,11 +27,25 @@ def skip_this_graph() -> None:
     _this_thread.skips = True
 
 
+@contextmanager
+def one_compile() -> Iterator[None]:
+    """A graph that fails, or is found in the cache, is never saved. Its skip must not fall on the next."""
+    skips_outer = _take_skip()
+    try:
+        yield
+    finally:
+        _this_thread.skips = skips_outer
+
+
+def _take_skip() -> bool:
+    return bool(vars(_this_thread).pop("skips", False))
+
+
 @cache
 def _install() -> None:
     wrapt.wrap_function_wrapper(FxGraphCache, "_save_graph", _save_graph)
 
 
 def _save_graph(save: Callable[..., None], _instance: None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    if not vars(_this_thread).pop("skips", False):
+    if not _take_skip():
         save(*args, **kwargs)

@@ -10,7 +10,7 @@ from torch._inductor import config
 from torch._inductor.graph import GraphLowering
 from torch._inductor.output_code import CompiledFxGraph
 
-from cutlass_backend import CutlassBackendWarning
+from cutlass_backend import CutlassBackendWarning, families
 from cutlass_backend.inductor import timing
 
 COMPILE_TO_MODULE = GraphLowering.compile_to_module
@@ -143,6 +143,14 @@ def test_a_graph_is_cached_only_if_nothing_failed(lowering, monkeypatch):
     assert [compile_expecting("ours") for _ in range(2)] == ["miss", "hit"]
 
 
+def test_a_graph_that_never_reaches_the_cache_does_not_keep_out_the_next(lowering, monkeypatch):
+    with monkeypatch.context() as failing:
+        failing.setattr(timing, "_race", lambda _site, _inputs, choices: dict.fromkeys(choices, inf))
+        compile_mm(lowering, options=ALONE)  # stops once the wrapper is written
+    compile_expecting = with_the_fx_cache(lowering, monkeypatch)
+    assert [compile_expecting("ours") for _ in range(2)] == ["miss", "hit"]
+
+
 def test_a_full_gpu_gives_aten_and_a_warning(lowering, monkeypatch):
     def no_room(*_):
         raise torch.OutOfMemoryError
@@ -150,6 +158,22 @@ def test_a_full_gpu_gives_aten_and_a_warning(lowering, monkeypatch):
     monkeypatch.setattr(timing, "_race", no_room)
     with pytest.warns(CutlassBackendWarning, match="too little free GPU memory"):
         assert "extern_kernels.mm(" in compile_mm(lowering, options=ALONE)
+
+
+def test_more_equal_layers_start_no_more_builds(lowering, monkeypatch):
+    started, counts = [], []
+    monkeypatch.setattr(families, "start_builds", lambda kernels: started.extend(kernels) or {})
+
+    def layers(x, *weights):
+        for weight in weights:
+            x = (x @ weight).relu() @ weight  # one fused GEMM, and one plain
+        return x
+
+    for depth in (1, 3):
+        started.clear()
+        lowering.compile(layers, *(lowering.tensor(256, 256) for _ in range(1 + depth)), backend="cutlass")
+        counts.append(len(started))
+    assert 0 < counts[1] <= counts[0]
 
 
 def test_deterministic_mode_times_nothing(lowering):

@@ -49,8 +49,7 @@ def _rewrite(graph: Graph) -> None:
             _fuse(gemm, siblings.get(gemm, []))
     for group in _grouped(_calls(graph, [*GEMMS, raced_mm]), lambda matmul: matmul.problem.m):
         _join(group)
-    for node in _calls(graph, [raced_mm]):
-        _start_builds(read(node))
+    _start_builds(map(read, _calls(graph, [raced_mm])))
 
 
 def _calls(graph: Graph, targets: Iterable[Any]) -> list[Node]:
@@ -114,13 +113,14 @@ def _join(gemms: list[Node]) -> None:
         gemms = [matmul.gemm for matmul in matmuls[1:] if not matmul.gemm._erased]
 
 
-def _start_builds(matmul: Matmul) -> None:
-    """Now, so that all the graph's builds overlap."""
-    if not has_free_symbols(matmul.extents[-2:-1]):
-        gpu = gpu_of(traced.value(matmul.result).device)
-        entrants = Entrants.at(matmul.recipe.spec, matmul.problem, gpu, site.is_deterministic())
+def _start_builds(matmuls: Iterable[Matmul]) -> None:
+    """Now, so that all the graph's builds overlap. Equal layers count once."""
+    static = (matmul for matmul in matmuls if not has_free_symbols(matmul.extents[-2:-1]))
+    for recipe, problem, device in dict.fromkeys((x.recipe, x.problem, traced.value(x.result).device) for x in static):
+        gpu = gpu_of(device)
+        entrants = Entrants.at(recipe.spec, problem, gpu, site.is_deterministic())
         families.start_builds(entrants.to_build())
-        for kernels in plain.candidates(matmul.recipe, matmul.problem, gpu).values() if entrants.needs_race else ():
+        for kernels in plain.candidates(recipe, problem, gpu).values() if entrants.needs_race else ():
             families.start_builds(kernels)
 
 
