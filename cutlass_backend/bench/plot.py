@@ -49,7 +49,8 @@ def draw(figures: Sequence[Figure], path: Path) -> None:
     ticks = sorted({m for points in lines.values() for m in points})
     axes.set_xscale("log", base=2)
     axes.set_xticks(ticks, list(map(str, ticks)))
-    axes.set(xlabel="Tokens (M)", ylabel="Speed-up", title=figures[0].environment.get("gpu", ""), ylim=(0, None))
+    axes.set(xlabel="Tokens (M)", ylabel="Speed-up", ylim=(0, None))
+    axes.set_title(figures[0].environment.get("gpu", ""), fontsize="small")
     axes.grid(alpha=0.3)
     axes.legend(fontsize="small")
     with rc_context({"svg.fonttype": "none"}):
