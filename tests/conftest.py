@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -12,6 +13,12 @@ def pytest_configure(config):
         directory = tempfile.TemporaryDirectory(prefix="cutlass_backend_tests_")
         config.add_cleanup(directory.cleanup)
         os.environ[settings.cache_dir.variable] = directory.name
+    if config.getoption("numprocesses", None):
+        os.environ.setdefault("OMP_NUM_THREADS", "1")  # the workers already fill the cores
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all of torch and transformers
 
 
 @pytest.fixture(autouse=True)
@@ -32,9 +39,10 @@ def fresh_inductor(tmp_path, monkeypatch):
     from torch._inductor.utils import clear_caches
 
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
+    monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "0")  # for child processes
     clear_caches()
     torch.compiler.reset()
-    with config.patch({"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}):  # each costs seconds on a CPU
+    with config.patch({"cpp.vec_isa_ok": False}):  # probing the CPU costs seconds in each new cache
         yield
     torch.compiler.reset()
 
