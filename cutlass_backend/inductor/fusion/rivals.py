@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch._inductor import config, ir
@@ -52,8 +51,12 @@ class Rival(Row):
         def run(*inputs: Any, out: Tensor) -> None:
             # Its code assumes aligned inputs, and the values do not matter. It allocates what it stores.
             aligned: list[Any] = [x.as_strided(x.shape, x.stride(), 0) for x in inputs[: len(self.input_nodes)]]
-            with patch.object(V.graph, "is_backward", False):  # or it would overwrite inputs, taking them for donated
+            # In a backward graph it would overwrite inputs, taking them for donated buffers.
+            was_backward, V.graph.is_backward = V.graph.is_backward, False
+            try:
                 subgraph().benchmark_collective(*aligned, out=out)
+            finally:
+                V.graph.is_backward = was_backward
 
         return run
 
