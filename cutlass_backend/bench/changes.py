@@ -64,4 +64,5 @@ def _judge(old: Figure, new: Figure, tolerance: float) -> Change:
 
 def _apart(kernels: str, others: str) -> str:
     """A model has many, most of which stay."""
-    return ", ".join(name for name in kernels.split(", ") if name not in others.split(", ")) or "none"
+    shared = set(others.split(", "))
+    return ", ".join(name for name in kernels.split(", ") if name not in shared) or "none"

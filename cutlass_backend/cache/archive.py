@@ -85,9 +85,8 @@ def merge(path: Path) -> Counter[str]:
             section, _, key = parent.partition("/")
             if not key:
                 changed[section] += sum(_merge_record(name, reader.record(name)) for name in names)
-            elif not entries.find(section, key):
-                entries.find_or_create(section, key, partial(reader.extract, list(names)))
-                changed[section] += 1
+            else:
+                changed[section] += entries.add(section, key, partial(reader.extract, list(names)))
     return +changed
 
 

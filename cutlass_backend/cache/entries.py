@@ -49,23 +49,43 @@ def find_or_create(section: str, key: str, fill: Callable[[Path], None]) -> Path
     with directory.writing(section) as parent, building(parent / key):
         if entry := find(section, key):
             return entry
-        # A compiler may outlive a builder that was killed, so each attempt has a directory of its own.
         for leftover in parent.glob(f"{key}{directory.DRAFT}*"):
             directory.remove(leftover)
-        entry = parent / key
-        draft = directory.draft_of(entry)
-        draft.mkdir(0o700)
-        try:
-            directory.share(draft)
-            fill(draft)
-            _seal(draft)
-        except BaseException as error:
-            if not isinstance(error, BuildError):
-                directory.remove(draft)
-            raise
-        discard(entry)
-        locks.lease(entry)
-        return draft.rename(entry)
+        entry = _create(parent / key, fill)
+        locks.lease(entry)  # nobody can prune it before this, since we hold its lock
+        return entry
+
+
+def add(section: str, key: str, fill: Callable[[Path], None]) -> bool:
+    """Creates the entry unless the cache has it, and says whether it did. Raises CacheError.
+
+    This is for many entries at once. `find_or_create` lists the section and takes a lease for each, and both of those
+    cost more with every entry.
+    """
+    if is_whole(entry := directory.root() / section / key):
+        directory.mark_used(entry)
+        return False
+    with directory.writing(section), building(entry):
+        if is_whole(entry):
+            return False
+        _create(entry, fill)
+        return True
+
+
+def _create(entry: Path, fill: Callable[[Path], None]) -> Path:
+    # A compiler may outlive a builder that was killed, so each attempt has a directory of its own.
+    draft = directory.draft_of(entry)
+    draft.mkdir(0o700)
+    try:
+        directory.share(draft)
+        fill(draft)
+        _seal(draft)
+    except BaseException as error:
+        if not isinstance(error, BuildError):
+            directory.remove(draft)
+        raise
+    discard(entry)
+    return draft.rename(entry)
 
 
 def building(entry: Path, *, wait: bool = True) -> AbstractContextManager[None]:
@@ -111,5 +131,5 @@ def _seal(draft: Path) -> None:
     for path in sorted(draft.iterdir()):
         directory.share(path)
         files[path.name] = checksum(path.read_bytes())
-    (draft / MANIFEST).write_text(json.dumps({"version": FORMAT_VERSION, "files": files}, indent=2))
+    (draft / MANIFEST).write_text(json.dumps({"version": FORMAT_VERSION, "files": files}, indent=2), encoding="utf-8")
     directory.share(draft / MANIFEST)
