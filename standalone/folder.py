@@ -31,12 +31,12 @@ def write(case: Case, directory: Path, *, force: bool = False) -> Path:
     program = runner.build()
     library = kernel_build.result()
 
-    files: dict[str, Path | str] = {
-        **sources.files,
+    files: dict[str, Path | bytes] = {
+        **{name: text.encode() for name, text in sources.files.items()},
         **{f"runner/{path.name}": path for path in runner.SOURCES.iterdir() if path.stem not in _WORKERS_OWN},
         **headers.collect(sources),
         **project.files(case, sources, bool(case.tensors[0].write) or (directory / case.tensors[0].file).exists()),
-        manifest.FILE: manifest.dumps(manifest.describe(case, sources)),
+        manifest.FILE: manifest.dumps(manifest.describe(case, sources)).encode(),
         # What was built comes last, so that make finds it up to date.
         **{name: library.with_name(name) for name in (command.LOG, *sources.products)},
         runner.PROGRAM: program,
@@ -71,12 +71,12 @@ def add_operands(case: Case, directory: Path) -> None:
 def add_output(case: Case, directory: Path) -> None:
     """Adds what the kernel computed from captured operands, for the program to compare with."""
     with _writing(directory):
-        described = json.loads((directory / manifest.FILE).read_text())
+        described = json.loads((directory / manifest.FILE).read_text(encoding="utf-8"))
         for tensor, entry in zip(case.tensors, [*described["operands"], described["out"]], strict=True):
             if tensor.role.is_written:
                 _write_values(tensor, directory)
                 entry["file"] = tensor.file
-        _write_files({manifest.FILE: manifest.dumps(described)}, directory)
+        _write_files({manifest.FILE: manifest.dumps(described).encode()}, directory)
 
 
 def empty(directory: Path) -> None:
@@ -95,11 +95,11 @@ def _write_values(tensor: Tensor, directory: Path) -> None:
             tensor.write(file)
 
 
-def _write_files(files: Mapping[str, Path | str], directory: Path) -> None:
+def _write_files(files: Mapping[str, Path | bytes], directory: Path) -> None:
     for name, content in files.items():
         path = _vacated(directory / name)
-        if isinstance(content, str):
-            path.write_text(content, errors="surrogateescape")
+        if isinstance(content, bytes):
+            path.write_bytes(content)
         else:
             shutil.copyfile(content, path)
     if runner.PROGRAM in files:

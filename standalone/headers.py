@@ -21,8 +21,8 @@ class _Origin(NamedTuple):
     terms: str = ""
 
 
-def collect(sources: Sources) -> dict[str, Path | str]:
-    """Files to copy, or their text, by their place in the folder."""
+def collect(sources: Sources) -> dict[str, Path | bytes]:
+    """Files to copy, or their content, by their place in the folder."""
     origins = [  # CCCL may lie inside CUDA's directory, so it is tried first
         _Origin("plugin", templates.ROOT),
         _Origin(
@@ -36,22 +36,22 @@ def collect(sources: Sources) -> dict[str, Path | str]:
             "cuda", locate.cuda_headers(), "nvidia_cuda_runtime", "NVIDIA's EULA (https://docs.nvidia.com/cuda/eula)"
         ),
     ]
-    files: dict[str, Path | str] = {}
+    files: dict[str, Path | bytes] = {}
     for path in _included(sources):
         if origin := next((origin for origin in origins if path.is_relative_to(origin.root)), None):
             files[f"include/{origin.name}/{path.relative_to(origin.root)}"] = path
     for origin in origins[1:]:
         if not any(name.startswith(f"include/{origin.name}/") for name in files):
             continue
-        texts = [path.read_text(errors="replace") for path in dict.fromkeys(_licences(origin))]
+        texts = [path.read_bytes() for path in dict.fromkeys(_licences(origin))]
         notice = f"The headers in include/{origin.name} are under {origin.terms}, and the notices that they carry.\n"
-        files[f"licenses/{origin.name}.txt"] = "\n".join([notice, *texts])
+        files[f"licenses/{origin.name}.txt"] = b"\n".join([notice.encode(), *texts])
     return files
 
 
 def _included(sources: Sources) -> set[Path]:
     searches = [(text, sources.search_path()) for text in sources.files.values()]
-    searches += [(path.read_text(), locate.search_path()) for path in runner.SOURCES.iterdir()]
+    searches += [(path.read_text(encoding="utf-8"), locate.search_path()) for path in runner.SOURCES.iterdir()]
     return {path for text, search_path in searches for path in includes.headers(text, search_path)}
 
 

@@ -1,5 +1,6 @@
 """The Makefile and the README of a folder."""
 
+import os
 import re
 import shlex
 from collections.abc import Iterable
@@ -13,8 +14,8 @@ from cutlass_backend.toolchain.build import Sources
 from cutlass_backend.toolchain.nvrtc import NvrtcSources
 
 
-def files(case: Case, sources: Sources, has_tensors: bool) -> dict[str, Path | str]:
-    """Their text, or the file to copy."""
+def files(case: Case, sources: Sources, has_tensors: bool) -> dict[str, Path | bytes]:
+    """Their content, or the file to copy."""
     is_nvrtc = isinstance(sources, NvrtcSources)
     compiler = locate.nvrtc() if is_nvrtc else locate.nvcc().resolve()
     context = {
@@ -28,10 +29,13 @@ def files(case: Case, sources: Sources, has_tensors: bool) -> dict[str, Path | s
         "compiler": "nvrtc" if is_nvrtc else "nvcc",
         "compiler_directory": _literal("".join(map(str, linking.usable([compiler.parent])))),
     }
-    names = "Makefile", "README.md"
-    rendered = {name: templates.render_from(standalone.ROOT, f"{name}.jinja", **context) for name in names}
-    for_nvrtc: dict[str, Path | str] = {"nvrtc_compile.c": standalone.ROOT / "nvrtc_compile.c", ".built-by-nvrtc": ""}
-    return {**rendered, **(for_nvrtc if is_nvrtc else {})}
+    project: dict[str, Path | bytes] = {
+        "Makefile": os.fsencode(templates.render_from(standalone.ROOT, "Makefile.jinja", **context)),  # it holds paths
+        "README.md": templates.render_from(standalone.ROOT, "README.md.jinja", **context).encode(),
+    }
+    if is_nvrtc:
+        project |= {"nvrtc_compile.c": standalone.ROOT / "nvrtc_compile.c", ".built-by-nvrtc": b""}
+    return project
 
 
 def _words(words: Iterable[str]) -> str:

@@ -26,7 +26,7 @@ def build_worker() -> Path:
 
 
 def _key(main: Path) -> str:
-    text = main.read_text()
+    text = main.read_text(encoding="utf-8")
     return keys.of(text, includes.fingerprint(text, [SOURCES, *locate.search_path()]), FLAGS)
 
 

@@ -64,9 +64,13 @@ def test_the_last_run_of_each_dtype_counts(compare):
     assert (status, "only in NEW" in out) == (0, True)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_files_that_passed_through_windows(compare, encoding):
-    assert compare(V1.read_text().replace("\n", "\r\n\r\n").encode(encoding))[0] == 0
+def test_files_that_passed_through_windows(compare):
+    assert compare(V1.read_text().replace("\n", "\r\n\r\n").encode("utf-8-sig"))[0] == 0
+
+
+def test_only_a_newline_ends_a_result(compare):
+    status, out = compare(V1.read_text().replace("made-up", "made\u2028up\x85").encode())
+    assert (status, "None of 3 figures regressed" in out) == (0, True)
 
 
 def test_results_are_added_on_a_line_of_their_own(tmp_path):
@@ -83,7 +87,7 @@ def edited(**fields):
     ("content", "cause"),
     [
         (b"", "holds no results"),
-        (b"\xff\xfe\xfd", "cannot be read"),
+        (V1.read_text().encode("utf-16"), "cannot be read: it is not in UTF-8"),
         (V1.read_bytes()[:-20], "line 3 of"),
         (b"[1]", "it has no version"),
         (b'{"version": 1}', "it has no section"),

@@ -71,8 +71,6 @@ def check_appendable(path: Path) -> None:
         raise FormatError(f"{path} is not a regular file")
     if path.stat().st_size:
         read(path)
-        if not json.detect_encoding(path.read_bytes()).startswith("utf-8"):
-            raise FormatError(f"{path} is not in UTF-8")
 
 
 def append(path: Path, figures: Iterable[Figure]) -> None:
@@ -85,10 +83,10 @@ def append(path: Path, figures: Iterable[Figure]) -> None:
 def read(path: Path) -> list[Figure]:
     """Raises FormatError."""
     try:
-        content = path.read_bytes()
-        lines = content.decode(json.detect_encoding(content)).splitlines()
+        lines = path.read_text(encoding="utf-8-sig").split("\n")  # splitlines would also split inside a string
     except (OSError, UnicodeError) as error:
-        raise FormatError(f"{path} cannot be read: {error}") from None
+        cause = error.strerror if isinstance(error, OSError) else "it is not in UTF-8; save it again in that encoding"
+        raise FormatError(f"{path} cannot be read: {cause}") from None
     figures = []
     for number, line in enumerate(lines, 1):
         try:

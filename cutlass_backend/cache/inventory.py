@@ -75,7 +75,7 @@ def parse_record(section: str, text: bytes | None) -> dict[str, Any] | None:
 
 def kernel_name(item: Item) -> str:
     with suppress(OSError):
-        if found := _KERNEL_NAME.search((item.path / "kernel.cu").read_text(errors="replace")):
+        if found := _KERNEL_NAME.search((item.path / "kernel.cu").read_text(encoding="utf-8", errors="replace")):
             return found[0]
     return item.path.name
 

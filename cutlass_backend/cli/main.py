@@ -11,6 +11,7 @@ from cutlass_backend.cli.bench import bench
 from cutlass_backend.cli.cache import cache
 from cutlass_backend.cli.compare import compare
 from cutlass_backend.cli.demo import demo
+from cutlass_backend.cli.display import configure_output
 from cutlass_backend.cli.doctor import doctor
 from cutlass_backend.cli.kernel import build, render, repro
 from cutlass_backend.cli.warm import warm
@@ -30,6 +31,7 @@ def _group() -> None:
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Exits with 2 for wrong usage and 1 for other failures."""
+    configure_output()
     try:
         sys.exit(_group.main(arguments, _PROGRAM, standalone_mode=False) or 0)
     except click.exceptions.NoArgsIsHelpError as error:

@@ -88,7 +88,7 @@ def warm(runs: Sequence[Path], shapes: Sequence[pins.Shapes], arch: Arch, write_
     click.echo(f"\n{ready}.")
     if write_pins:
         try:
-            write_pins.write_text(pins.dumps((x.shapes, x.spec, x.kernel) for x in winners))
+            write_pins.write_text(pins.dumps((x.shapes, x.spec, x.kernel) for x in winners), encoding="utf-8")
         except OSError as error:
             raise click.UsageError(f"cannot write {write_pins}: {error.strerror}") from None
         click.echo(f"Set {settings.pins.variable}={write_pins} to keep these winners.")

@@ -36,5 +36,5 @@ def _key(sources: Sources) -> str:
 
 def _compile(sources: Sources, directory: Path) -> None:
     for name, text in sources.files.items():
-        (directory / name).write_text(text)
+        (directory / name).write_text(text, encoding="utf-8")
     sources.compile(directory)

@@ -28,8 +28,8 @@ def run(command: Sequence[str], directory: Path) -> None:
             f"a compiler cannot write to the cache at {directory.parent.parent}, or to TMPDIR: {full[0]}. "
             "Make room there, as `cutlass-backend cache prune --max-size SIZE` does."
         )
-    with open(directory / LOG, "a", errors="replace") as log:
-        log.write(f"$ {shlex.join(command)}\n{output}\n")
+    with open(directory / LOG, "ab") as log:
+        log.write(os.fsencode(f"$ {shlex.join(command)}\n{output}\n"))
     if status:
         errors = (line.strip() for line in output.splitlines() if _ERROR.search(line))
         cause = next(errors, f"the compiler exited with status {status}")
@@ -49,4 +49,4 @@ def _finish(command: Sequence[str], directory: Path | None, stderr: int) -> tupl
         raise ToolchainError(f"{command[0]} does not run: {error.strerror}.") from error
     with process:
         output = process.communicate()[0]
-    return process.returncode, output.decode(errors="replace")
+    return process.returncode, os.fsdecode(output)  # it names files

@@ -70,7 +70,10 @@ def header_versions() -> dict[str, str]:
         "cccl": (cccl_headers() / "cuda/std/__cccl/version.h", "CCCL_VERSION"),
         "cuda": (cuda_headers() / "cuda.h", "CUDA_VERSION"),
     }
-    texts = {name: path.read_text(errors="replace") if path.is_file() else "" for name, (path, _) in macros.items()}
+    texts = {
+        name: path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
+        for name, (path, _) in macros.items()
+    }
     return {name: ".".join(re.findall(rf"#define {macro} +(\d+)", texts[name])) for name, (_, macro) in macros.items()}
 
 

@@ -16,10 +16,10 @@ def available_bytes() -> int:
     for limit, statistics in _CGROUP_FILES:
         with suppress(OSError, ValueError):
             root = Path("/sys/fs/cgroup")
-            amounts.append(int((root / limit).read_text()) - _entry(root / statistics, "(?:anon|rss)"))
+            amounts.append(int((root / limit).read_bytes()) - _entry(root / statistics, "(?:anon|rss)"))
     return min(amounts)
 
 
 def _entry(path: Path, name: str) -> int:
-    found = re.search(rf"^{name} +(\d+)", path.read_text(), re.MULTILINE)
+    found = re.search(rf"^{name} +(\d+)", path.read_text(encoding="utf-8"), re.MULTILINE)
     return int(found[1] if found else "")

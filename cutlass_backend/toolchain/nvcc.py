@@ -31,7 +31,7 @@ class NvccSources:
 
     @property
     def files(self) -> dict[str, str]:
-        return {"kernel.cu": self.source, "exports.map": (templates.ROOT / "exports.map").read_text()}
+        return {"kernel.cu": self.source, "exports.map": (templates.ROOT / "exports.map").read_text(encoding="utf-8")}
 
     @property
     def products(self) -> tuple[str, ...]:
