@@ -1,15 +1,19 @@
 """`cutlass_backend.report`."""
 
+from __future__ import annotations
+
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cutlass_backend.errors import SpecError, UnsupportedError
-from cutlass_backend.inductor import census
-from cutlass_backend.inductor.census import Gemm
+from cutlass_backend.inductor import compat
 from cutlass_backend.inductor.tokens import TOKEN
+
+if TYPE_CHECKING:
+    from cutlass_backend.inductor.census import Gemm
 
 _WIDE = ("fp64", "fp32", "tf32")
 _COLUMNS = ("count", "first layer", "op", "M x N x K", "dtypes", "winner", "us", "runner-up", "us")
@@ -45,6 +49,10 @@ def report(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> ModelR
     """
     if not callable(function):
         raise SpecError(f"report takes a model or a function and then its arguments, not a {type(function).__name__}")
+    if fault := compat.probe(compat.REPORT):
+        raise UnsupportedError(f"report does not work with this torch ({fault})")
+    from cutlass_backend.inductor import census
+
     with census.of_running_graphs() as found:
         function(*args, **kwargs)
     graphs = [graph for graph in found.values() if graph]

@@ -12,6 +12,7 @@ from cutlass_backend.cache import inventory
 from cutlass_backend.cli.display import progress, show_table
 from cutlass_backend.cli.gpu import require_gpu
 from cutlass_backend.errors import CacheError, CutlassBackendError, ToolchainError, UnsupportedError
+from cutlass_backend.inductor import compat
 from cutlass_backend.spec import DType, Family, Gpu, Kernel, Problem
 from cutlass_backend.spec.ops import usual_spec
 from cutlass_backend.standalone import runner
@@ -22,7 +23,7 @@ _PROBLEM = Problem(200, 264, 328)
 
 @click.command()
 def doctor() -> None:
-    """Check the toolchain, the cache and the GPU.
+    """Check the toolchain, the cache, the hooks into torch and the GPU.
 
     Exits with 1 if something is broken. A machine without a GPU or nvcc is not, nor is one that runs from a
     read-only cache without compilers.
@@ -56,6 +57,8 @@ def doctor() -> None:
         if all(parts) and (has_cc or _is_deployed()):
             builds = check("build", unless_read_only(lambda: families.build(_probe(Gpu()))))
             check("worker", partial(_optional, runner.build_worker))
+        for hook in compat.HOOKS:
+            check(f"torch hook: {hook.name}", partial(_usable_hook, hook))
         if check("GPU", require_gpu) and builds:
             check("run", unless_read_only(_run_probe))
     show_table(f"cutlass-backend {__version__}", ["part", "state", "detail"], rows)
@@ -87,6 +90,12 @@ def _usable_cache() -> object:
         return f"{settings.cache_dir()} is read-only: only the kernels in it can run ({count}), and no tuning is saved"
     cache.check_writable(inventory.KERNELS)
     return settings.cache_dir()
+
+
+def _usable_hook(hook: compat.Hook) -> str:
+    if fault := compat.probe(hook):
+        raise (CutlassBackendError if hook.is_essential else UnsupportedError)(f"{fault}, so {hook.loss}")
+    return "essential" if hook.is_essential else "optional"
 
 
 def _run_probe() -> str:

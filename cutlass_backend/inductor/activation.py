@@ -6,22 +6,13 @@ import torch
 from torch._inductor import config
 
 from cutlass_backend import log
-from cutlass_backend.inductor import (
-    census,
-    decompositions,
-    graph_cache,
-    patterns,
-    precision,
-    selector,
-    token_kernels,
-    tokens,
-)
+from cutlass_backend.inductor import compat, decompositions, graph_cache, patterns, precision, selector, tokens
 from cutlass_backend.inductor.fusion import rewrite
 from cutlass_backend.screening import worker
 from cutlass_backend.tuning.records import fingerprint
 
 
-def activate(patches: dict[str, Any]) -> dict[str, Any]:
+def activate(graph: torch.nn.Module, patches: dict[str, Any]) -> dict[str, Any]:
     """Gives the config patches to compile with."""
     with config.patch(patches):
         if not (config.max_autotune or config.max_autotune_gemm):
@@ -30,12 +21,23 @@ def activate(patches: dict[str, Any]) -> dict[str, Any]:
                 'Use mode="max-autotune", options={"max_autotune_gemm": True} or backend="cutlass".'
             )
             return patches
-        rewrite.install()
-        decompositions.install()  # second, so that the GEMMs which it makes can be fused
-        patterns.install()
-        selector.install()
-        token_kernels.install()
-        census.install()
+        if not compat.apply(compat.AUTOTUNING, selector.install):
+            return tokens.without_ours(patches)
+        # Which hooks were applied is in the stamp, so that a graph which lacks a feature does not outlive the cause.
+        stamp = fingerprint() + "".join(f"{x:d}" for x in [*_apply_optional_hooks(), precision.allows_tf32()])
         if torch.cuda.is_initialized():
             worker.start_build()
-        return {**patches, **graph_cache.patches(), tokens.KEY: tokens.stamped(fingerprint() + precision.stamp())}
+        return tokens.stamped(patches, stamp + graph_cache.stamp(), precision.guard_convolutions(graph))
+
+
+def _apply_optional_hooks() -> list[bool]:
+    fuses = compat.apply(compat.FUSION, rewrite.install)
+    if fuses and not config.pattern_matcher:
+        log.warn_once(f"{compat.FUSION.loss}, because Inductor's pattern_matcher is off")
+    precision.install()
+    return [
+        fuses,
+        compat.apply(compat.DECOMPOSITIONS, decompositions.install),  # after fusion, so that its GEMMs can be fused
+        compat.apply(compat.MM_PLUS_MM, patterns.install),
+        *map(compat.apply, [compat.PADDING, compat.TRITON_CHOICES, compat.REDUCTIONS, compat.REPORT]),
+    ]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch._inductor import config
 
-from cutlass_backend.inductor import tokens
+from cutlass_backend.inductor import compat, tokens
 
 
 class Backend:
@@ -22,20 +22,28 @@ class Backend:
         mode: str | None = None,
         options: dict[str, Any] | None = None,
     ) -> Any:
-        inductor = torch._TorchCompileInductorWrapper(mode, options, None)  # it expands modes and checks options
-        patches = inductor.config
+        patches = _config_patches(mode, options)
         # Triton's templates take many seconds to compile, so they join only when autotuning was asked for.
         autotunes = any(patches.get(key, getattr(config, key)) for key in ("max_autotune", "max_autotune_gemm"))
         backends = patches.get(tokens.KEY, config.max_autotune_gemm_backends if autotunes else "ATEN")
         patches[tokens.KEY] = ",".join(dict.fromkeys([*tokens.parse(backends), tokens.TOKEN]))
         patches.setdefault("max_autotune_gemm", True)
-        return inductor(graph, example_inputs)
+        if not compat.apply(compat.ENTRY):
+            patches = tokens.without_ours(patches)
+        return torch._inductor.compile(graph, list(example_inputs), patches)
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset`."""
-        from torch._inductor.cudagraph_trees import reset_cudagraph_trees
+        if compat.apply(compat.RESET):
+            from torch._inductor.cudagraph_trees import reset_cudagraph_trees
 
-        reset_cudagraph_trees()
+            reset_cudagraph_trees()
+
+
+def _config_patches(mode: str | None, options: dict[str, Any] | None) -> dict[str, Any]:
+    if compat.apply(compat.OPTIONS):
+        return torch._TorchCompileInductorWrapper(mode, options, None).config  # it expands modes and checks options
+    return {**torch._inductor.list_mode_options(mode or "default"), **(options or {})}
 
 
 backend = Backend()

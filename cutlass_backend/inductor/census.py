@@ -1,20 +1,17 @@
 """Lists the GEMMs of each compiled graph. The list is part of the graph, so Inductor's caches keep it too."""
 
 import re
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from functools import cache
+from contextlib import ExitStack, contextmanager, suppress
 from math import prod
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import torch
-import wrapt
-from torch._inductor.output_code import CompiledFxGraph
 from torch.fx import GraphModule, Node
 
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.inductor import gemms, notes, precision, tokens
+from cutlass_backend.inductor import compat, gemms, notes, precision, tokens
 from cutlass_backend.inductor.fusion.matmul import GEMMS
 from cutlass_backend.inductor.fusion.op import raced_mm
 from cutlass_backend.inductor.fusion.recipe import Recipe
@@ -48,26 +45,35 @@ class Census(NamedTuple):
     failure: str | None = None
 
 
-@cache
-def install() -> None:
-    wrapt.wrap_function_wrapper(CompiledFxGraph, "__init__", _attach)
+_lock = threading.Lock()
+_collecting: dict[object, dict[int, Census | None]] = {}  # for each report that is under way
+_watching = ExitStack()  # graphs' calls are wrapped only while there is one, since that costs host time
 
 
 @contextmanager
 def of_running_graphs() -> Iterator[dict[int, Census | None]]:
     """Collects that of each graph that any thread runs meanwhile, or None for one that was compiled without us."""
-    found: dict[int, Census | None] = {}
-    call = CompiledFxGraph.__call__
+    with _lock:
+        if not _collecting:
+            _watching.enter_context(compat.wrapped(compat.RUN_GRAPH, _note_and_call))
+        _collecting[key := object()] = {}
+    try:
+        yield _collecting[key]
+    finally:
+        with _lock:
+            del _collecting[key]
+            if not _collecting:
+                _watching.close()
 
-    def note_and_call(graph: CompiledFxGraph, *args: Any) -> Any:
-        found[id(graph)] = getattr(graph, _ATTRIBUTE, None)
-        return call(graph, *args)
 
-    with patch.object(CompiledFxGraph, "__call__", note_and_call):
-        yield found
+def _note_and_call(call: Callable[..., Any], graph: object, args: Any, kwargs: dict[str, Any]) -> Any:
+    with _lock:
+        for found in _collecting.values():
+            found[id(graph)] = getattr(graph, _ATTRIBUTE, None)
+    return call(*args, **kwargs)
 
 
-def _attach(init: Callable[..., None], compiled: CompiledFxGraph, args: Any, kwargs: dict[str, Any]) -> None:
+def attach(init: Callable[..., None], compiled: object, args: Any, kwargs: dict[str, Any]) -> None:
     init(*args, **kwargs)
     if tokens.is_selected():
         try:

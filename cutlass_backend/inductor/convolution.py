@@ -13,10 +13,10 @@ from torch._inductor.pattern_matcher import CallFunctionVarArgs
 from torch._inductor.virtualized import V
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, has_free_symbols
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, has_free_symbols, statically_known_true
 
 from cutlass_backend import log
-from cutlass_backend.errors import UnsupportedError
+from cutlass_backend.errors import TuningError, UnsupportedError
 from cutlass_backend.inductor import graph_cache, notes, patches, precision, site, specs, traced
 from cutlass_backend.inductor.traced import hints, value
 from cutlass_backend.spec import Problem
@@ -35,6 +35,8 @@ class _Way(Enum):
 def rewrite_convolutions(graph: Graph) -> None:
     convolutions = graph.find_nodes(op="call_function", target=CONVOLUTION)
     gemms = [node for node in convolutions if _has_separate_windows(node)]
+    for node in convolutions:
+        _keep_with_cudnn_unless_tf32_is_allowed(node)
     is_relaid = 0 < len(gemms) < len(convolutions) and _goes_channels_last(graph)
     for node in gemms:
         try:
@@ -45,6 +47,16 @@ def rewrite_convolutions(graph: Graph) -> None:
             continue
         match: Any = CallFunctionVarArgs(CONVOLUTION).match(node)
         match.replace_by_example(lambda *operands, form=form: (form(*operands),), list(filter(None, node.args[:3])))
+
+
+def _keep_with_cudnn_unless_tf32_is_allowed(node: Any) -> None:
+    """With GEMM autotuning on, Inductor makes a 1x1 convolution an mm, which follows the matmul setting alone."""
+    weight = value(node.args[1])
+    if weight.is_cuda and precision.allows_tf32() and all(statically_known_true(x == 1) for x in weight.shape[2:]):
+        try:
+            precision.check_convolution(weight.dtype)
+        except UnsupportedError:
+            node.meta["should_fallback"] = True
 
 
 def _has_separate_windows(node: Any) -> bool:
@@ -109,9 +121,9 @@ def _check_faster(form: Form, problem: Problem, x: torch.Tensor, weight: torch.T
     record = Record(problem, [f"{way.value}_{x.dtype}_{operands}" for way in _Way], x.device)
     try:
         times = record.load() or _race_once(record, partial(_race, form, x, weight, problem))
-    except torch.OutOfMemoryError:
+    except TuningError as reason:
         graph_cache.skip_this_graph()
-        raise UnsupportedError("there is too little free GPU memory to time it") from None
+        raise UnsupportedError(f"it cannot be timed, because {reason}") from None
     verdict = f"cuDNN takes {times[0]:.1f} us, and a GEMM of {problem} takes {times[1]:.1f} with its copies"
     if ties.winner(dict(zip(_Way, times, strict=True))) is _Way.CUDNN:
         raise UnsupportedError(verdict)

@@ -76,7 +76,7 @@ def _stack_rows(graph: Graph) -> None:
 
 def _is_kept_in_vain(match: Match) -> bool:
     a, b = (traced.value(node) for node in match.args)
-    if not (tokens.is_selected() and config.coordinate_descent_tuning and _is_single_row(a, b)):
+    if not (config.coordinate_descent_tuning and _is_single_row(a, b)):
         return False
     try:
         traced.check_activations(a)

@@ -1,29 +1,34 @@
-"""Keeps a graph out of Inductor's FX cache when one of our kernels failed while it was compiled, or runs are recorded.
+"""Keeps later compiles from reusing a graph that was compiled while one of our kernels failed.
 
 A failure's cause may pass, but a cached graph would keep its fallback for good, and without the warning.
+Such a graph is still saved, since `standalone_compile` builds its artifact from what the FX and AOTAutograd caches
+save. It gets a key of its own, which only that artifact knows.
 """
 
 import threading
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from inspect import signature
 from typing import Any
 
-import wrapt
-from torch._inductor.codecache import FxGraphCache
-
 from cutlass_backend import settings
+from cutlass_backend.inductor import compat, tokens
 
+_MARK = "cutlass_backend_single_use"  # an attribute of the compiled graph, and part of its key
 _this_thread = threading.local()
 
 
-def patches() -> dict[str, Any]:
-    """For Inductor's config. A recorded run must see every GEMM, and a cached graph would show it none."""
-    return {"fx_graph_cache": False, "fx_graph_remote_cache": False} if settings.record() else {}
+def stamp() -> str:
+    """For cache keys. It is new at each call if the compile must not be served from a cache.
+
+    A recorded run must see every GEMM, and a cached graph would show it none.
+    """
+    return "" if compat.apply(compat.GRAPH_CACHE) and not settings.record() else uuid.uuid4().hex
 
 
 def skip_this_graph() -> None:
-    _install()
+    """No later compile will find the graph that this thread is compiling."""
     _this_thread.skips = True
 
 
@@ -41,11 +46,33 @@ def _take_skip() -> bool:
     return bool(vars(_this_thread).pop("skips", False))
 
 
-@cache
-def _install() -> None:
-    wrapt.wrap_function_wrapper(FxGraphCache, "_save_graph", _save_graph)
+def mark_graph(init: Callable[..., None], graph: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """The graph carries the mark, since a forward graph's entry is saved only once its backward has been compiled."""
+    init(*args, **kwargs)
+    if tokens.is_selected() and _take_skip():
+        setattr(graph, _MARK, True)
 
 
-def _save_graph(save: Callable[..., None], _instance: None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    if not _take_skip():
-        save(*args, **kwargs)
+def save_graph(save: Callable[..., None], _instance: None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    call = signature(save).bind(*args, **kwargs)
+    if hasattr(graph := call.arguments["compiled_graph"], _MARK):
+        graph._fx_graph_cache_key = _private(call.arguments["key"])  # AOTAutograd's entry refers to it by this
+        call.arguments.update(key=graph._fx_graph_cache_key, local=False, remote_cache=None)
+    save(*call.args, **call.kwargs)
+
+
+def save_entry(save: Callable[..., Any], _instance: None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    call = signature(save).bind(*args, **kwargs)
+    if any(_is_marked(getattr(call.arguments["entry"], name, None)) for name in ("compiled_fw", "compiled_bw")):
+        call.arguments.update(key=_private(call.arguments["key"]), remote=False)
+    return save(*call.args, **call.kwargs)
+
+
+def _is_marked(part: object) -> bool:
+    """Each part of an AOTAutograd entry holds its graph if artifacts are bundled, and otherwise the graph's key."""
+    key, *_ = getattr(part, "fx_graph_cache_info", [""])
+    return _MARK in key or hasattr(getattr(part, "result", None), _MARK)
+
+
+def _private(key: str) -> str:
+    return f"{key}_{_MARK}_{uuid.uuid4().hex}"

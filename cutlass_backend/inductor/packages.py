@@ -1,13 +1,14 @@
 """Keeps our ops, which are written in Python, out of AOTInductor's packages, which must run without it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.pattern_matcher import CallFunctionVarArgs
-from torch._inductor.virtualized import V
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.fx import Graph
 
@@ -22,10 +23,20 @@ from cutlass_backend.weights.sparse_op import sparse_mm
 
 aten = torch.ops.aten
 Decompositions = dict[Any, Callable[..., Any]]
+_held_our_op = ContextVar("held_our_op", default=False)  # of the graph that is being compiled
 
 
-def decompositions(given: Decompositions | None) -> Decompositions:
-    """The caller's table or Inductor's, and each of our ops in plain torch."""
+@contextmanager
+def decompositions(given: Decompositions | None) -> Iterator[Decompositions]:
+    """For one compile: the caller's table or Inductor's, and each of our ops in plain torch."""
+    before = _held_our_op.set(False)
+    try:
+        yield _table(given)
+    finally:
+        _held_our_op.reset(before)
+
+
+def _table(given: Decompositions | None) -> Decompositions:
     return {
         **(select_decomp_table() if given is None else given),
         mixed_mm: partial(_in_torch, matmul.without_kernels, DEQUANTISES),
@@ -40,12 +51,13 @@ def _in_torch(multiply: Callable[..., torch.Tensor], fallback: str, *arguments: 
     log.info(message)
     log.warn_once(f"{message}; torch.compile is much faster for such layers", topic=__name__)
     _install()
+    _held_our_op.set(True)
     return dispatch_functionalize(multiply, FunctionalTensorMode())(*arguments)  # they work in place
 
 
 @cache
 def _install() -> None:
-    patterns.register_pass(_leave_fp8_casts_to_aten, when=lambda: bool(V.aot_compilation))
+    patterns.register_pass(_leave_fp8_casts_to_aten, when=_held_our_op.get)
 
 
 def _leave_fp8_casts_to_aten(graph: Graph) -> None:

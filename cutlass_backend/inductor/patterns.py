@@ -14,11 +14,15 @@ from cutlass_backend.inductor import tokens, traced
 
 def register(pattern: PatternExpr, check: Callable[[Match], bool], handler: Callable[..., None]) -> None:
     """In the first round after autograd, which follows the user's pre-pass and precedes Inductor's GEMM patterns."""
-    GraphPatternEntry(pattern=pattern, extra_check=check, handler=handler).register(post_grad.pass_patterns[0])
+    entry = GraphPatternEntry(pattern=pattern, extra_check=lambda x: tokens.is_selected() and check(x), handler=handler)
+    entry.register(post_grad.pass_patterns[0])
 
 
 def register_pass(rewrite: Callable[[Graph], None], when: Callable[[], bool] = tokens.is_selected) -> None:
-    """Before that round and before the passes registered so far."""
+    """Before that round and before the passes registered so far.
+
+    `post_grad_custom_pre_pass` comes too early: the graph still has the no-op views and copies that hide an epilogue.
+    """
     apply = post_grad.pass_patterns[0].apply
 
     def rewrite_and_apply(graph: Graph | GraphModule) -> int:

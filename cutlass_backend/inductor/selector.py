@@ -11,7 +11,7 @@ from torch._inductor.virtualized import V
 
 from cutlass_backend import log
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.inductor import graph_cache, lowered, notes, precision, site, timing, tokens
+from cutlass_backend.inductor import graph_cache, lowered, notes, site, timing, tokens
 from cutlass_backend.inductor.choices import Choice, RangeChoice, Row, enter, in_tie_order, is_spare
 from cutlass_backend.spec import Problem
 from cutlass_backend.tuning import pins, ties
@@ -19,13 +19,13 @@ from cutlass_backend.tuning.records import fingerprint
 
 
 def install() -> None:
-    precision.install()
+    """At each compile, since a user may have cleared the selector's preprocessing functions or added to them."""
     selector: Any = get_algorithm_selector_cache()
     if _add_choices not in selector.preprocessing_fns:
         selector.preprocessing_fns.insert(0, _add_choices)  # first, so that the user's filters see ours
-    selector.preprocessing_fns[:] = [*(x for x in selector.preprocessing_fns if x is not _note_choices), _note_choices]
-    selector.lookup = partial(_lookup, partial(type(selector).lookup, selector))
-    selector.make_benchmark_fn = partial(_make_benchmark_fn, type(selector))
+    if _note_choices in selector.preprocessing_fns:
+        selector.preprocessing_fns.remove(_note_choices)
+    selector.add_preprocessing_fn(_note_choices)  # last, so that it sees what those filters left
 
 
 def _add_choices(choices: list[ChoiceCaller]) -> list[ChoiceCaller]:
@@ -74,10 +74,10 @@ def _has_ours(choices: Sequence[ChoiceCaller]) -> bool:
     return any(isinstance(choice, Choice) for choice in choices)
 
 
-def _make_benchmark_fn(selector: Any, choices: Sequence[ChoiceCaller], *args: Any, **kwargs: Any) -> Any:
-    if not _has_ours(choices):
-        return selector.make_benchmark_fn(choices, *args, **kwargs)
-    make_inputs = partial(selector.get_inputs, choices, *args, hint_override=kwargs.get("hint_override"))
+def make_benchmark_fn(original: Callable[..., Any], selector: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if not _has_ours(args[0] if args else kwargs["choices"]):
+        return original(*args, **kwargs)
+    make_inputs = partial(selector.get_inputs, *args, hint_override=kwargs.get("hint_override"))
     return partial(timing.time_choices, make_inputs)
 
 
@@ -85,14 +85,15 @@ class _NotWorthKeeping(Exception):  # noqa: N818
     """Carries timings past the line at which Inductor would store them."""
 
 
-def _lookup(lookup: Callable[..., timing.Timings], choices: list[ChoiceCaller], *args: Any, **kwargs: Any) -> Any:
-    timings = (partial(_lookup_ours, lookup) if _has_ours(choices) else lookup)(choices, *args, **kwargs)
+def lookup(original: Callable[..., timing.Timings], _selector: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    has_ours = _has_ours(args[0] if args else kwargs["choices"])
+    timings = (partial(_lookup_ours, original) if has_ours else original)(*args, **kwargs)
     notes.timed(timings)
     return timings
 
 
 def _lookup_ours(
-    lookup: Callable[..., timing.Timings],
+    cached: Callable[..., timing.Timings],
     choices: list[ChoiceCaller],
     op: str,
     inputs: str,
@@ -104,7 +105,7 @@ def _lookup_ours(
     op = "@".join([op, tokens.TOKEN, fingerprint(), *(x.name for x in choices if isinstance(x, RangeChoice))])
     recorded = timing.recall(choices)  # which outranks Inductor's own cache, so that all ranks agree
     if benchmark is None:
-        return recorded or lookup(choices, op, inputs, None, **kwargs)
+        return recorded or cached(choices, op, inputs, None, **kwargs)
 
     def keep_if_whole(timed: Sequence[ChoiceCaller]) -> timing.Timings:
         timings = benchmark(timed)
@@ -113,7 +114,7 @@ def _lookup_ours(
         return timings
 
     try:
-        timings = lookup(choices, op, inputs, keep_if_whole, **kwargs)
+        timings = cached(choices, op, inputs, keep_if_whole, **kwargs)
         if not recorded:
             timing.adopt(timings)
     except _NotWorthKeeping as escape:

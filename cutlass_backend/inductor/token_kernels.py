@@ -4,12 +4,9 @@ Above 1024 values, Inductor would loop over a token once for its largest magnitu
 """
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
-import wrapt
 from torch._inductor import config
-from torch._inductor.choices import InductorChoices
 from torch._inductor.codegen.simd_kernel_features import SIMDKernelFeatures
 from torch._inductor.runtime.hints import ReductionHint
 from torch._inductor.virtualized import V
@@ -20,12 +17,7 @@ from cutlass_backend.weights.tokens import LARGEST_CODES
 _WIDEST = 16384  # a CTA has registers for that many values, even beside a norm's
 
 
-@cache
-def install() -> None:
-    wrapt.wrap_function_wrapper(InductorChoices, "should_use_persistent_reduction", _is_persistent)
-
-
-def _is_persistent(decide: Callable[..., bool], _instance: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+def is_persistent(decide: Callable[..., bool], _instance: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     if decide(*args, **kwargs):
         return True
     features = args[0] if args else kwargs["features"]

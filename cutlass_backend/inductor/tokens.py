@@ -12,6 +12,7 @@ KEY = "max_autotune_gemm_backends"
 TOKEN = "CUTLASS_PLUGIN"
 _STAMP = f"{TOKEN}@"
 _ATEN_IS_SPARE = f"{TOKEN}:ATEN_IS_SPARE"
+_TF32_CONVOLUTIONS = f"{TOKEN}:TF32_CONVOLUTIONS"
 
 
 def parse(backends: str) -> list[str]:
@@ -20,26 +21,39 @@ def parse(backends: str) -> list[str]:
 
 def is_selected() -> bool:
     """Whether we compete in the compile that is under way."""
-    return any(token.startswith(_STAMP) for token in parse(config.max_autotune_gemm_backends))
+    return has_stamp({})
+
+
+def has_stamp(patches: dict[str, Any]) -> bool:
+    return any(token.startswith(_STAMP) for token in _listed(patches))
 
 
 def needs_stamp(patches: dict[str, Any]) -> bool:
-    tokens = parse(patches.get(KEY, config.max_autotune_gemm_backends))
-    return TOKEN in tokens and not any(token.startswith(_STAMP) for token in tokens)
+    return TOKEN in _listed(patches) and not has_stamp(patches)
 
 
 def aten_competes() -> bool:
     return _ATEN_IS_SPARE not in parse(config.max_autotune_gemm_backends)
 
 
-def stamped(fingerprint: str) -> str:
-    """The user's list, plus our version, plus ATen as a spare so that every GEMM has a choice."""
-    tokens = parse(config.max_autotune_gemm_backends)
-    spare = [] if "ATEN" in tokens else ["ATEN", _ATEN_IS_SPARE]
-    return ",".join([*tokens, *spare, _STAMP + fingerprint])
+def allows_tf32_convolutions() -> bool:
+    return _TF32_CONVOLUTIONS in parse(config.max_autotune_gemm_backends)
 
 
-def without_ours() -> str:
-    """The user's list, with ATen in our place."""
-    tokens = parse(config.max_autotune_gemm_backends)
-    return ",".join(dict.fromkeys("ATEN" if token == TOKEN else token for token in tokens))
+def stamped(patches: dict[str, Any], fingerprint: str, tf32_convolutions: bool) -> dict[str, Any]:
+    """The patches with our version in the backend list, and ATen as a fallback so that every GEMM has a choice."""
+    tokens = _listed(patches)
+    if "ATEN" not in tokens:
+        tokens += ["ATEN", _ATEN_IS_SPARE]
+    if tf32_convolutions:
+        tokens.append(_TF32_CONVOLUTIONS)
+    return {**patches, KEY: ",".join([*tokens, _STAMP + fingerprint])}
+
+
+def without_ours(patches: dict[str, Any]) -> dict[str, Any]:
+    """The patches with ATen in our place in the backend list."""
+    return {**patches, KEY: ",".join(dict.fromkeys("ATEN" if x == TOKEN else x for x in _listed(patches)))}
+
+
+def _listed(patches: dict[str, Any]) -> list[str]:
+    return parse(patches.get(KEY, config.max_autotune_gemm_backends))

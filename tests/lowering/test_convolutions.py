@@ -4,6 +4,9 @@ import logging
 
 import pytest
 import torch
+from torch._dynamo.utils import counters
+from torch._inductor import standalone_compile
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
 from cutlass_backend import GemmSpec
@@ -11,7 +14,7 @@ from cutlass_backend.inductor import convolution
 from tests.lowering.on_cpu import assert_like_eager, run
 from tests.lowering.test_gemms import UNTIMED_FUSION
 from tests.lowering.test_selection import ALONE
-from tests.precision import tf32
+from tests.precision import CUDNN_SWITCHES, no_tf32_in_convolutions, tf32
 
 CONVOLVE = {3: functional.conv1d, 4: functional.conv2d, 5: functional.conv3d}
 
@@ -158,3 +161,50 @@ def test_fp32_needs_tf32_in_both(lowering, verdicts, monkeypatch, window, in_mat
     with tf32(in_matmuls):
         lowering.compile(convolve, x, lowering.tensor(*weight, dtype=torch.float32), options=UNTIMED_FUSION)
     assert bool(lowering.plans) == (in_matmuls and in_convolutions)
+    if not in_convolutions:  # ATen's mm would round to TF32 just as ours does
+        assert "extern_kernels.mm(" not in lowering.code
+
+
+@pytest.mark.parametrize("is_cached", [False, True])
+@pytest.mark.parametrize("switch", CUDNN_SWITCHES)
+def test_an_fp32_convolution_follows_cudnns_setting(cpu, switch, is_cached):
+    cpu.winner = "GEMM|cutlass_plugin_"
+    inputs = torch.randn(2, 4, 16, 24), torch.randn(40, 4, 4, 4)
+    compiled = torch.compile(convolve, options=ALONE)
+
+    def is_ours():
+        out, specs = cpu.specs_in(lambda: compiled(*inputs))
+        assert_like_eager(out, convolve(*inputs))
+        return bool(specs)
+
+    with tf32(True):
+        assert is_ours()
+        if is_cached:
+            torch.compiler.reset()
+            counters.clear()
+            assert is_ours()
+            assert counters["inductor"]["fxgraph_cache_hit"] == 1
+        with no_tf32_in_convolutions(switch):
+            assert not is_ours()
+        torch.compiler.reset()
+        assert is_ours()
+
+
+def test_an_fp32_convolution_stays_with_cudnn_where_no_guard_is_checked(cpu):
+    cpu.winner = "GEMM|cutlass_plugin_"
+    inputs = [torch.randn(2, 4, 16, 24), torch.randn(40, 4, 4, 4)]
+    graph = make_fx(lambda x, weight: (convolve(x, weight),))(*inputs)
+    with tf32(True):
+        artifact = standalone_compile(
+            graph, inputs, dynamic_shapes="from_example_inputs", options={"config_patches": ALONE}
+        )
+        torch.testing.assert_close(*artifact(*inputs), convolve(*inputs))
+    assert not cpu.launches
+
+
+def test_other_graphs_do_not_recompile_for_cudnns_setting(cpu):
+    compiled, x = torch.compile(torch.mm, options=ALONE), torch.eye(16)
+    with tf32(True):
+        compiled(x, x)
+        with no_tf32_in_convolutions(), torch.compiler.set_stance("fail_on_recompile"):
+            assert torch.equal(compiled(x, x), x)

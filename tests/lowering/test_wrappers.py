@@ -89,6 +89,23 @@ def test_a_package_for_a_gpu_calls_none_of_our_ops(lowering, lowered, major, kin
     assert (torch.float8_e4m3fn in lowered.generated_dtypes) == (major == 9)
 
 
+def test_a_package_without_our_ops_is_untouched_by_one_that_held_them(lowering, lowered):
+    lowering.card.major = 8  # where a package that holds our ops leaves FP8 casts to ATen
+    x = lowering.tensor(16, K)
+
+    def calls_in_package(function):
+        lowered.calls.clear()
+        with lowering.fake_mode:
+            graph = make_fx(function)(x)
+        with pytest.raises(Exception, match="WrapperWritten"), torch.no_grad():
+            compile_fx_aot(graph, [x], config_patches={"joint_graph_constant_folding": False})
+        return set(lowered.calls)
+
+    with pytest.warns(CutlassBackendWarning, match="at every call"):
+        assert "torch.ops.aten.copy.default" in calls_in_package(on_fake_gpu(lowering, EveryLayer(["fp8"], "meta")))
+    assert not calls_in_package(lambda x: [x.to(torch.float8_e4m3fn)])
+
+
 @pytest.mark.slow
 @pytest.mark.usefixtures("cpu")
 def test_a_package_is_right_in_a_process_without_us(tmp_path):

@@ -7,10 +7,10 @@ from torch._inductor import config
 from torch._inductor.lowering import add_needs_realized_inputs, register_lowering, slice_, view
 from torch._inductor.select_algorithm import autotune_select_algorithm
 
-from cutlass_backend.inductor import notes, tokens
+from cutlass_backend.inductor import compat, notes, tokens
 from cutlass_backend.inductor.choices import enter
 from cutlass_backend.inductor.compressed.product import Origin
-from cutlass_backend.inductor.fusion import placement, plain, rivals, templates
+from cutlass_backend.inductor.fusion import placement, plain, rivals
 from cutlass_backend.inductor.fusion.op import raced_mm
 from cutlass_backend.inductor.fusion.recipe import Recipe
 from cutlass_backend.inductor.site import Site
@@ -47,7 +47,7 @@ def _race(site: Site, recipe: Recipe) -> list[Any]:
             selected = rivals.choices(site, recipe, compete=True)[0].output_node()
     else:
         if site.max_m is None:
-            choices = [*templates.choices(site, origin), *choices, *plain.choices(site, recipe)]
+            choices = [*_triton_choices(site, origin), *choices, *plain.choices(site, recipe)]
         choices = [*rivals.choices(site, recipe, with_aten), *choices]
         # Inductor could put the choice off until it can weigh fusions, but by then a winner must be a single call.
         selected = autotune_select_algorithm(
@@ -55,6 +55,14 @@ def _race(site: Site, recipe: Recipe) -> list[Any]:
         )
         selected = selected[0] if isinstance(selected, tuple) else selected  # torch 2.14 returns the choice too
     return selected if isinstance(selected, list) else [selected]
+
+
+def _triton_choices(site: Site, origin: Origin) -> list[Any]:
+    if not compat.apply(compat.TRITON_CHOICES):
+        return []
+    from cutlass_backend.inductor.fusion import templates
+
+    return templates.choices(site, origin)
 
 
 def _name(recipe: Recipe) -> str:

@@ -4,35 +4,35 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-import wrapt
 from torch._inductor import config
-from torch._inductor.fx_passes import pad_mm
 
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.inductor import tokens
+from cutlass_backend.inductor import compat, tokens
 from cutlass_backend.inductor.fusion.matmul import Matmul, is_compressed, read
 from cutlass_backend.spec import Layout
 from cutlass_backend.spec.gemm import ALIGNMENT_BYTES
 
 
 def install() -> None:
-    wrapt.wrap_function_wrapper(pad_mm, "should_pad", _should_pad)
+    compat.apply(compat.PADDING)
 
 
-def _should_pad(should_pad: Callable[..., bool], _instance: None, args: Any, kwargs: dict[str, Any]) -> bool:
-    gemm = args[0].output_node()
+def should_pad(decide: Callable[..., bool], _instance: None, args: Any, kwargs: dict[str, Any]) -> bool:
     if tokens.is_selected():
+        from torch._inductor.fx_passes import pad_mm  # late, so that fusion does not depend on it
+
+        gemm = args[0].output_node()
         with suppress(UnsupportedError):
             if is_compressed(gemm):
                 read(gemm)
                 return False
             if not config.force_shape_pad and pad_mm.can_pad(*args[1:], **kwargs) and _would_align_nothing(read(gemm)):
                 return False
-    return should_pad(*args, **kwargs)
+    return decide(*args, **kwargs)
 
 
 def _would_align_nothing(matmul: Matmul) -> bool:
-    """Inductor also pads M where no line runs along it, if noise in its timing favours that."""
+    """Inductor also pads M when no operand is contiguous along it, if noise in its timing favours that."""
     spec, problem = matmul.recipe.spec, matmul.problem
     unit = ALIGNMENT_BYTES // spec.dtype.bytes
     is_aligned = spec.alignment == ALIGNMENT_BYTES and problem.n % unit == 0 and problem.k % unit == 0

@@ -5,6 +5,7 @@ Inductor fuses those only after its own race, so its rows would be timed on othe
 
 from collections.abc import Callable
 from functools import cache, partial
+from inspect import signature
 from math import pi, sqrt
 from typing import Any
 
@@ -140,6 +141,6 @@ def _source() -> str:
 @cache
 def _cast_template() -> TritonTemplate:
     source = _source().replace(_DOT, _DOT_WITH_CAST)
-    return _CastTemplate(
-        "mm_cast", mm_template.grid, source, cache_codegen_enabled_for_template=True, prologue_loads_all_inputs=True
-    )
+    # The options of Inductor's own template, whose names differ between releases.
+    names = [x for x in signature(TritonTemplate).parameters if x.startswith(("cache_codegen", "prologue_loads"))]
+    return _CastTemplate("mm_cast", mm_template.grid, source, **dict.fromkeys(names, True))

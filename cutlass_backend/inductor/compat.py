@@ -1,0 +1,284 @@
+"""Every hook into torch's private code, and the probe that each must pass before it is applied.
+
+A torch release may move any of these names. That must cost one feature and one warning, and never a compile.
+"""
+
+import inspect
+import pkgutil
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import wrapt
+
+from cutlass_backend import log
+
+_LEFT_TO_INDUCTOR = "compiles run as plain Inductor, without our GEMM kernels"
+_SELECTOR = "torch._inductor.select_algorithm:AlgorithmSelectorCache"
+_COMPILED_GRAPH = "torch._inductor.output_code:CompiledFxGraph"
+RUN_GRAPH = f"{_COMPILED_GRAPH}.__call__"
+
+
+@dataclass(frozen=True)
+class Hook:
+    """Torch's names are written `module:attribute`, then in brackets the leading parameters that we rely on."""
+
+    name: str
+    module: str  # ours, in this package. Importing it probes the names that it imports.
+    wraps: Mapping[str, str] = field(default_factory=dict)  # torch's function, and its wrapper in our module
+    uses: Sequence[str] = ()  # what we read or change as attributes, which no import would miss
+    loss: str = _LEFT_TO_INDUCTOR  # what happens without it
+
+    @property
+    def is_essential(self) -> bool:
+        return self.loss == _LEFT_TO_INDUCTOR
+
+
+def _in(module: str, *attributes: str) -> list[str]:
+    return [f"torch.{module}:{attribute}" for attribute in attributes]
+
+
+ENTRY = Hook(
+    "compile_fx",
+    "entry",
+    wraps={
+        "torch._inductor.compile_fx:compile_fx"
+        "(model_, example_inputs_, inner_compile, config_patches, decompositions)": "compile_fx"
+    },
+    uses=[
+        *_in("_inductor.config", "max_autotune", "max_autotune_gemm", "max_autotune_gemm_backends"),
+        *_in("_inductor.virtualized", "V.aot_compilation"),
+    ],
+)
+OPTIONS = Hook(
+    "modes and options",
+    "backend",
+    uses=["torch:_TorchCompileInductorWrapper(mode, options, dynamic)"],
+    loss='backend="cutlass" does not check the types of its options',
+)
+RESET = Hook(
+    "reset",
+    "backend",
+    uses=_in("_inductor.cudagraph_trees", "reset_cudagraph_trees"),
+    loss='torch.compiler.reset does not free the CUDA graphs of backend="cutlass"',
+)
+LOWERING = Hook(
+    "lowering",
+    "activation",
+    uses=[
+        *_in("_inductor.config", "deterministic", "coordinate_descent_tuning"),
+        *_in("_inductor.ir", "ExternKernelOut(layout, inputs)", "MutationOutput", "NoneLayout", "FlexibleLayout"),
+        *_in("_inductor.codegen.wrapper", "PythonWrapperCodegen.codegen_allocation"),
+        *_in("_inductor.sizevars", "SizeVarAllocator.optimization_hints", "SizeVarAllocator.simplify"),
+    ],
+)
+AUTOTUNING = Hook(
+    "autotuning",
+    "selector",
+    wraps={
+        f"{_SELECTOR}.lookup(choices, op, inputs, benchmark)": "lookup",
+        f"{_SELECTOR}.make_benchmark_fn(choices, input_nodes, layout, input_gen_fns)": "make_benchmark_fn",
+    },
+    uses=[
+        f"{_SELECTOR}.get_inputs(choices, input_nodes, layout, input_gen_fns, hint_override)",
+        f"{_SELECTOR}._is_extern",
+        f"{_SELECTOR}.add_preprocessing_fn",
+        *_in("_inductor.select_algorithm", "ExternKernelCaller.benchmark_collective", "BenchmarkTensors.unpack"),
+        *_in("_inductor.autotune_process", "TritonBenchmarkRequest.make_run_fn"),
+    ],
+)
+MATMUL_PRECISION = Hook(
+    "matmul precision",
+    "precision",
+    wraps={"torch._C:_get_float32_matmul_precision": "legacy_matmul_precision"},
+    loss="Inductor's autotuner may refuse to run once fp32_precision has been set",
+)
+CONVOLUTION_PRECISION = Hook(
+    "convolution precision",
+    "precision",
+    uses=[
+        *_in("_guards", "Guard(originating_source, create_fn)", "TracingContext.try_get"),
+        *_in("_dynamo.source", "GlobalStateSource"),
+        *_in("_dynamo.guards", "install_guard", "GuardBuilder.add_python_lambda_leaf_guard_to_root(code_parts)"),
+    ],
+    loss="fp32 convolutions stay with cuDNN",
+)
+GRAPH_CACHE = Hook(
+    "graph caches",
+    "graph_cache",
+    wraps={
+        f"{_COMPILED_GRAPH}.__init__": "mark_graph",
+        "torch._inductor.codecache:FxGraphCache._save_graph"
+        "(key, compiled_graph, example_inputs, local, remote_cache)": "save_graph",
+        "torch._functorch._aot_autograd.autograd_cache:AOTAutogradCache.save(key, entry, remote)": "save_entry",
+    },
+    loss="no compile that selects us is served from Inductor's graph caches",
+)
+FUSION = Hook(
+    "fusion",
+    "fusion.rewrite",
+    uses=[
+        *_in("_inductor.fx_passes.post_grad", "pass_patterns"),
+        *_in("_inductor.config", "pattern_matcher", "emulate_precision_casts", "_micro_pipeline_tp", "conv_1x1_as_mm"),
+        *_in("_inductor.codegen.subgraph", "SubgraphChoiceCaller(name, input_nodes, layout, description)"),
+        *_in("_inductor.codegen.subgraph", "SubgraphChoiceCaller.benchmark_collective"),
+        *_in("_inductor.graph", "GraphLowering.decide_layout_opt(gm, is_inference)"),
+        *_in("_inductor.inductor_prims", "force_stride_order"),
+        *_in("_inductor.ir", "ir_node_to_tensor", "ExternKernel.copy_input", "ExternKernel.realize_input"),
+        *_in("_inductor.ir", "ExternKernel.require_contiguous", "ExternKernel.require_exact_strides"),
+        *_in("_inductor.lowering", "fallbacks"),
+        *_in("_inductor.pattern_matcher", "Match.replace_by_example"),
+    ],
+    loss="epilogues are not fused into our kernels, and compressed layers run as they do eagerly",
+)
+TRITON_CHOICES = Hook(
+    "Triton's fused GEMMs",
+    "fusion.templates",
+    uses=[
+        *_in("_inductor.choices", "InductorChoices.get_template_configs(kernel_inputs, templates, op_name)"),
+        *_in("_inductor.kernel_inputs", "MMKernelInputs(input_nodes, scalars, out_dtype, mat1_idx, mat2_idx)"),
+        *_in("_inductor.select_algorithm", "TritonTemplate(name, grid, source)"),
+    ],
+    loss="Triton's templates are not among the choices for fused or compressed GEMMs",
+)
+PADDING = Hook(
+    "padding",
+    "fusion.padding",
+    wraps={"torch._inductor.fx_passes.pad_mm:should_pad(match, mat1, mat2, op)": "should_pad"},
+    uses=[*_in("_inductor.fx_passes.pad_mm", "can_pad(mat1, mat2, op)"), *_in("_inductor.config", "force_shape_pad")],
+    loss="GEMMs that Inductor pads are not fused",
+)
+DECOMPOSITIONS = Hook(
+    "decompositions",
+    "decompositions",
+    uses=[
+        *_in("_inductor.decomposition", "decompositions", "fast_random_decomps.cache_clear", "mm", "bmm"),
+        *_in("_inductor.fx_passes.post_grad", "pass_patterns"),
+    ],
+    loss='under mode="max-autotune", GEMMs with M = 1 are left to Inductor',
+)
+MM_PLUS_MM = Hook(
+    "mm_plus_mm",
+    "patterns",
+    uses=_in("_inductor.fx_passes.post_grad", "pass_patterns", "is_valid_mm_plus_mm"),
+    loss="sums of two GEMMs are left to Inductor",
+)
+REDUCTIONS = Hook(
+    "persistent reductions",
+    "token_kernels",
+    wraps={"torch._inductor.choices:InductorChoices.should_use_persistent_reduction(features)": "is_persistent"},
+    uses=[
+        *_in("_inductor.codegen.simd_kernel_features", "SIMDKernelFeatures.scheduler_nodes"),
+        *_in("_inductor.codegen.simd_kernel_features", "SIMDKernelFeatures.get_reduction_hint"),
+        *_in("_inductor.config", "triton.persistent_reductions"),
+    ],
+    loss="the kernel that quantises activations may read each token twice",
+)
+REPORT = Hook(
+    "report",
+    "census",
+    wraps={f"{_COMPILED_GRAPH}.__init__(current_callable, graph, gm)": "attach"},
+    uses=[RUN_GRAPH],
+    loss="cutlass_backend.report does not work",
+)
+DDP = Hook(
+    "DDP",
+    "ddp",
+    uses=_in("_guards", "TracingContext.try_get"),
+    loss="every compile that selects us ends with a garbage collection",
+)
+PACKAGES = Hook(
+    "AOTInductor",
+    "packages",
+    uses=_in("_inductor.fx_passes.post_grad", "pass_patterns"),
+    loss="AOTInductor packages of quantised or 2:4 layers keep our ops, and need this library to run",
+)
+HOOKS = [value for value in list(globals().values()) if isinstance(value, Hook)]
+
+_lock = threading.RLock()
+_wrapped: set[tuple[str, str]] = set()
+
+
+def probe(hook: Hook) -> str | None:
+    """Why it cannot be applied, or None if it can. This changes nothing in torch."""
+    for name in [*hook.wraps, *hook.uses]:
+        if fault := _probe_name(name):
+            return fault
+    try:
+        _our_module(hook)
+    except Exception as error:  # whatever a moved name makes of an import
+        return f"{type(error).__name__}: {error}"
+    return None
+
+
+def apply(hook: Hook, *set_up: Callable[[], None]) -> bool:
+    """Wraps torch's functions, once, and then calls `set_up`. If that cannot be done, warns once and gives False."""
+    fault = probe(hook)
+    if not fault:
+        try:
+            _wrap(hook)
+            for step in set_up:
+                step()
+        except (AttributeError, ImportError, LookupError, TypeError) as error:
+            fault = f"{type(error).__name__}: {error}"
+    if fault:
+        message = f"{hook.loss}, because a hook does not fit this torch ({fault}). `cutlass-backend doctor` lists them"
+        log.warn_once(message, topic=(__name__, fault))
+    return not fault
+
+
+@contextmanager
+def wrapped(name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Wraps a method for the length of the block. Blocks must not overlap, unless they nest."""
+    owner, attribute = _owner_of(name)
+    original = vars(owner)[attribute]
+    wrapt.wrap_function_wrapper(owner, attribute, wrapper)
+    try:
+        yield
+    finally:
+        setattr(owner, attribute, original)
+
+
+def _wrap(hook: Hook) -> None:
+    with _lock:
+        for name, wrapper in hook.wraps.items():
+            if (hook.name, name) not in _wrapped:
+                wrapt.wrap_function_wrapper(*_owner_of(name), getattr(_our_module(hook), wrapper))
+                _wrapped.add((hook.name, name))
+
+
+def _our_module(hook: Hook) -> Any:
+    return pkgutil.resolve_name(f"{__package__}.{hook.module}:")
+
+
+def _owner_of(name: str) -> tuple[Any, str]:
+    module, _, path = name.partition("(")[0].partition(":")
+    owner, _, attribute = path.rpartition(".")
+    return pkgutil.resolve_name(f"{module}:{owner}"), attribute
+
+
+def _probe_name(name: str) -> str | None:
+    path, _, listed = name.removesuffix(")").partition("(")
+    dotted = path.replace(":", ".")
+    try:
+        found = pkgutil.resolve_name(path)
+    except (AttributeError, ImportError):
+        return f"{dotted} is missing"
+    if listed and not _takes(found, listed.split(", ")):
+        return f"{dotted} no longer takes ({listed})"
+    return None
+
+
+def _takes(function: Any, names: Sequence[str]) -> bool:
+    try:
+        parameters = [x for x in inspect.signature(function).parameters.values() if x.name != "self"]
+    except (TypeError, ValueError):
+        return False
+    for name, parameter in zip(names, parameters, strict=False):
+        if parameter.kind is parameter.VAR_POSITIONAL:  # another library's wrapper, which passes everything on
+            return True
+        if parameter.name != name:
+            return False
+    return len(parameters) >= len(names)
