@@ -2,8 +2,9 @@
 
     pip install --no-deps --target libraries auto-gptq==0.7.1 autoawq==0.2.9 gptqmodel==7.7.0 \
         compressed-tensors==0.13.0 torchao accelerate charset-normalizer defuser device-smi logbar loguru pillow \
-        protobuf psutil pypcre requests threadpoolctl tokenicer urllib3
-    PYTHONPATH=libraries python -m tests.importers.make_fixtures
+        protobuf psutil pypcre requests threadpoolctl tokenicer urllib3 amd-quark==0.13 auto-round==0.16.1 py-cpuinfo
+    pip install datasets
+    PYTHONPATH=libraries python -m tests.importers.make_fixtures [NAME...]
 
 No GPU is needed. compressed-tensors is an older release, because newer ones cannot write act-order.
 """
@@ -94,6 +95,40 @@ def autoawq():
     return "autoawq", config, packed.state_dict(), reference
 
 
+def quark(dtype, pack_method):
+    for package in ("quark", "quark.torch", "quark.torch.utils", "quark.torch.quantization", "quark.torch.export"):
+        skip_package_init(package)
+    from quark.torch.utils.pack import Pack_4_bits
+
+    groups = dense_layer().weight.unflatten(1, (-1, 128))
+    scales = groups.abs().amax(2) / 7.5
+    zeros = torch.full(scales.shape, 0 if dtype == "int4" else 8, dtype=torch.int32)
+    codes = (groups / scales[..., None]).round().clamp(-8, 7).int() + zeros[..., None]
+    packer, reorder = Pack_4_bits("per_group", dtype), pack_method == "reorder"
+    parts = {"qweight": packer.pack(codes.flatten(1), reorder), "qzeros": packer.pack(zeros, reorder)}
+    codes, zeros = (packer.unpack(words, reorder) for words in parts.values())
+    reference = (codes.unflatten(1, (-1, 128)) - zeros[..., None]) * scales[..., None]
+    config = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm", "zero_point": False}
+    export = {"kv_cache_group": [], "min_kv_scale": 0.0, "weight_format": "real_quantized", "pack_method": pack_method}
+    config |= {"pack_method": pack_method, "export": export}
+    return "amd-quark", config, parts | {"scales": scales.t()}, reference.flatten(1)
+
+
+def auto_round(packing_format):
+    from auto_round.export.export_to_autoround.export import dynamic_import_quant_linear_for_packing
+
+    layer = dense_layer()
+    scales, zeros, rounded = min_max_grid(layer.weight, 4, 128)
+    layer.weight.data = rounded
+    kind = dynamic_import_quant_linear_for_packing(packing_format, 4, 128, sym=False)
+    packed = kind(4, 128, SIZE, SIZE, False)
+    packed.device = "cpu"
+    packed.pack(layer, scales, zeros, None, device="cpu")
+    config = {"quant_method": "auto-round", "bits": 4, "group_size": 128, "sym": False, "data_type": "int"}
+    config |= {"packing_format": packing_format, "autoround_version": metadata.version("auto-round")}
+    return "auto-round", config, packed.state_dict(), packed(torch.eye(SIZE, dtype=torch.float16)).t()
+
+
 def compressed_tensors_act_order():
     from compressed_tensors.compressors import PackedQuantizationCompressor
     from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig, QuantizationScheme
@@ -119,12 +154,17 @@ MAKERS = {
     "gptq_v1_zero_points_of_0": lambda: gptqmodel("gptq"),
     "gptq_v2": lambda: gptqmodel("gptq_v2"),
     "awq": autoawq,
+    "quark_signed": lambda: quark("int4", "reorder"),
+    "quark_signed_in_order": lambda: quark("int4", "order"),
+    "quark_unsigned_in_order": lambda: quark("uint4", "order"),
+    "auto_round": lambda: auto_round("auto_round"),
+    "auto_round_gptq": lambda: auto_round("auto_round:auto_gptq"),
     "compressed_tensors_act_order": compressed_tensors_act_order,
 }
 
 if __name__ == "__main__":
-    for name, make in MAKERS.items():
-        library, config, parts, reference = make()
+    for name in sys.argv[1:] or MAKERS:
+        library, config, parts, reference = MAKERS[name]()
         assert reference.dtype == torch.float16
         notes = {"made_by": f"{library} {metadata.version(library)}", "digest": digest(reference)}
         notes["quantization_config"] = json.dumps(config)

@@ -18,6 +18,11 @@ SAVED = {
     "gptq_act_order": "int4_g32fp16_point",
     "gptq_8_bits": "int8_chfp16_point",
     "awq": "int4_g128fp16_point",
+    "quark_signed": "int4_g128fp16",
+    "quark_signed_in_order": "int4_g128fp16",
+    "quark_unsigned_in_order": "int4_g128fp16",
+    "auto_round": "int4_g128fp16_point",
+    "auto_round_gptq": "int4_g128fp16_point",
     "compressed_tensors_act_order": "int4_g128fp16_point",
 }
 

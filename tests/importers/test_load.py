@@ -118,9 +118,25 @@ def test_layers_that_the_model_is_known_to_leave_out_are_skipped(tmp_path, monke
     assert packed_layers(load_quantized(checkpoint.save(tmp_path))) == [LAYER]
 
 
-def test_another_unused_tensor_gets_a_warning(tmp_path):
+@pytest.mark.parametrize(
+    "key",
+    ["value_head.weight", "model.layers.1.eh_proj.weight", "model.layers.0.self_attn.masked_bias", "model.norm.bias"],
+)
+def test_a_tensor_that_cannot_change_the_output_gets_a_warning(key, tmp_path):
     checkpoint = SavedLayer.read("awq").inside()
-    checkpoint.tensors["value_head.weight"] = torch.ones(1, 256)
-    with pytest.warns(CutlassBackendWarning, match=r"value_head\.weight, which the model does not use") as caught:
+    checkpoint.tensors[key] = torch.zeros(256) if key == "model.norm.bias" else torch.ones(1, 256)
+    with pytest.warns(CutlassBackendWarning, match=f"{key}, which the model does not use") as caught:
         load_quantized(checkpoint.save(tmp_path))
     assert __file__ in [warning.filename for warning in caught]
+
+
+def test_peft_applies_an_adapter_from_its_own_folder(tmp_path):
+    peft = pytest.importorskip("peft")
+    dense = llama(torch.float32)
+    checkpoint, exact = block_fp8_checkpoint(dense)
+    checkpoint.save(tmp_path / "model")
+    dense.load_state_dict({f"{name}.weight": weight for name, weight in exact.items()}, strict=False)
+    tuned = peft.get_peft_model(dense, peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False))
+    tuned.save_pretrained(tmp_path / "adapter")
+    model = peft.PeftModel.from_pretrained(load_quantized(tmp_path / "model"), tmp_path / "adapter")
+    torch.testing.assert_close(model(PROMPT).logits, tuned(PROMPT).logits)

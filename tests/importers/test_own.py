@@ -1,7 +1,10 @@
 """Models that were converted here, and saved by transformers."""
 
+import json
+
 import pytest
 import torch
+import transformers
 from torch import nn
 
 from cutlass_backend import load_quantized, quantize_, sparsify_
@@ -35,6 +38,50 @@ def test_an_imported_model_saves_and_loads_again(tmp_path):
     model = load_quantized(SavedLayer.read("gptq_act_order").inside().save(tmp_path / "gptq"), dtype=torch.float32)
     model.save_pretrained(tmp_path / "ours")
     assert torch.equal(load_quantized(tmp_path / "ours")(PROMPT).logits, model(PROMPT).logits)
+
+
+SIZES = {"vocab_size": 96, "hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
+
+
+def assert_same_state(loaded, model):
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", CONVERSIONS)
+@pytest.mark.parametrize("name", ["NomicBertModel", "NomicBertForMaskedLM", "JinaEmbeddingsV3Model", "HrmTextModel"])
+def test_layers_that_transformers_merges_on_saving(name, kind, tmp_path):
+    model_class = getattr(transformers, name)
+    model = model_class(model_class.config_class(**SIZES, num_attention_heads=4)).eval()
+    CONVERSIONS[kind](model)
+    model.save_pretrained(tmp_path / "first", max_shard_size="50KB")
+    assert "qkv" in (tmp_path / "first" / "model.safetensors.index.json").read_text()
+
+    loaded = load_quantized(tmp_path / "first")
+    assert_same_state(loaded, model)
+    assert torch.equal(loaded(PROMPT, use_cache=False)[0], model(PROMPT, use_cache=False)[0])
+    loaded.save_pretrained(tmp_path / "second")
+    assert_same_state(load_quantized(tmp_path / "second"), model)
+
+
+@pytest.mark.parametrize("shard_size", ["1GB", "200KB"])
+@pytest.mark.parametrize("old_shards", [1, 2])
+def test_saving_over_the_checkpoint_that_was_imported(old_shards, shard_size, tmp_path):
+    saved = SavedLayer.read("gptq_v1")
+    saved.inside().save(tmp_path, old_shards)
+    (tmp_path / "quantize_config.json").write_text(json.dumps(saved.quantization))
+    model = load_quantized(tmp_path)
+    model.model.norm.weight.data += 1
+    model.save_pretrained(tmp_path, max_shard_size=shard_size)
+    assert_same_state(load_quantized(tmp_path), model)
+
+
+def test_a_config_that_still_names_another_library(tmp_path):
+    """As it does after `repack_`."""
+    model = llama()
+    model.config.quantization_config = {"quant_method": "torchao"}
+    quantize_(model, "int8")
+    model.save_pretrained(tmp_path)
+    assert_same_state(load_quantized(tmp_path), model)
 
 
 def test_a_shard_that_splits_a_weight_is_refused():

@@ -35,7 +35,6 @@ def assert_refused(folder, kind, text):
             f"'{LAYER}': qzeros has shape [2, 32], but the config implies [4, 32]",
         ),
         ("awq", {"quant_method": "gptq"}, FormatError, f"'{LAYER}': qweight has shape [256, 32]"),
-        ("awq", {"quant_method": "fp8"}, FormatError, "has no weight_scale_inv or weight_scale tensor"),
         ("gptq_v1", {"bits": 3}, UnsupportedError, "bits 3 is not supported"),
         ("gptq_v1", {"checkpoint_format": "marlin"}, UnsupportedError, "'marlin' is not supported"),
         ("gptq_v1", {"dynamic": {"+:(": {}}}, FormatError, "'(' is not a regular expression"),
@@ -86,6 +85,10 @@ def test_groups_that_the_kernels_lack(tmp_path):
         (f"{LAYER}.weight_scale_inv", None, FormatError, f"{LAYER}.weight is stored as torch.float8_e4m3fn"),
         (f"{LAYER}.bias", torch.ones(256), UnsupportedError, f"{LAYER}.bias, which this model cannot apply"),
         ("model.layers.0.mlp.act.scales", torch.ones(384), UnsupportedError, "act.scales, which this model cannot"),
+        (f"{LAYER}.lora_A.weight", torch.ones(8, 256), UnsupportedError, "lora_A.weight, which this model cannot"),
+        ("model.layers.0.mlp.rotation", torch.eye(8), UnsupportedError, "mlp.rotation, which this model cannot"),
+        ("model.norm.bias", torch.ones(256), UnsupportedError, "model.norm.bias, which this model cannot"),
+        ("lm_head.weight", torch.ones(96, 256).byte(), FormatError, "lm_head.weight is stored as torch.uint8"),
         ("model.layers.7.up.weight_scale", torch.ones(1), FormatError, "'model.layers.7.up': a LlamaForCausalLM with"),
         ("model.embed_tokens.weight_scale", torch.ones(1), UnsupportedError, "it is a quantised Embedding"),
     ],
@@ -107,7 +110,8 @@ def test_experts_that_transformers_merges(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "kind", "text"),
     [
-        ({"quantization_config": None}, FormatError, "then call quantize_"),
+        ({"quantization_config": None}, FormatError, "qweight is quantised"),
+        ({"quantization_config": {"quant_method": "fp8"}}, FormatError, "has no weight_scale_inv or weight_scale"),
         ({"architectures": ["HomeMadeModel"]}, UnsupportedError, "has no HomeMadeModel"),
         ({"architectures": None}, FormatError, "architectures is missing"),
         ({"hidden_size": "wide"}, FormatError, "config.json does not describe a LlamaForCausalLM"),
@@ -117,6 +121,11 @@ def test_the_model_s_config(changes, kind, text, tmp_path):
     checkpoint = SavedLayer.read("awq").inside()
     checkpoint.config |= changes
     assert_refused(checkpoint.save(tmp_path), kind, text)
+
+
+def test_an_unquantised_model(tmp_path):
+    llama().save_pretrained(tmp_path)
+    assert_refused(tmp_path, FormatError, "then call quantize_")
 
 
 SHARD, INDEX = "model-00002-of-00002.safetensors", "model.safetensors.index.json"
@@ -143,6 +152,15 @@ def test_damaged_files(file, damage, text, tmp_path):
     else:
         path.unlink()
     assert_refused(tmp_path, FormatError, text)
+
+
+@pytest.mark.parametrize("file", ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"])
+@pytest.mark.parametrize("alone", [False, True])
+def test_an_adapter_in_the_folder(file, alone, tmp_path):
+    if not alone:
+        SavedLayer.read("awq").inside().save(tmp_path)
+    (tmp_path / file).write_text("{}")
+    assert_refused(tmp_path, UnsupportedError, f"holds a LoRA or other PEFT adapter ({file})")
 
 
 def test_wrong_arguments(tmp_path):

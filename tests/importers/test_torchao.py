@@ -156,3 +156,12 @@ def test_a_refusal_names_the_layer_and_leaves_the_model(spoil, kind, text):
     with pytest.raises(kind, match=f"layer '1': {text}"):
         repack_(model)
     assert all(now is then for now, then in zip(model.parameters(), before, strict=True))
+
+
+def test_a_field_from_a_later_torchao_is_refused(monkeypatch):
+    model = quantized(int8())
+    kind = type(model[1].weight)
+    monkeypatch.setattr(kind, "optional_tensor_data_names", [*kind.optional_tensor_data_names, "rotation"])
+    model[1].weight.rotation = torch.eye(128)
+    with pytest.raises(UnsupportedError, match="layer '1': this Int8Tensor has an unknown field, rotation"):
+        repack_(model)

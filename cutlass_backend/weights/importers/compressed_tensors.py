@@ -4,6 +4,7 @@ import torch
 
 from cutlass_backend.errors import FormatError
 from cutlass_backend.weights.importers.fields import Fields
+from cutlass_backend.weights.importers.harmless import HARMLESS
 from cutlass_backend.weights.importers.layer import SCALE_DTYPES, StoredLayer
 from cutlass_backend.weights.importers.unpacked import Unpacked, count_blocks, count_words, unpack_words
 
@@ -11,6 +12,15 @@ _LAYOUTS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantiz
 _ACTIVATION_PARTS = tuple(
     f"{of}_{part}" for of in ("input", "output", "q", "k", "v") for part in ("scale", "zero_point")
 )
+_FIELDS = HARMLESS | {
+    *("config_groups", "format", "kv_cache_scheme", "sparsity_config", "transform_config"),
+    *("version", "quantization_status", "global_compression_ratio", "attention_input_activations"),
+}
+_GROUP_FIELDS = {"targets", "format", "weights", "input_activations", "output_activations"}
+_WEIGHT_FIELDS = {
+    *("type", "num_bits", "symmetric", "strategy", "group_size", "block_structure", "actorder", "dynamic"),
+    *("observer", "observer_kwargs", "scale_dtype", "zp_dtype"),  # the tensors have dtypes of their own
+}
 
 
 class CompressedTensors:
@@ -20,9 +30,12 @@ class CompressedTensors:
 
     def __init__(self, config: Fields) -> None:
         config.refuse("transform_config")
+        config.refuse_unknown(_FIELDS)
         config.child("sparsity_config").choice("format", "dense", default="dense")
         self._groups = config.child("config_groups")
         groups = [self._groups.child(name) for name in self._groups.values]
+        for group in groups:
+            group.refuse_unknown(_GROUP_FIELDS)
         self._schemes = {
             target: _Scheme(config, group)
             for group in groups
@@ -57,7 +70,9 @@ class _Scheme:
         self._dtype = torch.int8 if integer else torch.float8_e4m3fn
         self._bits = weights.choice("num_bits", *([4, 8] if integer else [8]), default=8)
         self._symmetric = weights.get("symmetric", bool, True)
-        self._reordered = weights.values.get("actorder") in (True, "group", "dynamic")
+        self._reordered = _is_reordered(weights)
+        weights.refuse("dynamic")
+        weights.refuse_unknown(_WEIGHT_FIELDS)
 
         implied = "tensor" if "group_size" not in weights else "group"
         strategy = weights.choice("strategy", "tensor", "channel", "group", "block", default=implied)
@@ -94,3 +109,10 @@ class _Scheme:
             words = layer.take("weight_zero_point", (count_words(rows, self._bits), columns), torch.int32)
             return unpack_words(words.t(), self._bits, rows).t()
         return layer.take_per_block("weight_zero_point", block, self._dtype)
+
+
+def _is_reordered(weights: Fields) -> bool:
+    """With "weight" or "static", the columns were put back in order before they were saved."""
+    if isinstance(actorder := weights.values.get("actorder"), bool):
+        return actorder
+    return weights.choice("actorder", "weight", "static", "group", "dynamic", default="weight") in ("group", "dynamic")

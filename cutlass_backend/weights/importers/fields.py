@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -20,6 +21,7 @@ class Fields:
 
     values: dict[str, Any]
     place: str
+    sources: Sequence[Fields] = ()  # the objects that were merged into this one
 
     @classmethod
     def read(cls, path: Path) -> Fields:
@@ -33,30 +35,38 @@ class Fields:
             raise FormatError(f"{path} must hold a JSON object")
         return cls(values, str(path))
 
+    @classmethod
+    def merge(cls, sources: Sequence[Fields]) -> Fields:
+        """Reading a field on which they disagree is an error. Fields that are never read may differ."""
+        values = {name: source.values[name] for source in reversed(sources) for name in source.values if name in source}
+        return cls(values, sources[0].place, sources)
+
     def __contains__(self, name: str) -> bool:
         return self.values.get(name) is not None
 
     def spelling(self, *names: str) -> str:
-        """Which of the names that a field has had is used here."""
+        """Which of the names that a field has had is used here. All that are present must agree."""
+        self._check_agreement(names)
         return next((name for name in names if name in self), names[0])
 
     def get(self, name: str, kind: type[T], default: T | None = None) -> T:
+        self._check_agreement([name])
         value = self.values[name] if name in self else default
         if value is None:
             raise FormatError(f"{self.place}: {name} is missing")
         if type(value) is not kind:
-            raise FormatError(f"{self.place}: {name} must be {_KINDS[kind]}, not {value!r}")
+            raise FormatError(f"{self._locate(name)} must be {_KINDS[kind]}, not {value!r}")
         return value
 
     def list_of(self, name: str, kind: type[T]) -> list[T]:
         items: list[T] = self.get(name, list)
         if not items or any(type(item) is not kind for item in items):
-            raise FormatError(f"{self.place}: {name} must be a list of items, each {_KINDS[kind]}, not {items!r}")
+            raise FormatError(f"{self._locate(name)} must be a list of items, each {_KINDS[kind]}, not {items!r}")
         return items
 
     def child(self, name: str) -> Fields:
         """The object under `name`, which is empty if absent."""
-        return Fields(self.get(name, dict, {}), f"{self.place}: {name}")
+        return Fields(self.get(name, dict, {}), self._locate(name))
 
     def choice(self, name: str, *supported: T, default: T | None = None) -> T:
         value = self.get(name, type(supported[0]), default)
@@ -64,12 +74,22 @@ class Fields:
             if str(option).lower() == str(value).lower():
                 return option
         options = ", ".join(map(repr, supported))
-        raise UnsupportedError(f"{self.place}: {name} {value!r} is not supported (supported: {options})")
+        raise UnsupportedError(f"{self._locate(name)} {value!r} is not supported (supported: {options})")
 
     def refuse(self, *names: str) -> None:
-        for name in names:
-            if self.values.get(name):
-                raise UnsupportedError(f"{self.place}: checkpoints with {name} are not supported")
+        for source in self.sources or [self]:
+            for name in names:
+                if source.values.get(name):
+                    raise UnsupportedError(f"{source.place}: checkpoints with {name} are not supported")
+
+    def refuse_unknown(self, known: Collection[str]) -> None:
+        """Any other field could change how the weights are stored, unless it is empty."""
+        for name, value in self.values.items():
+            if name not in known and value not in (None, {}, []):
+                raise UnsupportedError(
+                    f"{self._locate(name)} is an unknown field, which could change how the weights are stored; "
+                    "if you know that it does not, remove it from the file"
+                )
 
     def pattern(self, text: str) -> re.Pattern[str]:
         try:
@@ -81,11 +101,22 @@ class Fields:
         """None for one group per channel, which is written as -1."""
         size = self.get(name, int)
         if size < 1 and size != -1:
-            raise FormatError(f"{self.place}: {name} must be positive or -1, not {size}")
+            raise FormatError(f"{self._locate(name)} must be positive or -1, not {size}")
         return None if size == -1 else size
 
     def block(self, name: str) -> tuple[int, int]:
         sizes = self.list_of(name, int)
         if len(sizes) != 2 or min(sizes) < 1:
-            raise FormatError(f"{self.place}: {name} must be two positive integers, not {sizes}")
+            raise FormatError(f"{self._locate(name)} must be two positive integers, not {sizes}")
         return sizes[0], sizes[1]
+
+    def _locate(self, name: str) -> str:
+        return f"{next((source for source in self.sources if name in source), self).place}: {name}"
+
+    def _check_agreement(self, names: Sequence[str]) -> None:
+        found = [(source, name) for source in self.sources or [self] for name in names if name in source]
+        values = [source.values[name] for source, name in found]
+        values = [value.lower() if isinstance(value, str) else value for value in values]
+        if any(value != values[0] for value in values):
+            claims = (f"{source.place}: {name} is {source.values[name]!r}" for source, name in found)
+            raise FormatError(f"the checkpoint's settings conflict: {'; '.join(claims)}")

@@ -1,16 +1,36 @@
 """The tensors in a checkpoint folder."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import torch
 
-from cutlass_backend.errors import FormatError
+from cutlass_backend.errors import FormatError, UnsupportedError
+from cutlass_backend.weights.importers import own
 from cutlass_backend.weights.importers.fields import Fields
+
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
+
+
+def refuse_adapter(folder: Path) -> None:
+    """transformers would apply it, so without it this would be another model."""
+    if found := [name for name in _ADAPTER_FILES if (folder / name).exists()]:
+        raise UnsupportedError(
+            f"{folder} holds a LoRA or other PEFT adapter ({', '.join(found)}), which load_quantized does not apply; "
+            "keep it in a folder of its own, and call "
+            "peft.PeftModel.from_pretrained(load_quantized(model_folder), adapter_folder)"
+        )
 
 
 def map_tensors(folder: Path) -> dict[str, torch.Tensor]:
     """Every tensor by name, backed by its file, so that nothing is read before it is used."""
     entry = _entry_file(folder)
+    index = folder / "model.safetensors.index.json"
+    if entry != index and index.exists():
+        # save_pretrained deletes old shards, but not an old single file. So shards of ours are the newer save.
+        with suppress(FormatError):
+            if own.has_headers(shards := _map_shards(index)):
+                return shards
     return _map_shards(entry) if entry.suffix == ".json" else _map_file(entry)
 
 

@@ -16,8 +16,8 @@ from cutlass_backend.weights.convert import install
 from cutlass_backend.weights.importers import own
 from cutlass_backend.weights.importers.activations import quantizing, warn_not_quantized
 from cutlass_backend.weights.importers.fields import Fields
-from cutlass_backend.weights.importers.files import map_tensors
-from cutlass_backend.weights.importers.formats import find_format, not_quantized
+from cutlass_backend.weights.importers.files import map_tensors, refuse_adapter
+from cutlass_backend.weights.importers.formats import find_format, has_markers
 from cutlass_backend.weights.importers.layer import Format, StoredLayer
 from cutlass_backend.weights.naming import naming
 from cutlass_backend.weights.operands import ACTIVATION_DTYPES
@@ -31,7 +31,7 @@ def load_quantized(
     device: torch.device | str | int | None = None,
     activations: str | None = None,
 ) -> nn.Module:
-    """The transformers model in a GPTQ, AWQ, compressed-tensors or FP8 checkpoint, with its weights repacked.
+    """The transformers model in a GPTQ, AWQ, AutoRound, compressed-tensors or FP8 checkpoint, repacked.
 
     A model that was saved after `quantize_` or `sparsify_` loads too.
 
@@ -45,36 +45,43 @@ def load_quantized(
     path = as_path(folder)
     if not os.path.isdir(path):
         raise FormatError(f"{path} is not a folder; huggingface_hub.snapshot_download gives one for a model's name")
+    refuse_adapter(path)
     config = Fields.read(path / "config.json")
-    stored_as = find_format(path, config)
+    tensors = map_tensors(path)
+    # Our own weights describe themselves, and any settings beside them are left from an earlier checkpoint.
+    only_ours = own.has_headers(tensors) and not has_markers(tensors)
+    stored_as = None if only_ours else find_format(path, config, tensors)
     activation_parts = stored_as.activation_parts if stored_as else ()
 
     from cutlass_backend.weights.importers.skeleton import Skeleton  # transformers is optional, and slow to import
 
     skeleton = Skeleton(path, config)
+    ours = skeleton.take_packed(tensors) if own.has_headers(tensors) else {}
     unread = {
         key: tensor
-        for key, tensor in map_tensors(path).items()
-        if not skeleton.ignores(key) and key.rpartition(".")[2] not in activation_parts
+        for key, tensor in tensors.items()
+        if not skeleton.ignores(key) and (key.rpartition(".")[2] not in activation_parts or skeleton.has(key))
     }
     dtype = dtype or skeleton.dtype or _commonest_dtype(unread)
 
     weights: dict[str, CompressedWeight] = {}
     stand_ins: dict[str, torch.Tensor] = {}
-    for stored_name in _quantized_layers(path, unread, stored_as):
-        with naming(stored_name):
-            name, linear = skeleton.find_linear(stored_name)
-            layer = StoredLayer(stored_name, name, linear, unread, device)
-            own_dtype = skeleton.dtype_of(name, dtype)
-            stored = stored_as.read(layer).pack(own_dtype) if stored_as else own.read(layer, own_dtype)
-            weights[name] = quantizing(stored, tokens)
-            if layer.peek("weight") is not None:
-                raise FormatError("it has both a quantised weight and a dense one")
-        # One value with the layer's shape satisfies transformers, and takes no memory.
-        zero = torch.zeros((), dtype=weights[name].dtype, device="cpu")
-        stand_ins[f"{stored_name}.weight"] = zero.expand(layer.shape)
+    for name in own.saved_layers(ours):
+        with naming(name):
+            layer = StoredLayer(name, name, skeleton.linear(name), ours, device)
+            weights[name] = quantizing(own.read(layer, skeleton.dtype_of(name, dtype)), tokens)
+        stand_ins[f"{name}.weight"] = _stand_in(weights[name])
+    if stored_as:
+        for stored_name in _quantized_layers(path, unread, stored_as):
+            with naming(stored_name):
+                name, linear = skeleton.find_linear(stored_name)
+                layer = StoredLayer(stored_name, name, linear, unread, device)
+                weights[name] = quantizing(stored_as.read(layer).pack(skeleton.dtype_of(name, dtype)), tokens)
+                if layer.peek("weight") is not None:
+                    raise FormatError("it has both a quantised weight and a dense one")
+            stand_ins[f"{stored_name}.weight"] = _stand_in(weights[name])
 
-    model = skeleton.fill(_dense_tensors(unread) | stand_ins, dtype, quantized=weights)
+    model = skeleton.fill(_dense_tensors(unread | ours) | stand_ins, dtype)
     for name, weight in weights.items():
         install(weight, [model.get_submodule(name)])
     if activation_parts and not tokens:
@@ -97,21 +104,23 @@ def _one_device(device: torch.device | str | int | None) -> torch.device:
         ) from None
 
 
-def _quantized_layers(folder: Path, tensors: dict[str, torch.Tensor], stored_as: Format | None) -> list[str]:
-    if stored_as is None:
-        if layers := own.saved_layers(tensors):
-            return layers
-        raise not_quantized(folder)
+def _quantized_layers(folder: Path, tensors: dict[str, torch.Tensor], stored_as: Format) -> list[str]:
     names = {name for name, _, part in (key.rpartition(".") for key in tensors) if part in stored_as.markers}
     if not names:
         raise FormatError(f"{folder} has no {' or '.join(stored_as.markers)} tensor, which its config calls for")
     return sorted(names)
 
 
+def _stand_in(weight: CompressedWeight) -> torch.Tensor:
+    """One value with the weight's shape satisfies transformers, and takes no memory."""
+    return torch.zeros((), dtype=weight.dtype, device="cpu").expand(weight.shape)
+
+
 def _dense_tensors(unread: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """Copies, so that the model outlives its files. transformers would cast stray codes, and use them unscaled."""
     for key, tensor in unread.items():
-        if tensor.dtype.itemsize == 1 and tensor.dtype.is_signed:
+        is_integer_weight = key.endswith(".weight") and not tensor.is_floating_point()
+        if is_integer_weight or (tensor.dtype.itemsize == 1 and tensor.dtype.is_signed):
             raise FormatError(f"{key} is stored as {tensor.dtype}, but is not a linear layer's weight with a scale")
     return {key: tensor.clone() for key, tensor in unread.items()}
 

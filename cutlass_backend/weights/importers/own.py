@@ -10,10 +10,17 @@ from cutlass_backend.weights.base import CompressedWeight
 from cutlass_backend.weights.importers.layer import StoredLayer
 
 
+def is_header(key: str, tensor: torch.Tensor) -> bool:
+    return key.endswith("weight") and tensor.dim() == 1 and tensor.dtype == torch.uint8
+
+
+def has_headers(tensors: dict[str, torch.Tensor]) -> bool:
+    return any(is_header(key, tensor) for key, tensor in tensors.items())
+
+
 def saved_layers(tensors: dict[str, torch.Tensor]) -> list[str]:
     """Those whose weight is a header."""
-    is_header = {key: x.dim() == 1 and x.dtype == torch.uint8 for key, x in tensors.items() if key.endswith(".weight")}
-    return sorted(key.removesuffix(".weight") for key in is_header if is_header[key])
+    return sorted(key.removesuffix(".weight") for key, tensor in tensors.items() if is_header(key, tensor))
 
 
 def read(layer: StoredLayer, dtype: torch.dtype) -> CompressedWeight:

@@ -11,11 +11,15 @@ import torch
 import transformers
 from torch import nn
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
 from cutlass_backend.errors import CutlassBackendWarning, FormatError, UnsupportedError
 from cutlass_backend.weights.importers.fields import Fields
 from cutlass_backend.weights.importers.formats import CONFIG_FIELDS
+from cutlass_backend.weights.packing import PART_NAMES, SPARSE_PART_NAMES
+
+# Masks and rotary tables, which older releases of transformers saved and newer ones compute.
+_CONSTANTS = re.compile(r"(attn|attention)\.(bias|masked_bias|causal_mask)$|\.(inv_freq|cos_cached|sin_cached)$")
 
 
 class Skeleton:
@@ -45,21 +49,49 @@ class Skeleton:
         patterns = self._model._keys_to_ignore_on_load_unexpected or ()
         return key not in self._state and any(re.search(pattern, key) for pattern in patterns)
 
+    def has(self, stored_key: str) -> bool:
+        return self._rename(stored_key)[0] in self._state
+
+    def take_packed(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Removes the headers and parts of our own weights, and returns them as the model's state dict had them.
+
+        save_pretrained renames them as if they were dense, and merges or splits some, such as q, k and v.
+        """
+        weights = [f"{name}.weight" for name, layer in self._model.named_modules() if isinstance(layer, nn.Linear)]
+        parts = {key.rpartition(".")[2] for key in tensors} & {*PART_NAMES, *SPARSE_PART_NAMES}
+        state = dict.fromkeys([*weights, *(f"{key}.{part}" for key in weights for part in parts)], True)
+        by_pattern = {pattern: converter for converter in self._converters for pattern in converter.source_patterns}
+
+        taken, pending = {}, {}
+        for key in sorted(tensors, key=dot_natural_key):
+            renamed, pattern = self._rename(key, state)
+            if renamed not in state or (renamed in self._state and tensors[key].dtype != torch.uint8):
+                continue
+            if pattern is None:
+                taken[renamed] = tensors.pop(key)
+                continue
+            if renamed not in pending:
+                pending[renamed] = copy.deepcopy(by_pattern[pattern])
+            pending[renamed].add_tensor(renamed, key, pattern, tensors.pop(key))
+        for renamed, converter in pending.items():
+            converted = converter.convert(renamed, model=self._model, config=self._config)
+            taken |= {key: x[0] if isinstance(x, list) else x for key, x in converted.items()}
+        return taken
+
     def find_linear(self, stored_name: str) -> tuple[str, nn.Linear]:
         """Its name in the model, which may differ, and the layer."""
-        key, prefix = f"{stored_name}.weight", self._model.base_model_prefix
-        renamed, converter = rename_source_key(key, self._renamings, self._converters, prefix, self._state)
-        if renamed in self._state or key not in self._state:
-            if converter is not None:
-                raise UnsupportedError(f"transformers merges or reshapes it into {renamed}, which is not supported")
-            key = renamed
-        if key not in self._state:
+        key, pattern = self._rename(f"{stored_name}.weight")
+        if pattern is not None:
+            raise UnsupportedError(f"transformers merges or reshapes it into {key}, which is not supported")
+        return key.rpartition(".")[0], self.linear(key.rpartition(".")[0])
+
+    def linear(self, name: str) -> nn.Linear:
+        if f"{name}.weight" not in self._state:
             raise FormatError(f"a {self._class.__name__} with this config has no such layer")
-        name = key.rpartition(".")[0]
         layer = self._model.get_submodule(name)
         if not isinstance(layer, nn.Linear):
             raise UnsupportedError(f"it is a quantised {type(layer).__name__}, and only nn.Linear is supported")
-        return name, layer
+        return layer
 
     def dtype_of(self, name: str, dtype: torch.dtype) -> torch.dtype:
         """Some models keep a few layers in fp32."""
@@ -68,7 +100,7 @@ class Skeleton:
             (kept for glob, kept in plan.items() if re.search(glob.replace("*", ".*"), f"{name}.weight")), dtype
         )
 
-    def fill(self, tensors: dict[str, torch.Tensor], dtype: torch.dtype, quantized: Collection[str]) -> nn.Module:
+    def fill(self, tensors: dict[str, torch.Tensor], dtype: torch.dtype) -> nn.Module:
         """A model on the CPU that holds `tensors`, uncopied, with its buffers made and its weights tied."""
         with torch.device("cpu"):
             model, outcome = self._class.from_pretrained(
@@ -81,9 +113,16 @@ class Skeleton:
                 ignore_mismatched_sizes=True,  # to name them below
                 output_loading_info=True,
             )
-        self._check(outcome, quantized)
+        self._check(outcome, tensors)
         model.name_or_path = model.config.name_or_path = str(self._folder)
         return cast(nn.Module, model)
+
+    def _rename(self, key: str, state: dict[str, Any] | None = None) -> tuple[str, str | None]:
+        """The key in `state` that a stored one means, and the pattern of the converter that it goes through."""
+        state = self._state if state is None else state
+        prefix = self._model.base_model_prefix
+        renamed, pattern = rename_source_key(key, self._renamings, self._converters, prefix, state)
+        return (key, None) if renamed not in state and key in state else (renamed, pattern)
 
     def _generation_config(self) -> Any:
         path = self._folder / "generation_config.json"
@@ -91,19 +130,29 @@ class Skeleton:
             return None
         return transformers.GenerationConfig.from_dict(Fields.read(path).values)
 
-    def _check(self, outcome: dict[str, Any], quantized: Collection[str]) -> None:
+    def _check(self, outcome: dict[str, Any], tensors: dict[str, torch.Tensor]) -> None:
         if mismatched := outcome["mismatched_keys"]:
             key, found, wanted = min(mismatched)
             raise FormatError(f"{self._folder}: {key} has shape {list(found)}, but the config implies {list(wanted)}")
         if missing := outcome["missing_keys"]:
             raise FormatError(f"{self._folder} lacks {_some_of(missing)}")
         unused = outcome["unexpected_keys"]
+        zero_biases = {key for key in unused if key.endswith(".bias") and key in tensors and not tensors[key].any()}
         # Without these the model would compute something else. AWQ scales the activation functions of some models.
-        if needed := [key for key in unused if key.rpartition(".")[0] in quantized or "scale" in key]:
+        if needed := [key for key in {*unused} - zero_biases if self._is_inside_a_layer(key) or "scale" in key]:
             raise UnsupportedError(f"{self._folder} holds {_some_of(needed)}, which this model cannot apply")
         if unused:
             message = f"cutlass_backend: {self._folder} holds {_some_of(unused)}, which the model does not use"
             warnings.warn(message, CutlassBackendWarning, stacklevel=4)
+
+    def _is_inside_a_layer(self, key: str) -> bool:
+        """False for a separate head or tower, or a block after the last, which the model can do without."""
+        module, in_block = self._model, False
+        for name in key.split("."):
+            if (child := module._modules.get(name)) is None:
+                break
+            module, in_block = child, in_block or isinstance(module, nn.ModuleList)
+        return (in_block or hasattr(module, "weight")) and not _CONSTANTS.search(key)
 
 
 def _model_class(config: Fields) -> Any:

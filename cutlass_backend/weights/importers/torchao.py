@@ -10,6 +10,12 @@ from cutlass_backend.runtime.quantized import unpack_int4
 from cutlass_backend.weights.importers.unpacked import Unpacked, count_blocks, unpack_words
 
 _SIGN_BITS = 0x88  # of both nibbles; flipping them turns two's complement into value + 8
+_FIELD_LISTS = ("tensor_data_names", "tensor_attribute_names")  # each also has a list of optional ones
+_FIELDS = {
+    *("qdata", "scale", "zero_point", "scale_and_zero", "block_size", "shape", "dtype", "target_dtype"),
+    *("act_quant_kwargs", "act_quant_scale", "act_quant_zero_point", "activation_dtype", "activation_quantization"),
+    *("kernel_preference", "mm_config", "reduce_range"),
+}
 
 
 def quantizes_activations(weight: Any) -> bool:
@@ -23,6 +29,9 @@ def read(weight: Any) -> Unpacked:
         raise UnsupportedError(f"torchao's {kind} is not supported (supported: {', '.join(_READERS)})")
     if getattr(weight, "act_pre_scale", None) is not None:
         raise UnsupportedError(f"this {kind} has an act_pre_scale, which a packed weight cannot apply")
+    for names in (getattr(weight, prefix + names, ()) for names in _FIELD_LISTS for prefix in ("", "optional_")):
+        if unknown := [name for name in names if name not in _FIELDS and getattr(weight, name, None) is not None]:
+            raise UnsupportedError(f"this {kind} has an unknown field, {unknown[0]}, which could change its values")
     return _READERS[kind](weight)
 
 
