@@ -150,7 +150,7 @@ def test_one_model_may_have_dense_and_sparse_layers():
 @each_kind
 @pytest.mark.parametrize("through", [through_torch, through_safetensors])
 def test_it_saves_and_loads(kind, through, tmp_path):
-    model, copied = (scale_(mlp().to(dtype), kind).float() for dtype in (torch.float16, torch.bfloat16))
+    model, copied = (scale_(mlp().to(dtype), kind).float() for dtype in (torch.bfloat16, torch.float16))
     with torch.device("meta"):
         assigned = scale_(mlp(), kind)
     state = through(model.state_dict(), tmp_path / "state")
@@ -171,7 +171,7 @@ def test_it_saves_and_loads(kind, through, tmp_path):
         (lambda _: scale_(mlp(), "fp8").state_dict(), "the weight is fp8 2:4"),
         (lambda state: with_header(state, activations="int8"), "header is damaged.*activations 'int8'"),
         (lambda state: with_header(state, version=1), "should be"),
-        (lambda state: state | {"0.weight.positions": state["0.weight.positions"] * 0}, "do not ascend"),
+        (lambda state: state | {"0.weight.metadata": state["0.weight.metadata"] * 0}, "do not ascend"),
     ],
 )
 def test_a_state_dict_that_does_not_fit_is_refused(spoil, cause):
@@ -180,9 +180,9 @@ def test_a_state_dict_that_does_not_fit_is_refused(spoil, cause):
         model.load_state_dict(spoil(model.state_dict()))
 
 
-def test_only_the_new_kinds_need_the_new_version():
+def test_each_kind_is_saved_in_the_oldest_version_that_fits():
     models = quantized_mlp("fp8"), sparse_mlp(), scale_(mlp(), "fp8"), scale_(mlp(), "fp8 2:4")
-    assert [json.loads(model[0].weight.saved()[0])["version"] for model in models] == [1, 1, 2, 2]
+    assert [json.loads(model[0].weight.saved()[0])["version"] for model in models] == [1, 3, 2, 3]
 
 
 def test_files_of_format_version_2_still_open():

@@ -226,13 +226,6 @@ def test_whole_weights_are_assigned_to_a_dense_model(weights, group_size, tmp_pa
     assert isinstance(dense[0].weight, PackedWeight) and torch.equal(dense(X), model(X))
 
 
-def test_loading_into_another_dtype_keeps_the_saved_scales():
-    saved, model = quantized_mlp("int8", torch.float16), quantized_mlp("int8", torch.bfloat16)
-    model.load_state_dict(saved.state_dict())
-    assert model[0].weight.dtype == torch.bfloat16
-    assert torch.equal(model[0].weight.dequantize(torch.float64), saved[0].weight.dequantize(torch.float64))
-
-
 def with_header(state, **changes):
     fields = json.loads(bytes(state["0.weight"].tolist())) | changes
     return state | {"0.weight": torch.tensor(list(json.dumps(fields).encode()), dtype=torch.uint8)}
@@ -241,7 +234,7 @@ def with_header(state, **changes):
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
-        (lambda state: with_header(state, version=3), "format version 3, and this release reads versions 1 to 2"),
+        (lambda state: with_header(state, version=4), "format version 4, and this release reads versions 1 to 3"),
         (lambda state: with_header(state, codes="nf4"), "header is damaged.*nf4"),
         (lambda state: with_header(state, shape=[96.0, 64]), "header is damaged"),
         (lambda state: state | {"0.weight": state["0.weight"][:-5]}, "header is damaged"),

@@ -14,7 +14,17 @@ from torch.sparse._semi_structured_conversions import sparse_semi_structured_fro
 from cutlass_backend import CutlassBackendWarning, quantize_, sparsify_
 from cutlass_backend.errors import FormatError, SpecError, WeightError
 from tests.test_quantize import PeakMemory, X, through_safetensors, through_torch, with_header
-from tests.weights import dense_twin, layer_of, mlp, quantized_mlp, sparse_layer, sparse_mlp, stack, two_of_four
+from tests.weights import (
+    convert_,
+    dense_twin,
+    layer_of,
+    mlp,
+    quantized_mlp,
+    sparse_layer,
+    sparse_mlp,
+    stack,
+    two_of_four,
+)
 
 FIXTURES = Path(__file__).parent / "fixtures" / "sparse"
 pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of SparseSemiStructuredTensor")
@@ -173,7 +183,7 @@ def test_a_state_dict_is_copied_or_assigned(through, tmp_path):
     sparsify_(assigned)
     sparsify_(emptied)
     state = through(model.state_dict(), tmp_path / "state")
-    assert list(assigned.state_dict()) == list(model.state_dict()) and "0.weight.positions" in state
+    assert list(assigned.state_dict()) == list(model.state_dict()) and "0.weight.metadata" in state
 
     addresses = [part.data_ptr() for part in copied[0].weight.parts.values()]  # which a CUDA graph may hold
     for each in (copied, wider, emptied.to_empty(device="cpu")):
@@ -197,11 +207,13 @@ def without(state, name):
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
-        (lambda state: with_header(state, version=3), "format version 3, and this release reads versions 1 to 2"),
+        (lambda state: with_header(state, version=4), "format version 4, and this release reads versions 1 to 3"),
         (lambda state: with_header(state, sparsity="4:8"), "header is damaged.*4:8"),
-        (lambda state: with_header(state, dtype="float16"), "'values' is torch.float32"),
-        (lambda state: without(state, "positions"), "'positions' is absent"),
-        (lambda state: state | {"0.weight.positions": state["0.weight.positions"] & 15}, "do not ascend"),
+        (lambda state: with_header(state, metadata="sm100"), "header is damaged.*sm100"),
+        (lambda state: state | {"0.weight.values": state["0.weight.values"].char()}, "'values' is torch.int8"),
+        (lambda state: without(state, "values"), "'values' is absent"),
+        (lambda state: without(state, "metadata"), "'metadata' is absent"),
+        (lambda state: state | {"0.weight.metadata": state["0.weight.metadata"] & 15}, "do not ascend"),
         (lambda _: quantized_mlp("int8").state_dict(), "to be loaded is int8"),
         (lambda _: mlp().state_dict(), "to be loaded is dense"),
     ],
@@ -216,15 +228,26 @@ def test_a_state_dict_that_does_not_fit_is_refused(spoil, cause):
 
 def test_missing_values_and_dense_models_are_never_ignored():
     with pytest.raises(RuntimeError, match=r'Missing key.*"0\.weight\.values"'):
-        sparse_mlp().load_state_dict(without(sparse_mlp().state_dict(), "values"))
+        sparse_mlp().load_state_dict(without(without(sparse_mlp().state_dict(), "values"), "metadata"))
     with pytest.raises(RuntimeError, match=r"size mismatch for 0\.weight"):
         mlp().load_state_dict(sparse_mlp().state_dict(), strict=False)
 
 
-def test_the_saved_form_is_values_and_positions():
+def test_the_saved_form_is_values_and_metadata():
     state = sparse_layer(torch.tensor([[0, 1, 0, 2, 3, 0, 4, 0, 0, 5.0]]), bias=False).state_dict()
     assert state["weight.values"].tolist() == [[1, 2, 3, 4, 0, 5, 0, 0]]
-    assert state["weight.positions"].tolist() == [[0b10_00_11_01, 0b01_00_01_00]]
+    assert state["weight.metadata"].tolist() == [[0b10_00_11_01] + [0b01_00_01_00] * 1023]
+    header = b'{"version": 3, "sparsity": "2:4", "metadata": "sm90", "shape": [1, 10]}'
+    assert bytes(state["weight"].tolist()) == header
+
+
+def test_a_file_of_format_version_3_still_opens():
+    """Never regenerate this file: it fixes the metadata's layout, which the kernels alone could otherwise change."""
+    state = safetensors.torch.load_file(FIXTURES / "v3_state_dict.safetensors")
+    expected = {name: state.pop(f"expected.{name}") for name in ("2:4", "fp8 2:4")}
+    model = nn.ModuleDict({name: convert_(nn.Linear(132, 66, bias=False), name) for name in expected})
+    model.load_state_dict(state)
+    assert all(torch.equal(model[name].weight.to_dense(), expected[name].float()) for name in expected)
 
 
 def test_files_of_format_version_1_still_open():

@@ -106,3 +106,17 @@ def untied_tokens(kind, *size, dtype=torch.float32, device="cpu"):
         codes = (torch.randn(size) * 100).clamp(-400, 400).to(torch.float8_e4m3fn).float() * (1 + 2**-7)
     codes[..., 0] = 127 if kind == "int8" else 448
     return (codes * 2.0 ** torch.randint(-9, -5, (*size[:-1], 1))).to(device, dtype)
+
+
+ALL_KINDS = ["int4", "int8", "fp8", "W8A8", "fp8 W8A8", "2:4", "fp8 2:4"]
+
+
+def convert_(model, kind):
+    """To one of ALL_KINDS."""
+    if kind == "2:4":
+        cutlass_backend.sparsify_(model, prune=True)
+    elif kind in ("int4", "int8", "fp8"):
+        cutlass_backend.quantize_(model, kind, 32 if kind == "int4" else None)
+    else:
+        scale_(model, {"W8A8": "int8", "fp8 W8A8": "fp8"}.get(kind, kind))
+    return model

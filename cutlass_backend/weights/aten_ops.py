@@ -67,7 +67,9 @@ def _advice(kind: type[CompressedWeight]) -> str:
 
 def _view(weight: CompressedWeight, flip: bool = False) -> CompressedWeight:
     with torch.inference_mode(weight.is_inference()):  # a view shares its base's version counter, or lack of one
-        return type(weight)(weight.parts, weight.packing, weight.dtype, weight.transposed != flip)
+        view = type(weight)(weight.parts, weight.packing, weight.dtype, weight.transposed != flip)
+    view.headers = weight.headers
+    return view
 
 
 def _remake(weight: CompressedWeight, make: Callable[..., torch.Tensor], dtype: torch.dtype | None, **how: Any) -> Any:
@@ -83,6 +85,7 @@ def _remake(weight: CompressedWeight, make: Callable[..., torch.Tensor], dtype: 
 def _to_copy(
     weight: CompressedWeight, dtype: torch.dtype | None = None, device: Any = None, non_blocking: bool = False, **_: Any
 ) -> Any:
+    weight.check_headers()
     return _remake(weight, torch.Tensor.to, dtype, device=device or weight.device, non_blocking=non_blocking, copy=True)
 
 
@@ -96,11 +99,13 @@ def _copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False
     if not _is_packed(source):
         raise UnsupportedError("a dense tensor cannot be copied into a packed weight; convert it after loading it")
     check_alike(target, source)
+    source.check_headers()
     for name, part in target.parts.items():
         if (found := getattr(source, name).dtype) != part.dtype and name not in target.CAST_PARTS:
             raise FormatError(f"{name} of {found} cannot be copied into {name} of {part.dtype}")
     for name, part in target.parts.items():
         part.copy_(getattr(source, name), non_blocking)
+    target.headers.reset()
     return target
 
 

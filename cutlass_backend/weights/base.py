@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn import functional
 
 from cutlass_backend.weights import aten_ops, attention, pickling, products
+from cutlass_backend.weights.header_storage import HeaderStorage
 from cutlass_backend.weights.packing import AnyPacking, Parts
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ class CompressedWeight(torch.Tensor):
 
     packing: AnyPacking
     transposed: bool
+    headers: HeaderStorage
 
     @staticmethod
     def __new__(
@@ -48,6 +50,7 @@ class CompressedWeight(torch.Tensor):
         device = parts[cls.PART_NAMES[0]].device
         self = torch.Tensor._make_wrapper_subclass(cls, size, stride, dtype=dtype, device=device)
         vars(self).update({name: parts.get(name) for name in cls.PART_NAMES}, packing=packing, transposed=transposed)
+        self.headers = HeaderStorage()
         return self
 
     @abstractmethod
@@ -64,7 +67,7 @@ class CompressedWeight(torch.Tensor):
 
     @abstractmethod
     def saved(self) -> tuple[str, Parts]:
-        """The header and the tensors that files hold."""
+        """The header and the tensors that files hold, which are the weight's own and not copies."""
 
     @property
     def parts(self) -> Parts:
@@ -74,12 +77,18 @@ class CompressedWeight(torch.Tensor):
     def packed_bytes(self) -> int:
         return sum(part.nbytes for part in self.parts.values())
 
+    def check_headers(self) -> None:
+        """Raises FormatError if a loader wrote another format into this weight's state dict."""
+        if not torch.compiler.is_dynamo_compiling():  # Dynamo's guards call `__tensor_flatten__`, which checks
+            self.headers.check()
+
     def to_dense(self, dtype: torch.dtype | None = None) -> torch.Tensor:  # type: ignore[override]
         """The plain tensor that this stands for."""
         dense = self.expand_parts(dtype or self.dtype)
         return dense.t() if self.transposed else dense.contiguous()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        self.check_headers()
         if id(self) not in memo:
             parts = {name: copy.deepcopy(part, memo) for name, part in self.parts.items()}
             twin = type(self)(parts, self.packing, self.dtype, self.transposed)
@@ -87,6 +96,7 @@ class CompressedWeight(torch.Tensor):
         return cast("Self", memo[id(self)])
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        self.check_headers()
         return pickling.rebuild, (*self.saved(), self.transposed, isinstance(self, nn.Parameter))
 
     def share_memory_(self) -> Self:
@@ -98,6 +108,7 @@ class CompressedWeight(torch.Tensor):
         return all(part.is_shared() for part in self.parts.values())
 
     def __tensor_flatten__(self) -> tuple[list[str], _Context]:
+        self.check_headers()
         return list(self.parts), (self.packing, self.dtype, self.transposed)
 
     @classmethod

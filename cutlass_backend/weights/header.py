@@ -9,12 +9,14 @@ from cutlass_backend.errors import FormatError, SpecError
 from cutlass_backend.runtime.operands import TORCH_DTYPES, dtype_of, weight_type_of
 from cutlass_backend.spec import WeightFormat
 from cutlass_backend.weights.operands import ACTIVATION_DTYPES
-from cutlass_backend.weights.packing import AnyPacking, Extents, Packing, Parts, ScaledExtents
+from cutlass_backend.weights.packing import AnyPacking, Extents, Packing, Parts, ScaledExtents, with_metadata
 
-# Each weight is saved in the oldest version that can describe it, so that older releases open all that they can run.
+# Each weight is saved in the oldest version that can describe its parts, so that older releases can open it.
 _FIRST_VERSION = 1
-_ACTIVATIONS_VERSION = _NEWEST_VERSION = 2
-_TWO_OF_FOUR = "2:4"
+_ACTIVATIONS_VERSION = 2
+_METADATA_VERSION = _NEWEST_VERSION = 3  # 2:4 weights have the kernels' metadata in place of positions
+_TWO_OF_FOUR, _METADATA_LAYOUT = "2:4", "sm90"
+_SPARSE_FIELDS = {"version": _METADATA_VERSION, "sparsity": _TWO_OF_FOUR, "metadata": _METADATA_LAYOUT}
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in ACTIVATION_DTYPES}
 
 
@@ -32,8 +34,9 @@ def write(parts: Parts, packing: Packing, dtype: torch.dtype) -> str:
     )
 
 
-def write_sparse(extents: Extents, dtype: torch.dtype) -> str:
-    return json.dumps({**_common_fields(extents, dtype), "sparsity": _TWO_OF_FOUR})
+def write_sparse(extents: Extents) -> str:
+    """It names no dtype, so that a loader can cast the values as it would a dense weight."""
+    return json.dumps({**_SPARSE_FIELDS, "shape": [extents.n, extents.k]})
 
 
 def write_scaled(parts: Parts, extents: ScaledExtents, dtype: torch.dtype) -> str:
@@ -44,13 +47,13 @@ def write_scaled(parts: Parts, extents: ScaledExtents, dtype: torch.dtype) -> st
         "scales": scales,
         "activations": codes,
     }
-    return json.dumps({**fields, "sparsity": _TWO_OF_FOUR} if "positions" in parts else fields)
+    return json.dumps(fields | _SPARSE_FIELDS if "metadata" in parts else fields)
 
 
 def read(header: str | bytes, parts: Parts) -> tuple[Parts, AnyPacking, torch.dtype]:
     """The parts, checked, and what they do not tell. It reads no tensor's values. Raises FormatError."""
     try:
-        expected, packing, dtype = _parse(json.loads(header))
+        expected, packing, dtype = _parse(json.loads(header), parts)
     except FormatError:
         raise
     except (KeyError, TypeError, ValueError, RuntimeError, SpecError) as error:
@@ -68,7 +71,7 @@ def _common_fields(packing: AnyPacking, dtype: torch.dtype, version: int = _FIRS
     return {"version": version, "shape": [packing.n, packing.k], "dtype": str(dtype).removeprefix("torch.")}
 
 
-def _parse(fields: dict[str, Any]) -> tuple[Parts, AnyPacking, torch.dtype]:
+def _parse(fields: dict[str, Any], parts: Parts) -> tuple[Parts, AnyPacking, torch.dtype]:
     if type(fields["version"]) is not int:
         raise ValueError(f"the version is {fields['version']!r}")
     if not _FIRST_VERSION <= fields["version"] <= _NEWEST_VERSION:
@@ -79,9 +82,11 @@ def _parse(fields: dict[str, Any]) -> tuple[Parts, AnyPacking, torch.dtype]:
     n, k = fields["shape"]
     if not all(type(extent) is int and 0 < extent < 2**31 for extent in (n, k)):
         raise ValueError(f"the shape is {[n, k]}")
-    dtype = _DTYPES[fields["dtype"]]
     if fields.get("sparsity", _TWO_OF_FOUR) != _TWO_OF_FOUR:
         raise ValueError(f"the sparsity is {fields['sparsity']!r}")
+    if fields["version"] == _METADATA_VERSION:
+        return _parse_sparse(fields, parts, n, k)
+    dtype = _DTYPES[fields["dtype"]]
     if fields["version"] == _ACTIVATIONS_VERSION:
         return _scaled_parts(fields, ScaledExtents(n, k)), ScaledExtents(n, k), dtype
     if "sparsity" in fields:
@@ -94,6 +99,19 @@ def _parse(fields: dict[str, Any]) -> tuple[Parts, AnyPacking, torch.dtype]:
     if fields["order"]:
         expected["order"] = torch.empty(k, dtype=torch.int32, device="meta")
     return expected, packing, dtype
+
+
+def _parse_sparse(fields: dict[str, Any], parts: Parts, n: int, k: int) -> tuple[Parts, AnyPacking, torch.dtype]:
+    if (fields["sparsity"], fields["metadata"]) != (_TWO_OF_FOUR, _METADATA_LAYOUT):
+        raise ValueError(f"the metadata's layout is {fields['metadata']!r}")
+    if "activations" in fields:
+        extents = ScaledExtents(n, k)
+        return with_metadata(_scaled_parts(fields, extents), n, k), extents, _DTYPES[fields["dtype"]]
+    dtype = getattr(parts.get("values"), "dtype", None)
+    if dtype is None or dtype not in ACTIVATION_DTYPES:
+        found = _describe(parts.get("values"))
+        raise FormatError(f"the saved weight's part 'values' is {found}, but should be bf16, fp16, fp32 or fp64")
+    return with_metadata(Extents(n, k).allocate(dtype, torch.device("meta")), n, k), Extents(n, k), dtype
 
 
 def _scaled_parts(fields: dict[str, Any], extents: ScaledExtents) -> Parts:

@@ -61,6 +61,7 @@ class PackedWeight(CompressedWeight):
 
     def operands(self) -> tuple[torch.Tensor, torch.Tensor, _Optional, _Optional]:
         """`b`, scales, points and offsets for `mixed_mm`: views that leave out the padding."""
+        self.check_headers()
         n, k, _ = self.packing
         codes, scales, points, offsets = self.codes, self.scales, self.points, self.offsets
         if k % CODE_PITCH and codes.dtype != torch.uint8:

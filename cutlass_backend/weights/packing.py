@@ -7,11 +7,11 @@ import torch
 
 from cutlass_backend.runtime.quantized import CODE_DTYPES
 from cutlass_backend.spec import WeightFormat, Zeros
-from cutlass_backend.spec.sparsity import kept_values
+from cutlass_backend.spec.sparsity import kept_values, metadata_shape
 from cutlass_backend.weights.operands import weight_format
 
 PART_NAMES = ("codes", "scales", "points", "offsets", "order")
-SPARSE_PART_NAMES = ("values", "positions")
+SPARSE_PART_NAMES = ("values", "metadata", "positions")  # versions 1 and 2 have positions in place of metadata
 CODE_PITCH = 16  # bytes, so that TMA can read each row
 SIDE_PITCH = 8  # scales or zeros, likewise
 VALUE_PITCH = 8  # kept values, likewise
@@ -68,6 +68,12 @@ class ScaledExtents(NamedTuple):
 
 
 AnyPacking = Packing | Extents | ScaledExtents
+
+
+def with_metadata(parts: Parts, n: int, k: int) -> Parts:
+    """The parts of a 2:4 weight, with uninitialised metadata in place of their positions."""
+    others = {name: part for name, part in parts.items() if name != "positions"}
+    return others | {"metadata": parts["positions"].new_empty(metadata_shape(n, k))}
 
 
 def _positions(n: int, k: int, device: torch.device) -> torch.Tensor:

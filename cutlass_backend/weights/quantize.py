@@ -7,6 +7,7 @@ from cutlass_backend.errors import UnsupportedError, WeightError
 from cutlass_backend.spec import DType, WeightType
 from cutlass_backend.spec.text import quoted
 from cutlass_backend.spec.weights import GROUP_SIZES, usual_format
+from cutlass_backend.weights import saving
 from cutlass_backend.weights.base import CompressedWeight
 from cutlass_backend.weights.convert import Report, replace_weights, warn_if_mostly_skipped
 from cutlass_backend.weights.packing import ScaledExtents, row_chunks
@@ -62,6 +63,7 @@ def quantize_(
         return ScaledWeight.from_packed(packed, kind) if activations else packed
 
     report = replace_weights(model, names, pack, check)
+    saving.add_model_hook(model)
     warn_if_mostly_skipped(report)
     return report
 

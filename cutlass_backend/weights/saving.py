@@ -1,16 +1,18 @@
 """Keeps a quantised or 2:4 layer's state dict to plain tensors, which is all that safetensors can hold.
 
-`weight` is the header, as bytes, and `weight.codes` and the like are the parts. A dense layer cannot take the header
-for its weight, so it refuses such a state dict even with `strict=False`.
-Pickled models name the two hooks, so their names are a stored format.
+`weight` is the header, as bytes, and `weight.codes` and the like are the parts. They are the layer's own memory, as a
+dense weight is, so a loader may fill them in place. A dense layer cannot take the header for its weight, so it refuses
+such a state dict even with `strict=False`.
+Pickled models name the three hooks, so their names are a stored format.
 """
 
+import warnings
 from typing import Any
 
 import torch
 from torch import nn
 
-from cutlass_backend.errors import FormatError
+from cutlass_backend.errors import CutlassBackendWarning, FormatError
 from cutlass_backend.weights import aten_ops, header, two_of_four
 from cutlass_backend.weights.base import CompressedWeight
 from cutlass_backend.weights.naming import naming
@@ -19,6 +21,8 @@ from cutlass_backend.weights.packing import PART_NAMES, SPARSE_PART_NAMES, Exten
 from cutlass_backend.weights.scaled import ScaledWeight
 from cutlass_backend.weights.sparse import SparseWeight
 
+_SCALES_AND_ZEROS = ("scales", "points", "offsets")  # these share one dtype
+
 
 def add_hooks(layer: nn.Module) -> None:
     if split_weight not in layer._state_dict_hooks.values():
@@ -26,13 +30,21 @@ def add_hooks(layer: nn.Module) -> None:
         layer.register_load_state_dict_pre_hook(join_weight)
 
 
+def add_model_hook(model: nn.Module) -> None:
+    if all(getattr(hook, "hook", None) is not check_weights for hook in model._load_state_dict_pre_hooks.values()):
+        model.register_load_state_dict_pre_hook(check_weights)
+
+
 def split_weight(layer: nn.Module, state: dict[str, Any], prefix: str, _metadata: object) -> None:
     key = f"{prefix}weight"
     weight = state.get(key)
     if isinstance(weight, CompressedWeight) and not isinstance(weight, nn.Parameter):  # tracers pass keep_vars=True
+        if weight.transposed:  # a header cannot say so, but a whole weight can
+            return
         text, parts = weight.saved()
-        state[key] = torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
-        state.update({f"{key}.{name}": part for name, part in parts.items()})
+        with naming(prefix.removesuffix(".")):
+            state[key] = weight.headers.tensor(key, text)
+        state.update({f"{key}.{name}": part.detach() for name, part in parts.items()})
 
 
 def join_weight(
@@ -58,13 +70,22 @@ def join_weight(
             )
         if state[key].dim() == 1 and names in ([], ["positions"]) and isinstance(layer.weight, CompressedWeight):
             # Safetensors saves the parts of a shared weight under one name, and expects the others to be missed.
-            # Positions are made for each name, so it cannot tell that they are shared.
-            missing.extend(f"{key}.{name}" for name in layer.weight.saved()[1] if name not in names)
+            # Files of versions 1 and 2 have positions under every name.
+            missing.extend(f"{key}.{name}" for name in layer.weight.saved()[1])
             state[key] = layer.weight
         elif state[key].dim() == 1:
             state[key] = restore(_bytes_of(state[key]), parts)
         if not metadata.get("assign_to_params_buffers"):
-            _make_room(layer.weight, state[key])
+            state[key] = _fit(layer.weight, state[key])
+
+
+def check_weights(model: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: object) -> None:
+    """Torch loads layer by layer. This raises any layer's FormatError before the first one changes."""
+    scratch = dict(state)
+    for name, layer in model.named_modules(prefix=prefix.removesuffix("."), remove_duplicate=False):
+        if layer is not model and split_weight in layer._state_dict_hooks.values():
+            join_weight(layer, scratch, f"{name}.", metadata, False, [])
+            scratch.pop(f"{name}.weight", None)
 
 
 def pop_parts(state: dict[str, Any], key: str) -> Parts:
@@ -75,8 +96,8 @@ def pop_parts(state: dict[str, Any], key: str) -> Parts:
 def restore(text: str | bytes, parts: Parts, transposed: bool = False) -> CompressedWeight:
     """The inverse of a weight's `saved`. Raises FormatError."""
     parts, packing, dtype = header.read(text, parts)
-    if "positions" in parts:
-        two_of_four.check_positions(parts["positions"])
+    for name in parts.keys() & {"positions", "metadata"}:
+        two_of_four.check_positions(name, parts[name])
     if isinstance(packing, ScaledExtents):
         return ScaledWeight.from_saved(parts, packing, dtype, transposed)
     if isinstance(packing, Extents):
@@ -90,10 +111,29 @@ def _bytes_of(saved: torch.Tensor) -> bytes:
     return bytes(saved.tolist())
 
 
-def _make_room(own: object, saved: torch.Tensor) -> None:
-    """Scales keep the dtype that they were saved in, which may differ when the model's dtype does."""
+def _fit(own: object, saved: torch.Tensor) -> torch.Tensor:
+    """`saved`, ready to be copied into `own`, whose tensors must not move or change dtype: CUDA graphs hold them."""
     aten_ops.check_alike(own, saved)
     quantised = PackedWeight, ScaledWeight
-    if isinstance(own, quantised) and isinstance(saved, quantised) and own.scales.dtype != saved.scales.dtype:
-        with torch.inference_mode(False):
-            vars(own).update({name: torch.empty_like(x, device=own.device) for name, x in saved.parts.items()})
+    if not (isinstance(own, quantised) and isinstance(saved, quantised)) or own.scales.dtype == saved.scales.dtype:
+        return saved
+    saved.check_headers()
+    cast = {name: _cast(name, x, own.scales.dtype) for name, x in saved.parts.items() if name in _SCALES_AND_ZEROS}
+    return type(saved)(saved.parts | cast, saved.packing, saved.dtype, saved.transposed)
+
+
+def _cast(name: str, part: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    cast = part.to(dtype)
+    if part.is_meta or torch.equal(cast.to(part.dtype), part):
+        return cast
+    advice = f"load the state dict with assign=True to keep them in {part.dtype}"
+    lost = cast.isinf() & part.isfinite()
+    if name == "scales":
+        lost |= (cast == 0) & (part != 0)
+    if lost.any():
+        value = float(part[lost][0])
+        raise FormatError(f"its {name} are {dtype}, which cannot hold the saved value {value:.3g}; {advice}")
+    # The text names no layer, so Python shows it once for a whole model.
+    message = f"cutlass_backend: load_state_dict rounds the saved {name} to the model's {dtype}; {advice}"
+    warnings.warn(message, CutlassBackendWarning, stacklevel=1)
+    return cast

@@ -11,7 +11,7 @@ from torch.nn import functional
 from cutlass_backend.errors import WeightError
 from cutlass_backend.runtime.evaluation import activate
 from cutlass_backend.runtime.operands import dtype_of, weight_type_of
-from cutlass_backend.runtime.sparse import to_dense, to_metadata, to_positions
+from cutlass_backend.runtime.sparse import to_dense, to_metadata
 from cutlass_backend.spec import WeightFormat, WeightType
 from cutlass_backend.spec.sparsity import kept_values
 from cutlass_backend.weights import header, products, scaled_matmul, tokens
@@ -38,9 +38,9 @@ class ScaledWeight(CompressedWeight):
     def from_saved(
         cls, parts: Parts, extents: ScaledExtents, dtype: torch.dtype, transposed: bool = False
     ) -> ScaledWeight:
-        """From parts as `extents.allocate` lays them out. The codes are not copied."""
+        """From codes and scales, and for a 2:4 weight metadata or positions. Only positions are copied."""
         metadata = {"metadata": to_metadata(parts["positions"], 1)} if "positions" in parts else {}
-        return cls({"codes": parts["codes"], "scales": parts["scales"], **metadata}, extents, dtype, transposed)
+        return cls(parts | metadata, extents, dtype, transposed)
 
     @classmethod
     def from_packed(cls, weight: PackedWeight, activations: WeightType) -> ScaledWeight:
@@ -62,14 +62,11 @@ class ScaledWeight(CompressedWeight):
         return WeightFormat(self.activations, scale_dtype=dtype_of(self.scales.dtype))
 
     def saved(self) -> tuple[str, Parts]:
-        parts = {"codes": self.codes, "scales": self.scales}
-        if self.metadata is not None:
-            positions = to_positions(self.metadata, 1, *self.packing)
-            parts["positions"] = positions.clone(memory_format=torch.contiguous_format)
-        return header.write_scaled(parts, self.packing, self.dtype), parts
+        return header.write_scaled(self.parts, self.packing, self.dtype), self.parts
 
     def operands(self) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor]:
         """`b`, its metadata and its scales, for `scaled_mm`. They keep the zeros that pad K to a multiple of 16."""
+        self.check_headers()
         n, k = self.packing
         codes, scales, width = self.codes, self.scales, kept_values(k + -k % CODE_PITCH)
         if self.metadata is not None and width % CODE_PITCH:

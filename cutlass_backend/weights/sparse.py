@@ -29,19 +29,19 @@ class SparseWeight(CompressedWeight):
 
     @classmethod
     def from_saved(cls, parts: Parts, extents: Extents, transposed: bool = False) -> SparseWeight:
-        """From values and positions as `extents.allocate` lays them out. The values are not copied."""
-        held = {"kept": parts["values"], "metadata": to_metadata(parts["positions"], _ELEMENT_BYTES)}
-        return cls(held, extents, parts["values"].dtype, transposed)
+        """From values, and their metadata or positions. Only positions are copied."""
+        metadata = to_metadata(parts["positions"], _ELEMENT_BYTES) if "positions" in parts else parts["metadata"]
+        return cls({"kept": parts["values"], "metadata": metadata}, extents, parts["values"].dtype, transposed)
 
     def positions(self) -> torch.Tensor:
         return to_positions(self.metadata, _ELEMENT_BYTES, *self.packing)
 
     def saved(self) -> tuple[str, Parts]:
-        parts = {"values": self.kept, "positions": self.positions().clone(memory_format=torch.contiguous_format)}
-        return header.write_sparse(self.packing, self.dtype), parts
+        return header.write_sparse(self.packing), {"values": self.kept, "metadata": self.metadata}
 
     def operands(self, dtype: torch.dtype | None = None) -> tuple[torch.Tensor, torch.Tensor]:
         """`b` and the metadata, for a kernel whose operands are of `dtype`. FP8 has a layout of its own."""
+        self.check_headers()
         kept, metadata, width = self.kept, self.metadata, kept_values(self.packing.k)
         if dtype is not None and dtype.itemsize == 1:
             kept = functional.pad(kept, (0, -kept.shape[1] % CODE_PITCH))

@@ -34,11 +34,14 @@ def compress(dense: torch.Tensor, prune: bool) -> SparseWeight:
     return SparseWeight.from_saved(parts, extents)
 
 
-def check_positions(positions: torch.Tensor) -> None:
-    """Raises FormatError unless each group's places ascend. What tensor cores do with any others is undefined."""
+def check_positions(name: str, positions: torch.Tensor) -> None:
+    """Raises FormatError unless each group's places ascend. What tensor cores do with any others is undefined.
+
+    It checks metadata too, which is the same bytes in another order.
+    """
     if not positions.is_meta and any((x & 3 >= x >> 2).any() for x in (positions & 15, positions >> 4)):
         raise FormatError(
-            "the saved weight's part 'positions' is damaged: a group's two places do not ascend. "
+            f"the saved weight's part {name!r} is damaged: a group's two places do not ascend. "
             "A whole 2:4 weight in torch.save's old, non-zip format also reads this way, and is not supported"
         )
 
