@@ -50,7 +50,7 @@ class LaunchError(CutlassBackendError):
 
 
 class TuningError(CutlassBackendError):
-    """No kernel finished a race that was asked for ahead of time."""
+    """Kernels could not be timed."""
 
 
 class MismatchError(CutlassBackendError):

@@ -97,7 +97,7 @@ def test_the_key_follows_headers_flags_and_the_compiler(tmp_path, monkeypatch):
 
     monkeypatch.setattr(templates, "ROOT", shutil.copytree(templates.ROOT, tmp_path / "moved"))
     assert build._key(sources) == keys[0]
-    for header in ("lean/sm90/pipeline.cuh", "lean/driver.h"):
+    for header in ("lean/sm90/pipeline.cuh", "driver.h"):
         with open(templates.ROOT / header, "a") as file:
             file.write("// edited\n")
         includes._scan.cache_clear()

@@ -15,7 +15,8 @@ from cutlass_backend.spec.names import kernel_named
 from tests.stock_sm90_kernels import STOCK_SM90_KERNELS
 
 DENSE = GemmSpec("bf16")
-INT8 = GemmSpec("bf16", weights=WeightFormat("int8", scale_dtype="fp32"), epilogue=linear_epilogue(DType.BF16))
+BIAS = linear_epilogue(DType.BF16, DType.BF16)
+INT8 = GemmSpec("bf16", weights=WeightFormat("int8", scale_dtype="fp32"), epilogue=BIAS)
 FP8 = GemmSpec("fp16", operands="fp8")
 SPARSE = GemmSpec("bf16", sparse=True)
 RESIDUALS = GemmSpec("bf16", epilogue=sum((Epilogue.input(i, "full", "fp32") for i in range(3)), Epilogue.acc()))
@@ -94,7 +95,7 @@ def test_proposes_distinct_kernels_that_render(spec, problem):
         (DENSE, Problem(16, 1024, 14336), "128x16x256_streamk_swap"),
         (DENSE, CUBE, "128x256x64_c2x1"),
         (
-            GemmSpec("bf16", epilogue=linear_epilogue(DType.BF16, "gelu")),
+            GemmSpec("bf16", epilogue=BIAS.apply("gelu")),
             Problem(8192, 3072, 768),
             "128x128x64_c1x2_pingpong",
         ),

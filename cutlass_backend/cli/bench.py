@@ -38,6 +38,7 @@ _SECTIONS = {
     "compiled": "compiled:against_eager",
     "dynamic": "compiled:symbolic_m",
     "dynamic-int4": "compiled:symbolic_m_int4",
+    "untuned": "untuned:run",
     "host": "host:run",
     "startup": "startup:run",
     "model": "model:run",
@@ -83,6 +84,7 @@ def bench(
     compiled         max-autotune with all three backends, against eager
     dynamic          a graph with symbolic M, against a static one
     dynamic-int4     the same with int4 weights
+    untuned          an eager call's untimed choice, against the tuned winner
     host             host time per GEMM, against ATen
     startup          build time, and cold and warm compile time
     model            BERT-base's accuracy, and the kernels in its profile

@@ -25,7 +25,7 @@ def linear(
     """`activation(x @ weight.T + bias)`, where `activation` is "relu", "gelu", "gelu_tanh", "silu" or None.
 
     The weight is a plain tensor, or one that `quantize_` or `sparsify_` made.
-    The first call in each range of M builds and times a few kernels, and the winner is remembered on disk.
+    The first call in each range of M builds one kernel: a pinned one, the winner of `warm`, or the cost model's choice.
     What no kernel supports is computed by torch, with one warning that gives the reason.
     """
     if activation is not None and activation not in ACTIVATIONS:

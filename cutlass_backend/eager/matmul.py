@@ -7,7 +7,7 @@ import torch
 from cutlass_backend import families
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.runtime.device import gpu_of
-from cutlass_backend.runtime.dispatch import Dispatcher
+from cutlass_backend.runtime.dispatch import Launch
 from cutlass_backend.runtime.operands import Strided, dense_spec, dtype_of
 from cutlass_backend.spec import Problem
 from cutlass_backend.spec.epilogue import linear_epilogue
@@ -40,11 +40,11 @@ def _prepare(
     has_bias: bool,
     activation: str | None,
     _is_deterministic: bool,
-) -> Dispatcher | UnsupportedError:
+) -> Launch | UnsupportedError:
     """Or why no kernel competes, which can take a search for nvcc to find out."""
     gpu = gpu_of(device)
     (m, k), (_, n) = a[0], b[0]
-    epilogue = linear_epilogue(dtype_of(dtype) if has_bias else None, activation)
+    epilogue = linear_epilogue(dtype_of(dtype), dtype_of(dtype) if has_bias else None, activation)
     spec = dense_spec(dtype_of(dtype), Strided(*a), Strided(*b), gpu.arch, epilogue)
     try:
         families.check(spec, Problem(m, n, k), gpu)

@@ -6,6 +6,7 @@ A family is a package with `check`, `candidates`, `estimate_us` and `render`.
 from collections.abc import Iterable
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from itertools import islice
 from pathlib import Path
@@ -15,6 +16,7 @@ from cutlass_backend.errors import CutlassBackendError, ToolchainError, Unsuppor
 from cutlass_backend.families import builders, lean, stock
 from cutlass_backend.families.stock import built
 from cutlass_backend.spec import Arch, Family, GemmSpec, Gpu, Kernel, Problem
+from cutlass_backend.spec.rewriting import spellings
 from cutlass_backend.spec.shapes import flaw_in_size
 from cutlass_backend.toolchain import build as toolchain
 from cutlass_backend.toolchain import nvcc
@@ -76,7 +78,11 @@ def ranked_without_cache(spec: GemmSpec, problem: Problem, gpu: Gpu) -> list[Ker
 
 
 def is_denied(kernel: Kernel) -> bool:
-    return any(fnmatchcase(kernel.name, pattern) for pattern in settings.deny())
+    return any(
+        fnmatchcase(replace(kernel, spec=spec).name, pattern)
+        for pattern in settings.deny()
+        for spec in spellings(kernel.spec)
+    )
 
 
 def stock_share(count: int | None = None) -> int:

@@ -32,7 +32,8 @@ def compile_fx(original: Callable[..., Any], _instance: None, args: tuple[Any, .
     if V.aot_compilation and not patches and _OPS_MODULE in sys.modules and compat.apply(compat.PACKAGES):
         from cutlass_backend.inductor import packages
 
-        with packages.decompositions(call.arguments.get("decompositions")) as call.arguments["decompositions"]:
+        with packages.decompositions(call.arguments.get("decompositions")) as table:
+            call.arguments["decompositions"] = table
             return original(*call.args, **call.kwargs)
     return original(*args, **kwargs)
 

@@ -10,6 +10,7 @@ from torch._inductor.ir import ChoiceCaller
 from torch._inductor.select_algorithm import AlgorithmSelectorCache, AutotuneArgs, ExternKernelCaller
 
 from cutlass_backend import families, log
+from cutlass_backend.errors import TuningError
 from cutlass_backend.inductor import static_records
 from cutlass_backend.inductor.choices import Choice, KernelChoice, RangeChoice, Row
 from cutlass_backend.inductor.site import Site
@@ -22,7 +23,7 @@ from cutlass_backend.runtime.trial import Trial
 from cutlass_backend.spec import DType
 from cutlass_backend.spec.operands import operands_of
 from cutlass_backend.tuning import timer, tuner
-from cutlass_backend.tuning.entrants import admitted, trusted
+from cutlass_backend.tuning.entrants import Entrants, admitted, trusted
 from cutlass_backend.tuning.strides import fill
 
 Timings = dict[ChoiceCaller, float]  # milliseconds, as in Inductor
@@ -35,10 +36,12 @@ def time_choices(make_inputs: Callable[[], AutotuneArgs], choices: Sequence[Choi
     else:
         try:
             us = static_records.recall(ours.site, choices) or _measure(ours.site, make_inputs, choices)
-        except torch.OutOfMemoryError:
-            tuner.warn_no_memory()
-            us = {}
-    return _in_ms(us if any(map(isfinite, us.values())) else _untimed(ours.site, choices), choices)
+        except TuningError as reason:
+            tuner.warn_untimed(reason)
+            site = ours.site
+            kernel = Entrants.at(site.spec, site.problem, gpu_of(site.device), False).untimed(site.device)
+            us = {x: _estimate_us(site) for x in choices if isinstance(x, KernelChoice) and x.kernel == kernel}
+    return _in_ms(us if any(map(isfinite, us.values())) else {_aten_among(choices): _estimate_us(ours.site)}, choices)
 
 
 def recall(choices: Sequence[ChoiceCaller]) -> Timings | None:
@@ -69,7 +72,7 @@ def _compare_means(ours: RangeChoice, choices: Sequence[ChoiceCaller]) -> Times:
     theirs = ours.tuning.aten_mean_us if ours.site.aten_takes_any_m else inf
     us = {choice: ours.tuning.mean_us if choice is ours else theirs for choice in choices}
     static_records.remember(ours.site, us)  # only so that `repro` can find the row by its name
-    return us
+    return {ours: _estimate_us(ours.site)} if ours.plan.kernels and not isfinite(us[ours]) else us
 
 
 def _measure(site: Site, make_inputs: Callable[[], AutotuneArgs], choices: Sequence[ChoiceCaller]) -> Times:
@@ -87,12 +90,15 @@ def _measure(site: Site, make_inputs: Callable[[], AutotuneArgs], choices: Seque
         return us
 
 
-def _untimed(site: Site, choices: Sequence[ChoiceCaller]) -> Times:
-    """Hands the GEMM to ATen. Inductor wants a time to weigh fusions against, so it gets the cost model's."""
+def _estimate_us(site: Site) -> float:
+    """For a winner that was not timed. Inductor wants a time to weigh fusions against."""
     gpu = gpu_of(site.device)
-    estimate = families.estimate_us(families.candidates(site.spec, site.problem, gpu)[0], site.problem, gpu)
+    return families.estimate_us(families.candidates(site.spec, site.problem, gpu)[0], site.problem, gpu)
+
+
+def _aten_among(choices: Sequence[ChoiceCaller]) -> ChoiceCaller:
     atens = (choice for choice in choices if isinstance(choice, ExternKernelCaller) and not isinstance(choice, Choice))
-    return {next(atens, choices[0]): estimate}
+    return next(atens, choices[0])
 
 
 def _race(site: Site, arguments: AutotuneArgs, choices: Sequence[ChoiceCaller]) -> Times:

@@ -1,6 +1,8 @@
-"""Describes a torch device in the terms of `spec`."""
+"""Describes a torch device in the terms of `spec`, and looks after its memory."""
 
-from collections.abc import Iterable
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -32,6 +34,24 @@ def warn_of_unusable(values: Iterable[object]) -> None:
 
 def index_of(device: torch.device) -> int:
     return torch.cuda.current_device() if device.index is None else device.index
+
+
+def free_bytes(device: torch.device) -> int:
+    """What torch could still allocate."""
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
+@contextmanager
+def returning_memory() -> Iterator[None]:
+    """Gives the driver back what functions called inside have allocated. Torch's allocator would keep it reserved."""
+    try:
+        yield
+    except Exception as error:
+        traceback.clear_frames(error.__traceback__)  # which hold their tensors
+        raise
+    finally:
+        torch.cuda.empty_cache()
 
 
 @cache

@@ -15,11 +15,23 @@ from cutlass_backend.screening.screen import warn_dropped
 from cutlass_backend.spec import Kernel, Plan, Problem
 
 Launch = Callable[..., None]
+_PROMPT_RETRIES = 4
 
 
 def bind(plan: str) -> "Dispatcher":
     """The text describes every kernel in full, so a cached wrapper works in a process that tuned nothing."""
     return Dispatcher(Plan.loads(plan), has_won=True)
+
+
+class Backoff:
+    """When to try again after a failure that may pass: at each of the next few calls, and then ever more rarely."""
+
+    def __init__(self) -> None:
+        self._calls = 0
+
+    def is_due(self) -> bool:
+        self._calls += 1
+        return self._calls <= _PROMPT_RETRIES or self._calls.bit_count() == 1
 
 
 class Dispatcher:
@@ -30,10 +42,14 @@ class Dispatcher:
         self._repro_dir = settings.repro_dir() if has_won else None
         self._bounds = [max_m for max_m, _ in plan.ranges[:-1]]
         self._launchers: dict[int, list[Launch | None]] = {}
+        self._backoff = Backoff()
 
     def __call__(self, a: torch.Tensor, b: torch.Tensor, *inputs: torch.Tensor, out: torch.Tensor) -> None:
-        launchers = self._launchers.get(out.get_device()) or self._load(problem_between(a, out), out)
-        if launcher := launchers[bisect_left(self._bounds, a.shape[-2]) if self._bounds else 0]:
+        index = bisect_left(self._bounds, a.shape[-2]) if self._bounds else 0
+        launchers = self._launchers.get(out.get_device())
+        if not launchers or (not launchers[index] and self._plan.ranges[index].kernel and self._backoff.is_due()):
+            launchers = self._load(problem_between(a, out), out)
+        if launcher := launchers[index]:
             try:
                 return launcher(a, b, *inputs, out=out)
             except UnsupportedError as reason:

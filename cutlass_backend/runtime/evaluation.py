@@ -1,6 +1,6 @@
 """What a spec's weights and epilogue mean, in torch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -45,7 +45,10 @@ def activate(x: torch.Tensor, activation: str | None) -> torch.Tensor:
 
 
 def evaluate(
-    epilogue: Epilogue, acc: torch.Tensor | Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]
+    epilogue: Epilogue,
+    acc: torch.Tensor | Sequence[torch.Tensor],
+    inputs: Sequence[torch.Tensor],
+    functions: Mapping[str, Callable[..., torch.Tensor]] = FUNCTIONS,
 ) -> torch.Tensor:
     """Computes in the dtype of `acc`, of which a gated GEMM has two. Stores go to any matrices after the inputs."""
     sums = [acc] if isinstance(acc, torch.Tensor) else acc
@@ -60,7 +63,7 @@ def evaluate(
             case Input(index):
                 return inputs[index].to(sums[0].dtype)
             case Call(function):
-                return FUNCTIONS[function](*operands)
+                return functions[function](*operands)
             case Store(index) if stores:
                 stores[index].copy_(operands[0])
         return operands[0]

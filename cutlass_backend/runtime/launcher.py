@@ -18,7 +18,11 @@ class Launcher:
     def __init__(self, kernel: Kernel, device: int, *, pdl: bool | None = None) -> None:
         self.kernel = kernel
         self._library = _open(kernel, settings.cache_dir())
-        self._library.load(device)  # now, so that no launch under graph capture has to
+        try:
+            self._library.load(device)  # now, so that no launch under graph capture has to
+        except LaunchError:
+            torch.cuda.empty_cache()  # which may hold the little memory that the driver needs
+            self._library.load(device)
         self._launch = self._library.launch
         self._device, self._current_stream = device, torch._C._cuda_getCurrentRawStream
         self._flags = FLAG_PDL if (settings.pdl() if pdl is None else pdl) else 0

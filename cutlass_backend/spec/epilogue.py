@@ -20,6 +20,7 @@ FUNCTIONS = {
     **dict.fromkeys(["add", "sub", "mul", "div", "min", "max", "lt", "le", "eq", "ne"], 2),
     "where": 3,
 }
+ROUNDINGS: dict[DType | SpecialType, str] = {DType.BF16: "to_bf16", DType.FP16: "to_fp16"}
 MAX_INPUTS = 8
 MAX_STORES = 2
 MAX_DEPTH = 128
@@ -31,6 +32,7 @@ class Epilogue:
     """Start from `Epilogue.acc()` and `Epilogue.input(...)`; combine with arithmetic and `apply`."""
 
     _depth = _size = 1
+    _reads_accumulator = False
 
     @staticmethod
     def acc(index: int = 0) -> Epilogue:
@@ -76,10 +78,21 @@ class Epilogue:
 
     def nodes(self) -> Iterator[Epilogue]:
         """Every node, operands first."""
-        if isinstance(self, Call | Store):
-            for operand in self.operands:
-                yield from operand.nodes()
-        yield self
+        pending, backwards = [self], []
+        while pending:
+            backwards.append(node := pending.pop())
+            if isinstance(node, Call | Store):
+                pending += node.operands
+        return reversed(backwards)
+
+    @property
+    def size(self) -> int:
+        """The number of nodes, with a value counted once for each use."""
+        return self._size
+
+    @property
+    def reads_accumulator(self) -> bool:
+        return self._reads_accumulator
 
     @property
     def inputs(self) -> tuple[Input, ...]:
@@ -125,6 +138,7 @@ class Epilogue:
 @dataclass(frozen=True)
 class Accumulator(Epilogue):
     index: int = 0
+    _reads_accumulator = True
 
     def __post_init__(self) -> None:
         _check_index("an accumulator", self.index, 2)
@@ -181,20 +195,25 @@ class Call(Epilogue):
         vars(self).update(function=function, **_extents_above(self.operands))
 
 
-def linear_epilogue(bias: DType | None, activation: str | None = None) -> Epilogue:
-    """`activation(acc + bias)`, with a bias for each channel."""
+def rounded(node: Epilogue, dtype: DType | SpecialType) -> Epilogue:
+    """The value that a tensor of this dtype would hold."""
+    return node.apply(ROUNDINGS[dtype]) if dtype in ROUNDINGS else node
+
+
+def linear_epilogue(dtype: DType, bias: DType | None, activation: str | None = None) -> Epilogue:
+    """`activation(acc + bias)`, with a bias for each channel. As in eager, the activation sees a value in `dtype`."""
     epilogue = Epilogue.acc() + Epilogue.input(0, Broadcast.ROW, bias) if bias else Epilogue.acc()
-    return epilogue.apply(activation) if activation else epilogue
+    return rounded(epilogue, dtype).apply(activation) if activation else epilogue
 
 
-def scaled_linear_epilogue(scales: DType, bias: DType | None, activation: str | None = None) -> Epilogue:
+def scaled_linear_epilogue(dtype: DType, scales: DType, bias: DType | None, activation: str | None = None) -> Epilogue:
     """The same for 8-bit operands, whose sums first take a scale for each token, in fp32, and one for each channel."""
     epilogue = (
         Epilogue.acc() * Epilogue.input(0, Broadcast.COLUMN, DType.FP32) * Epilogue.input(1, Broadcast.ROW, scales)
     )
     if bias:
         epilogue += Epilogue.input(2, Broadcast.ROW, bias)
-    return epilogue.apply(activation) if activation else epilogue
+    return rounded(epilogue, dtype).apply(activation) if activation else epilogue
 
 
 def activation_named(name: object, known: Collection[str] = ACTIVATIONS) -> str:
@@ -223,7 +242,7 @@ def _extents_above(operands: tuple[Epilogue, ...]) -> dict[str, int]:
     _check_depth(depth)
     if size > MAX_NODES:
         raise SpecError(f"an epilogue has at most {MAX_NODES} nodes, with a value counted once for each use")
-    return {"_depth": depth, "_size": size}
+    return {"_depth": depth, "_size": size, "_reads_accumulator": any(x._reads_accumulator for x in operands)}
 
 
 def _check_depth(depth: int) -> None:

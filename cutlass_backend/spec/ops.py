@@ -34,10 +34,10 @@ def usual_spec(
     if activations and op not in (activations, "sparse"):
         raise UnsupportedError(f"--activations {activations} needs --op {activations}")
     if activations:
-        epilogue = scaled_linear_epilogue(dtype, dtype if bias else None)
+        epilogue = scaled_linear_epilogue(dtype, dtype, dtype if bias else None)
         return GemmSpec(dtype, epilogue=epilogue, sparse=is_sparse, operands=activations)
     weights = None if op in ("dense", "sparse") else usual_format(WeightType(op), dtype)
-    epilogue = linear_epilogue(dtype if bias else None)
+    epilogue = linear_epilogue(dtype, dtype if bias else None)
     return GemmSpec(
         dtype,
         epilogue=epilogue,

@@ -59,11 +59,17 @@ class Entrants:
         """None if a race must decide. A kernel that it gives has been checked."""
         if self.pin and (pinned := self._pinned(self.pin, device)):
             return pinned
-        if not self.is_deterministic:
-            return None
-        ranked = admission.trusted(self.candidates(), device)
+        return self.first_valid(self.candidates(), device) if self.is_deterministic else None
+
+    def first_valid(self, kernels: Sequence[Kernel], device: torch.device) -> Settled:
+        """The first that passes its check, with no timing. Later ones are not built."""
+        ranked = admission.trusted(kernels, device)
         best = next((kernel for kernel in ranked if admission.admitted([kernel], self.size, device)), None)
         return Settled(best, not self.pin and [best] == ranked[:1])
+
+    def untimed(self, device: torch.device) -> Kernel | None:
+        """What runs when timing is not possible. ATen would make a compressed weight dense, and need more memory."""
+        return self.first_valid(self.candidates(), device).kernel if self.spec.weights or self.spec.sparse else None
 
     def went_as_wished(self, settled: Settled | None) -> bool:
         """Whether `settle` passed over neither a pin nor the top-ranked kernel."""

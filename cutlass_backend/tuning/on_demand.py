@@ -1,4 +1,7 @@
-"""Tunes each range of M when an eager call first reaches it."""
+"""Chooses a kernel for each range of M when an eager call first reaches it.
+
+Nothing is timed: that would stall the caller, take memory, and capture CUDA graphs while other threads use the GPU.
+"""
 
 from bisect import bisect_left
 from functools import lru_cache
@@ -6,20 +9,19 @@ from functools import lru_cache
 import torch
 
 from cutlass_backend import families
-from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.runtime.device import gpu_of
-from cutlass_backend.runtime.dispatch import Dispatcher
-from cutlass_backend.spec import GemmSpec, Gpu, Kernel, Plan, Problem, Range
+from cutlass_backend.runtime.dispatch import Backoff, Dispatcher, Launch
+from cutlass_backend.spec import GemmSpec, Gpu, Plan, Problem, Range
 from cutlass_backend.tuning import jobs, pins, ranges, tuner
-from cutlass_backend.tuning.entrants import Entrants
+from cutlass_backend.tuning.entrants import Entrants, Settled
 
 
-def dispatcher(spec: GemmSpec, problem: Problem, device: torch.device) -> Dispatcher:
+def dispatcher(spec: GemmSpec, problem: Problem, device: torch.device) -> Launch:
     """Raises UnsupportedError, having run nothing."""
     is_deterministic = torch.are_deterministic_algorithms_enabled()
     entrants = entrants_of(spec, problem, gpu_of(device), is_deterministic)
     jobs.record(jobs.Job(jobs.Way.EAGER, spec, (problem,), is_deterministic=is_deterministic), topic=entrants)
-    return _tune(entrants, device)
+    return _launch(entrants, device)
 
 
 def entrants_of(spec: GemmSpec, problem: Problem, gpu: Gpu, is_deterministic: bool) -> Entrants:
@@ -34,16 +36,36 @@ def entrants_of(spec: GemmSpec, problem: Problem, gpu: Gpu, is_deterministic: bo
     return Entrants(spec, size, gpu, is_deterministic, pin, able)
 
 
-def choose(entrants: Entrants, device: torch.device) -> Kernel | None:
-    """Raises UnsupportedError."""
+def choose(entrants: Entrants, device: torch.device) -> Settled:
+    """A pinned kernel, a recorded winner, or the cost model's choice. Raises UnsupportedError."""
     if settled := entrants.settle(device):
-        return settled.kernel
-    kernels = entrants.candidates()
-    if torch.cuda.is_current_stream_capturing() and not tuner.recall(entrants.size, kernels, device):
-        raise UnsupportedError("this shape was first seen during CUDA graph capture; run it once beforehand")
-    return tuner.winner(tuner.measure(entrants.spec, entrants.size, kernels, device))
+        return settled
+    size, kernels = entrants.size, entrants.candidates()
+    times = tuner.recall(size, kernels, device) or tuner.recall(size, kernels, device, strides=()) or {}
+    return entrants.first_valid(list(dict.fromkeys(filter(None, [tuner.winner(times), *kernels]))), device)
 
 
 @lru_cache(maxsize=4096)
-def _tune(entrants: Entrants, device: torch.device) -> Dispatcher:
-    return Dispatcher(Plan(entrants.spec, (Range(entrants.size.m, choose(entrants, device)),)), has_won=True)
+def _launch(entrants: Entrants, device: torch.device) -> Launch:
+    settled = choose(entrants, device)
+    return _dispatcher(entrants, settled) if settled.is_first_choice else _StandIn(entrants, settled)
+
+
+def _dispatcher(entrants: Entrants, settled: Settled) -> Dispatcher:
+    return Dispatcher(Plan(entrants.spec, (Range(entrants.size.m, settled.kernel),)), has_won=True)
+
+
+class _StandIn:
+    """Runs another kernel, or ATen, until the first choice works. Its build may have met a full disk, for example."""
+
+    def __init__(self, entrants: Entrants, settled: Settled) -> None:
+        self._entrants, self._settled, self._backoff = entrants, settled, Backoff()
+        self._dispatcher = _dispatcher(entrants, settled)
+        self._has_run = False
+
+    def __call__(self, *operands: torch.Tensor, out: torch.Tensor) -> None:
+        if self._has_run and not self._settled.is_first_choice and self._backoff.is_due():
+            self._settled = choose(self._entrants, out.device)
+            self._dispatcher = _dispatcher(self._entrants, self._settled)
+        self._has_run = True
+        self._dispatcher(*operands, out=out)

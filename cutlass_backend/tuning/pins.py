@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from cutlass_backend.errors import SettingError, SpecError
 from cutlass_backend.spec import Arch, GemmSpec, Kernel, Problem
 from cutlass_backend.spec.kernel import NAME_PREFIX, name_of
 from cutlass_backend.spec.names import kernel_named, kernel_of
+from cutlass_backend.spec.rewriting import spellings
 from cutlass_backend.spec.shapes import MAX_EXTENT, parse_shape
 from cutlass_backend.spec.text import quoted
 
@@ -68,11 +70,12 @@ class Pin(NamedTuple):
         return self.choice.startswith(_ATEN)
 
     def is_for(self, spec: GemmSpec, arch: Arch) -> bool:
-        return self.choice in (_ATEN, aten_name(spec)) or self.kernel(spec, arch) is not None
+        return self.choice in (_ATEN, *map(aten_name, spellings(spec))) or self.kernel(spec, arch) is not None
 
     def kernel(self, spec: GemmSpec, arch: Arch) -> Kernel | None:
         try:
-            return kernel_of(spec, arch, self.choice)
+            named = next(filter(None, (kernel_of(each, arch, self.choice) for each in spellings(spec))), None)
+            return named and replace(named, spec=spec)
         except SpecError as error:
             raise SettingError(f"{self.place}: {error}") from None
 

@@ -2,7 +2,6 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, groupby, starmap
@@ -113,10 +112,7 @@ class RangeTuning:
     @cached_property
     def winners(self) -> dict[int, Kernel | None]:
         """By span."""
-        return {
-            m: settled.kernel if (settled := self._settled[m]) else tuner.winner(self._times[span.size])
-            for m, span in self.lineup.spans.items()
-        }
+        return {m: self._winner(m) for m in self.lineup.spans}
 
     @property
     def plan(self) -> Plan:
@@ -127,7 +123,7 @@ class RangeTuning:
     def is_whole(self) -> bool:
         """Whether every pin was honoured, and every entrant finished every race."""
         as_wished = all(span.went_as_wished(self._settled[m]) for m, span in self.lineup.spans.items())
-        return as_wished and all(inf not in times.values() for times in self._times.values())
+        return as_wished and all(times and inf not in times.values() for times in self._times.values())
 
     def is_forfeited(self, m: int) -> bool:
         """Whether ATen has this span only because our kernels failed."""
@@ -145,9 +141,16 @@ class RangeTuning:
     def aten_mean_us(self) -> float:
         return self._mean(lambda times: times.get(None, inf))
 
+    def _winner(self, m: int) -> Kernel | None:
+        span = self.lineup.spans[m]
+        if settled := self._settled[m]:
+            return settled.kernel
+        return tuner.winner(times) if (times := self._times[span.size]) else span.untimed(self.device)
+
     def _mean(self, pick: Callable[[tuner.Times], float]) -> float:
-        """Leaves out ranges in which nothing finished, as when their operands did not fit. ATen runs those."""
-        return geometric_mean([pick(times) for times in self._times.values() if min(times.values()) < inf] or [inf])
+        """Leaves out ranges in which nothing finished, as when their operands did not fit."""
+        timed = [times for times in self._times.values() if min(times.values(), default=inf) < inf]
+        return geometric_mean(list(map(pick, timed)) or [inf])
 
     @cached_property
     def _settled(self) -> dict[int, Settled | None]:
@@ -159,8 +162,7 @@ class RangeTuning:
         races = {size: [*self.lineup.racers(size), *[None] * self.with_aten] for size in sizes}
         for size, entrants in races.items():  # first, or a kernel that fails at one size could have won at another
             if not tuner.recall(size, entrants, self.device):
-                with suppress(torch.OutOfMemoryError):  # which its race reports
-                    admitted(trusted(entrants, self.device), size, self.device)
+                admitted(trusted(entrants, self.device), size, self.device)
         return {size: tuner.measure(self.spec, size, entrants, self.device) for size, entrants in races.items()}
 
 

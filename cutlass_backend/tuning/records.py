@@ -13,8 +13,9 @@ import torch
 
 from cutlass_backend import __version__, cache, driver, log, settings, templates
 from cutlass_backend.cache.inventory import TUNING
-from cutlass_backend.errors import CacheError, ToolchainError
+from cutlass_backend.errors import CacheError, ToolchainError, TuningError
 from cutlass_backend.races import FORMAT_VERSION
+from cutlass_backend.runtime.device import returning_memory
 from cutlass_backend.spec import Plan, Problem
 from cutlass_backend.toolchain import locate
 from cutlass_backend.tuning import pins, ties, timer
@@ -95,8 +96,12 @@ class Record:
         """Keeps other threads from every race, and other processes from this one. Look for the record again inside.
 
         Work in flight ends first: a collective in it could be waiting for a rank that waits for the lock.
+        The memory that the race takes is given back. Raises TuningError if there is too little.
         """
         if torch.cuda.is_initialized() and self._device.type == "cuda":
             torch.cuda.current_stream(self._device).synchronize()
-        with timer.alone(), cache.locked(f"race-{self._key}"):
-            yield
+        try:
+            with timer.alone(), cache.locked(f"race-{self._key}"), returning_memory():
+                yield
+        except torch.OutOfMemoryError:
+            raise TuningError("there is too little free GPU memory") from None

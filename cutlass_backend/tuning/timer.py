@@ -5,8 +5,8 @@ Timing single launches would mostly measure the host, and would rank short kerne
 
 import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
 from itertools import cycle, islice
 from math import ceil
@@ -15,6 +15,8 @@ from typing import TypeVar
 
 import torch
 
+from cutlass_backend.errors import TuningError
+from cutlass_backend.runtime.device import free_bytes
 from cutlass_backend.spec import replay
 from cutlass_backend.tuning.strides import span_of
 
@@ -23,6 +25,7 @@ Contender = Callable[..., object]  # runs once on the current stream, given the 
 Entrant = tuple[Contender, Sequence[Weight]]  # with the copies that it rotates through
 Key = TypeVar("Key")
 
+_CAPTURE_ATTEMPTS = 3
 _one_race_at_a_time = threading.RLock()
 
 
@@ -45,8 +48,7 @@ def weight_copies(weight: Weight, m: int) -> list[Weight]:
     device = weight[0].device
     spans = [x.as_strided((span_of(x.shape, x.stride()),), (1,)) for x in weight]
     wanted = replay.l2_multiple(m) * torch.cuda.get_device_properties(device).L2_cache_size
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    affordable = (torch.cuda.mem_get_info(device)[0] + cached) / 4
+    affordable = free_bytes(device) / 4
     count = min(replay.MAX_CALLS, ceil(min(wanted, affordable) / sum(span.nbytes for span in spans)))
 
     def copy() -> Weight:
@@ -56,15 +58,14 @@ def weight_copies(weight: Weight, m: int) -> list[Weight]:
 
 
 def race(entrants: Sequence[Entrant], rounds: int = 7) -> list[list[float]]:
-    """For each entrant, its microseconds per call in each round. They alternate within a round."""
+    """For each entrant, its microseconds per call in each round. They alternate within a round. Raises TuningError."""
     _, copies = entrants[0]
     device = copies[0][0].device
     stream = _side_stream(device)
     with alone(), torch.cuda.device(device):
         torch.cuda.current_stream().synchronize()
         with torch.cuda.stream(stream):
-            pool = torch.cuda.graph_pool_handle()
-            graphs = [_capture(contender, weights, pool) for contender, weights in entrants]
+            graphs = _capture_all(entrants)
             laps: list[list[Stopwatch]] = [[] for _ in graphs]
             for turn in range(rounds + 1):
                 for index in rotated(len(graphs), turn):
@@ -115,6 +116,19 @@ class Stopwatch:
         return 1000 * float(self._start.elapsed_time(self._end))
 
 
+def _capture_all(entrants: Sequence[Entrant]) -> list[tuple[torch.cuda.CUDAGraph, int]]:
+    """Any capture fails if another thread synchronises the device meanwhile, so it gets a few attempts."""
+
+    def attempt() -> list[tuple[torch.cuda.CUDAGraph, int]]:
+        pool = torch.cuda.graph_pool_handle()
+        return [_capture(contender, weights, pool) for contender, weights in entrants]
+
+    for _ in range(_CAPTURE_ATTEMPTS - 1):
+        with suppress(TuningError):
+            return attempt()
+    return attempt()
+
+
 def _capture(
     contender: Contender, weights: Sequence[Weight], pool: "torch.cuda._POOL_HANDLE"
 ) -> tuple[torch.cuda.CUDAGraph, int]:
@@ -125,13 +139,39 @@ def _capture(
 
     # torch.cuda.graph would empty the allocator's cache each time, and forbid other threads' CUDA calls.
     graph = torch.cuda.CUDAGraph()
-    graph.capture_begin(pool, capture_error_mode="thread_local")
     try:
+        with _generator_set_aside():
+            graph.capture_begin(pool, capture_error_mode="thread_local")
         for weight in islice(cycle(weights), calls):
             contender(*weight)
     finally:
-        graph.capture_end()
+        _end_capture(graph, pool)
     return graph, calls
+
+
+@contextmanager
+def _generator_set_aside() -> Iterator[None]:
+    """A capture claims the default generator: other threads cannot draw from it, nor anyone if the capture fails."""
+    index = torch.cuda.current_device()
+    generator = torch.cuda.default_generators[index]
+    own = generator.graphsafe_get_state()
+    generator.graphsafe_set_state(torch.Generator(torch.device("cuda", index)))
+    try:
+        yield
+    finally:
+        generator.graphsafe_set_state(own)
+
+
+def _end_capture(graph: torch.cuda.CUDAGraph, pool: "torch.cuda._POOL_HANDLE") -> None:
+    try:
+        graph.capture_end()
+    except RuntimeError as error:
+        graph.reset()
+        # Older torch leaves its allocator in the middle of the capture, and would never release memory again.
+        with suppress(RuntimeError):
+            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+            torch._C._cuda_releasePool(torch.cuda.current_device(), pool)
+        raise TuningError("a CUDA graph capture failed, as it does when another thread synchronises") from error
 
 
 def rotated(count: int, turn: int) -> list[int]:

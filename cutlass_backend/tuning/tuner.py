@@ -7,6 +7,7 @@ from math import inf
 import torch
 
 from cutlass_backend import log
+from cutlass_backend.errors import TuningError
 from cutlass_backend.runtime import aten
 from cutlass_backend.runtime.operands import empty_output
 from cutlass_backend.runtime.parts import weight_places
@@ -39,7 +40,7 @@ def measure(
     device: torch.device,
     strides: Strides | None = None,
 ) -> Times:
-    """Leaves out the kernels that are known to fail here."""
+    """Leaves out the kernels that are known to fail here. It is empty, with a warning, if timing is not possible."""
     if times := recall(problem, entrants, device, strides):
         return times
     try:
@@ -52,9 +53,9 @@ def measure(
             times = dict.fromkeys(entrants, inf) | (_race(spec, problem, fit, device, *strides or ()) if fit else {})
             remember(problem, times, device, strides)
             return times
-    except torch.OutOfMemoryError:
-        warn_no_memory()
-        return dict.fromkeys(entrants, inf)
+    except TuningError as reason:
+        warn_untimed(reason)
+        return {}
 
 
 def remember(problem: Problem, times: Times, device: torch.device, strides: Strides | None = None) -> None:
@@ -66,17 +67,19 @@ def remember(problem: Problem, times: Times, device: torch.device, strides: Stri
 
 def winner(times: Times) -> Kernel | None:
     """ATen, if nothing finished."""
-    best = ties.winner(times)
-    return best if times[best] < inf else None
+    return ties.winner(times) if min(times.values(), default=inf) < inf else None
 
 
 def is_forfeited(times: Times) -> bool:
-    """Whether kernels of ours entered, and none finished."""
-    return min((time for kernel, time in times.items() if kernel), default=0) == inf
+    """Whether nothing was timed, or kernels of ours entered and none finished."""
+    return not times or min((time for kernel, time in times.items() if kernel), default=0) == inf
 
 
-def warn_no_memory() -> None:
-    log.warn_once("there is too little free GPU memory to tune some GEMMs, so ATen runs them")
+def warn_untimed(reason: TuningError) -> None:
+    log.warn_once(
+        f"some GEMMs are not tuned, because {reason}. "
+        "The cost model chooses a kernel for those with a quantised or 2:4 weight, and ATen runs the others"
+    )
 
 
 def _record(

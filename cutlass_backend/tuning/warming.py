@@ -70,7 +70,10 @@ def _eager(job: Job, device: torch.device) -> Winner:
     bounds = ranges.bounds(job.spec, field.size.n, batches=field.size.batches)
     below = max((m for m in bounds if m < field.size.m), default=0)
     shapes = field.pin.shapes if field.pin else _above(below, field.size, is_open=field.size.m == bounds[-1])
-    kernel = on_demand.choose(field, device)
+    if settled := field.settle(device):
+        kernel = settled.kernel
+    else:
+        kernel = tuner.winner(tuner.measure(job.spec, field.size, field.candidates(), device))
     return Winner(shapes, job.spec, kernel, field.is_forfeit(kernel))
 
 

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch.nn import functional
@@ -10,7 +9,7 @@ from torch.nn import functional
 from cutlass_backend import log
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.runtime.device import gpu_of
-from cutlass_backend.runtime.dispatch import Dispatcher
+from cutlass_backend.runtime.dispatch import Launch
 from cutlass_backend.runtime.evaluation import activate
 from cutlass_backend.runtime.operands import dtype_of
 from cutlass_backend.spec import GemmSpec, Problem, WeightFormat
@@ -24,7 +23,7 @@ MAKES_DENSE = "a 2:4 weight is made dense"
 WIDENS = "8-bit activations and weights are widened"
 
 _MAX_REMEMBERED = 16384
-_dispatchers: dict[Hashable, Dispatcher] = {}  # of calls that were already checked, by a description of their arguments
+_dispatchers: dict[Hashable, Launch] = {}  # of calls that were already checked, by a description of their arguments
 
 Describe = Callable[[], GemmSpec]  # may raise UnsupportedError
 
@@ -46,7 +45,7 @@ def on_our_kernels(
     key = (fallback, *described, *options, out_dtype, torch.are_deterministic_algorithms_enabled())
     dispatcher = _dispatchers.get(key)
     if dispatcher is None:
-        dispatcher = _try_tuning(check(), a, b.shape[1], fallback)
+        dispatcher = _try_choosing(check(), a, b.shape[1], fallback)
         if dispatcher is None:
             return None
         if len(_dispatchers) >= _MAX_REMEMBERED:
@@ -67,7 +66,7 @@ def linear_spec(
     """For activations that stay in 16 bits. Raises UnsupportedError."""
     if a.element_size() != 2:
         raise UnsupportedError(f"the activations are {a.dtype}, and our kernels need bf16 or fp16")
-    epilogue = linear_epilogue(None if bias is None else dtype_of(bias.dtype), activation)
+    epilogue = linear_epilogue(dtype_of(a.dtype), None if bias is None else dtype_of(bias.dtype), activation)
     return GemmSpec(dtype_of(a.dtype), epilogue=epilogue, weights=weights, sparse=sparse)
 
 
@@ -95,20 +94,12 @@ def in_torch(a: torch.Tensor, dense: torch.Tensor, bias: torch.Tensor | None, ac
     return activate(out, activation)
 
 
-def _try_tuning(describe: Describe, a: torch.Tensor, n: int, fallback: str) -> Dispatcher | None:
+def _try_choosing(describe: Describe, a: torch.Tensor, n: int, fallback: str) -> Launch | None:
     if a.is_cpu or a.is_meta or a.numel() * n == 0:
         return None
     try:
         gpu_of(a.device)
-        return _tune(describe(), Problem(a.shape[0], n, a.shape[1]), a.device)
+        return on_demand.dispatcher(describe(), Problem(a.shape[0], n, a.shape[1]), a.device)
     except UnsupportedError as reason:
         warn_fallback(fallback, reason)
         return None
-
-
-def _tune(spec: GemmSpec, problem: Problem, device: torch.device) -> Dispatcher:
-    """On a thread of its own: while Inductor warms up a CUDA graph, all that this one allocates stays reserved."""
-    if torch.cuda.is_current_stream_capturing():
-        return on_demand.dispatcher(spec, problem, device)
-    with ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(device,)) as thread:
-        return thread.submit(on_demand.dispatcher, spec, problem, device).result()

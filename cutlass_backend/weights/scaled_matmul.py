@@ -45,7 +45,8 @@ def scaled_spec(
     activation: str | None = None,
 ) -> GemmSpec:
     """Its operands are the op's tensors, in order. Raises UnsupportedError."""
-    epilogue = scaled_linear_epilogue(dtype_of(b_scales), None if bias is None else dtype_of(bias), activation)
+    bias_dtype = None if bias is None else dtype_of(bias)
+    epilogue = scaled_linear_epilogue(dtype_of(out), dtype_of(b_scales), bias_dtype, activation)
     return GemmSpec(dtype_of(out), epilogue=epilogue, sparse=sparse, operands=weight_type_of(codes))
 
 
@@ -68,4 +69,4 @@ def without_kernels(
     with torch.autocast("cuda" if a.is_cuda else "cpu", enabled=False):
         sums = torch.mm(a, b, out_dtype=torch.float32) if a.is_cuda else a @ b
     out = sums * a_scales * b_scales
-    return activate(out if bias is None else out + bias, activation).to(out_dtype)
+    return activate((out if bias is None else out + bias).to(out_dtype), activation)

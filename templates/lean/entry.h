@@ -30,7 +30,8 @@ CutlassPluginStatus cutlass_plugin_launch(const CutlassPluginArgs* args) {
   TRY(read_operands(args, parts));
 
   TRY(cutlass_plugin_load(args->device));
-  const Module* module = &modules[args->device];
+  const Module* module;
+  TRY(module_for(args, &module));
   CUcontext current;
   TRY_DRIVER(cuCtxGetCurrent, &current);
   if (current == module->context) return launch_in_context(args, parts, module);

@@ -1,12 +1,13 @@
-// A lean kernel's launch constants, and loading its cubin once per device.
+// A lean kernel's launch constants, and loading its cubin once per context.
 #pragma once
 
 #include <pthread.h>
 #include <stdalign.h>
 #include <stdatomic.h>
 #include <stdbool.h>
+#include <stdlib.h>
 
-#include "lean/driver.h"
+#include "driver.h"
 #include "lean/params.h"
 
 // The piece of a matrix that one TMA instruction moves: `lines` runs of `width` adjacent elements.
@@ -34,15 +35,18 @@ typedef struct {
 
 static const LeanKernel kernel;  // defined by the rendered launcher
 
-typedef struct {
+typedef struct Module {
   atomic_bool ready;
+  CUdevice device;
   CUcontext context;
+  unsigned long long context_id;  // a destroyed context's handle may be reused, but not its id
   CUfunction function;
   int resident_clusters;  // how many run at once, at one CTA per SM
+  struct Module* next;    // for another context on the same device
 } Module;
 
 enum { MAX_DEVICES = 64 };
-static Module modules[MAX_DEVICES];
+static Module modules[MAX_DEVICES];  // in the primary contexts
 static pthread_mutex_t modules_lock = PTHREAD_MUTEX_INITIALIZER;
 
 static int cluster_size(void) { return kernel.cluster_rows * kernel.cluster_cols * kernel.splits; }
@@ -53,7 +57,7 @@ static CUlaunchConfig launch_config(int clusters) {
                           .sharedMemBytes = kernel.shared_bytes};
 }
 
-static CutlassPluginStatus load_in_context(Module* module, CUdevice device) {
+static CutlassPluginStatus load_in_context(Module* module) {
   CUmodule image;
   CUresult loaded = driver.cuModuleLoadData(&image, kernel.cubin);
   if (loaded == CUDA_ERROR_NO_BINARY_FOR_GPU && kernel.ptx) loaded = driver.cuModuleLoadData(&image, kernel.ptx);
@@ -62,7 +66,7 @@ static CutlassPluginStatus load_in_context(Module* module, CUdevice device) {
   if (!kernel.shared_bytes) return CUTLASS_PLUGIN_OK;  // it is not persistent, and wants its L1
 
   int available;
-  TRY_DRIVER(cuDeviceGetAttribute, &available, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, device);
+  TRY_DRIVER(cuDeviceGetAttribute, &available, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, module->device);
   if (kernel.shared_bytes > available)
     return fail(CUTLASS_PLUGIN_UNSUPPORTED, "the kernel needs %d bytes of shared memory, and this GPU has %d", kernel.shared_bytes, available);
   TRY_DRIVER(cuFuncSetAttribute, module->function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
@@ -72,9 +76,9 @@ static CutlassPluginStatus load_in_context(Module* module, CUdevice device) {
              CU_SHAREDMEM_CARVEOUT_MAX_SHARED);
 
   int sms;
-  TRY_DRIVER(cuDeviceGetAttribute, &sms, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device);
-  module->resident_clusters = sms / cluster_size();
-  if (cluster_size() > 1) {  // a cluster cannot span GPCs, which strands some SMs
+  TRY_DRIVER(cuDeviceGetAttribute, &sms, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, module->device);
+  module->resident_clusters = sms_of(module->context, sms) / cluster_size();
+  if (cluster_size() > 1 && module->resident_clusters) {  // a cluster cannot span GPCs, which strands some SMs
     int fitting;
     CUlaunchConfig config = launch_config(module->resident_clusters);
     TRY_DRIVER(cuOccupancyMaxActiveClusters, &fitting, module->function, &config);
@@ -91,14 +95,48 @@ static CutlassPluginStatus load_locked(Module* module, int ordinal) {
   if (!driver_is_open) TRY(open_driver());
   driver_is_open = true;
 
-  CUdevice device;
   CUcontext popped;
-  TRY_DRIVER(cuDeviceGet, &device, ordinal);
-  TRY_DRIVER(cuDevicePrimaryCtxRetain, &module->context, device);
+  TRY_DRIVER(cuDeviceGet, &module->device, ordinal);
+  TRY_DRIVER(cuDevicePrimaryCtxRetain, &module->context, module->device);
   TRY_DRIVER(cuCtxPushCurrent, module->context);
-  CutlassPluginStatus status = load_in_context(module, device);
+  CutlassPluginStatus status = load_in_context(module);
   driver.cuCtxPopCurrent(&popped);
   module->ready = status == CUTLASS_PLUGIN_OK;
+  return status;
+}
+
+// For the current context, which is on the same device as `primary`.
+static CutlassPluginStatus find_locked(Module* primary, CUcontext context, const Module** found) {
+  unsigned long long id;
+  TRY_DRIVER(cuCtxGetId, context, &id);
+  for (*found = primary->next; *found; *found = (*found)->next)
+    if ((*found)->context == context && (*found)->context_id == id) return CUTLASS_PLUGIN_OK;
+
+  Module* module = malloc(sizeof(Module));
+  if (!module) return fail(CUTLASS_PLUGIN_DRIVER_ERROR, "the host is out of memory");
+  *module = (Module){.device = primary->device, .context = context, .context_id = id, .next = primary->next};
+  const CutlassPluginStatus status = load_in_context(module);
+  if (status == CUTLASS_PLUGIN_OK) *found = primary->next = module;
+  else free(module);
+  return status;
+}
+
+// For the context of the caller's stream, such as a green one. The primary context stands in for one on another device.
+static CutlassPluginStatus module_for(const CutlassPluginArgs* args, const Module** found) {
+  Module* primary = &modules[args->device];
+  CUcontext context = context_of(args->stream), popped;
+  *found = primary;
+  if (!context || context == primary->context) return CUTLASS_PLUGIN_OK;
+
+  CUdevice device;
+  TRY_DRIVER(cuCtxPushCurrent, context);
+  CutlassPluginStatus status = check_driver(driver.cuCtxGetDevice(&device), "cuCtxGetDevice");
+  if (status == CUTLASS_PLUGIN_OK && device == primary->device) {
+    pthread_mutex_lock(&modules_lock);
+    status = find_locked(primary, context, found);
+    pthread_mutex_unlock(&modules_lock);
+  }
+  driver.cuCtxPopCurrent(&popped);
   return status;
 }
 

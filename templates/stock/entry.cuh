@@ -16,6 +16,7 @@
 #include <mutex>
 
 #include "abi.h"
+#include "driver.h"
 #include "status.h"
 
 namespace stock {
@@ -72,16 +73,16 @@ class Library {
   }
 
   static uint64_t workspace_size(const CutlassPluginArgs& args) {
-    const bool would_run = args.m && args.n && !check(args) && !load(args.device);
-    return would_run ? Launcher::workspace_bytes(args, devices_[args.device]) : 0;
+    uint64_t bytes = 0;
+    if (args.m && args.n && !check(args) && !load(args.device))
+      on_device(args.device, [&] { return bytes = Launcher::workspace_bytes(args, device_of(args)), CUTLASS_PLUGIN_OK; });
+    return bytes;
   }
 
   static CutlassPluginStatus launch(const CutlassPluginArgs& args) {
     if (args.m == 0 || args.n == 0) return CUTLASS_PLUGIN_OK;
     TRY(check(args));
     TRY(load(args.device));
-    if (args.workspace_bytes < Launcher::workspace_bytes(args, devices_[args.device]))
-      return fail(CUTLASS_PLUGIN_NEEDS_WORKSPACE, "the workspace is too small");
     return on_device(args.device, [&] { return enqueue(args); });
   }
 
@@ -94,6 +95,7 @@ class Library {
   }
 
   static CutlassPluginStatus describe(int index) {
+    TRY(open_driver());
     int room;
     TRY_CUDA(cudaDeviceGetAttribute, &room, cudaDevAttrMaxSharedMemoryPerBlockOptin, index);
     if (Launcher::kSharedBytes > room)
@@ -106,10 +108,20 @@ class Library {
     return CUTLASS_PLUGIN_OK;
   }
 
+  // With the SMs that the caller's stream can use: stream-K's CTAs wait for each other, so all must be resident.
+  static Device device_of(const CutlassPluginArgs& args) {
+    Device device = devices_[args.device];
+    device.sms = sms_of(context_of(CUstream(args.stream)), device.sms);
+    return device;
+  }
+
   static CutlassPluginStatus enqueue(const CutlassPluginArgs& args) {
+    const Device device = device_of(args);
+    if (args.workspace_bytes < Launcher::workspace_bytes(args, device))
+      return fail(CUTLASS_PLUGIN_NEEDS_WORKSPACE, "the workspace is too small");
     typename Launcher::Params params;
     Launch launch;
-    TRY(Launcher::prepare(args, devices_[args.device], &params, &launch));
+    TRY(Launcher::prepare(args, device, &params, &launch));
     const cudaLaunchConfig_t config = {launch.grid, dim3(Launcher::kThreads), Launcher::kSharedBytes,
                                        cudaStream_t(args.stream), launch.attributes, launch.attribute_count};
     void* arguments[] = {&params};

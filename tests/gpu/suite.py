@@ -74,7 +74,7 @@ def require_memory(gigabytes):
 
 def forget_eager_winners():
     """They were picked under another test's arch and settings."""
-    on_demand._tune.cache_clear()
+    on_demand._launch.cache_clear()
     matmul._prepare.cache_clear()
     launching._dispatchers.clear()
 

@@ -94,11 +94,10 @@ def eager(cpu, monkeypatch):
     """Eager products take the CPU for a GPU."""
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     monkeypatch.setattr(launching, "gpu_of", lambda _: cpu.gpu)
-    monkeypatch.setattr(launching, "_tune", on_demand.dispatcher)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(launching, "_dispatchers", {})
     yield cpu
-    on_demand._tune.cache_clear()
+    on_demand._launch.cache_clear()
 
 
 @pytest.mark.parametrize("kind", SCALED_KINDS)

@@ -288,7 +288,6 @@ def test_the_switch_reaches_an_eager_layer_that_was_already_tuned(cpu, monkeypat
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     for module in (launching, matmul):
         monkeypatch.setattr(module, "gpu_of", lambda _: cpu.gpu)
-    monkeypatch.setattr(launching, "_tune", on_demand.dispatcher)
     monkeypatch.setattr(dispatch, "Launcher", lambda kernel, _: lambda *_, out: ran.append(kernel))
     rig(monkeypatch, 0.5)
     for is_on in (False, True, False):

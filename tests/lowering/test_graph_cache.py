@@ -11,6 +11,7 @@ from torch._inductor.utils import fresh_cache
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from cutlass_backend.inductor import timing
+from cutlass_backend.tuning import timer
 from tests.lowering.on_cpu import assert_like_eager
 from tests.lowering.test_selection import ALONE
 
@@ -95,3 +96,28 @@ def test_a_recorded_run_sees_a_cached_graph_and_its_artifact_loads(cpu, monkeypa
     standalone(inputs, is_bundled).save(path=path)
     assert len((tmp_path / "run.jsonl").read_text().splitlines()) == 1
     assert runs_our_kernel(cpu, CompiledArtifact.load(path=path), inputs)
+
+
+@pytest.mark.parametrize("is_bundled", [False, True])
+def test_a_failure_with_a_symbolic_m_does_not_stick(cpu, monkeypatch, tmp_path, is_bundled):
+    """As vLLM compiles: from a Dynamo backend, which saves each artifact."""
+    path = str(tmp_path / "artifact")
+
+    def backend(graph, inputs):
+        options = {"config_patches": ALONE}
+        standalone_compile(graph, inputs, dynamic_shapes="from_graph", options=options, aot=is_bundled).save(path=path)
+        return graph
+
+    def loaded_artifact_is_ours():
+        torch.compiler.reset()
+        x, w = operands()
+        torch._dynamo.mark_dynamic(x, 0, min=2, max=64)
+        torch.compile(product, backend=backend)(x, w)
+        (out,), specs = cpu.specs_in(lambda: CompiledArtifact.load(path=path)(len(x), x, w))
+        assert_like_eager(out, x @ w)
+        return bool(specs)
+
+    with monkeypatch.context() as failing:
+        failing.setattr(timer, "rank", lambda contenders, _: {x: inf if x else 1.0 for x in contenders})
+        assert not loaded_artifact_is_ours()
+    assert loaded_artifact_is_ours()

@@ -12,7 +12,6 @@ from cutlass_backend import CutlassBackendWarning, driver, linear
 from cutlass_backend.eager import matmul
 from cutlass_backend.runtime import dispatch, trial
 from cutlass_backend.runtime.launcher import Launcher
-from cutlass_backend.tuning import on_demand
 from cutlass_backend.weights import launching
 from tests import host_side
 from tests.gpu.awkward import ALIASED, EMPTY, check_awkward
@@ -32,7 +31,6 @@ def eager(cpu, monkeypatch):
     for module in (matmul, launching):
         monkeypatch.setattr(module, "gpu_of", lambda _: cpu.gpu)
     monkeypatch.setattr(torch.Tensor, "is_cpu", property(lambda _: False))
-    monkeypatch.setattr(launching, "_tune", on_demand.dispatcher)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     yield
     forget_eager_winners()

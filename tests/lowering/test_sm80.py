@@ -124,7 +124,7 @@ def raced(monkeypatch, lowering, empty_cache):
     monkeypatch.setattr(tuner, "_race", race)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     yield seen
-    on_demand._tune.cache_clear()
+    on_demand._launch.cache_clear()
 
 
 def test_both_families_race_in_every_range(a100, raced):

@@ -46,7 +46,7 @@ def test_a_remembered_shape_is_not_timed_again_and_can_be_captured(monkeypatch):
     x, w = randn(24, 512), randn(640, 512)
     cutlass_backend.linear(x, w)
     matmul._prepare.cache_clear()
-    on_demand._tune.cache_clear()
+    on_demand._launch.cache_clear()
     monkeypatch.delattr(timer, "race")
 
     graph = torch.cuda.CUDAGraph()

@@ -4,6 +4,7 @@ It goes by the algebra, so it finds the forms that models write by hand too.
 """
 
 from collections import Counter
+from collections.abc import Iterator
 from functools import reduce
 from itertools import product, zip_longest
 from math import isclose, pi, sqrt
@@ -13,6 +14,7 @@ from cutlass_backend.spec import Call, Constant, Epilogue
 
 Polynomial = list[float]  # coefficients, from the constant up
 _ONE = Constant(1.0)
+_GATE_DEPTH = 4  # steps from a gate's argument down to the nearest use of x
 _TOLERANCE = 1e-5  # models spell these constants to six digits or more
 # For a gate f(p(x)): p, the activation that is x times that gate, and by what factor they differ.
 _GATES: dict[str, tuple[Polynomial, str, float]] = {
@@ -23,7 +25,7 @@ _GATES: dict[str, tuple[Polynomial, str, float]] = {
 
 
 def call(function: str, x: Epilogue, *others: Epilogue) -> Epilogue:
-    if function in ("add", "mul") and not isinstance(others[0], Constant) and not _has_product(x):
+    if function in ("add", "mul") and not isinstance(others[0], Constant) and not x.reads_accumulator:
         x, others = others[0], (x,)  # so that `bias + acc` is the kernel of `acc + bias`
     return x * others[0] if function == "mul" else x.apply(function, *others)
 
@@ -38,10 +40,6 @@ def folded(node: Epilogue) -> Epilogue:
     return node
 
 
-def _has_product(node: Epilogue) -> bool:
-    return bool({Epilogue.acc(0), Epilogue.acc(1)}.intersection(node.nodes()))
-
-
 def _activation(whole: Epilogue, gate: Epilogue) -> Epilogue | None:
     match gate:
         case Call("add", (Call("erf" | "tanh" as function, (argument,)), Constant(1.0))) | Call(
@@ -50,13 +48,21 @@ def _activation(whole: Epilogue, gate: Epilogue) -> Epilogue | None:
             expected, activation, ratio = _GATES[function]
         case _:
             return None
-    for x in dict.fromkeys(argument.nodes()):
+    for x in _terms(argument, _GATE_DEPTH):
         scale, factors = _factors(whole, x)
         if x in factors and gate in factors and _is_close(_polynomial(argument, x), expected):
             rest = Counter(factors) - Counter([x, gate])
             result: Epilogue = reduce(mul, rest.elements(), x.apply(activation)) * (scale * ratio)
             return result
     return None
+
+
+def _terms(node: Epilogue, depth: int) -> Iterator[Epilogue]:
+    """What it may be a polynomial in, operands first."""
+    if depth and isinstance(node, Call) and node.function in ("add", "mul", "div"):
+        for operand in node.operands:
+            yield from _terms(operand, depth - 1)
+    yield node
 
 
 def _factors(node: Epilogue, atom: Epilogue | None = None) -> tuple[float, list[Epilogue]]:

@@ -20,7 +20,7 @@ from cutlass_backend.inductor.views import aten, same_sizes
 from cutlass_backend.spec.gemm import ALIGNMENT_BYTES, MAX_PARTS
 
 _MAX_M = 64  # a symbolic M counts as the one that it had when the graph was traced
-_NEIGHBOURS = 5  # that are tried together
+NEIGHBOURS = 5  # that are tried together
 # Custom ops and Triton kernels that overwrite an operand come to use `as_strided` after our pass.
 _COUNT_FROM_THE_BUFFERS_START = (
     *(aten.as_strided.default, aten.as_strided_scatter.default),
@@ -56,7 +56,7 @@ def joined(matmuls: Sequence[Matmul]) -> Splice | None:
 def _groups(matmuls: Sequence[Matmul]) -> Iterator[list[Matmul]]:
     """Each has its widest first, so that the order in which the graph has them makes no other kernel."""
     for count in range(MAX_PARTS - 1, 0, -1):
-        for others in combinations(matmuls[1:_NEIGHBOURS], count):
+        for others in combinations(matmuls[1:NEIGHBOURS], count):
             yield sorted([matmuls[0], *others], key=lambda matmul: -matmul.problem.n)
 
 

@@ -10,7 +10,7 @@ from torch._inductor.lowering import register_lowering
 
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor.choices import KernelChoice
-from cutlass_backend.inductor.fusion import heads, traffic
+from cutlass_backend.inductor.fusion import heads
 from cutlass_backend.inductor.fusion.placement import in_memory
 from cutlass_backend.inductor.fusion.recipe import Recipe
 from cutlass_backend.inductor.fusion.rivals import Rival
@@ -41,7 +41,7 @@ register_lowering(kernel_mm, type_promotion_kind=None)(_lower)
 
 def candidates(recipe: Recipe, problem: Problem, gpu: Gpu) -> dict[Problem, list[Kernel]]:
     """For the size of each head. There are none where the row could not win, or builds are slow."""
-    has_tail = recipe.tail_dtype is not None and not traffic.is_bias(recipe)
+    has_tail = recipe.tail_dtype is not None and not recipe.is_bias
     if gpu.arch is not Arch.SM90 or not (has_tail or recipe.parts):
         return {}
     problems = [problem._replace(n=n) for n in recipe.spec.widths(problem.n)]

@@ -8,7 +8,8 @@ from functools import cached_property, partial
 
 from cutlass_backend.errors import SpecError, UnsupportedError
 from cutlass_backend.inductor.compressed.product import Origin
-from cutlass_backend.spec import Accumulator, DType, Epilogue, GemmSpec, Input, SpecialType
+from cutlass_backend.spec import Accumulator, Broadcast, Call, DType, Epilogue, GemmSpec, Input, SpecialType
+from cutlass_backend.spec.epilogue import rounded
 from cutlass_backend.spec.rewriting import substitute
 
 
@@ -26,17 +27,35 @@ class Recipe:
     def dtype(self) -> DType | SpecialType:
         return self.tail_dtype or self.head.out_dtype
 
-    @property
+    @cached_property
     def head_inputs(self) -> int:
         """Of all heads of one part."""
         return len(self.head.epilogue.inputs) * (1 + (Accumulator(1) in self.tail.nodes()))
+
+    @property
+    def is_bias(self) -> bool:
+        """Whether its tail only adds a row to a GEMM that has no bias, and so counts as part of that GEMM."""
+        match self.tail, self.head.epilogue:
+            case _, Call("add", _):
+                return False
+            case Call("add", (Accumulator(), Input(_, Broadcast.ROW))), _:
+                return self.dtype is self.head.out_dtype
+        return False
+
+    @cached_property
+    def rounded_tail(self) -> Epilogue:
+        """The tail, which sees each GEMM's result as eager would store it: with its overflows and its ties."""
+        dtype = self.head.out_dtype
+        if self.is_bias or (self.tail == Accumulator() and self.dtype is dtype):
+            return self.tail
+        return substitute(self.tail, lambda node: rounded(node, dtype) if isinstance(node, Accumulator) else node)
 
     @cached_property
     def spec(self) -> GemmSpec:
         """Raises UnsupportedError if it is beyond a spec's limits."""
         dtype = self.tail_dtype if self.head.operands and self.tail_dtype else self.head.dtype
         try:
-            epilogue = substitute(self.tail, self._in_spec)
+            epilogue = substitute(self.rounded_tail, self._in_spec)
             return replace(self.head, dtype=dtype, out_dtype=self.dtype, epilogue=epilogue, parts=self.parts)
         except SpecError as error:
             raise UnsupportedError(str(error)) from None

@@ -3,10 +3,11 @@
 A dense GEMM that has nothing to fuse stays as it is, and the selector races it.
 """
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from functools import cache
+from itertools import islice
 from typing import Any
 
 from torch._inductor import config
@@ -43,10 +44,10 @@ def _rewrite(graph: Graph) -> None:
     share_quantisers(graph)
     compute_mutation_region_ids(graph)
     groups = _grouped(_calls(graph, GEMMS), _size_and_layout)
-    siblings = {gemm: group for group in groups for gemm in group}
+    siblings = {gemm: group for group in map(deque, groups) for gemm in group}
     for gemm in _calls(graph, GEMMS):
         if not gemm._erased:
-            _fuse(gemm, siblings.get(gemm, []))
+            _fuse(gemm, siblings.get(gemm, deque()))
     for group in _grouped(_calls(graph, [*GEMMS, raced_mm]), lambda matmul: matmul.problem.m):
         _join(group)
     _start_builds(map(read, _calls(graph, [raced_mm])))
@@ -76,7 +77,7 @@ def _may_fuse(matmul: Matmul) -> bool:
     return not (config.emulate_precision_casts or is_claimed)
 
 
-def _fuse(gemm: Any, siblings: list[Node]) -> None:
+def _fuse(gemm: Any, siblings: deque[Node]) -> None:
     try:
         matmul = read(gemm)
     except UnsupportedError as reason:
@@ -98,19 +99,26 @@ def _fuse(gemm: Any, siblings: list[Node]) -> None:
         splice.apply()
 
 
-def _partners(gemm: Node, siblings: list[Node]) -> list[Node]:
+def _partners(gemm: Node, siblings: deque[Node]) -> list[Node]:
     """Earlier fusions may have changed which scales and biases are read as part of each."""
-    others = [x for x in siblings if x is not gemm and not x._erased][:_PARTNERS]
+    while siblings and siblings[0]._erased:
+        siblings.popleft()
+    others = list(islice((x for x in siblings if x is not gemm and not x._erased), _PARTNERS))
     groups = _grouped([gemm, *others], _size_and_layout) if others else []
     return next((rest for first, *rest in groups if first is gemm), [])
 
 
 def _join(gemms: list[Node]) -> None:
-    while len(gemms) > 1:
-        matmuls = list(filter(parts.can_join, map(read, gemms)))
-        if splice := parts.joined(matmuls) if matmuls else None:
+    """Each is read again whenever it is tried, since a join rewrites the graph around its neighbours."""
+    pending = deque(gemms)
+    while len(pending) > 1:
+        matmuls: list[Matmul] = []
+        while pending and len(matmuls) < parts.NEIGHBOURS:
+            if not (gemm := pending.popleft())._erased and parts.can_join(matmul := read(gemm)):
+                matmuls.append(matmul)
+        if matmuls and (splice := parts.joined(matmuls)):
             splice.apply()
-        gemms = [matmul.gemm for matmul in matmuls[1:] if not matmul.gemm._erased]
+        pending.extendleft(matmul.gemm for matmul in reversed(matmuls[1:]))
 
 
 def _start_builds(matmuls: Iterable[Matmul]) -> None:

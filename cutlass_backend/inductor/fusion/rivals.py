@@ -8,24 +8,42 @@ from typing import Any
 import torch
 from torch._inductor import config, ir
 from torch._inductor.codegen.subgraph import SubgraphChoiceCaller, inline_subgraph_to_ir_nodes
+from torch._inductor.lowering import make_pointwise, register_lowering
 from torch._inductor.pattern_matcher import fwd_only
-from torch._inductor.virtualized import V
+from torch._inductor.virtualized import V, ops
 
 from cutlass_backend import log
 from cutlass_backend.cache import digest
 from cutlass_backend.inductor import tokens
 from cutlass_backend.inductor.choices import Row
-from cutlass_backend.inductor.fusion import heads, traffic
+from cutlass_backend.inductor.fusion import heads
 from cutlass_backend.inductor.fusion.heads import Multiply
 from cutlass_backend.inductor.fusion.recipe import Recipe
 from cutlass_backend.inductor.site import Site
-from cutlass_backend.runtime.evaluation import evaluate
+from cutlass_backend.runtime.evaluation import FUNCTIONS, evaluate
 from cutlass_backend.runtime.operands import torch_dtype
 from cutlass_backend.runtime.parts import parts_of
-from cutlass_backend.spec import Accumulator, Epilogue, Store
+from cutlass_backend.spec import Accumulator, DType, Epilogue, SpecialType, Store
+from cutlass_backend.spec.epilogue import ROUNDINGS, rounded
 from cutlass_backend.spec.rewriting import substitute
 
 Tensor = torch.Tensor
+
+# Inductor drops a cast to 16 bits inside a kernel. It keeps this op, whose operand and result are fp32.
+torch.library.define("cutlass_backend::round_to", "(Tensor x, ScalarType dtype) -> Tensor")
+_round_to = torch.ops.cutlass_backend.round_to.default
+_FUNCTIONS = FUNCTIONS | {name: partial(_round_to, dtype=torch_dtype(dtype)) for dtype, name in ROUNDINGS.items()}
+
+
+def _lower_rounding(x: Any, dtype: torch.dtype) -> Any:
+    def rounding(value: Any) -> Any:
+        return ops.to_dtype(ops.to_dtype(value, dtype, use_compute_types=False), torch.float32)
+
+    return make_pointwise(rounding)(x)
+
+
+torch.library.register_fake(_round_to, lambda x, dtype: torch.empty_like(x))
+register_lowering(_round_to, type_promotion_kind=None)(_lower_rounding)
 
 
 class Rival(Row):
@@ -82,7 +100,7 @@ class Rival(Row):
 
 def choices(site: Site, recipe: Recipe, compete: bool) -> list[Rival]:
     """The first is also the way out if all else fails. Unless they `compete`, it is only that."""
-    if traffic.is_bias(recipe) and heads.takes_bias(recipe):
+    if recipe.is_bias and heads.takes_bias(recipe):
         recipe = Recipe(recipe.origin, replace(recipe.head, epilogue=recipe.tail), parts=recipe.parts)
     ways = heads.ways(site, recipe.origin, recipe.head, compete)
     return [Rival(name, site, recipe, multiply, is_spare=not compete) for name, multiply in ways.items()]
@@ -91,17 +109,20 @@ def choices(site: Site, recipe: Recipe, compete: bool) -> list[Rival]:
 def _unfused(recipe: Recipe, multiply: Multiply, a: Tensor, *after_a: Tensor) -> list[Tensor]:
     """What `raced_mm` returns."""
     results, count = [], len(recipe.head.epilogue.inputs)
-    outputs = [(recipe.tail, recipe.dtype), *((store, store.dtype) for store in recipe.tail.stores)]
+    outputs = [(recipe.rounded_tail, recipe.dtype), *((store, store.dtype) for store in recipe.rounded_tail.stores)]
     for part in parts_of(recipe.spec, after_a, sum(recipe.parts)):
         products = [multiply(a, *x, *part.inputs[i * count : (i + 1) * count]) for i, x in enumerate(part.weights)]
         inputs = part.inputs[recipe.head_inputs :]
-        results += [_evaluate(node, products, inputs).to(torch_dtype(dtype)) for node, dtype in outputs]
+        results += [_evaluate(node, dtype, products, inputs) for node, dtype in outputs]
     # Inductor may overwrite either of two results that are equal, as `y` and `y * 1` are.
     return [x.clone() if any(x is y for y in results[:place]) else x for place, x in enumerate(results)]
 
 
-def _evaluate(node: Epilogue, products: Sequence[Tensor], inputs: Sequence[Tensor]) -> Tensor:
+def _evaluate(
+    node: Epilogue, dtype: DType | SpecialType, products: Sequence[Tensor], inputs: Sequence[Tensor]
+) -> Tensor:
     node = substitute(node, lambda x: x.operand if isinstance(x, Store) else x)
-    if isinstance(node, Accumulator):
-        return products[node.index]
-    return evaluate(node, [product.float() for product in products], inputs)
+    for index, product in enumerate(products):
+        if product.dtype == torch_dtype(dtype) and node in (Accumulator(index), rounded(Accumulator(index), dtype)):
+            return product
+    return evaluate(node, [product.float() for product in products], inputs, _FUNCTIONS).to(torch_dtype(dtype))

@@ -14,7 +14,7 @@ from cutlass_backend.inductor.fusion import pointwise, traffic
 from cutlass_backend.inductor.fusion.frame import REARRANGEMENTS, Frame
 from cutlass_backend.inductor.fusion.matmul import Matmul
 from cutlass_backend.inductor.fusion.splice import Output, Splice
-from cutlass_backend.inductor.fusion.translation import Translation
+from cutlass_backend.inductor.fusion.translation import TooLargeError, Translation
 from cutlass_backend.inductor.traced import hints, value
 from cutlass_backend.inductor.views import View, same_sizes
 from cutlass_backend.runtime.operands import dtype_of
@@ -29,13 +29,16 @@ def longest(matmuls: Sequence[Matmul]) -> Splice | None:
     seeds = {matmul.result for matmul in matmuls}
     ends = [node for node in reach if node not in seeds and node.target not in REARRANGEMENTS]
     regions = [_leading_to(node, reach) for node in ends if value(node).dtype != torch.bool]
-    found, refusal = None, None
+    found, refusal, too_large = None, None, None
     for region in sorted((region for region in regions if seeds <= region.keys()), key=len, reverse=True):
+        if too_large and too_large <= region.keys():
+            continue
         try:
             found = _fuse(matmuls, region)
             break
         except UnsupportedError as reason:
             refusal = f"{matmuls[0].problem} is not fused as far as {max(region)}: {reason}"
+            too_large = reason.nodes if isinstance(reason, TooLargeError) else too_large
     if refusal:
         log.info(refusal)
     return found
@@ -91,13 +94,14 @@ def _fuse(matmuls: Sequence[Matmul], region: Region) -> Splice:
     def unviewed(node: Any) -> Node:
         return node if node in seeds or node.target not in REARRANGEMENTS else unviewed(node.args[0])
 
-    needed = [result, *(node for node in region if node is not result and node.users.keys() - region.keys())]
+    needed = [result, *(node for node in region if node is not result and not node.users.keys() <= region.keys())]
     values = list(dict.fromkeys(map(unviewed, needed)))
     if first.is_half and set(values) & set(seeds):
         raise UnsupportedError("half of the product is needed elsewhere, with the strides of the whole")
+    traffic.check_stores(values[1:], region)  # first, since translating costs far more
     translation = Translation(matmuls, region, result, stored=values[1:])
     recipe = replace(first.recipe, tail=translation.tail, tail_dtype=dtype_of(value(result).dtype))
-    traffic.check(recipe, values, region)
+    traffic.check(recipe, result)
     fused = replace(first, recipe=recipe, operands=[*_head_operands(matmuls), *translation.inputs])
     outputs = [Output(node, values.index(unviewed(node)), region[node]) for node in needed]
     return Splice(fused, outputs, region.keys(), [*translation.visited, matmuls[-1].gemm])

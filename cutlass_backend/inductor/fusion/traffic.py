@@ -13,35 +13,33 @@ from cutlass_backend.inductor.fusion.matmul import GEMMS
 from cutlass_backend.inductor.fusion.recipe import Recipe
 from cutlass_backend.inductor.traced import value
 from cutlass_backend.inductor.views import CAST, aten, is_view
-from cutlass_backend.spec import Accumulator, Broadcast, Call, Input
+from cutlass_backend.spec import Broadcast
+from cutlass_backend.spec.epilogue import MAX_STORES
 
 _EXTERNAL = (operator.getitem, aten.convolution.default, *GEMMS)
 _REDUCTIONS = (aten.sum, aten.mean, aten.amax, aten.amin, aten.max, aten.min, aten.var, aten.var_mean)
 
 
-def check(recipe: Recipe, outputs: Sequence[Node], region: Collection[Node]) -> None:
-    """`outputs` are the result, then the stores. Raises UnsupportedError with the reason."""
-    heads_bytes = recipe.head.out_dtype.bytes * (1 + recipe.spec.gated)
-    result, *stores = outputs
+def check_stores(stores: Sequence[Node], region: Collection[Node]) -> None:
+    """Raises UnsupportedError with the reason."""
+    if len(stores) > MAX_STORES:
+        raise UnsupportedError(f"more than {MAX_STORES} intermediates are needed elsewhere")
     for readers in (list(consumers(store, region)) for store in stores):
         if all(map(_is_generated, readers)) and any(map(is_pointwise, readers)):
             raise UnsupportedError("Inductor folds it into the pointwise kernel that reads an intermediate")
+
+
+def check(recipe: Recipe, result: Node) -> None:
+    """Raises UnsupportedError with the reason."""
+    heads_bytes = recipe.head.out_dtype.bytes * (1 + recipe.spec.gated)
     if recipe.dtype.bytes > recipe.head.out_dtype.bytes and all(map(_is_generated, consumers(result))):
         raise UnsupportedError("Inductor's next kernel would have more to read")
-    if is_bias(recipe) or not _ends_in_reduction(result):
+    if recipe.is_bias or not _ends_in_reduction(result):
         return
     full_inputs = sum(x.dtype.bytes for x in recipe.tail.inputs if x.broadcast is Broadcast.FULL)
     if recipe.spec.gated or recipe.dtype.bytes + full_inputs < heads_bytes:
         return
     raise UnsupportedError("Inductor folds it into the reduction that follows")
-
-
-def is_bias(recipe: Recipe) -> bool:
-    """Whether its tail only adds a row, which costs no GEMM anything."""
-    match recipe.tail:
-        case Call("add", (Accumulator(), Input(_, Broadcast.ROW))):
-            return recipe.dtype is recipe.head.out_dtype
-    return False
 
 
 def is_written(node: Any, region: Collection[Node]) -> bool:

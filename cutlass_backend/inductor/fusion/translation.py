@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import torch
@@ -16,10 +15,19 @@ from cutlass_backend.inductor.traced import value
 from cutlass_backend.inductor.views import View
 from cutlass_backend.runtime.operands import dtype_of, torch_dtype
 from cutlass_backend.spec import Accumulator, Broadcast, Call, DType, Epilogue, Input, SpecialType
+from cutlass_backend.spec.epilogue import MAX_INPUTS, rounded
 from cutlass_backend.spec.rewriting import substitute
 
 _MAX_NODES = 256  # with a value counted once for each use
 _MAX_DEPTH = 32  # of the steps that lead to an operand, and are computed here
+
+
+class TooLargeError(UnsupportedError):
+    """No epilogue can hold all of `nodes`."""
+
+    def __init__(self, reason: str, nodes: set[Node]) -> None:
+        super().__init__(reason)
+        self.nodes = nodes
 
 
 class Translation:
@@ -29,7 +37,7 @@ class Translation:
         self.visited: set[Node] = set(region)
         self._matmuls, self._region, self._stored = matmuls, region, stored
         self._extents, self._device = matmuls[0].extents, value(result).device
-        self._native = torch_dtype(matmuls[0].recipe.head.dtype)
+        self._native = torch_dtype(matmuls[0].recipe.head.out_dtype)
         self._done: dict[tuple[Node, Node], Epilogue] = {}
         self._leaves: list[tuple[View, Broadcast]] = []
         try:
@@ -46,17 +54,21 @@ class Translation:
         user, depth = (node, 0) if user is None or node in self._region else (user, depth + 1)
         if (node, user) not in self._done:
             expression = self._translate(node, user, depth)
-            if next(islice(expression.nodes(), _MAX_NODES, None), None):
-                raise UnsupportedError(f"the expression would have more than {_MAX_NODES} nodes")
+            if expression.size > _MAX_NODES:
+                raise self._too_large(f"{_MAX_NODES} nodes", user)
             if node in self._stored:
                 expression = expression.store(self._stored.index(node), dtype_of(value(node).dtype))
             self._done[node, user] = expression
         return self._done[node, user]
 
+    def _too_large(self, limit: str, last: Node) -> TooLargeError:
+        return TooLargeError(f"the epilogue would have more than {limit}", {last, *(user for _, user in self._done)})
+
     def _translate(self, node: Any, user: Node, depth: int) -> Epilogue:
         for index, matmul in enumerate(self._matmuls):
             if node is matmul.result:
-                return substitute(matmul.recipe.tail, partial(self._adopted, index))
+                tail, dtype = substitute(matmul.recipe.tail, partial(self._adopted, index)), matmul.recipe.tail_dtype
+                return rounded(tail, dtype) if dtype else tail
         if node in self._region and node.target in REARRANGEMENTS:
             return self._value(node.args[0])
         if node in self._region or (depth < _MAX_DEPTH and self._is_inlined(node)):
@@ -85,6 +97,8 @@ class Translation:
         view, broadcast = self._region[user].as_input(node, user, self._extents)
         if broadcast is Broadcast.FULL and not traffic.is_written(node, self._region):
             raise UnsupportedError(f"{node} would be written to memory just to be read here")
+        if len(self._leaves) == MAX_INPUTS and (view, broadcast) not in self._leaves:
+            raise self._too_large(f"{MAX_INPUTS} inputs", user)
         return self._input(view, broadcast)
 
     def _input(self, view: View, broadcast: Broadcast) -> Epilogue:

@@ -24,6 +24,15 @@ LEAN_INLINE void sync_cluster() {
   cute::cluster_wait();
 }
 
+// A tile's first WGMMA ignores what its accumulators hold, so they need no value. But CUDA 12 takes an undefined one
+// for a write between two WGMMAs, and then makes each wait for the last (C7515). Later compilers skip these zeros.
+template <int Count>
+LEAN_INLINE void define_accumulators(float (&acc)[Count]) {
+#if __CUDACC_VER_MAJOR__ < 13
+  LEAN_UNROLL for (int i = 0; i < Count; i++) acc[i] = 0, cute::warpgroup_fence_operand(acc[i]);
+#endif
+}
+
 // Where TMA's swizzle puts the byte that a box with lines of this width would have at `plain`.
 template <int LineBytes>
 LEAN_INLINE unsigned swizzled(unsigned plain) { return plain ^ (plain / 128 % (LineBytes / 16) * 16); }

@@ -117,6 +117,7 @@ class Gemm {
       Output output(params, {origin.row + Tile::first_row_of_warp(warp), origin.col, origin.batch});
       const typename Mainloop::Multiplier multiplier(params, origin, warp);
       typename Tile::Accumulators acc;
+      LEAN_UNROLL for (int block = 0; block < Tile::kBlocks; block++) define_accumulators(acc[block]);
 
       // Taking turns also keeps a consumer from mistaking the other's lap of the ring for its own.
       if (Tile::kPingPong && tile != schedule.first()) cutlass::arch::NamedBarrier::sync(256, turn);

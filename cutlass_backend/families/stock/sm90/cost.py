@@ -26,7 +26,7 @@ _WORKSPACE_CLEARING = 2.0
 _HANDOVER, _HANDOVER_PER_ACCUMULATOR = 0.7, 0.03  # of a partial sum, from one CTA to the next
 _EPILOGUE, _EPILOGUE_PER_ACCUMULATOR, _ACTIVATION_PER_ACCUMULATOR = 0.3, 0.012, 0.02
 
-_CHEAP_FUNCTIONS = ("add", "mul", "relu")
+_CHEAP_FUNCTIONS = ("add", "mul", "relu", "to_bf16", "to_fp16")
 _FEWEST_STREAMED_STEPS = 8  # that CUTLASS gives to one CTA
 
 

@@ -8,6 +8,8 @@
 
 #define DRIVER_FUNCTIONS(X)         \
   X(cuCtxGetCurrent)                \
+  X(cuCtxGetDevice)                 \
+  X(cuCtxGetId)                     \
   X(cuCtxPopCurrent)                \
   X(cuCtxPushCurrent)               \
   X(cuDeviceGet)                    \
@@ -20,11 +22,13 @@
   X(cuModuleGetFunction)            \
   X(cuModuleLoadData)               \
   X(cuOccupancyMaxActiveClusters)   \
+  X(cuStreamGetCtx)                 \
   X(cuTensorMapEncodeTiled)
 
 #define DECLARE_FUNCTION(name) __typeof__(name)* name;
 static struct {
   DRIVER_FUNCTIONS(DECLARE_FUNCTION)
+  DECLARE_FUNCTION(cuCtxGetDevResource)  // NULL in a driver that is too old for green contexts
 } driver;
 
 static CutlassPluginStatus check_driver(CUresult result, const char* call) {
@@ -38,14 +42,32 @@ static CutlassPluginStatus check_driver(CUresult result, const char* call) {
 
 // cuda.h defines some names as versioned ones, so expand a name before quoting it.
 #define QUOTE(name) #name
-#define RESOLVE_FUNCTION(name)                        \
-  if (!(driver.name = dlsym(library, QUOTE(name))))   \
+#define FIND_FUNCTION(name) (driver.name = (__typeof__(name)*)dlsym(library, QUOTE(name)))
+#define RESOLVE_FUNCTION(name)   \
+  if (!FIND_FUNCTION(name))      \
     return fail(CUTLASS_PLUGIN_DRIVER_ERROR, "the NVIDIA driver is too old: it lacks %s", #name);
 
 static CutlassPluginStatus open_driver(void) {
   void* library = dlopen("libcuda.so.1", RTLD_NOW);
   if (!library) return fail(CUTLASS_PLUGIN_DRIVER_ERROR, "no NVIDIA driver: %s", dlerror());
   DRIVER_FUNCTIONS(RESOLVE_FUNCTION)
+  FIND_FUNCTION(cuCtxGetDevResource);
   TRY_DRIVER(cuInit, 0);
   return CUTLASS_PLUGIN_OK;
+}
+
+// The context in which a stream's work runs, or NULL if there is none. A default stream belongs to the current one.
+static CUcontext context_of(CUstream stream) {
+  CUcontext context;
+  const int is_default = !stream || stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD;
+  if (!is_default && driver.cuStreamGetCtx(stream, &context) == CUDA_SUCCESS) return context;
+  return driver.cuCtxGetCurrent(&context) == CUDA_SUCCESS ? context : NULL;
+}
+
+// A green context has only some of its device's SMs.
+static int sms_of(CUcontext context, int device_sms) {
+  CUdevResource resource = {CU_DEV_RESOURCE_TYPE_INVALID};
+  const int is_known = context && driver.cuCtxGetDevResource &&
+                       driver.cuCtxGetDevResource(context, &resource, CU_DEV_RESOURCE_TYPE_SM) == CUDA_SUCCESS;
+  return is_known ? (int)resource.sm.smCount : device_sms;
 }
