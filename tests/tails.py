@@ -72,3 +72,65 @@ def assert_like_float64(found, function, inputs, least_tolerance=0):
     for ours, theirs in zip(found, exact, strict=True):
         tolerance = max(torch.finfo(ours.dtype).eps, least_tolerance)
         torch.testing.assert_close(ours, theirs.to(ours.dtype), rtol=2 * tolerance, atol=tolerance / 8, equal_nan=True)
+
+
+# These round nothing, so that eager and Inductor agree to the bit. `t` holds values that tie with the GEMM's.
+EXACT = [
+    lambda x, t: torch.nan_to_num(x),
+    lambda x, t: x * 0.5,
+    lambda x, t: torch.where(x.isinf(), 1.0, x),
+    lambda x, t: x.masked_fill(x < t, -torch.inf),
+    lambda x, t: torch.where(x == t, x, -x),
+    lambda x, t: torch.where(x != t, 0.0, x),
+    lambda x, t: torch.where(x > t, 2.0, x),
+    lambda x, t: torch.where(x <= t, x, 3.0),
+    lambda x, t: torch.where(x >= 2048, x, t),
+]
+
+
+def random_comparisons(seed):
+    """A function of `tying_operands`, whose result shows whether its steps saw the GEMM's result as stored."""
+    chance = random.Random(seed)
+    steps = [(chance.choice(EXACT), chance.randrange(2)) for _ in range(chance.randint(1, 3))]
+    steps += [(torch.sub, 0)] * chance.randrange(2)
+
+    def tail(x, weight, *ties):
+        y = functional.linear(x, weight)
+        for step, which in steps:
+            y = step(y, ties[which])
+        return y
+
+    return tail
+
+
+def tying_operands(device, dtype):
+    """Sums are exact in fp32 but not in `dtype`, and some overflow fp16. Then come the result and its row maxima."""
+    generator = torch.Generator().manual_seed(0)
+    x, weight = (torch.randint(-40, 41, size, generator=generator).double() for size in ((B, T, K), (N, K)))
+    x[0, 0], weight[0], weight[1] = 40, 40, -40
+    stored = functional.linear(x, weight).to(dtype)
+    return [each.to(device, dtype) for each in (x, weight, stored, stored.amax(-1, keepdim=True))]
+
+
+def assert_same(found, expected):
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def overflowing_layer(convert, device):
+    """An fp16 layer in the format that `convert` gives it, and an input whose first row overflows."""
+    layer = torch.nn.Linear(256, 128, dtype=torch.float16, device=device).requires_grad_(False)
+    x = torch.randn(16, 256, dtype=torch.float16, device=device)
+    layer.weight.uniform_(30, 40)
+    x[0] = 40
+    convert(layer)
+    return layer, x
+
+
+def widened(layer):
+    return lambda x: torch.nan_to_num(layer(x)).float()
+
+
+def assert_saw_fp16(out):
+    """For the result of `widened`."""
+    assert (out[0] == 65504).all()
+    assert torch.equal(out, out.half().float())

@@ -92,7 +92,7 @@ def read(path: Path) -> list[Figure]:
         try:
             figures += [_figure(json.loads(line))] if line.strip() else []
         except (ValueError, RecursionError) as error:
-            cause = f"it is not a line of JSON ({error.msg})" if isinstance(error, json.JSONDecodeError) else error
+            cause = f"it is not a line of JSON ({error.msg})" if isinstance(error, json.JSONDecodeError) else str(error)
             raise FormatError(f"line {number} of {path} is no result of `bench --json`: {cause}") from None
     if not figures:
         raise FormatError(f"{path} holds no results; `bench --json` writes them")

@@ -23,8 +23,7 @@ def run(options: Options) -> Report:
             us = median_us(Case(problem, spec).enter(both), options)
             figure = kernels.figure(op, problem, untuned, us["untuned"], tuned=us["tuned"])
             times = [f"{time:.1f}" for time in us.values()]
-            report.add(
-                [op, *map(str, (problem, untuned.config, tuned.config)), *times, f"{figure.speedup:.3f}"], figure
-            )
+            row = [op, str(problem), str(untuned.config), str(tuned.config), *times, f"{figure.speedup:.3f}"]
+            report.add(row, figure)
         report.summary.append(describe_speedups(op, report.speedups[-len(choices) :]))
     return report

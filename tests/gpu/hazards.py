@@ -1,14 +1,17 @@
 """Inputs and circumstances that are known to break GEMM libraries, for both archs."""
 
 import shutil
+from functools import cache
 from unittest import mock
 
 import pytest
 import torch
 from torch import nn
+from torch.cuda.green_contexts import GreenContext
 
 import cutlass_backend
 from cutlass_backend import families
+from cutlass_backend.eager import matmul
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.runtime import launcher
 from cutlass_backend.runtime.library import Library
@@ -27,6 +30,12 @@ from tests.weights import sparse_layer, two_of_four
 STREAM_K = {Arch.SM80: (STOCK_SM80_KERNELS[0], "gelu"), Arch.SM90: (STOCK_SM90_KERNELS[0], "silu")}
 TUNED = Problem(4096, 1024, 8192)
 needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+
+
+@cache
+def green_context(sms):
+    """It is never destroyed, since torch's allocator keeps blocks for its streams."""
+    return GreenContext.create(sms, 0)
 
 
 def check_eager_and_compiled(layer, x):
@@ -55,6 +64,7 @@ class Hazards(Matrix):
 
     def test_a_kernel_with_a_workspace_serves_smaller_and_larger_m_than_it_was_tuned_at(self, monkeypatch):
         kernel, activation = STREAM_K[self.arch]
+        monkeypatch.setattr(matmul, "linear_epilogue", lambda *_: kernel.spec.epilogue)  # which saves a stock build
         monkeypatch.setattr(families, "candidates", lambda *_, **__: [kernel])
         for m in (TUNED.m, 1, 17, 300, 8192):
             a, b, bias = operands = operands_of(kernel, TUNED._replace(m=m))
@@ -63,6 +73,28 @@ class Hazards(Matrix):
                 out, ours = poisoned(lambda: cutlass_backend.linear(a, b.T, bias[0], activation))  # noqa: B023
             assert ours == [kernel.name]
             assert_right(kernel, operands, out, f"at M = {m}, ")
+
+    @each("kernel", DESIGNS)
+    def test_a_kernel_runs_in_the_callers_green_context_in_order_with_its_stream(self, kernel):
+        a, *rest = operands = unrounded_operands(kernel, ROUND)
+        cutlass_backend.run(kernel, *operands)
+        for sms in (16, 48):
+            context = green_context(sms)
+            torch.cuda.synchronize()
+            context.set_context()
+            try:
+                torch.cuda._sleep(10**8)  # a launch that is not ordered after these would see the old values
+                a.neg_()
+                out = cutlass_backend.run(kernel, a, *rest).clone()
+                torch.cuda.current_stream().synchronize()
+            finally:
+                context.pop_context()
+            assert_right(kernel, operands, out, f"on {sms} SMs, ")
+            with torch.cuda.stream(context.Stream()):  # now the stream alone names the context
+                torch.cuda.current_stream().wait_stream(torch.cuda.default_stream())
+                again = cutlass_backend.run(kernel, a, *rest)
+                torch.cuda.current_stream().synchronize()
+            assert_right(kernel, operands, again, f"on a stream of {sms} SMs, ")
 
     def test_launches_in_flight_on_four_streams_share_no_workspace(self):
         kernel, _ = STREAM_K[self.arch]

@@ -15,13 +15,14 @@ from cutlass_backend import CutlassBackendWarning, Epilogue, GemmSpec, families
 from cutlass_backend.cli import warm as warm_command
 from cutlass_backend.cli.main import main
 from cutlass_backend.eager import matmul
+from cutlass_backend.errors import LaunchError
 from cutlass_backend.families.stock import built
 from cutlass_backend.inductor import timing
 from cutlass_backend.runtime import device, dispatch
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.spec import Family, Problem
 from cutlass_backend.standalone import runner
-from cutlass_backend.tuning import jobs, on_demand, tuner
+from cutlass_backend.tuning import jobs, on_demand, tuner, warming
 from cutlass_backend.weights import launching
 from tests.gpu.suite import forget_eager_winners
 from tests.kernels import KERNELS
@@ -30,7 +31,7 @@ from tests.lowering.test_selection import ALL_THREE, with_the_fx_cache
 
 DEVICE = torch.device("cuda:0")
 N, K = 1024, 512
-DENSE, GELU = GemmSpec("bf16"), GemmSpec("bf16", epilogue=Epilogue.acc().apply("gelu"))
+DENSE, GELU = GemmSpec("bf16"), GemmSpec("bf16", epilogue=Epilogue.acc().apply("to_bf16").apply("gelu"))
 ODD = KERNELS[0]  # which no search would pick at these sizes
 WITH_ATEN = UNTIMED_FUSION | {"max_autotune_gemm_backends": "ATEN,CUTLASS_PLUGIN"}
 
@@ -57,7 +58,13 @@ def compile_at(lowering, m, function=plain, options=WITH_ATEN, pitch=K):
 
 
 def eager_at(m, spec=DENSE):
-    return on_demand.dispatcher(spec, Problem(m, N, K), DEVICE)._plan.kernel_for(m)
+    launch = on_demand.dispatcher(spec, Problem(m, N, K), DEVICE)
+    return getattr(launch, "_dispatcher", launch)._plan.kernel_for(m)
+
+
+def warm_eager(m):
+    job = jobs.Job(jobs.Way.EAGER, DENSE, (Problem(m, N, K),))
+    return warming._eager(job, DEVICE).kernel
 
 
 @pytest.fixture(autouse=True)
@@ -145,11 +152,11 @@ def test_a_race_that_inductor_remembers_reaches_a_new_cache(lowering, monkeypatc
 
 def test_ranks_that_cannot_build_the_same_kernel_still_race_once(lowering, monkeypatch, forget_inductor):
     monkeypatch.setattr(dispatch.admission, "admitted", lambda kernels, *_: kernels[1:])
-    winners = eager_at(16), compile_at(lowering, 256)
+    winners = warm_eager(16), compile_at(lowering, 256)
     forget_inductor()
     forbid_races(monkeypatch)
     assert all(winners)
-    assert (eager_at(16), compile_at(lowering, 256)) == winners
+    assert (warm_eager(16), compile_at(lowering, 256)) == winners
 
 
 def test_no_tensor_is_made_before_the_check_and_a_faulty_kernel_is_not_timed(lowering, monkeypatch, forget_inductor):
@@ -182,7 +189,7 @@ def test_a_kernel_that_fails_in_a_late_range_wins_no_early_one(lowering, monkeyp
 @pytest.mark.parametrize(("step", "place"), [(0.999, 0), (0.9, -1)], ids=["near", "clear"])
 def test_a_near_tie_goes_to_the_top_ranked_kernel(lowering, monkeypatch, step, place):
     rig(monkeypatch, step)
-    assert eager_at(16) == ranked(DENSE, 16)[place]
+    assert warm_eager(16) == eager_at(16) == ranked(DENSE, 16)[place]
     plans = [compile_at(lowering, 256), compile_at(lowering, 256, fused), compile_at(lowering, None)]
     if place:
         assert not any(plan and plan.kernels for plan in plans[::2])
@@ -201,6 +208,23 @@ def test_a_pin_holds_in_every_way_and_is_checked_but_not_raced(lowering, monkeyp
     assert compile_at(lowering, 256).kernels == compile_at(lowering, None).kernels == [ODD]
     assert compile_at(lowering, 256, fused).kernels == [with_gelu]
     assert {kernel for kernel, _ in lowering.gate.checked} == {ODD, with_gelu}
+
+
+def test_pins_and_deny_patterns_may_leave_out_the_rounding(lowering, monkeypatch, pin):
+    unrounded = GemmSpec("bf16", epilogue=Epilogue.acc().apply("gelu"))
+    best = ranked(GELU, 64)[0]
+    pin(f"256x{N}x{K} {cutlass_backend.Kernel(unrounded, ODD.config).name}")
+    monkeypatch.setenv("CUTLASS_BACKEND_DENY", cutlass_backend.Kernel(unrounded, best.config).name)
+    assert compile_at(lowering, 256, fused).kernels == [cutlass_backend.Kernel(GELU, ODD.config)]
+    assert families.is_denied(best)
+
+
+def test_an_eager_call_times_nothing_and_runs_a_recorded_winner_or_the_cost_models_choice(lowering, monkeypatch):
+    rig(monkeypatch, 0.5)
+    warm_eager(16)
+    forbid_races(monkeypatch)
+    assert [eager_at(16), eager_at(32)] == [ranked(DENSE, 16)[-1], ranked(DENSE, 32)[0]]
+    assert {kernel for kernel, size in lowering.gate.checked if size.m == 32} == {eager_at(32)}
 
 
 def test_a_pin_to_aten_holds_in_every_way(lowering, monkeypatch, pin):
@@ -241,7 +265,7 @@ def test_a_pin_for_a_gemm_that_is_declined_warns(lowering, pin):
 
 def test_deterministic_mode_ignores_times_and_records(lowering, monkeypatch):
     rig(monkeypatch, 0.5)
-    assert eager_at(16) != ranked(DENSE, 16)[0]
+    assert warm_eager(16) == eager_at(16) != ranked(DENSE, 16)[0]
     assert not compile_at(lowering, 256)
     torch.use_deterministic_algorithms(True)
     forbid_races(monkeypatch)
@@ -289,12 +313,32 @@ def test_the_switch_reaches_an_eager_layer_that_was_already_tuned(cpu, monkeypat
     for module in (launching, matmul):
         monkeypatch.setattr(module, "gpu_of", lambda _: cpu.gpu)
     monkeypatch.setattr(dispatch, "Launcher", lambda kernel, _: lambda *_, out: ran.append(kernel))
-    rig(monkeypatch, 0.5)
+    monkeypatch.setattr(tuner, "recall", lambda _size, kernels, *_, **__: {kernels[-1]: 1.0})
     for is_on in (False, True, False):
         torch.use_deterministic_algorithms(is_on)
         cutlass_backend.linear(x, layer.weight, layer.bias)
     best, *_, fastest = families.candidates(ran[0].spec, Problem(4 if kind == "int4" else 8, 64, 128), cpu.gpu)
     assert ran == [fastest, best, fastest]
+
+
+@pytest.mark.filterwarnings("ignore::cutlass_backend.CutlassBackendWarning")
+@pytest.mark.parametrize("step", ["build", "load"])
+def test_an_eager_call_does_not_remember_a_failure_that_passes(cpu, monkeypatch, step):
+    layer, x = torch.nn.Linear(128, 64).bfloat16().requires_grad_(False), torch.randn(3, 128).bfloat16()
+    cutlass_backend.quantize_(layer, "int4")
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    monkeypatch.setattr(launching, "gpu_of", lambda _: cpu.gpu)
+
+    def fail_to_load(*_):
+        raise LaunchError("out of memory")
+
+    with monkeypatch.context() as failing:
+        if step == "build":
+            failing.setattr(dispatch.admission, "admitted", lambda *_: [])
+        else:
+            failing.setattr(dispatch, "Launcher", fail_to_load)
+        assert not cpu.specs_in(lambda: layer(x))[1]
+    assert len(cpu.specs_in(lambda: layer(x))[1]) == 1
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from cutlass_backend import Epilogue, quantize_, sparsify_
 from cutlass_backend.inductor.fusion import plain
+from cutlass_backend.runtime import aten
 from tests import tails
 from tests.lowering.on_cpu import assert_like_eager, run
 from tests.lowering.test_mixed import WITH_ATEN
@@ -90,6 +91,26 @@ def test_random_tails(fused, seed):
     assert fused.launches[-1][0].epilogue != ACC + BIAS
 
 
+@pytest.mark.parametrize(("seed", "winner"), [(1, "cutlass_plugin_"), (3, "aten_unfused"), (6, "aten_unfused")])
+def test_overflows_comparisons_and_ties_are_plain_inductors(fused, seed, winner):
+    function, inputs = tails.random_comparisons(seed), tails.tying_operands("cpu", [BF16, torch.float16][seed % 2])
+    fused.winner = winner
+    found = torch.compile(function, options=ALONE | WITH_ATEN if winner == "aten_unfused" else ALONE)(*inputs)
+    assert any(name.startswith(winner) for name in fused.timed)
+    torch.compiler.reset()
+    tails.assert_same(found, torch.compile(function)(*inputs))
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_an_epilogue_sees_the_stored_value_in_every_format_and_in_the_fallback(fused, name):
+    layer, x = tails.overflowing_layer(FORMATS[name], "cpu")
+    tails.assert_saw_fp16(out := torch.compile(tails.widened(layer), options=ALONE)(x))
+    spec, operands = fused.launches[-1]
+    assert spec.out_dtype == "fp32"
+    aten.run(spec, *operands, out=out.zero_())
+    tails.assert_saw_fp16(out)
+
+
 @pytest.mark.parametrize("name", FORMATS)
 def test_llamas_mlp(fused, name):
     specs = run_two_layers(fused, in_format(llama("mlp"), name), [torch.randn(2, 40, 2 * WIDTH, dtype=BF16)])
@@ -128,7 +149,7 @@ def train(cpu, model, x, options=ALONE):
 
 def test_training_a_vision_block(fused):
     forward, backward = train(fused, VisionBlock().to(BF16), torch.randn(2, 40, WIDTH, dtype=BF16))
-    assert forward[0].epilogue == (ACC + BIAS).store(0, "bf16").apply("gelu")
+    assert forward[0].epilogue == (ACC + BIAS).apply("to_bf16").store(0, "bf16").apply("gelu")
     assert [len(forward[1].epilogue.stores), len(forward[1].epilogue.inputs)] == [1, 3]
     assert any("erf" in str(spec.epilogue) for spec in backward)
 
@@ -269,4 +290,4 @@ def test_a_convolution_keeps_its_activation(fused):
     x = torch.randn(2, WIDTH, 8, 8, dtype=BF16).contiguous(memory_format=torch.channels_last)
     inputs = x, torch.randn(48, WIDTH, 1, 1, dtype=BF16), torch.randn(48, 1, 1, dtype=BF16)
     (spec,) = run(fused, lambda x, w, scales: functional.silu(functional.conv2d(x, w) * scales), inputs)
-    assert spec.epilogue == (ACC * BIAS).apply("silu")
+    assert spec.epilogue == (ACC.apply("to_bf16") * BIAS).apply("silu")

@@ -1,7 +1,9 @@
 """Our pass alone, on traced graphs: what each tail becomes, and whether the graph still means the same."""
 
+import cProfile
 import logging
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -25,7 +27,8 @@ from tests import tails
 from tests.lowering.on_cpu import assert_like_eager, pretend
 from tests.tails import B, K, N, T
 
-ACC, GATE = Epilogue.acc(), Epilogue.acc(1)
+RAW, RAW_GATE = Epilogue.acc(), Epilogue.acc(1)
+ACC, GATE = RAW.apply("to_bf16"), RAW_GATE.apply("to_bf16")  # as eager would store them
 ROW, FULL = (Epilogue.input(0, broadcast, "bf16") for broadcast in ("row", "full"))
 
 
@@ -99,6 +102,15 @@ def test_random_tails_fuse_whole_and_keep_their_meaning(seed):
     tails.assert_like_float64(fused.run(*inputs), function, inputs)
 
 
+@pytest.mark.parametrize("seed", range(60))
+def test_overflows_comparisons_and_ties_are_eagers(seed):
+    function = tails.random_comparisons(seed)
+    inputs = tails.tying_operands("cpu", [torch.bfloat16, torch.float16][seed % 2])
+    fused = Fused(function, *inputs)
+    assert (len(fused.specs), fused.pointwise) == (1, [])
+    tails.assert_same(fused.run(*inputs), function(*inputs))
+
+
 ROOT = math.sqrt(2 / math.pi)
 ACTIVATIONS = [
     ("gelu", gelu),
@@ -129,8 +141,8 @@ def test_lookalikes_are_not(lookalike):
 
 FP32, FP16 = torch.float32, torch.float16
 TAILS = {
-    "bias first": (lambda y, c: c + y, [(N,)], ACC + ROW),
-    "a cast bias": (lambda y, c: y + c.to(y.dtype), [(FP32, N)], ACC + Epilogue.input(0, "row", "fp32")),
+    "bias first": (lambda y, c: c + y, [(N,)], RAW + ROW),
+    "a cast bias": (lambda y, c: y + c.to(y.dtype), [(FP32, N)], RAW + Epilogue.input(0, "row", "fp32")),
     "by heads": (lambda y, s: y.view(B, T, 4, -1) * s, [(4, N // 4)], ACC * ROW),
     "flattened": (lambda y, r: y.flatten() + r, [(B * T * N,)], ACC + FULL),
     "channels first": (lambda y, s: (y.transpose(1, 2) * s).relu(), [(N, 1)], (ACC * ROW).apply("relu")),
@@ -138,7 +150,7 @@ TAILS = {
     "up to what we lack": (lambda y: y.relu().sin().exp(), [], ACC.apply("relu")),
     "saved for backward": (lambda y: (gelu(y), y, y.flatten()), [], ACC.store(0, "bf16").apply("gelu")),
     "its own view": (lambda y: ((z := y.relu()), z.flatten()), [], ACC.apply("relu")),
-    "bias before a norm": (lambda y, c, r: functional.rms_norm(y + c + r, [N]), [(N,), (B, T, N)], ACC + ROW),
+    "bias before a norm": (lambda y, c, r: functional.rms_norm(y + c + r, [N]), [(N,), (B, T, N)], RAW + ROW),
     "a shared operand": (lambda y, r: (y * (z := r.exp()), z.sin()), [(B, T, N)], ACC * FULL.apply("exp")),
     "a residual stream": (lambda y, r: (y + (z := r * 2), z.softmax(-1)), [(B, T, N)], ACC + FULL),
     "beside a bias's gradient": (lambda y, r: ((z := y * r), z.sum((0, 1))), [(B, T, N)], ACC * FULL),
@@ -248,7 +260,8 @@ def test_gated_from_halves(halves):
         return gelu(gate) * up
 
     second = Epilogue.input(1, "row", "bf16")
-    assert fuse(mlp, (B, T, K), (2 * N, K), (2 * N,)).epilogues == [(ACC + ROW).apply("gelu") * (GATE + second)]
+    expected = (RAW + ROW).apply("to_bf16").apply("gelu") * (RAW_GATE + second).apply("to_bf16")
+    assert fuse(mlp, (B, T, K), (2 * N, K), (2 * N,)).epilogues == [expected]
 
 
 def test_gated_from_two_weights():
@@ -307,7 +320,7 @@ QKV = [(512, K), (512,), (128, K), (128,), (128, K), (128,)]
 
 def test_linears_that_share_a_small_input_are_parts():
     (spec,) = fuse(attend, (B, 8, K), *QKV).specs
-    assert (spec.parts, spec.epilogue) == ((4, 1, 1), ACC + ROW)
+    assert (spec.parts, spec.epilogue) == ((4, 1, 1), RAW + ROW)
     assert not fuse(attend, (B, 40, K), *QKV).specs
 
 
@@ -336,3 +349,30 @@ def test_a_part_cannot_wait_for_another():
         return linear(x, w * linear(x, v).mean()).sin()
 
     assert not fuse(chained, (8, K), (128, K), (128, K)).specs
+
+
+def calls_in_our_pass(function, *inputs):
+    """A measure of work that does not depend on the machine."""
+    with cProfile.Profile() as profile:
+        Fused(function, *inputs)
+    ours = [x for x in profile.getstats() if "cutlass_backend" in getattr(x.code, "co_filename", "")]
+    return sum(x.callcount for x in ours)
+
+
+def test_work_grows_linearly_with_the_linears_that_share_an_input():
+    def project(x, *weights):
+        return [linear(x, w) for w in weights]
+
+    x, weights = torch.zeros(1, K).bfloat16(), [torch.zeros(128, K).bfloat16() for _ in range(150)]
+    assert calls_in_our_pass(project, x, *weights) < 8 * calls_in_our_pass(project, x, *weights[:30])
+
+
+def test_work_grows_linearly_with_the_ops_in_a_gated_epilogue():
+    def mlp(steps, x, gate, up):
+        y = two_weights(x, gate, up)
+        for _ in range(steps):
+            y = y.tanh()
+        return y
+
+    inputs = [torch.zeros(rows, K).bfloat16() for rows in (T, N, N)]
+    assert calls_in_our_pass(partial(mlp, 200), *inputs) < 15 * calls_in_our_pass(partial(mlp, 20), *inputs)

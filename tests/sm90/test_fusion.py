@@ -13,7 +13,7 @@ from cutlass_backend.inductor import timing
 from cutlass_backend.inductor.fusion import plain
 from cutlass_backend.tuning.records import Record
 from tests import tails
-from tests.gpu.checks import ALONE, assert_close_in_norm, check, ours_alone, poisoned, randn
+from tests.gpu.checks import ALONE, assert_close_in_norm, assert_rounded_once, ours_alone, poisoned, randn
 
 pytestmark = pytest.mark.usefixtures("fresh_inductor")
 M, N, K = 200, 384, 256
@@ -52,12 +52,29 @@ def test_random_tails_with_nan_and_infinity(only_fused, seed):
     tails.assert_like_float64(found, function, inputs, 2**-7)  # later steps magnify a fast function's error
 
 
-def test_bias_and_gelu_are_rounded_once(only_fused):
-    def mlp(x, w, bias):
-        return gelu(linear(x, w, bias))
+@pytest.mark.parametrize("seed", range(12))
+def test_overflows_comparisons_and_ties_are_plain_inductors(only_fused, seed):
+    function = tails.random_comparisons(seed)
+    inputs = tails.tying_operands("cuda", [torch.bfloat16, torch.float16][seed % 2])
+    found, ours = run(ours_alone(function), *inputs)
+    assert len(ours) == 1
+    torch.compiler.reset()
+    tails.assert_same(found, torch.compile(function)(*inputs))
 
-    (name,) = check(ours_alone(mlp), mlp, randn(2, M, K), randn(N, K) / 8, randn(N))
-    assert name.endswith("_bias_gelu")
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_an_epilogue_sees_the_stored_value_in_every_format(only_fused, name):
+    layer, x = tails.overflowing_layer(FORMATS[name], "cuda")
+    out, (kernel,) = run(ours_alone(tails.widened(layer)), x)
+    assert "_to_fp32_" in kernel
+    tails.assert_saw_fp16(out)
+
+
+def test_gelu_sees_the_rounded_sum_with_its_bias(only_fused):
+    x, w, bias = randn(2, M, K).round(), randn(N, K).mul(16).round() / 128, randn(N)
+    out, (name,) = run(ours_alone(lambda *inputs: gelu(linear(*inputs))), x, w, bias)
+    assert name.endswith("_bias_to_bf16_gelu")
+    assert_rounded_once(out, gelu((linear(x.float(), w.float()) + bias).bfloat16().double()))
 
 
 @pytest.mark.parametrize(("name", "is_split"), [("dense", False), ("dense", True), ("int4", True), ("fp8", False)])
@@ -109,7 +126,9 @@ def test_symbolic_m():
         x, residual = randn(m, K), randn(m, N)
         for tensor in (x, residual):
             torch._dynamo.mark_dynamic(tensor, 0, min=2, max=64)
-        check(compiled, mlp, x, *weights, residual)
+        out, ours = run(compiled, x, *weights, residual)
+        assert len(ours) == 1
+        assert_close_in_norm(out, mlp(*(each.double() for each in (x, *weights, residual))))
 
 
 def masked(x, w, mask, bias):
@@ -124,6 +143,28 @@ def int8(a, w, scales):
     ("function", "winner"), [(masked, "aten_unfused"), (masked, "plugin_unfused"), (masked, "triton"), (int8, "triton")]
 )
 def test_every_row_finishes_its_race_and_is_right(monkeypatch, function, winner):
+    rig(monkeypatch, winner)
+    if function is int8:
+        inputs = *(randn(rows, K).mul(20).to(torch.int8) for rows in (M, N)), randn(N, dtype=torch.float32)
+    else:
+        inputs = randn(M, K), randn(N, K) / 16, randn(M, N) > 1, randn(N)
+    out, ours = run(torch.compile(function, options=ALL_THREE), *inputs)
+    assert len(ours) == (winner == "plugin_unfused")
+    assert_close_in_norm(out, function(*inputs))
+
+
+@pytest.mark.parametrize("winner", ["aten_unfused", "plugin_unfused", "triton"])
+def test_every_row_sees_the_stored_value(monkeypatch, winner):
+    def compare(x, w, stored, _maxima):
+        y = linear(x, w)
+        return torch.where(y == stored, torch.nan_to_num(y), 0)
+
+    rig(monkeypatch, winner)
+    inputs = tails.tying_operands("cuda", torch.float16)
+    tails.assert_same(torch.compile(compare, options=ALL_THREE)(*inputs), torch.nan_to_num(inputs[2]))
+
+
+def rig(monkeypatch, winner):
     def rigged(site, arguments, choices, race=timing._race):
         times = race(site, arguments, choices)
         makers = {choice.name.split("_")[0] for choice, us in times.items() if us < float("inf")}
@@ -138,10 +179,3 @@ def test_every_row_finishes_its_race_and_is_right(monkeypatch, function, winner)
     monkeypatch.setattr(selector, "preprocessing_fns", [*selector.preprocessing_fns, few_templates])
     monkeypatch.setattr(timing, "_race", rigged)
     monkeypatch.setattr(Record, "load", lambda _: None)  # or another case's rigged race would answer
-    if function is int8:
-        inputs = *(randn(rows, K).mul(20).to(torch.int8) for rows in (M, N)), randn(N, dtype=torch.float32)
-    else:
-        inputs = randn(M, K), randn(N, K) / 16, randn(M, N) > 1, randn(N)
-    out, ours = run(torch.compile(function, options=ALL_THREE), *inputs)
-    assert len(ours) == (winner == "plugin_unfused")
-    assert_close_in_norm(out, function(*inputs))

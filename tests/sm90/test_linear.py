@@ -1,21 +1,24 @@
 """Eager `cutlass_backend.linear`."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torch.nn import functional
 
 import cutlass_backend
 from cutlass_backend import CutlassBackendWarning
-from cutlass_backend.eager import matmul
 from cutlass_backend.runtime.profiling import our_launches
-from cutlass_backend.tuning import on_demand, timer
+from cutlass_backend.tuning import timer
 from tests.gpu.checks import assert_rounded_once, check, poisoned, randn
+from tests.gpu.suite import one_kernel_for_each_spec
 
 
 @pytest.mark.parametrize(("activation", "function"), [(None, lambda y: y), ("gelu", functional.gelu)])
 def test_batches_of_any_rank(activation, function):
-    w, bias = randn(384, 256), randn(384)
-    for x in (randn(256), randn(3, 100, 256)):
+    w, bias = randn(384, 256).round().clamp(-1, 1) / 8, randn(384).round()  # so that the sums are exact in bf16
+    for x in (randn(256).round(), randn(3, 100, 256).round()):
         check(
             lambda *inputs: cutlass_backend.linear(*inputs, activation),
             lambda *inputs: function(functional.linear(*inputs)),
@@ -42,13 +45,8 @@ def test_gradients_under_autocast():
         assert_rounded_once(found.bfloat16(), expected)
 
 
-def test_a_remembered_shape_is_not_timed_again_and_can_be_captured(monkeypatch):
-    x, w = randn(24, 512), randn(640, 512)
-    cutlass_backend.linear(x, w)
-    matmul._prepare.cache_clear()
-    on_demand._launch.cache_clear()
-    monkeypatch.delattr(timer, "race")
-
+def test_a_shape_that_is_first_seen_during_capture_runs_on_our_kernel(empty_cache):
+    x, w = randn(40, 72), randn(56, 72)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         out = cutlass_backend.linear(x, w)
@@ -57,15 +55,34 @@ def test_a_remembered_shape_is_not_timed_again_and_can_be_captured(monkeypatch):
     assert_rounded_once(out, x.double() @ w.double().T)
 
 
-def test_nothing_is_tuned_during_capture(empty_cache):
-    x, w = randn(40, 72), randn(56, 72)
-    expected = functional.linear(x, w)
-    graph = torch.cuda.CUDAGraph()
-    with pytest.warns(CutlassBackendWarning, match="first seen during CUDA graph capture"), torch.cuda.graph(graph):
-        out = cutlass_backend.linear(x, w)
-    graph.replay()
-    assert torch.equal(out, expected)
-    assert not empty_cache.exists()
+def test_new_sizes_disturb_no_other_thread(monkeypatch):
+    monkeypatch.delattr(timer, "race")
+    layer, done = torch.nn.Linear(512, 384, dtype=torch.bfloat16, device="cuda"), threading.Event()
+    cutlass_backend.quantize_(layer, "int8")
+
+    def sample():
+        while not done.is_set():
+            torch.multinomial(torch.ones(64, device="cuda"), 1)
+            torch.cuda.synchronize()
+
+    inputs = [randn(m, 512) for m in (1, 30, 300)]
+    with ThreadPoolExecutor(1) as pool, torch.no_grad():
+        sampling = pool.submit(sample)
+        try:
+            _, ours = our_launches(lambda: [layer(x) for x in inputs])
+        finally:
+            done.set()
+        sampling.result()
+    assert len(ours) == 3
+
+
+def test_new_sizes_reserve_no_memory(monkeypatch):
+    one_kernel_for_each_spec(monkeypatch)
+    x, w = randn(16, 4096), randn(10 * 1024, 4096)
+    before = torch.cuda.memory_reserved()
+    _, ours = our_launches(lambda: [cutlass_backend.linear(x, w[: 1024 * i]) for i in range(1, 11)])
+    assert len(ours) == 10
+    assert torch.cuda.memory_reserved() - before < 2**25
 
 
 @pytest.mark.parametrize(

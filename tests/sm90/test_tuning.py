@@ -1,10 +1,13 @@
 """Choices that repeat, that are made ahead of time, and that are made without room for a race."""
 
 import gc
+import itertools
 import json
 import os
 import subprocess
 import sys
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
 import pytest
@@ -96,12 +99,11 @@ def room_for(nbytes):
         torch.cuda.set_per_process_memory_fraction(1.0)
 
 
-@pytest.mark.parametrize("is_compiled", [False, True], ids=["eager", "compiled"])
-def test_a_full_gpu_gives_aten_and_a_warning_and_is_not_remembered(monkeypatch, is_compiled):
+def test_a_full_gpu_gives_a_dense_gemm_to_aten_and_is_not_remembered(monkeypatch):
     monkeypatch.setattr(Record, "load", lambda _: None)
     x, w = randn(128, 4096), randn(8192, 4096)
     expected = product(x, w)  # which also gives cuBLAS its workspace
-    function = ours_alone(product) if is_compiled else cutlass_backend.linear
+    function = ours_alone(product)
     with room_for(w.nbytes // 2), pytest.warns(CutlassBackendWarning, match="too little free GPU memory"):
         out = function(x, w)
     assert not our_launches(lambda: function(x, w))[1]
@@ -109,3 +111,64 @@ def test_a_full_gpu_gives_aten_and_a_warning_and_is_not_remembered(monkeypatch, 
 
     torch.compiler.reset()
     check(ours_alone(product), product, x, w)
+
+
+@pytest.mark.filterwarnings("ignore::cutlass_backend.CutlassBackendWarning")
+@pytest.mark.parametrize("way", ["eager", "eager without the worker", "static", "symbolic"])
+def test_a_compressed_layer_runs_our_kernel_on_a_full_gpu(monkeypatch, empty_cache, way):
+    monkeypatch.setenv(settings.worker.variable, str(int(way != "eager without the worker")))
+    layer = torch.nn.Linear(4096, 32000, bias=False, dtype=torch.bfloat16, device="cuda").requires_grad_(False)
+    cutlass_backend.quantize_(layer, "int4")
+    x, function = randn(4, 4096), layer if way.startswith("eager") else ours_alone(layer)
+    if way == "symbolic":
+        torch._dynamo.mark_dynamic(x, 0, min=2, max=8)
+    with room_for(2**25):
+        out = function(x)
+    again, ours = our_launches(lambda: function(x))
+    assert len(ours) == 1
+    assert torch.equal(out, again)
+    assert_close_in_norm(out, product(x.double(), layer.weight.dequantize().double()))
+
+
+@pytest.mark.parametrize("is_symbolic", [False, True])
+def test_a_compile_gives_back_the_memory_that_timing_took(monkeypatch, is_symbolic):
+    monkeypatch.setattr(Record, "load", lambda _: None)
+    x, w = randn(16, 4096), randn(4096, 4096)
+    if is_symbolic:
+        torch._dynamo.mark_dynamic(x, 0, min=2, max=16)
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_reserved()
+    ours_alone(product)(x, w)
+    assert torch.cuda.max_memory_reserved() - before > 2**28
+    assert torch.cuda.memory_reserved() - before < 2**27  # cuBLAS keeps a workspace for each stream
+
+
+@pytest.mark.parametrize("failures", [1, 100])
+def test_a_failed_capture_leaves_the_process_usable(monkeypatch, failures):
+    monkeypatch.setattr(Record, "load", lambda _: None)
+    begin, captures = torch.cuda.CUDAGraph.capture_begin, itertools.count()
+
+    def begin_and_spoil(graph, *args, **kwargs):
+        begin(graph, *args, **kwargs)
+        if next(captures) < failures:
+            with ThreadPoolExecutor(1) as pool:
+                assert pool.submit(torch.cuda.synchronize).exception()
+
+    layer, x = repeating.int4_layer()
+    compiled = ours_alone(layer)
+    with monkeypatch.context() as failing, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        failing.setattr(torch.cuda.CUDAGraph, "capture_begin", begin_and_spoil)
+        compiled(x)
+    assert any("capture failed" in str(each.message) for each in caught) == (failures > 1)
+    out, ours = our_launches(lambda: compiled(x))
+    assert len(ours) == 1
+    assert_close_in_norm(out, x.double() @ layer.weight.dequantize().double().T + layer.bias.double())
+
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    assert torch.rand(2**26, device="cuda").mean().item() == pytest.approx(0.5, abs=0.01)
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() <= before
+    check(ours_alone(product), product, randn(16, 256), randn(128, 256))
