@@ -8,6 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 
 import cutlass_backend
 from cutlass_backend import quantize_, sparsify_
@@ -17,6 +18,7 @@ from cutlass_backend.weights.scaled_op import scaled_mm
 from tests.test_quantize import through_safetensors, through_torch, with_header
 from tests.weights import (
     SCALED_KINDS,
+    cancelling_int8,
     dense_twin,
     mlp,
     quantized_mlp,
@@ -84,6 +86,40 @@ def test_gradients_pass_straight_through_the_rounding(kind):
     layer, x, grad = scale_(nn.Linear(64, 24), kind), X.clone().requires_grad_(), torch.randn(3, 5, 24)
     found, expected = (torch.autograd.grad(each(x), [x, each.bias], grad) for each in (layer, dense_twin(layer)))
     torch.testing.assert_close(found, expected)
+
+
+def with_a_tangent(layer, x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(layer(forward_ad.make_dual(x, x))).primal
+
+
+TRANSFORMS = {
+    "vmap": lambda layer, x: torch.vmap(layer)(x),
+    "vmap twice": lambda layer, x: torch.vmap(torch.vmap(layer))(x),
+    "compiled vmap": lambda layer, x: torch.compile(torch.vmap(layer), backend="aot_eager", fullgraph=True)(x),
+    "jvp": lambda layer, x: torch.func.jvp(layer, (x,), (x,))[0],
+    "vjp": lambda layer, x: torch.func.vjp(layer, x)[0],
+    "forward mode": with_a_tangent,
+}
+
+
+@each_kind
+@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.parametrize("autocast", [False, True])
+def test_function_transforms_round_the_input_too(kind, transform, autocast):
+    torch.compiler.reset()
+    layer, x = scale_(nn.Linear(64, 24), kind), X.clone()
+    x[0, 0] = 0
+    with torch.autocast("cpu", enabled=autocast):
+        torch.testing.assert_close(TRANSFORMS[transform](layer, x), layer(x))
+
+
+@each_kind
+@pytest.mark.parametrize("jacobian", [torch.func.jacfwd, torch.func.jacrev])
+def test_function_transforms_differentiate_straight_through_the_rounding(kind, jacobian):
+    layer = scale_(nn.Linear(64, 24), kind)
+    for token in (X[0, 0], torch.zeros(64)):
+        torch.testing.assert_close(jacobian(layer)(token), layer.weight.dequantize())
 
 
 @each_kind
@@ -204,6 +240,11 @@ def op_arguments(kind="int8", **changes):
     a, a_scales = tokens.quantize(X[0], b.dtype)
     given = {"a": a, "b": b, "metadata": metadata, "a_scales": a_scales, "b_scales": b_scales, "bias": layer.bias}
     return tuple((given | {"out_dtype": torch.bfloat16} | changes).values())
+
+
+def test_int8_sums_are_exact():
+    arguments, exact = cancelling_int8(40, 24, 16384)
+    assert torch.equal(scaled_mm(*arguments), exact)
 
 
 def test_the_op_is_registered_properly():

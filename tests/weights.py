@@ -108,6 +108,15 @@ def untied_tokens(kind, *size, dtype=torch.float32, device="cpu"):
     return (codes * 2.0 ** torch.randint(-9, -5, (*size[:-1], 1))).to(device, dtype)
 
 
+def cancelling_int8(m, n, k, device="cpu"):
+    """Arguments of `scaled_mm` whose partial sums outgrow fp32 and then cancel, and its exact result."""
+    a, b = (torch.randint(100, 128, (rows, k), dtype=torch.int8) for rows in (m, n))
+    a[:, k // 2 :] *= -1
+    scales = torch.ones(m, 1, device=device), torch.ones(1, n, device=device)
+    exact = (a.long() @ b.long().t()).float().to(device)
+    return (a.to(device), b.to(device).t(), None, *scales, None, torch.float32), exact
+
+
 ALL_KINDS = ["int4", "int8", "fp8", "W8A8", "fp8 W8A8", "2:4", "fp8 2:4"]
 
 

@@ -57,6 +57,10 @@ class CompressedWeight(torch.Tensor):
     def project(self, rows: torch.Tensor, bias: torch.Tensor | None, activation: str | None) -> torch.Tensor:
         """`activation(rows @ W.T + bias)` in the dtype of `rows`, where W is [N, K] even if this is transposed."""
 
+    def project_in_torch(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        """`x @ W.T + bias` as `project` defines it, in ops that vmap and forward-mode autograd have rules for."""
+        return functional.linear(x, self.expand_parts(x.dtype), bias)
+
     @abstractmethod
     def expand_parts(self, dtype: torch.dtype) -> torch.Tensor:
         """W as a plain tensor, in any layout."""

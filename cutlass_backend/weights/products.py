@@ -44,17 +44,18 @@ def _product(
     if weight.requires_grad and torch.is_grad_enabled():
         raise UnsupportedError("a packed weight cannot be trained; call requires_grad_(False) on it")
 
-    if sums_over_k and not _is_transformed():
+    if not sums_over_k:
+        return activate(functional.linear(x, weight.expand_parts(dtype).t(), bias), activation)
+    if not _is_transformed():
         if bias is not None and bias.shape != (n,) and bias.shape in [(), (1,), (1, n)]:  # which `linear` broadcasts
             bias = bias.reshape(-1).expand(n).contiguous()
         return weight.project(x.reshape(-1, k), bias, activation).view(*x.shape[:-1], n)
-    if x.is_cuda and sums_over_k and not torch.compiler.is_compiling():
+    if x.is_cuda and not torch.compiler.is_compiling():
         warn_fallback(
             MAKES_DENSE if weight.IS_SPARSE else DEQUANTISES,
             "it is under a function transform, or forward-mode autograd",
         )
-    dense = weight.expand_parts(dtype)  # [N, K]
-    return activate(functional.linear(x, dense if sums_over_k else dense.t(), bias), activation)
+    return activate(weight.project_in_torch(x, bias), activation)
 
 
 def _is_transformed() -> bool:

@@ -84,6 +84,14 @@ class ScaledWeight(CompressedWeight):
             return activate(_straight_through(rows, bias, *self.operands()), activation)
         return activate(scaled_mm(*_arguments(rows, bias, *self.operands())), activation)
 
+    def project_in_torch(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        wide = torch.promote_types(x.dtype, torch.float32)  # 16 bits would round each code times its scale again
+        codes, scales = tokens.quantize(x.detach().reshape(-1, self.packing.k), self.codes.dtype)
+        # The second term is zero, and passes derivatives straight through the rounding.
+        rounded = (codes.to(wide) * scales).view(x.shape) + (x - x.detach())
+        with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
+            return super().project_in_torch(rounded, None if bias is None else bias.to(wide)).to(x.dtype)
+
     def expand_parts(self, dtype: torch.dtype) -> torch.Tensor:
         return _dequantize(self.packing.k, dtype, *self.operands()).t()
 

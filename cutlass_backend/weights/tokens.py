@@ -48,3 +48,4 @@ triton_lacks_fp8._dynamo_marked_constant = True  # type: ignore[attr-defined]
 torch.library.define("cutlass_backend::opaque_to_fp8", "(Tensor x) -> Tensor", tags=torch.Tag.pt2_compliant_tag)
 torch.library.impl("cutlass_backend::opaque_to_fp8", "default", to_fp8)
 torch.library.register_fake("cutlass_backend::opaque_to_fp8", to_fp8)
+torch.library.register_vmap("cutlass_backend::opaque_to_fp8", lambda _, dims, x: (to_fp8(x), dims[0]))
