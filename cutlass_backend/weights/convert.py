@@ -64,6 +64,7 @@ def replace_weights(
         install(weight, [layers[name] for name in group])
         converted_bytes += weight.numel() * weight.dtype.itemsize
         packed_bytes += weight.packed_bytes
+    saving.add_model_hook(model)
     dense = _dense_weights(model)
     return Report(converted_bytes, packed_bytes, sum(dense.values()), tuple(layers), tuple(dense))
 

@@ -52,12 +52,7 @@ def write_scaled(parts: Parts, extents: ScaledExtents, dtype: torch.dtype) -> st
 
 def read(header: str | bytes, parts: Parts) -> tuple[Parts, AnyPacking, torch.dtype]:
     """The parts, checked, and what they do not tell. It reads no tensor's values. Raises FormatError."""
-    try:
-        expected, packing, dtype = _parse(json.loads(header), parts)
-    except FormatError:
-        raise
-    except (KeyError, TypeError, ValueError, RuntimeError, SpecError) as error:
-        raise FormatError(f"the saved weight's header is damaged ({type(error).__name__}: {error})") from None
+    expected, packing, dtype = expect(header, parts)
     for name in sorted(expected.keys() | parts.keys()):
         found, wanted = _describe(parts.get(name)), _describe(expected.get(name))
         if found != wanted:
@@ -65,6 +60,16 @@ def read(header: str | bytes, parts: Parts) -> tuple[Parts, AnyPacking, torch.dt
     if len(devices := {str(part.device) for part in parts.values()}) > 1:
         raise FormatError(f"the saved weight's parts are on several devices: {', '.join(sorted(devices))}")
     return {name: part.contiguous() for name, part in parts.items()}, packing, dtype
+
+
+def expect(header: str | bytes, parts: Parts) -> tuple[Parts, AnyPacking, torch.dtype]:
+    """As `read`, but gives the parts that the header calls for, on the meta device."""
+    try:
+        return _parse(json.loads(header), parts)
+    except FormatError:
+        raise
+    except (KeyError, TypeError, ValueError, RuntimeError, SpecError) as error:
+        raise FormatError(f"the saved weight's header is damaged ({type(error).__name__}: {error})") from None
 
 
 def _common_fields(packing: AnyPacking, dtype: torch.dtype, version: int = _FIRST_VERSION) -> dict[str, object]:

@@ -5,7 +5,7 @@ from torch import nn
 from torch.sparse import SparseSemiStructuredTensor
 
 from cutlass_backend.errors import require_type
-from cutlass_backend.weights import saving, selection, semi_structured, two_of_four
+from cutlass_backend.weights import selection, semi_structured, two_of_four
 from cutlass_backend.weights.convert import Report, replace_weights, warn_if_mostly_skipped
 from cutlass_backend.weights.sparse import SparseWeight
 
@@ -30,7 +30,6 @@ def sparsify_(model: nn.Module, prune: bool = False, filter_fn: selection.Filter
         return two_of_four.compress(_dense_weight(layer), prune)
 
     report = replace_weights(model, names, pack, check)
-    saving.add_model_hook(model)
     warn_if_mostly_skipped(report)
     return report
 

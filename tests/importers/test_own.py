@@ -63,6 +63,31 @@ def test_layers_that_transformers_merges_on_saving(name, kind, tmp_path):
     assert_same_state(load_quantized(tmp_path / "second"), model)
 
 
+MIXES = {
+    "group sizes": ({"weights": "int4", "group_size": 32}, {"weights": "int4", "group_size": 64}),
+    "header lengths": ({"weights": "int4", "group_size": -1}, {"weights": "int4"}),
+    "activations": ({"weights": "int8"}, {"weights": "int8", "activations": "int8"}),
+    "2:4": (None, {"weights": "int8"}),
+    "2:4 and zero points": ({"weights": "int4"}, None),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*most weights were skipped")
+@pytest.mark.parametrize("mix", MIXES)
+@pytest.mark.parametrize("name", ["NomicBertModel", "HrmTextModel"])
+def test_merged_layers_may_differ_in_format(name, mix, tmp_path):
+    model_class = getattr(transformers, name)
+    model = model_class(model_class.config_class(**SIZES, num_attention_heads=4)).eval()
+    filters = (lambda _, name: name.endswith("k_proj")), (lambda _, name: not name.endswith("k_proj"))
+    for how, filter_fn in zip(MIXES[mix], filters, strict=True):
+        if how:
+            quantize_(model, **how, filter_fn=filter_fn)
+        else:
+            sparsify_(model, prune=True, filter_fn=filter_fn)
+    model.save_pretrained(tmp_path)
+    assert_same_state(load_quantized(tmp_path), model)
+
+
 @pytest.mark.parametrize("shard_size", ["1GB", "200KB"])
 @pytest.mark.parametrize("old_shards", [1, 2])
 def test_saving_over_the_checkpoint_that_was_imported(old_shards, shard_size, tmp_path):
@@ -89,6 +114,18 @@ def test_a_shard_that_splits_a_weight_is_refused():
     shard = {key: x for key, x in model.state_dict().items() if key != "0.weight"}
     with pytest.raises(FormatError, match=r"'0'.*without the header"):
         model.load_state_dict(shard, strict=False)
+
+
+def test_a_refused_state_dict_changes_no_layer_of_a_loaded_model(tmp_path):
+    model = llama(torch.float32)
+    quantize_(model, "int8")
+    model.save_pretrained(tmp_path)
+    loaded = load_quantized(tmp_path)
+    state = {key: x * 2 if x.is_floating_point() else x for key, x in model.state_dict().items()}
+    state["lm_head.weight.codes"] = state["lm_head.weight.codes"][1:]
+    with pytest.raises(FormatError, match="lm_head"):
+        loaded.load_state_dict(state)
+    assert_same_state(loaded, model)
 
 
 def test_a_device_map_is_refused(tmp_path):

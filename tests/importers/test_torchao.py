@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from cutlass_backend import CutlassBackendWarning, repack_
-from cutlass_backend.errors import UnsupportedError, WeightError
+from cutlass_backend.errors import FormatError, UnsupportedError, WeightError
 from cutlass_backend.weights.packed import PackedWeight
 
 ao = pytest.importorskip("torchao.quantization")
@@ -59,6 +59,16 @@ def test_scales_stay_wider_than_the_model():
     repack_(model)
     assert model[0].weight.dtype == torch.bfloat16
     assert torch.equal(model[0].weight.dequantize(torch.float32), reference)
+
+
+def test_a_refused_state_dict_changes_no_layer():
+    model = quantized(int8())
+    repack_(model)
+    before, state = model[0].weight.dequantize(), model.state_dict()
+    state |= {"0.weight.scales": state["0.weight.scales"] * 2, "1.weight.codes": state["1.weight.codes"][1:]}
+    with pytest.raises(FormatError, match="layer '1'"):
+        model.load_state_dict(state)
+    assert torch.equal(model[0].weight.dequantize(), before)
 
 
 def test_plain_int4():

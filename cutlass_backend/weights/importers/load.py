@@ -11,6 +11,7 @@ from cutlass_backend.errors import FormatError, SpecError
 from cutlass_backend.runtime.operands import TORCH_DTYPES
 from cutlass_backend.spec import DType
 from cutlass_backend.spec.text import as_path, quoted, word
+from cutlass_backend.weights import saving
 from cutlass_backend.weights.base import CompressedWeight
 from cutlass_backend.weights.convert import install
 from cutlass_backend.weights.importers import own
@@ -84,6 +85,7 @@ def load_quantized(
     model = skeleton.fill(_dense_tensors(unread | ours) | stand_ins, dtype)
     for name, weight in weights.items():
         install(weight, [model.get_submodule(name)])
+    saving.add_model_hook(model)
     if activation_parts and not tokens:
         warn_not_quantized(str(path))
     return model.to(device)

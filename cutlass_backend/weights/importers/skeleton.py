@@ -14,6 +14,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
 from cutlass_backend.errors import CutlassBackendWarning, FormatError, UnsupportedError
+from cutlass_backend.weights.importers import own
 from cutlass_backend.weights.importers.fields import Fields
 from cutlass_backend.weights.importers.formats import CONFIG_FIELDS
 from cutlass_backend.weights.packing import PART_NAMES, SPARSE_PART_NAMES
@@ -73,9 +74,14 @@ class Skeleton:
             if renamed not in pending:
                 pending[renamed] = copy.deepcopy(by_pattern[pattern])
             pending[renamed].add_tensor(renamed, key, pattern, tensors.pop(key))
+        merged = []
         for renamed, converter in pending.items():
             converted = converter.convert(renamed, model=self._model, config=self._config)
             taken |= {key: x[0] if isinstance(x, list) else x for key, x in converted.items()}
+            if len(converted) > 1 and renamed in self._state:
+                merged.append(list(converted))
+        for keys in merged:
+            own.split_by_headers(taken, keys)
         return taken
 
     def find_linear(self, stored_name: str) -> tuple[str, nn.Linear]:
