@@ -73,10 +73,28 @@ def test_int4_keeps_values_that_lie_on_a_grid():
 @pytest.mark.parametrize("weights", ["int4", "int8", "fp8"])
 def test_extreme_rows_stay_finite_and_close(weights, dtype):
     limits, ramp = torch.finfo(dtype), torch.linspace(-1, 1, 128, dtype=torch.float64)
-    rows = [ramp * 0, ramp * 0 + 3, ramp - 5, ramp * limits.max, ramp.abs() * limits.max, ramp * limits.tiny]
+    largest = limits.max if weights == "fp8" else min(limits.max, 2**44 - 2**36)
+    rows = [ramp * 0, ramp * 0 + 3, ramp - 5, ramp * largest, ramp.abs() * largest, ramp * limits.tiny]
     dense = torch.stack(rows).to(dtype)
     errors = (rounded(dense, weights).dequantize().double() - dense).abs()
     assert (errors.amax(1) <= 0.14 * dense.double().abs().amax(1)).all()
+
+
+@pytest.mark.parametrize("weights", ["int4", "int8"])
+def test_scales_that_would_overflow_in_the_kernels_are_refused(weights):
+    model = stack(2, 128)
+    model[1].weight.data[5, 7] = -(2**44)
+    with pytest.raises(WeightError, match=r"layer '1': .*too large for integer codes.*row 5, column 7"):
+        quantize_(model, weights)
+    assert type(model[0].weight) is nn.Parameter
+
+    model[1].weight.data[5, 6:8] = torch.tensor([1, -1]) * (2**44 - 2**36)
+    quantize_(model, weights)
+    assert model[1].weight.scales.max() < 2**42
+
+    codes, scales = torch.ones(2, 32, dtype=torch.int8), torch.tensor([1, -(2.0**42)])
+    with pytest.raises(WeightError, match=r"below 2\^42"):
+        PackedWeight.from_codes(codes, scales, dtype=torch.bfloat16, bits=int(weights[-1]))
 
 
 @pytest.mark.parametrize(("weights", "ratio"), [("int4", 0.27), ("int8", 0.51), ("fp8", 0.51)])

@@ -10,6 +10,7 @@ from cutlass_backend.weights.operands import weight_format
 from cutlass_backend.weights.packing import Packing, Parts, row_chunks, write_rows
 
 _E4M3_NAN = 0x7F  # under either sign
+SCALE_LIMIT = 2.0**42  # of integer codes; the bf16 kernels overflow above it, see templates/lean/weight_format.cuh
 
 
 def pack_codes(
@@ -23,6 +24,8 @@ def pack_codes(
     if len(sides) > (1 if codes.is_floating_point() else 2):
         raise WeightError("integer codes take zero points or offsets, not both, and fp8 codes take neither")
     sides = {name: _checked_side(name, side, n, k, group_size) for name, side in sides.items()}
+    if not codes.is_floating_point() and (largest := float(sides["scales"].abs().max())) >= SCALE_LIMIT:
+        raise WeightError(f"a scale is {largest:.3g}, but the kernels need those of integer codes to be below 2^42")
     if "points" in sides:
         _check_points(sides["points"], bits or 8)
     scale_dtype = _common_dtype(sides)

@@ -1,5 +1,7 @@
 """`cutlass_backend.quantize_`."""
 
+import math
+
 import torch
 from torch import nn
 
@@ -7,8 +9,8 @@ from cutlass_backend.errors import UnsupportedError, WeightError
 from cutlass_backend.spec import DType, WeightType
 from cutlass_backend.spec.text import quoted
 from cutlass_backend.spec.weights import GROUP_SIZES, usual_format
-from cutlass_backend.weights import saving
 from cutlass_backend.weights.base import CompressedWeight
+from cutlass_backend.weights.codes import SCALE_LIMIT
 from cutlass_backend.weights.convert import Report, replace_weights, warn_if_mostly_skipped
 from cutlass_backend.weights.packing import ScaledExtents, row_chunks
 from cutlass_backend.weights.rounding import round_to_nearest
@@ -18,6 +20,7 @@ from cutlass_backend.weights.sparse import SparseWeight
 from cutlass_backend.weights.tokens import activation_type
 
 _PER_CHANNEL = -1
+_INTEGER_WEIGHT_LIMIT = 4 * SCALE_LIMIT  # no scale exceeds a seventh of its group's largest weight
 
 
 def quantize_(
@@ -53,7 +56,7 @@ def quantize_(
         if activations and (type(size) is not int or size not in (_PER_CHANNEL, weight.shape[1])):
             raise WeightError(f"quantised activations need one scale per channel, not group_size={quoted(size)}")
         _group_size(size, weight.shape[1])
-        _check_finite(weight)
+        _check_range(weight, math.inf if kind is WeightType.FP8 else _INTEGER_WEIGHT_LIMIT)
 
     def pack(_name: str, layer: nn.Module) -> CompressedWeight:
         weight = weight_of(layer)
@@ -63,7 +66,6 @@ def quantize_(
         return ScaledWeight.from_packed(packed, kind) if activations else packed
 
     report = replace_weights(model, names, pack, check)
-    saving.add_model_hook(model)
     warn_if_mostly_skipped(report)
     return report
 
@@ -86,12 +88,13 @@ def _group_size(size: object, k: int) -> int | None:
     raise WeightError(f"group_size={quoted(size)} {cause}; the sizes that would work are {choices}")
 
 
-def _check_finite(weight: torch.Tensor) -> None:
+def _check_range(weight: torch.Tensor, limit: float) -> None:
     values = weight.kept if isinstance(weight, SparseWeight) else weight
-    if weight.is_meta or all(extreme.isfinite() for extreme in values.aminmax()):
+    if weight.is_meta or all(abs(float(extreme)) < limit for extreme in values.aminmax()):
         return
     weight = weight.to_dense()
     for rows in row_chunks(*weight.shape):
-        for row, column in (~weight[rows].isfinite()).nonzero()[:1].tolist():
+        for row, column in (~(weight[rows].abs() < limit)).nonzero()[:1].tolist():
             value = float(weight[rows][row, column])
-            raise WeightError(f"its weight is not finite: row {rows.start + row}, column {column} is {value}")
+            fault = "too large for integer codes, which need it below 2^44" if math.isfinite(value) else "not finite"
+            raise WeightError(f"its weight is {fault}: row {rows.start + row}, column {column} is {value}")
