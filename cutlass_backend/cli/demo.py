@@ -9,11 +9,12 @@ from cutlass_backend.cli.gpu import require_gpu
 from cutlass_backend.errors import LaunchError, UnsupportedError
 from cutlass_backend.spec import DType, Epilogue, GemmSpec, Gpu, Kernel
 
+_STORED = Epilogue.acc().apply("to_bf16")
 _EPILOGUES = {
     "qkv": Epilogue.acc(),
     "out": Epilogue.acc(),  # Inductor folds its residual into the next norm
-    "up": Epilogue.acc().apply("gelu"),
-    "down": Epilogue.acc() + Epilogue.input(0, "full", DType.BF16),
+    "up": _STORED.apply("gelu"),
+    "down": _STORED + Epilogue.input(0, "full", DType.BF16),
 }
 
 

@@ -16,6 +16,7 @@ X, X3 = (BF16, M, K), (BF16, B, M, K)
 W, W_KN = (INT8, N, K), (INT8, K, N)
 VECTOR = (BF16, N)
 ACC, ROW = Epilogue.acc(), Epilogue.input(0, "row", "bf16")
+STORED = ACC.apply("to_bf16")
 
 
 class Form(NamedTuple):
@@ -98,25 +99,25 @@ FORMS = {
         lambda x, w, s, c: int8pack(x, w, s) + c, [X, W, VECTOR, VECTOR], spec(scales="bf16", bias="bf16")
     ),
     "promoted to fp32": Form(
-        gpt_fast, [X, W, (FP32, N)], spec(epilogue=ACC * Epilogue.input(0, "row", "fp32"), out_dtype="fp32")
+        gpt_fast, [X, W, (FP32, N)], spec(epilogue=STORED * Epilogue.input(0, "row", "fp32"), out_dtype="fp32")
     ),
     "scales cast to bool": Form(
-        lambda x, w, s: gpt_fast(x, w, s.bool()), [X, W, VECTOR], spec(epilogue=ACC * ROW.apply("ne", 0))
+        lambda x, w, s: gpt_fast(x, w, s.bool()), [X, W, VECTOR], spec(epilogue=STORED * ROW.apply("ne", 0))
     ),
     "scaled by token": Form(
-        gpt_fast, [(BF16, N, K), W, (BF16, N, 1)], spec(epilogue=ACC * Epilogue.input(0, "column", "bf16"))
+        gpt_fast, [(BF16, N, K), W, (BF16, N, 1)], spec(epilogue=STORED * Epilogue.input(0, "column", "bf16"))
     ),
-    "scaled by a number": Form(lambda x, w: gpt_fast(x, w, 0.5), [X, W], spec(epilogue=ACC * 0.5)),
+    "scaled by a number": Form(lambda x, w: gpt_fast(x, w, 0.5), [X, W], spec(epilogue=STORED * 0.5)),
     "scaled twice": Form(
-        lambda x, w, s: gpt_fast(x, w, s) * s, [X, W, VECTOR], spec(scales="bf16", epilogue=ACC * ROW)
+        lambda x, w, s: gpt_fast(x, w, s) * s, [X, W, VECTOR], spec(scales="bf16", epilogue=STORED * ROW)
     ),
     "bias, then scale": Form(
         lambda x, w, s, c: linear(x, w.to(x.dtype), c) * s,
         [X, W, VECTOR, VECTOR],
-        spec(epilogue=(ACC + ROW) * Epilogue.input(1, "row", "bf16")),
+        spec(epilogue=(ACC + ROW).apply("to_bf16") * Epilogue.input(1, "row", "bf16")),
     ),
     "bias with alpha": Form(
-        lambda x, w, c: linear(x, w.to(x.dtype)).add(c, alpha=2), [X, W, VECTOR], spec(epilogue=ACC + ROW * 2)
+        lambda x, w, c: linear(x, w.to(x.dtype)).add(c, alpha=2), [X, W, VECTOR], spec(epilogue=STORED + ROW * 2)
     ),
     # In the rest, some of the work is not ours.
     "grouped, scales transposed": Form(
@@ -126,10 +127,10 @@ FORMS = {
         False,
     ),
     "scales rounded": Form(
-        lambda x, w, s: gpt_fast(x, w, s.long().to(s.dtype)), [X, W, VECTOR], spec(epilogue=ACC * ROW), False
+        lambda x, w, s: gpt_fast(x, w, s.long().to(s.dtype)), [X, W, VECTOR], spec(epilogue=STORED * ROW), False
     ),
     "product used twice": Form(
-        with_its_unscaled_product, [X, W, VECTOR], spec(epilogue=ACC.store(0, "bf16") * ROW), False
+        with_its_unscaled_product, [X, W, VECTOR], spec(epilogue=STORED.store(0, "bf16") * ROW), False
     ),
     "codes computed": Form(lambda x, w, s: gpt_fast(x, w >> 1, s), [X, W, VECTOR], spec(scales="bf16"), False),
     "odd K": Form(lambda x, w: x @ w.to(x.dtype), [(BF16, M, 50), (INT8, 50, N)], spec(layout="row"), False),

@@ -75,7 +75,7 @@ def test_with_the_token_alone_our_kernel_runs(lowering):
     lowering.winner = "aten_unfused"
     lower(lowering, bias_gelu, [X, W, BIAS], UNTIMED_FUSION)
     assert launches(lowering) == [OURS]
-    assert lowering.plans[0].kernels[0].name.endswith("_bias_gelu")
+    assert lowering.plans[0].kernels[0].name.endswith("_bias_to_bf16_gelu")
 
 
 @pytest.mark.parametrize("winner", ["aten_unfused", "plugin_unfused"])
@@ -143,7 +143,8 @@ def test_m_may_depend_on_data(lowering, empty_cache):
 
     lower(lowering, expert, [(BF16, M, K), (torch.bool, M), W, W, (BF16, M, 1)], UNTIMED_FUSION | WITH_ATEN)
     (plan,) = lowering.plans
-    assert plan.spec.epilogue == Epilogue.acc().apply("silu") * Epilogue.acc(1) * Epilogue.input(0, "column", "bf16")
+    gate, up = (Epilogue.acc(i).apply("to_bf16") for i in range(2))
+    assert plan.spec.epilogue == gate.apply("silu") * up * Epilogue.input(0, "column", "bf16")
 
 
 @pytest.mark.parametrize(

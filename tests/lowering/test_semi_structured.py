@@ -171,5 +171,5 @@ def test_a_tail_is_fused_and_keeps_eagers_strides(a100, winner):
     a100.winner = winner
     inputs = *compressed(), torch.randn(16, K, dtype=BF16), torch.randn(N, dtype=BF16)
     specs = run(a100, transposed, inputs, ALONE | WITH_ATEN)
-    assert specs == [semi((Epilogue.acc() * BIAS).apply("relu"))] * (winner == "cutlass_plugin_")
+    assert specs == [semi((Epilogue.acc().apply("to_bf16") * BIAS).apply("relu"))] * (winner == "cutlass_plugin_")
     assert torch.compile(transposed, options=ALONE | WITH_ATEN)(*inputs).stride() == transposed(*inputs).stride()

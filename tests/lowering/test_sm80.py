@@ -142,13 +142,13 @@ def test_a_kernel_enters_only_the_ranges_that_it_suits(a100, raced):
     assert all(stock.suits(kernel, each, Gpu.typical(Arch.SM80)) for each in problems for kernel in raced[each])
 
 
-def test_eager_leaves_out_a_family_that_takes_only_the_rounded_size(raced, monkeypatch):
+def test_eager_leaves_out_a_family_that_takes_only_the_rounded_size(monkeypatch):
     monkeypatch.setenv("CUTLASS_BACKEND_STOCK", "1")
     spec = GemmSpec("bf16", a_layout="column")
     assert families.serving(spec, Problem(256, 256, 201), Arch.SM90) == [Family.LEAN]
     for k, expected in [(201, {Family.LEAN}), (256, set(Family))]:
-        on_demand.dispatcher(spec, Problem(256, 256, k), DEVICE)
-        assert {kernel.family for kernel in raced[Problem(256, 256, 256)]} == expected
+        entrants = on_demand.entrants_of(spec, Problem(256, 256, k), Gpu(), False)
+        assert (entrants.size.k, {kernel.family for kernel in entrants.candidates()}) == (256, expected)
 
 
 def test_without_nvcc_one_warning_and_the_lean_kernels_remain(a100, monkeypatch):
