@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 #include <dlfcn.h>
+#include <string.h>
 
 #include "status.h"
 
@@ -25,7 +26,12 @@
   X(cuStreamGetCtx)                 \
   X(cuTensorMapEncodeTiled)
 
-#define DECLARE_FUNCTION(name) __typeof__(name)* name;
+// C++ forbids a member's type to mention the function that the member hides.
+#define DECLARE_TYPE(name) typedef __typeof__(name)* name##_pointer;
+DRIVER_FUNCTIONS(DECLARE_TYPE)
+DECLARE_TYPE(cuCtxGetDevResource)
+
+#define DECLARE_FUNCTION(name) name##_pointer name;
 static struct {
   DRIVER_FUNCTIONS(DECLARE_FUNCTION)
   DECLARE_FUNCTION(cuCtxGetDevResource)  // NULL in a driver that is too old for green contexts
@@ -66,7 +72,8 @@ static CUcontext context_of(CUstream stream) {
 
 // A green context has only some of its device's SMs.
 static int sms_of(CUcontext context, int device_sms) {
-  CUdevResource resource = {CU_DEV_RESOURCE_TYPE_INVALID};
+  CUdevResource resource;
+  memset(&resource, 0, sizeof resource);
   const int is_known = context && driver.cuCtxGetDevResource &&
                        driver.cuCtxGetDevResource(context, &resource, CU_DEV_RESOURCE_TYPE_SM) == CUDA_SUCCESS;
   return is_known ? (int)resource.sm.smCount : device_sms;
