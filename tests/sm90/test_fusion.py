@@ -66,7 +66,7 @@ def test_overflows_comparisons_and_ties_are_plain_inductors(only_fused, seed):
 def test_an_epilogue_sees_the_stored_value_in_every_format(only_fused, name):
     layer, x = tails.overflowing_layer(FORMATS[name], "cuda")
     out, (kernel,) = run(ours_alone(tails.widened(layer)), x)
-    assert "_to_fp32_" in kernel
+    assert "_to_fp16_" in kernel
     tails.assert_saw_fp16(out)
 
 

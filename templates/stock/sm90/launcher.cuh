@@ -48,8 +48,8 @@ class Launcher {
   }
 
   static CutlassPluginStatus prepare(const CutlassPluginArgs& args, const Device& device, Params* params, Launch* launch) {
-    // The driver encodes tensor maps only in a current context, which a new thread lacks.
-    TRY_CUDA(cudaSetDevice, device.index);
+    // The driver encodes tensor maps only in a current context, which a new thread lacks. A green one must stay current.
+    if (!context_of(nullptr)) TRY_CUDA(cudaSetDevice, device.index);
     const typename Gemm::Arguments all = arguments(args, device);
     if (Gemm::initialize_workspace(all, args.workspace, cudaStream_t(args.stream)) != cutlass::Status::kSuccess)
       return fail(CUTLASS_PLUGIN_DRIVER_ERROR, "the workspace could not be cleared");
