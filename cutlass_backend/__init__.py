@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 import wrapt
 
 from cutlass_backend.errors import CutlassBackendError, CutlassBackendWarning
-from cutlass_backend.spec import Epilogue, GemmSpec, Kernel, LeanConfig, WeightFormat
+from cutlass_backend.spec import Epilogue, GemmSpec, WeightFormat
 
 if TYPE_CHECKING:
     from cutlass_backend.eager.kernels import run
     from cutlass_backend.eager.linear import linear
+    from cutlass_backend.kernels import Kernel, LeanConfig
     from cutlass_backend.offline import build, candidates, render
     from cutlass_backend.reporting import report
     from cutlass_backend.reproduce import repro
@@ -45,6 +46,8 @@ __all__ = [
 ]
 
 _LAZY = {
+    "Kernel": "kernels",
+    "LeanConfig": "kernels",
     "build": "offline",
     "candidates": "offline",
     "render": "offline",

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from cutlass_backend import families
 from cutlass_backend.errors import require_type
-from cutlass_backend.spec import Arch, Family, GemmSpec, Gpu, Kernel
+from cutlass_backend.kernels import Kernel, registry
+from cutlass_backend.spec import Arch, Family, GemmSpec, Gpu
 from cutlass_backend.spec.shapes import as_problem
 
 
@@ -16,7 +16,7 @@ def candidates(
     Those for "sm80" are ranked for an A100, among the kernels that also fit sm86 and sm89.
     """
     require_type("spec", spec, GemmSpec)
-    return families.candidates(
+    return registry.candidates(
         spec, as_problem((m, n, k)), Gpu.portable(Arch(arch)), family=None if family is None else Family(family)
     )
 
@@ -24,10 +24,10 @@ def candidates(
 def render(kernel: Kernel) -> dict[str, str]:
     """The kernel's source files, by name."""
     require_type("kernel", kernel, Kernel)
-    return families.render(kernel).files
+    return registry.render(kernel).files
 
 
 def build(kernel: Kernel) -> Path:
     """The kernel's shared library, compiled now unless it is cached."""
     require_type("kernel", kernel, Kernel)
-    return families.build(kernel)
+    return registry.build(kernel)

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from cutlass_backend import families, races
 from cutlass_backend.errors import FolderError, SpecError, UnsupportedError, require_type
-from cutlass_backend.spec import Kernel, Problem
-from cutlass_backend.spec.names import kernel_named
+from cutlass_backend.kernels import Kernel, registry
+from cutlass_backend.kernels.names import kernel_named
+from cutlass_backend.spec import Problem
 from cutlass_backend.spec.shapes import as_problem
-from cutlass_backend.spec.text import as_path, quoted, word
-from cutlass_backend.standalone import folder
+from cutlass_backend.spec.tags import as_path, quoted, word
+from cutlass_backend.standalone import folder, timings
 from cutlass_backend.standalone.case import Case
 
 if TYPE_CHECKING:
@@ -49,15 +49,15 @@ def repro(
         raise SpecError("give a shape or operands, not both")
 
     from cutlass_backend.eager import kernels
-    from cutlass_backend.runtime.capture import Capture
     from cutlass_backend.runtime.launcher import Launcher
     from cutlass_backend.runtime.operands import problem_between
+    from cutlass_backend.runtime.recorder import Capture
 
     if isinstance(kernel, str):
         is_batched = any(getattr(a, "ndim", 0) == 3 for a in operands[:1])
         kernel, _ = _look_up(word(kernel), kernels.problem_of(operands, batched=is_batched))
     operands, result = kernels.prepare(kernel, operands)
-    families.serving(kernel.spec, problem_between(operands[0], result), kernel.arch, kernel.family)
+    registry.serving(kernel.spec, problem_between(operands[0], result), kernel.arch, kernel.family)
     capture = Capture(kernel, operands, result, with_values=True, seed=seed)
     program = capture.write(directory, force=force)
     try:
@@ -78,12 +78,12 @@ def _identify(kernel: Kernel | str, problem: Problem | None) -> tuple[Kernel, Pr
         raise SpecError(f"{kernel.name} needs a shape, since one kernel serves every size")
     if problem.batches > 1 and not kernel.spec.batched:
         raise SpecError(f"{kernel.name} is not batched, so its shape is MxNxK, not {problem}")
-    families.serving(kernel.spec, problem, kernel.arch, kernel.family)
+    registry.serving(kernel.spec, problem, kernel.arch, kernel.family)
     return kernel, problem
 
 
 def _look_up(name: str, problem: Problem | None) -> tuple[Kernel, Problem | None]:
-    sightings = races.sightings(name)
+    sightings = timings.sightings(name)
     if sightings and problem is None:
         problem = sightings[0].problem
     if kernel := kernel_named(name):

@@ -4,13 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import BinaryIO, NamedTuple
 
-from cutlass_backend.driver import Machine
-from cutlass_backend.spec import GemmSpec, Kernel, Problem
-from cutlass_backend.spec.operands import ALIGNMENT_BYTES, Operand, operands_of, output_of
+from cutlass_backend.jit.driver import Machine
+from cutlass_backend.kernels import Kernel
+from cutlass_backend.spec import GemmSpec, Problem
+from cutlass_backend.spec.tensors import ALIGNMENT_BYTES, TensorSpec, output_of, tensors_of
 
 
 class Tensor(NamedTuple):
-    role: Operand
+    role: TensorSpec
     strides: tuple[int, int]
     misalignment: int = 0  # in bytes
     write: Callable[[BinaryIO], None] | None = None  # its values, in the order of runner/tensor.h
@@ -39,7 +40,7 @@ class Case:
 def seeded_tensors(spec: GemmSpec, problem: Problem) -> list[Tensor]:
     """Packed, and no better aligned than the spec promises."""
     tensors = []
-    for role in [*operands_of(spec, problem), output_of(spec, problem)]:
+    for role in [*tensors_of(spec, problem), output_of(spec, problem)]:
         misalignment = spec.alignment % ALIGNMENT_BYTES if role.name in ("a", "b") else 0
         tensors.append(Tensor(role, role.strides, misalignment, batch_stride=role.batch_stride))
     return tensors

@@ -7,11 +7,12 @@ from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
-from cutlass_backend import cache, families, log
+from cutlass_backend import log
 from cutlass_backend.errors import FolderError
+from cutlass_backend.jit import cache, command
+from cutlass_backend.kernels import registry
 from cutlass_backend.standalone import headers, manifest, project, runner
 from cutlass_backend.standalone.case import Case, Tensor
-from cutlass_backend.toolchain import command
 
 _WORKERS_OWN = ("worker", "examination")
 _MAX_NAME = 200  # leaves room for the shape in a file name
@@ -26,8 +27,8 @@ def write(case: Case, directory: Path, *, force: bool = False) -> Path:
         if directory.exists() and any(directory.iterdir()) and not force:
             raise FolderError(f"{directory} is not empty; choose another folder, or force this one")
 
-    sources = families.render(case.kernel)
-    kernel_build = families.start_builds([case.kernel])[case.kernel]
+    sources = registry.render(case.kernel)
+    kernel_build = registry.start_builds([case.kernel])[case.kernel]
     program = runner.build()
     library = kernel_build.result()
 

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cutlass_backend import templates
+from cutlass_backend.jit import keys, locate
+from cutlass_backend.jit.build import Sources
 from cutlass_backend.standalone import runner
-from cutlass_backend.toolchain import includes, locate
-from cutlass_backend.toolchain.build import Sources
 
 _LICENCE_NAMES = ("LICENSE*", "License*", "EULA.txt")
 _CCCL_TERMS = "Apache-2.0 with the LLVM exception (https://llvm.org/LICENSE.txt)"
@@ -52,7 +52,7 @@ def collect(sources: Sources) -> dict[str, Path | bytes]:
 def _included(sources: Sources) -> set[Path]:
     searches = [(text, sources.search_path()) for text in sources.files.values()]
     searches += [(path.read_text(encoding="utf-8"), locate.search_path()) for path in runner.SOURCES.iterdir()]
-    return {path for text, search_path in searches for path in includes.headers(text, search_path)}
+    return {path for text, search_path in searches for path in keys.headers(text, search_path)}
 
 
 def _licences(origin: _Origin) -> Iterator[Path]:

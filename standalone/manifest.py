@@ -6,12 +6,12 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from cutlass_backend import __version__, driver, races, settings
-from cutlass_backend.spec import Problem, replay
-from cutlass_backend.standalone import runner
+from cutlass_backend import __version__, settings
+from cutlass_backend.jit import driver, locate
+from cutlass_backend.jit.build import Sources
+from cutlass_backend.spec import Problem, method
+from cutlass_backend.standalone import runner, timings
 from cutlass_backend.standalone.case import Case, Tensor
-from cutlass_backend.toolchain import locate
-from cutlass_backend.toolchain.build import Sources
 
 FORMAT_VERSION = 1  # as in runner/problem.h
 FILE = "manifest.json"
@@ -31,10 +31,10 @@ def describe(case: Case, sources: Sources) -> dict[str, Any]:
         "tile": {"m": tile_m, "n": tile_n},
         **describe_problem(problem, case.tensors, case.seed),
         "timing": {
-            "l2_multiple": replay.l2_multiple(problem.m),
-            "max_calls": replay.MAX_CALLS,
-            "replay_us": replay.REPLAY_US,
-            "max_replay_us": replay.MAX_REPLAY_US,
+            "l2_multiple": method.l2_multiple(problem.m),
+            "max_calls": method.MAX_CALLS,
+            "replay_us": method.REPLAY_US,
+            "max_replay_us": method.MAX_REPLAY_US,
             "warm_up_us": _WARM_UP_US,
         },
         "tuner": _tuner(case, machine.gpu),
@@ -84,6 +84,6 @@ def _operand(tensor: Tensor) -> dict[str, Any]:
 
 def _tuner(case: Case, gpu: str | None) -> dict[str, Any] | None:
     """What the tuner saw at this size, on this kind of GPU if it can."""
-    seen = [sighting for sighting in races.sightings(case.kernel.name) if sighting.problem == case.problem]
+    seen = [sighting for sighting in timings.sightings(case.kernel.name) if sighting.problem == case.problem]
     best = min(seen, key=lambda sighting: sighting.machine.gpu != gpu, default=None)
     return {"us": best.us, **best.machine._asdict()} if best else None

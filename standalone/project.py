@@ -7,11 +7,11 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from cutlass_backend import standalone, templates
+from cutlass_backend.jit import command, locate, nvcc
+from cutlass_backend.jit.build import Sources
+from cutlass_backend.jit.nvrtc import NvrtcSources
 from cutlass_backend.standalone import runner
 from cutlass_backend.standalone.case import Case
-from cutlass_backend.toolchain import linking, locate, nvcc
-from cutlass_backend.toolchain.build import Sources
-from cutlass_backend.toolchain.nvrtc import NvrtcSources
 
 
 def files(case: Case, sources: Sources, has_tensors: bool) -> dict[str, Path | bytes]:
@@ -25,9 +25,9 @@ def files(case: Case, sources: Sources, has_tensors: bool) -> dict[str, Path | b
         "nvcc_host": nvcc.host_flags(),
         "words": _words,
         "runner_flags": runner.FLAGS,
-        "link_flags": linking.flags(linking.program_directories(locate.cxx_compiler())),
+        "link_flags": command.flags(command.program_directories(locate.cxx_compiler())),
         "compiler": "nvrtc" if is_nvrtc else "nvcc",
-        "compiler_directory": _literal("".join(map(str, linking.usable([compiler.parent])))),
+        "compiler_directory": _literal("".join(map(str, command.usable([compiler.parent])))),
     }
     project: dict[str, Path | bytes] = {
         "Makefile": os.fsencode(templates.render_from(standalone.ROOT, "Makefile.jinja", **context)),  # it holds paths

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from cutlass_backend import cache, standalone
-from cutlass_backend.toolchain import command, includes, keys, linking, locate
+from cutlass_backend import standalone
+from cutlass_backend.jit import cache, command, keys, locate
 
 PROGRAM, WORKER = "repro", "worker"
 FLAGS = ("-std=c++17", "-O2", "-pthread")
@@ -16,23 +16,23 @@ MAIN, WORKER_MAIN = SOURCES / "main.cpp", SOURCES / "worker.cpp"
 def build() -> Path:
     """The program of a standalone folder. Raises ToolchainError, CacheError or BuildError."""
     key = keys.with_compiler("runners", _key(MAIN), _toolchain)
-    return cache.find_or_create("runners", key, partial(_compile, MAIN, PROGRAM, linking.local_flags)) / PROGRAM
+    return cache.find_or_create("runners", key, partial(_compile, MAIN, PROGRAM, command.local_flags)) / PROGRAM
 
 
 def build_worker() -> Path:
     """The program that first runs each kernel. Finding it starts no compiler. Raises as `build` does."""
-    fill = partial(_compile, WORKER_MAIN, WORKER, linking.portable_flags)
+    fill = partial(_compile, WORKER_MAIN, WORKER, command.portable_flags)
     return cache.find_or_create("workers", _key(WORKER_MAIN), fill) / WORKER
 
 
 def _key(main: Path) -> str:
     text = main.read_text(encoding="utf-8")
-    return keys.of(text, includes.fingerprint(text, [SOURCES, *locate.search_path()]), FLAGS)
+    return keys.of(text, keys.fingerprint(text, [SOURCES, *locate.search_path()]), FLAGS)
 
 
 def _toolchain() -> object:
     compiler = locate.cxx_compiler()
-    return locate.compiler_version(*compiler), linking.local_flags(compiler)
+    return locate.compiler_version(*compiler), command.local_flags(compiler)
 
 
 def _compile(main: Path, name: str, link_flags: Callable[[Sequence[str]], list[str]], directory: Path) -> None:

@@ -1,7 +1,7 @@
 """Kernels that between them use every feature of the lean `cp.async` kernel. All fit an sm86's shared memory."""
 
 from cutlass_backend import GemmSpec, Kernel
-from cutlass_backend.spec import AmpereConfig
+from cutlass_backend.kernels import AmpereConfig
 from tests.kernels import ACC, BIAS, BIAS_FP16, SCALED, _format, _input
 
 

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import torch
 
-from cutlass_backend import families
 from cutlass_backend.errors import UnsupportedError
+from cutlass_backend.jit import locate
+from cutlass_backend.kernels import registry
 from cutlass_backend.runtime import launcher, reference
-from cutlass_backend.runtime.library import Library
-from cutlass_backend.toolchain import locate
+from cutlass_backend.runtime.launcher import Library
 
 _ACCEPTED = "no CUDA device -1"  # the index of a CPU tensor, which is checked after the operands
 
@@ -43,6 +43,6 @@ def install(monkeypatch):
                 raise
             reference.run(self.kernel.spec, *operands, out=out)
 
-    monkeypatch.setattr(launcher, "_open", lambda kernel, *_: _host_side(families.render(kernel).host))
+    monkeypatch.setattr(launcher, "_open", lambda kernel, *_: _host_side(registry.render(kernel).host))
     monkeypatch.setattr(launcher.Launcher, "__call__", check_and_compute)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 0, raising=False)

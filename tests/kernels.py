@@ -1,8 +1,8 @@
 """Kernels that between them use every feature of the family. CI builds them, and the GPU suite runs them."""
 
 from cutlass_backend import Epilogue, GemmSpec, Kernel, LeanConfig, WeightFormat
-from cutlass_backend.spec import DecodeConfig, MixedConfig, SparseConfig
-from cutlass_backend.spec.kernel import config_kind
+from cutlass_backend.kernels import DecodeConfig, MixedConfig, SparseConfig
+from cutlass_backend.kernels.kernel import config_kind
 
 ACC = Epilogue.acc()
 

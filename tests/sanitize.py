@@ -13,15 +13,14 @@ from typing import NamedTuple
 import click
 import torch
 
-from cutlass_backend import families
 from cutlass_backend.cli.gpu import require_gpu
 from cutlass_backend.errors import CutlassBackendError
-from cutlass_backend.families import stock
+from cutlass_backend.kernels import Kernel, registry, stock
+from cutlass_backend.kernels.kernel import NAME_PREFIX
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.runtime.launcher import Launcher
 from cutlass_backend.runtime.operands import empty_output
-from cutlass_backend.spec import Arch, Family, GemmSpec, Gpu, Kernel, Problem, WeightType
-from cutlass_backend.spec.kernel import NAME_PREFIX
+from cutlass_backend.spec import Arch, Family, GemmSpec, Gpu, Problem, WeightType
 from tests.gpu.checks import assert_right, unrounded_operands
 from tests.gpu.ragged import IN_WHOLE_VECTORS, RAGGED, would_be_offered
 from tests.gpu.suite import LISTED, ROUND
@@ -29,7 +28,7 @@ from tests.kernels import MIXED_KERNELS, SCALED
 from tests.supported import fitted
 
 FP8_TAILS = Problem(8352, 1536, 4096)
-_TOP_FP8 = families.candidates(
+_TOP_FP8 = registry.candidates(
     GemmSpec("bf16", operands="fp8", epilogue=SCALED), FP8_TAILS, Gpu(), 2, family=Family.LEAN
 )
 KERNELS = {kernel.name: kernel for kernel in LISTED + _TOP_FP8}
@@ -151,10 +150,10 @@ def main(tools: tuple[str, ...], pattern: str, jobs: int, timeout: int, logs: Pa
         if not planned:
             raise click.ClickException(f"no kernel with {pattern!r} in its name suits this GPU and tool")
         click.echo(f"building {len(kernels)} kernels")
-        for build in families.start_builds([*kernels, CONTROL]).values():
+        for build in registry.start_builds([*kernels, CONTROL]).values():
             build.result()
     except CutlassBackendError as error:
-        families.cancel_builds()
+        registry.cancel_builds()
         raise click.ClickException(str(error)) from error
 
     logs.mkdir(parents=True, exist_ok=True)

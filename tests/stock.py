@@ -1,7 +1,7 @@
 import pytest
 
 from cutlass_backend.errors import ToolchainError
-from cutlass_backend.toolchain import locate
+from cutlass_backend.jit import locate
 
 
 def _has_nvcc():

@@ -1,7 +1,7 @@
 """Stock kernels for sm80 that between them use every feature. The first three are one of each kind."""
 
 from cutlass_backend import GemmSpec, Kernel, WeightFormat
-from cutlass_backend.spec import StockSm80Config
+from cutlass_backend.kernels import StockSm80Config
 from tests.kernels import ACC, BIAS, BIAS_FP16, _input
 
 SEMI = {"sparse": True, "semi_structured": True}

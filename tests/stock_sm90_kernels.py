@@ -1,7 +1,7 @@
 """Stock sm90 kernels that between them use every kind and feature. Each takes a minute or more to build."""
 
 from cutlass_backend import Epilogue, GemmSpec, Kernel, WeightFormat
-from cutlass_backend.spec import StockSm90Config as Config
+from cutlass_backend.kernels import StockSm90Config as Config
 
 _ACC, _input = Epilogue.acc(), Epilogue.input
 _BIAS = _ACC + _input(0, "row", "bf16")

@@ -1,11 +1,10 @@
 """What the package supports, read from its own lists, so that a new op, function or arch is tested at once."""
 
 from contextlib import suppress
-from dataclasses import replace
 from itertools import cycle, product
 
-from cutlass_backend import families
 from cutlass_backend.errors import SpecError, UnsupportedError
+from cutlass_backend.kernels import Kernel, LeanConfig, registry
 from cutlass_backend.spec import (
     Arch,
     Broadcast,
@@ -15,15 +14,13 @@ from cutlass_backend.spec import (
     Family,
     GemmSpec,
     Gpu,
-    Kernel,
-    LeanConfig,
     Problem,
     SpecialType,
     WeightFormat,
     WeightType,
     Zeros,
 )
-from cutlass_backend.spec.epilogue import FUNCTIONS
+from cutlass_backend.spec.functions import FUNCTIONS
 from cutlass_backend.spec.ops import OPS, usual_spec
 
 ACC = Epilogue.acc()
@@ -39,7 +36,7 @@ def _top_kernels(specs, archs=(Arch.SM90,), family=Family.LEAN, problem=RAGGED):
     kernels = []
     for spec, arch in product(specs, archs):
         with suppress(UnsupportedError):
-            kernels.append(families.candidates(spec, fitted(spec, problem), Gpu.typical(arch), family=family)[0])
+            kernels.append(registry.candidates(spec, fitted(spec, problem), Gpu.typical(arch), family=family)[0])
     return kernels
 
 
@@ -64,7 +61,7 @@ def _weight_formats():
 def _epilogues():
     """Each function, and each broadcast and type of input. Some leave little of the sum, so it is added again."""
     inputs = zip(cycle(Broadcast), cycle([*DType, SpecialType.BOOL, DType.BF16]), strict=False)
-    for function, arity in FUNCTIONS.items():
+    for function, (arity, *_) in FUNCTIONS.items():
         operands = [Epilogue.input(index, *next(inputs)) for index in range(arity)]
         yield Call(function, (ACC * 0.125 + operands[0], *operands[1:])) + ACC * 2**-5
 
@@ -81,7 +78,7 @@ def _forms():
     for op, epilogue in zip(["dense", "int4", "sparse"], stored, strict=True):
         for form in [*forms, {"epilogue": epilogue}]:
             with suppress(SpecError):
-                yield replace(usual_spec(op, DType.BF16, bias=False), **{"epilogue": biased, **form})
+                yield usual_spec(op, DType.BF16, bias=False).replace(**{"epilogue": biased, **form})
 
 
 OP_KERNELS = _top_kernels([usual_spec(op, DType.BF16, bias=True) for op in OPS], Arch)

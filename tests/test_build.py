@@ -11,10 +11,11 @@ from dataclasses import replace
 import pytest
 
 import cutlass_backend
-from cutlass_backend import families, templates
+from cutlass_backend import templates
 from cutlass_backend.errors import BuildError, ToolchainError, UnsupportedError
-from cutlass_backend.runtime.library import Library, Status, args_format
-from cutlass_backend.toolchain import build, includes, locate, nvrtc
+from cutlass_backend.jit import build, keys, locate, nvrtc
+from cutlass_backend.kernels import registry
+from cutlass_backend.runtime.launcher import Library, Status, args_format
 from tests.ampere_kernels import AMPERE_KERNELS
 from tests.kernels import FEATURE_KERNELS, KERNELS, MIXED_KERNELS, SPARSE_KERNELS
 
@@ -27,7 +28,7 @@ from tests.kernels import FEATURE_KERNELS, KERNELS, MIXED_KERNELS, SPARSE_KERNEL
 )
 def test_kernels_build_with_unserialised_mmas_and_accumulators_in_registers(kernel):
     log = (cutlass_backend.build(kernel).parent / "build.log").read_text()
-    assert f"Compiling entry function '{kernel.name}' for '{families.render(kernel).target}'" in log
+    assert f"Compiling entry function '{kernel.name}' for '{registry.render(kernel).target}'" in log
     assert int(re.search(r"(\d+) bytes spill stores", log)[1]) <= 32  # a few addresses, but no accumulators
     assert "(C75" not in log
     assert "warning" not in log
@@ -92,30 +93,30 @@ def test_a_missing_compiler_is_named_but_not_needed_for_cached_kernels(monkeypat
 
 
 def test_the_key_follows_headers_flags_and_the_compiler(tmp_path, monkeypatch):
-    sources = families.render(KERNELS[0])
-    keys = [build._key(sources)]
+    sources = registry.render(KERNELS[0])
+    found = [build._key(sources)]
 
     monkeypatch.setattr(templates, "ROOT", shutil.copytree(templates.ROOT, tmp_path / "moved"))
-    assert build._key(sources) == keys[0]
+    assert build._key(sources) == found[0]
     for header in ("lean/sm90/pipeline.cuh", "driver.h"):
         with open(templates.ROOT / header, "a") as file:
             file.write("// edited\n")
-        includes._scan.cache_clear()
-        includes._follow.cache_clear()
-        keys.append(build._key(sources))
+        keys._scan.cache_clear()
+        keys._follow.cache_clear()
+        found.append(build._key(sources))
     monkeypatch.setattr(nvrtc, "_DEVICE_FLAGS", (*nvrtc._DEVICE_FLAGS, "-lineinfo"))
-    keys.append(build._key(sources))
+    found.append(build._key(sources))
     monkeypatch.setattr(locate, "nvrtc_version", lambda: "99.0")
-    keys.append(build._key(sources))
-    assert len(set(keys)) == 5
+    found.append(build._key(sources))
+    assert len(set(found)) == 5
 
 
 def test_the_key_reaches_the_headers_of_cutlass_and_cccl(monkeypatch):
     scanned = []
-    scan = includes._scan
-    monkeypatch.setattr(includes, "_scan", lambda path: scanned.append(path) or scan(path))
-    includes._follow.cache_clear()
-    build._key(families.render(KERNELS[0]))
+    scan = keys._scan
+    monkeypatch.setattr(keys, "_scan", lambda path: scanned.append(path) or scan(path))
+    keys._follow.cache_clear()
+    build._key(registry.render(KERNELS[0]))
     for header in ("cute/arch/mma_sm90_gmma.hpp", "cuda/std/type_traits", "/cuda.h"):
         assert any(path.endswith(header) for path in scanned)
 
@@ -129,10 +130,10 @@ def test_asking_twice_for_a_build_does_not_hold_up_the_others(monkeypatch):
     slow, quick = KERNELS[:2]
     may_finish = threading.Event()
     monkeypatch.setenv("CUTLASS_BACKEND_BUILD_JOBS", "2")
-    monkeypatch.setattr(families, "build", lambda kernel: kernel is quick or may_finish.wait(60))
+    monkeypatch.setattr(registry, "build", lambda kernel: kernel is quick or may_finish.wait(60))
     try:
-        families.start_builds([slow])
-        builds = families.start_builds([slow, quick])
+        registry.start_builds([slow])
+        builds = registry.start_builds([slow, quick])
         assert builds[quick].result(timeout=30)
     finally:
         may_finish.set()

@@ -10,11 +10,11 @@ from dataclasses import replace
 
 import pytest
 
-from cutlass_backend import families, settings
-from cutlass_backend.cache import archive, inventory
+from cutlass_backend import settings
 from cutlass_backend.errors import CacheError, ToolchainError
+from cutlass_backend.jit import archive, build, inventory, keys, locate, nvrtc
+from cutlass_backend.kernels import registry
 from cutlass_backend.standalone import runner
-from cutlass_backend.toolchain import build, keys, locate, nvrtc
 from tests.caches import make_read_only, python
 from tests.kernels import KERNELS
 from tests.stock_sm80_kernels import STOCK_SM80_KERNELS
@@ -25,8 +25,8 @@ TINY = nvrtc.NvrtcSources(
 )
 RANK = f"""
 import ctypes
-from cutlass_backend.toolchain.build import build
-from cutlass_backend.toolchain.nvrtc import NvrtcSources
+from cutlass_backend.jit.build import build
+from cutlass_backend.jit.nvrtc import NvrtcSources
 
 print(ctypes.CDLL(build({TINY!r})).answer())
 """
@@ -89,7 +89,7 @@ def test_eight_ranks_load_one_build_after_a_kill_and_again_after_truncation(empt
 
 def test_another_release_template_or_libc_is_a_miss(monkeypatch, tmp_path):
     monkeypatch.setenv("CUTLASS_BACKEND_NVCC", str(install_nvcc(tmp_path / "cuda")))
-    lean, stock = families.render(KERNELS[0]), families.render(STOCK_SM80_KERNELS[0])
+    lean, stock = registry.render(KERNELS[0]), registry.render(STOCK_SM80_KERNELS[0])
     edited = (
         replace(lean, device=f"{lean.device}\n"),
         replace(lean, host=""),
@@ -106,12 +106,12 @@ def test_without_nvcc_the_kernels_of_every_nvcc_are_found(empty_cache, tmp_path,
     libraries = {}
     for kernel, version in zip(STOCK_SM80_KERNELS, ["12.8.1", "13.0.1"], strict=False):
         monkeypatch.setenv("CUTLASS_BACKEND_NVCC", str(install_nvcc(tmp_path / version, version)))
-        libraries[kernel] = families.build(kernel)
-    assert build.find(families.render(STOCK_SM80_KERNELS[0])) is None
+        libraries[kernel] = registry.build(kernel)
+    assert build.find(registry.render(STOCK_SM80_KERNELS[0])) is None
     monkeypatch.setenv("CUTLASS_BACKEND_NVCC", "no-such-nvcc")
-    assert {kernel: families.build(kernel) for kernel in libraries} == libraries
+    assert {kernel: registry.build(kernel) for kernel in libraries} == libraries
     with pytest.raises(ToolchainError, match="no-such-nvcc"):
-        families.build(STOCK_SM80_KERNELS[2])
+        registry.build(STOCK_SM80_KERNELS[2])
 
 
 def test_the_worker_is_found_wherever_its_sources_and_compiler_are(empty_cache, tmp_path, monkeypatch):
@@ -135,7 +135,7 @@ def test_a_deployment_runs_from_an_imported_read_only_cache_without_compilers(em
         builder.setenv(settings.cache_dir.variable, str(tmp_path / "warmed"))
         builder.setenv("CUTLASS_BACKEND_NVCC", str(install_nvcc(tmp_path / "cuda")))
         builder.setenv("CUTLASS_BACKEND_CXX", install_cxx(tmp_path / "c++"))
-        built = [*map(families.build, kernels), runner.build(), runner.build_worker()]
+        built = [*map(registry.build, kernels), runner.build(), runner.build_worker()]
         archive.export(tmp_path / "cache.zip")
     archive.merge(tmp_path / "cache.zip")
     make_read_only(empty_cache)

@@ -11,13 +11,14 @@ from pathlib import Path
 
 import pytest
 
-from cutlass_backend import cache, settings
+from cutlass_backend import settings
 from cutlass_backend.errors import CacheError
+from cutlass_backend.jit import cache
 from tests.caches import as_user, make_read_only, python
 
 BUILDER = """
 import sys, time
-from cutlass_backend import cache
+from cutlass_backend.jit import cache
 
 def fill(directory):
     (directory / "payload").write_text("half")
@@ -111,7 +112,7 @@ def test_a_full_disk_gives_the_fix_and_keeps_no_draft(empty_cache):
 def test_no_update_is_lost_among_processes_and_threads(empty_cache):
     script = """
 from concurrent.futures import ThreadPoolExecutor
-from cutlass_backend import cache
+from cutlass_backend.jit import cache
 
 def count(_):
     cache.update_file("things", "updated", lambda text: str(int(text or 0) + 1))
@@ -129,7 +130,7 @@ with ThreadPoolExecutor(4) as pool:
 def test_a_child_forked_during_a_build_neither_keeps_its_lock_nor_deadlocks(empty_cache):
     script = """
 import os, signal, threading
-from cutlass_backend import cache
+from cutlass_backend.jit import cache
 
 building = threading.Event()
 
@@ -151,7 +152,7 @@ with cache.locked("tuning"):
 def test_a_child_forked_as_a_compiler_starts_does_not_hold_up_the_build(empty_cache):
     script = """
 import os, threading, time
-from cutlass_backend.toolchain import command
+from cutlass_backend.jit import command
 
 def lingering_pipe(pipe=os.pipe):
     ends = pipe()
@@ -262,7 +263,7 @@ def test_a_read_only_cache_serves_what_it_has_and_explains_the_rest(empty_cache)
     cache.write_file("things", "name", "text")
     make_read_only(empty_cache)
     script = """
-from cutlass_backend import cache
+from cutlass_backend.jit import cache
 from cutlass_backend.errors import CacheError
 
 with cache.locked("tuning"):

@@ -13,11 +13,11 @@ from pathlib import Path
 
 import pytest
 
-from cutlass_backend import cache, settings
-from cutlass_backend.cache import archive, inventory, pruning
+from cutlass_backend import settings
 from cutlass_backend.cli.main import main
-from cutlass_backend.families.stock import built
-from cutlass_backend.screening.verdicts import Dossier, Failure
+from cutlass_backend.jit import archive, cache, inventory
+from cutlass_backend.kernels.stock import built
+from cutlass_backend.standalone.validation import Dossier, Failure
 from tests.caches import make_read_only, python
 from tests.stock_sm80_kernels import STOCK_SM80_KERNELS
 
@@ -103,7 +103,7 @@ def test_list_gives_sections_failures_and_on_request_kernels(cli):
 )
 def test_sizes_are_forgiving(cli, monkeypatch, text, size):
     asked = []
-    monkeypatch.setattr(pruning, "shrink", lambda size: asked.append(size) or pruning.Outcome())
+    monkeypatch.setattr(inventory, "shrink", lambda size: asked.append(size) or inventory.Outcome())
     assert (cli("prune", "--max-size", text)[0], asked) == (0, [size])
 
 
@@ -164,7 +164,7 @@ def test_prune_leaves_all_that_is_not_ours(cli, empty_cache, tmp_path):
 
 def test_prune_spares_what_a_live_process_uses_or_builds_and_clears_up_after_it(cli, empty_cache):
     script = f"""
-from cutlass_backend import cache
+from cutlass_backend.jit import cache
 cache.find("kernels", "{A}")
 with cache.locked("race-{A}"):
     cache.find_or_create("kernels", "{C}", lambda _: input("building\\n"))
@@ -191,7 +191,7 @@ with cache.locked("race-{A}"):
 def test_builders_always_get_a_whole_entry_beside_a_pruner(empty_cache):
     script = """
 import os, time
-from cutlass_backend import cache
+from cutlass_backend.jit import cache
 
 for turn in range(25):
     if not os.fork():  # so that the entry is free to be pruned again
@@ -202,8 +202,8 @@ for turn in range(25):
 """
     builders, removed = [subprocess.Popen([sys.executable, "-c", script]) for _ in range(3)], 0
     while any(builder.poll() is None for builder in builders):
-        pruning.clear_drafts()
-        removed += len(pruning.shrink(0).removed)
+        inventory.clear_drafts()
+        removed += len(inventory.shrink(0).removed)
         time.sleep(0.002)
     assert [builder.returncode for builder in builders] == [0, 0, 0]
     assert removed

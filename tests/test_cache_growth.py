@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from cutlass_backend import cache, settings
-from cutlass_backend.cache import archive, inventory
+from cutlass_backend import settings
 from cutlass_backend.cli.main import main
+from cutlass_backend.jit import archive, cache, inventory
 from tests.caches import python
 
 FEW, MANY = 25, 250
@@ -59,7 +59,7 @@ def test_an_import_leases_nothing(empty_cache, tmp_path):
     script = "from tests.test_cache_growth import fill; fill(3)"
     python(script)
     archive.export(tmp_path / "all.zip")
-    prune = "from cutlass_backend.cache import pruning; print(len(pruning.shrink(0).removed))"
+    prune = "from cutlass_backend.jit import inventory; print(len(inventory.shrink(0).removed))"
     assert python(prune) == "9\n"
     assert archive.merge(tmp_path / "all.zip")["kernels"] == 3
     assert not archive.merge(tmp_path / "all.zip")

@@ -5,8 +5,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from cutlass_backend import families, reproduce
+from cutlass_backend import reproduce
 from cutlass_backend.cli.main import main
+from cutlass_backend.kernels import registry
 from tests.kernels import KERNELS
 
 
@@ -133,11 +134,11 @@ def test_an_interrupt_drops_the_builds_that_are_waiting(cli, monkeypatch):
     may_finish, queued = threading.Event(), {}
 
     def interrupted(_gpu):
-        queued.update(families.start_builds(KERNELS[:3]))
+        queued.update(registry.start_builds(KERNELS[:3]))
         raise KeyboardInterrupt
 
     monkeypatch.setenv("CUTLASS_BACKEND_BUILD_JOBS", "1")
-    monkeypatch.setattr(families, "build", lambda _: may_finish.wait(60))
+    monkeypatch.setattr(registry, "build", lambda _: may_finish.wait(60))
     monkeypatch.setattr("cutlass_backend.cli.demo._build", interrupted)
     status, _, err = cli("demo")
     may_finish.set()

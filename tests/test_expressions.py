@@ -6,11 +6,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from cutlass_backend import Epilogue, GemmSpec, Kernel, families
+from cutlass_backend import Epilogue, GemmSpec, Kernel
 from cutlass_backend.errors import MismatchError
+from cutlass_backend.kernels import registry
 from cutlass_backend.runtime import reference
 from cutlass_backend.spec import Broadcast, Call, DType, Problem, SpecialType
-from cutlass_backend.spec.epilogue import FUNCTIONS
+from cutlass_backend.spec.functions import FUNCTIONS
 from tests.gpu.expressions import random_epilogue, random_kernel
 from tests.gpu.ragged import runs_rightly
 from tests.kernels import FEATURE_KERNELS, KERNELS, MIXED_KERNELS
@@ -39,7 +40,7 @@ def test_distinct_epilogues_have_distinct_names():
 def test_a_random_kernel_renders_each_of_its_functions(seed):
     kernel = random_kernel(seed)
     assert Kernel.from_json(json.loads(json.dumps(kernel.to_json()))) == kernel
-    source = families.render(kernel).files["kernel.cu"]
+    source = registry.render(kernel).files["kernel.cu"]
     assert all(f"{node.function}(" in source for node in kernel.spec.epilogue.nodes() if isinstance(node, Call))
 
 

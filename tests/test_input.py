@@ -1,12 +1,13 @@
 """What users type is read forgivingly or refused in one line, and never reaches generated code as it is."""
 
+import inspect
 import json
 import os
 import re
 import subprocess
 import sys
 from contextlib import redirect_stderr, redirect_stdout
-from dataclasses import fields, replace
+from dataclasses import replace
 from enum import Enum
 from functools import reduce
 from io import StringIO
@@ -26,9 +27,10 @@ from cutlass_backend import CutlassBackendError, Epilogue, GemmSpec, Kernel, Lea
 from cutlass_backend.cli.main import main
 from cutlass_backend.eager import kernels
 from cutlass_backend.errors import SettingError, SpecError
-from cutlass_backend.spec import Arch, Call, Constant, Input, Plan, Problem, Store
+from cutlass_backend.kernels import Plan
+from cutlass_backend.kernels.names import kernel_named, kernel_of
+from cutlass_backend.spec import Arch, Call, Constant, Input, Problem, Store
 from cutlass_backend.spec.epilogue import MAX_DEPTH, MAX_NODES
-from cutlass_backend.spec.names import kernel_named, kernel_of
 from cutlass_backend.spec.shapes import parse_shape
 from tests.ampere_kernels import AMPERE_KERNELS
 from tests.kernels import FEATURE_KERNELS, KERNELS, MIXED_KERNELS, SPARSE_KERNELS
@@ -239,9 +241,11 @@ def test_a_setting_is_read_or_refused_in_one_line(setting, text):
 @seeded
 @given(st.sampled_from(DESIGNS), st.sampled_from(["spec", "config"]), st.data())
 def test_no_field_of_a_spec_or_config_reaches_the_source(kernel, part, data):
-    field = data.draw(st.sampled_from([field.name for field in fields(getattr(kernel, part))]))
-    value = data.draw(values)
-    refused_or_clean(lambda: replace(kernel, **{part: replace(getattr(kernel, part), **{field: value})}))
+    old = getattr(kernel, part)
+    change = {data.draw(st.sampled_from(list(inspect.signature(type(old)).parameters))): data.draw(values)}
+    refused_or_clean(
+        lambda: replace(kernel, **{part: old.replace(**change) if part == "spec" else replace(old, **change)})
+    )
 
 
 PLACES = [

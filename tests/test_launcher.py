@@ -10,8 +10,8 @@ from cutlass_backend import candidates
 from cutlass_backend.eager import kernels
 from cutlass_backend.errors import SpecError
 from cutlass_backend.runtime import launcher
-from cutlass_backend.runtime.library import Status
-from cutlass_backend.runtime.random_operands import RandomOperands
+from cutlass_backend.runtime.launcher import Status
+from cutlass_backend.runtime.operands import RandomOperands
 from cutlass_backend.spec import Problem
 from cutlass_backend.spec.gemm import MAX_OPERANDS
 from tests.kernels import KERNELS

@@ -8,8 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from cutlass_backend import cache
-from cutlass_backend.toolchain import locate
+from cutlass_backend.jit import cache, locate
 
 RESULTS = Path(__file__).parent / "fixtures/bench_results_v1.jsonl"
 # Python would otherwise treat the C locale as UTF-8.
@@ -55,7 +54,7 @@ def test_the_cache_lists_a_failure_with_accents(empty_cache):
 
 def test_a_build_keeps_accents_in_its_source_its_log_and_its_path(tmp_path):
     script = r"""
-from cutlass_backend.toolchain import build, nvrtc
+from cutlass_backend.jit import build, nvrtc
 build.build(nvrtc.NvrtcSources("// caf\xe9", "#warning d\xe9j\xe0", "sm_90a"))
 """
     locale = ASCII | {"CUTLASS_BACKEND_CACHE_DIR": str(tmp_path / "données")}

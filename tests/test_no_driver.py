@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-from cutlass_backend import build, driver
+from cutlass_backend import build
 from cutlass_backend.cli.main import main
 from cutlass_backend.errors import LaunchError
-from cutlass_backend.runtime.library import Library
+from cutlass_backend.jit import driver
+from cutlass_backend.runtime.launcher import Library
 from tests.kernels import KERNELS
 
 

@@ -47,7 +47,7 @@ import sys, cutlass_backend
 assert "torch" not in sys.modules
 import torch._inductor.compile_fx
 assert not torch.cuda.is_initialized()
-print(torch._inductor.compile_fx.compile_fx.__wrapped__.__name__, "cutlass_backend.families" in sys.modules)
+print(torch._inductor.compile_fx.compile_fx.__wrapped__.__name__, "cutlass_backend.kernels.registry" in sys.modules)
 """
     assert python("-c", script) == "compile_fx False\n"
     assert not empty_cache.exists()

@@ -8,14 +8,12 @@ import torch
 
 from cutlass_backend import Epilogue, GemmSpec, WeightFormat
 from cutlass_backend.errors import MismatchError
-from cutlass_backend.runtime import aten, evaluation, reference
-from cutlass_backend.runtime.operands import empty_output
-from cutlass_backend.runtime.parts import parts_of, weight_places
-from cutlass_backend.runtime.random_operands import RandomOperands
+from cutlass_backend.runtime import evaluation, fallback, reference
+from cutlass_backend.runtime.operands import RandomOperands, empty_output
 from cutlass_backend.runtime.reference import Reference
 from cutlass_backend.spec import Problem
-from cutlass_backend.spec.epilogue import FUNCTIONS
-from cutlass_backend.spec.operands import operands_of
+from cutlass_backend.spec.functions import FUNCTIONS
+from cutlass_backend.spec.tensors import parts_of, tensors_of, weight_places
 from tests.gpu.expressions import random_epilogue
 
 CPU, SMALL = torch.device("cpu"), Problem(40, 96, 128, 3)
@@ -92,7 +90,7 @@ def test_aten_and_float64_agree_with_the_reference(spec, problem):
     reference.run(spec, *operands, out=out)
     right.check("float64", out)
     right.poison(out)
-    aten.run(spec, *operands, out=out)
+    fallback.run(spec, *operands, out=out)
     Reference(spec, *operands).check("ATen", out)
 
 
@@ -109,7 +107,7 @@ def test_aten_and_float64_agree_with_the_reference(spec, problem):
 def test_aten_uses_its_own_op_and_no_arithmetic_besides(form, ops):
     operands, out, _ = case(FORMS[form])
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True) as trace:
-        aten.run(FORMS[form], *operands, out=out)
+        fallback.run(FORMS[form], *operands, out=out)
     called = [event.name.removeprefix("aten::") for event in trace.events() if not event.cpu_parent]
     assert [name for name in called if name.endswith("mm") or name in ("mul", "add")] == ops
 
@@ -127,14 +125,14 @@ def test_the_reference_means_what_torch_does():
 
 def test_a_shared_subtree_is_evaluated_once(monkeypatch):
     calls = []
-    monkeypatch.setitem(evaluation.FUNCTIONS, "exp", lambda x: calls.append(x) or x.exp())
+    monkeypatch.setitem(evaluation.TORCH_FUNCTIONS, "exp", lambda x: calls.append(x) or x.exp())
     out = evaluation.evaluate(ACC.apply("exp") / (ACC.apply("exp") + 1), torch.zeros(1), [])
     assert (out.item(), len(calls)) == (0.5, 1)
 
 
 @each_form
 def test_every_weight_rotates_in_a_race(spec):
-    names = [operand.name for operand in operands_of(spec, Problem(8, 96, 128))]
+    names = [operand.name for operand in tensors_of(spec, Problem(8, 96, 128))]
     weights = [name for name in names if name.startswith(("b", "scales", "zeros", "metadata"))]
     assert [names[place] for place in weight_places(spec)] == weights
 

@@ -5,7 +5,7 @@ import os
 import pytest
 from click.testing import CliRunner
 
-from cutlass_backend import families
+from cutlass_backend.kernels import registry
 from tests import host_side, sanitize
 from tests.kernels import KERNELS
 
@@ -19,7 +19,7 @@ def run_with(tmp_path, monkeypatch):
     """Takes what the tool does for the control, and what it does otherwise."""
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     monkeypatch.setattr(sanitize, "runnable_kernels", lambda: [KERNEL])
-    monkeypatch.setattr(families, "start_builds", lambda _: {})
+    monkeypatch.setattr(registry, "start_builds", lambda _: {})
 
     def run(control, otherwise, *options):
         tool = tmp_path / "compute-sanitizer"

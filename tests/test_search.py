@@ -5,10 +5,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cutlass_backend
-from cutlass_backend import GemmSpec, Kernel, WeightFormat, families
+from cutlass_backend import GemmSpec, Kernel, WeightFormat
 from cutlass_backend.errors import SettingError, SpecError, UnsupportedError
-from cutlass_backend.spec import AmpereConfig, Arch, DecodeConfig, Family, Gpu, Problem
-from cutlass_backend.spec.names import kernel_named
+from cutlass_backend.kernels import AmpereConfig, DecodeConfig, registry
+from cutlass_backend.kernels.names import kernel_named
+from cutlass_backend.spec import Arch, Family, Gpu, Problem
 from tests.kernels import ACC, BIAS, FEATURE_KERNELS, GATED
 
 extents = st.integers(1, 300) | st.integers(1, 200_000)
@@ -119,7 +120,7 @@ def test_the_decode_kernel_says_what_it_cannot_read(spec, tile, reason):
 @settings(deadline=None, derandomize=True, max_examples=40)
 @given(extents, extents, extents, st.sampled_from([INT4, SPARSE]), st.sampled_from([101_376, 166_912]))
 def test_sm80_candidates_fit_the_gpu_and_their_names_spell_them_out(m, n, k, spec, shared_bytes):
-    kernels = families.candidates(spec, Problem(m, n, k), Gpu(Arch.SM80, 84, 9e5, shared_bytes), family=Family.LEAN)
+    kernels = registry.candidates(spec, Problem(m, n, k), Gpu(Arch.SM80, 84, 9e5, shared_bytes), family=Family.LEAN)
     assert len(set(kernels)) == 8
     for kernel in kernels:
         assert isinstance(kernel.config, DecodeConfig) or kernel.config.shared_bytes(spec) <= shared_bytes
@@ -129,7 +130,7 @@ def test_sm80_candidates_fit_the_gpu_and_their_names_spell_them_out(m, n, k, spe
 @pytest.mark.parametrize("spec", [INT4, SPARSE], ids=["int4", "sparse"])
 def test_the_sm80_cost_model_follows_the_shape(spec):
     a100 = Gpu.typical(Arch.SM80)
-    few, many = (families.candidates(spec, Problem(m, 4096, 4096), a100, family=Family.LEAN)[0] for m in (32, 8192))
+    few, many = (registry.candidates(spec, Problem(m, 4096, 4096), a100, family=Family.LEAN)[0] for m in (32, 8192))
     assert few.config.warps_k > 1
     assert few.config.tile_m <= 64
     assert (many.config.accumulators, many.config.warps_k) == (128, 1)

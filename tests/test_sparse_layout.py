@@ -9,9 +9,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cutlass_backend.runtime import sparse
-from cutlass_backend.spec.sparsity import kept_values, metadata_shape
-from cutlass_backend.toolchain import locate
+from cutlass_backend.jit import locate
+from cutlass_backend.runtime import compressed
+from cutlass_backend.spec.formats import kept_values, metadata_shape
 
 VALID_NIBBLES = {early | late << 2 for late in range(4) for early in range(late)}
 
@@ -30,11 +30,11 @@ def random_weight(n, k, dtype):
 @given(st.integers(1, 200), st.integers(1, 400), st.sampled_from([torch.bfloat16, torch.float32, torch.float8_e4m3fn]))
 def test_a_weight_comes_back_bit_for_bit(n, k, dtype):
     weight, keep = random_weight(n, k, dtype)
-    values, positions = sparse.compress(weight, keep)
-    metadata = sparse.to_metadata(positions, weight.element_size())
+    values, positions = compressed.compress(weight, keep)
+    metadata = compressed.to_metadata(positions, weight.element_size())
     assert (values.shape, metadata.shape) == ((n, kept_values(k)), metadata_shape(n, k))
     assert set(nibbles_of(metadata).unique().tolist()) <= VALID_NIBBLES
-    dense = sparse.to_dense(k, values.T, metadata).T
+    dense = compressed.to_dense(k, values.T, metadata).T
     assert torch.equal(dense.contiguous().view(torch.uint8), weight.view(torch.uint8))
 
 
@@ -45,9 +45,9 @@ def test_metadata_is_where_cutlass_expects_it(tmp_path):
     includes = [f"-I{path}" for path in (triton, *locate.search_path())]
     source, program = Path(__file__).with_name("sparse_layout.cpp"), tmp_path / "layout"
     subprocess.run(["c++", "-std=c++17", "-w", *includes, source, "-o", program], check=True)
-    _, positions = sparse.compress(*random_weight(130, 264, torch.bfloat16))
+    _, positions = compressed.compress(*random_weight(130, 264, torch.bfloat16))
     for element_bytes, line in zip((1, 2), subprocess.check_output(program, text=True).splitlines(), strict=True):
         places = torch.tensor([int(place) for place in line.split()]).view(130, -1)
         assert torch.equal(
-            nibbles_of(sparse.to_metadata(positions, element_bytes)).flatten()[places], nibbles_of(positions)
+            nibbles_of(compressed.to_metadata(positions, element_bytes)).flatten()[places], nibbles_of(positions)
         )

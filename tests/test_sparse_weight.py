@@ -12,7 +12,7 @@ from torch.nn import functional
 
 import cutlass_backend
 from cutlass_backend.errors import FormatError, SpecError, UnsupportedError
-from cutlass_backend.runtime import sparse
+from cutlass_backend.runtime import compressed
 from cutlass_backend.weights import sparse_matmul
 from cutlass_backend.weights.sparse_op import sparse_mm
 from tests.test_packed import CAUSAL, PADDING, USES, K, N, X
@@ -162,4 +162,4 @@ def test_fp8_operands_have_their_own_metadata_and_pitch():
     dense = two_of_four(70, 264, torch.bfloat16)
     b, metadata = sparse_layer(dense).weight.operands(torch.float8_e4m3fn)
     assert b.stride(1) % 16 == 0
-    assert torch.equal(sparse.to_dense(264, b, metadata).T.float(), dense.to(b.dtype).float())
+    assert torch.equal(compressed.to_dense(264, b, metadata).T.float(), dense.to(b.dtype).float())

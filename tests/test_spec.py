@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 import cutlass_backend
 from cutlass_backend import Epilogue, GemmSpec, Kernel, LeanConfig, WeightFormat
 from cutlass_backend.errors import SpecError
-from cutlass_backend.spec import DecodeConfig, MixedConfig, Plan, Range
-from cutlass_backend.spec.epilogue import ACTIVATIONS, UNARY
+from cutlass_backend.kernels import DecodeConfig, MixedConfig, Plan, Range
+from cutlass_backend.spec.functions import ACTIVATIONS, UNARY
 from tests.kernels import MIXED_KERNELS, SPARSE_KERNELS
 
 CONFIG = LeanConfig(128, 256, 64, 4, cluster_m=2)

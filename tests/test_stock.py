@@ -8,12 +8,13 @@ from itertools import product
 import pytest
 
 import cutlass_backend
-from cutlass_backend import GemmSpec, Kernel, WeightFormat, driver, families
+from cutlass_backend import GemmSpec, Kernel, WeightFormat
 from cutlass_backend.errors import CutlassBackendWarning, SettingError, SpecError, ToolchainError, UnsupportedError
-from cutlass_backend.families.stock.sm80 import space
-from cutlass_backend.spec import Arch, Family, Gpu, Problem, StockSm80Config
-from cutlass_backend.spec.names import kernel_named
-from cutlass_backend.toolchain import locate, memory, nvcc
+from cutlass_backend.jit import command, driver, locate, nvcc
+from cutlass_backend.kernels import StockSm80Config, registry
+from cutlass_backend.kernels.names import kernel_named
+from cutlass_backend.kernels.stock.sm80 import space
+from cutlass_backend.spec import Arch, Family, Gpu, Problem
 from tests.stock_sm80_kernels import SEMI, STOCK_SM80_KERNELS
 
 DENSE, INT8 = GemmSpec("bf16"), GemmSpec("bf16", weights=WeightFormat("int8", scale_dtype="bf16"))
@@ -77,7 +78,7 @@ def test_without_nvcc_one_warning_says_so_and_the_rest_carries_on(monkeypatch):
     with pytest.warns(CutlassBackendWarning, match="'no-such-nvcc'.*`nvcc` extra") as warnings:
         assert {x.family for x in cutlass_backend.candidates(INT8, *SHAPE, arch="sm80")} == {Family.LEAN}
         with pytest.raises(UnsupportedError, match="nvcc is missing"):
-            families.check(DENSE, Problem(*SHAPE), Gpu.typical(Arch.SM80))
+            registry.check(DENSE, Problem(*SHAPE), Gpu.typical(Arch.SM80))
     assert len(warnings) == 1
     assert cutlass_backend.render(cutlass_backend.candidates(DENSE, *SHAPE, arch="sm80", family="stock")[0])
 
@@ -138,10 +139,10 @@ def test_a_checkout_of_cutlass_replaces_the_packaged_headers(tmp_path, monkeypat
 
 @pytest.mark.parametrize(("gigabytes", "most_at_once"), [(1, 1), (11, 2)])
 def test_memory_limits_how_many_build_at_once(monkeypatch, fake_nvcc, gigabytes, most_at_once):
-    assert memory.available_bytes() > 2**20
+    assert command.available_bytes() > 2**20
     monkeypatch.setenv("CUTLASS_BACKEND_BUILD_JOBS", "5")
-    monkeypatch.setattr(memory, "available_bytes", lambda: gigabytes * 2**30)
-    for build in families.start_builds(STOCK_SM80_KERNELS[:5]).values():
+    monkeypatch.setattr(command, "available_bytes", lambda: gigabytes * 2**30)
+    for build in registry.start_builds(STOCK_SM80_KERNELS[:5]).values():
         build.result()
     calls = fake_nvcc.with_suffix(".calls").read_text().split()
     assert calls.count("+") == 5
@@ -159,7 +160,7 @@ def test_only_sm80_can_be_forced(monkeypatch):
 @pytest.mark.parametrize("spec", [DENSE, INT8, GemmSpec("fp16", **SEMI), GemmSpec("fp16", alignment=2)])
 def test_candidates_fit_the_shared_memory_of_sm86(spec):
     for m, n in product((1, 300, 8192), (64, 8192)):
-        for kernel in families.candidates(
+        for kernel in registry.candidates(
             spec, Problem(m, n, 4160), Gpu(Arch.SM80, 84, 7e5, 101_376), family=Family.STOCK
         ):
             assert space.shared_bytes(spec, kernel.config) <= 101_376

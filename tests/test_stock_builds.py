@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 import cutlass_backend
-from cutlass_backend.runtime.library import Library, Status, args_format
+from cutlass_backend.runtime.launcher import Library, Status, args_format
 from cutlass_backend.spec import Family
 from tests.standalone.programs import dynamic_section, run
 from tests.stock import needs_nvcc

@@ -5,13 +5,14 @@ from dataclasses import replace
 
 import pytest
 
-from cutlass_backend import Epilogue, GemmSpec, Kernel, WeightFormat, families
+from cutlass_backend import Epilogue, GemmSpec, Kernel, WeightFormat
 from cutlass_backend.errors import SpecError, UnsupportedError
-from cutlass_backend.families.stock import sm90
+from cutlass_backend.kernels import StockSm90Config as Config
+from cutlass_backend.kernels import registry
+from cutlass_backend.kernels.names import kernel_named
+from cutlass_backend.kernels.stock import sm90
 from cutlass_backend.spec import DType, Family, Gpu, Problem
-from cutlass_backend.spec import StockSm90Config as Config
 from cutlass_backend.spec.epilogue import linear_epilogue
-from cutlass_backend.spec.names import kernel_named
 from tests.stock_sm90_kernels import STOCK_SM90_KERNELS
 
 DENSE = GemmSpec("bf16")
@@ -24,7 +25,7 @@ CUBE = Problem(4096, 4096, 4096)
 
 
 def _proposed(spec, problem, count=3):
-    return families.candidates(spec, problem, Gpu(), count, family=Family.STOCK)
+    return registry.candidates(spec, problem, Gpu(), count, family=Family.STOCK)
 
 
 @pytest.mark.parametrize(
@@ -69,7 +70,7 @@ def test_refuses_an_op_with_the_reason(spec, problem, reason):
 )
 def test_refuses_a_config_before_compiling_it(spec, config, reason):
     with pytest.raises(UnsupportedError, match=reason):
-        families.render(Kernel(spec, config))
+        registry.render(Kernel(spec, config))
     assert not sm90.suits(spec, config, CUBE, Gpu())
 
 
@@ -85,7 +86,7 @@ def test_proposes_distinct_kernels_that_render(spec, problem):
     kernels = _proposed(spec, problem)
     assert len(set(kernels)) == 3
     for kernel in kernels:
-        assert f"{kernel.name}(const __grid_constant__" in families.render(kernel).source
+        assert f"{kernel.name}(const __grid_constant__" in registry.render(kernel).source
 
 
 @pytest.mark.parametrize(
@@ -107,7 +108,7 @@ def test_the_usual_winners_come_early(spec, problem, winner):
 
 
 def test_scales_are_the_epilogues_first_input():
-    source = families.render(Kernel(INT8, Config(128, 128, 64, swap=True))).source
+    source = registry.render(Kernel(INT8, Config(128, 128, 64, swap=True))).source
     assert "pointwise::add(pointwise::mul(acc, in0), in1)" in source
     assert "2, sm90::RowInput<Output, float>, sm90::RowInput<Output, cutlass::bfloat16_t>>" in source
 

@@ -6,7 +6,7 @@ import pytest
 
 import cutlass_backend
 from cutlass_backend import settings
-from cutlass_backend.toolchain import locate
+from cutlass_backend.jit import locate
 from tests.ampere_kernels import AMPERE_KERNELS
 from tests.kernels import FEATURE_KERNELS, KERNELS, MIXED_KERNELS, SPARSE_KERNELS
 

@@ -12,16 +12,16 @@ from math import inf
 import pytest
 import torch
 
-from cutlass_backend import Epilogue, GemmSpec, candidates, driver
+from cutlass_backend import Epilogue, GemmSpec, candidates
+from cutlass_backend.autotune import ranges, records, timer, tuner
+from cutlass_backend.autotune.records import Record
 from cutlass_backend.errors import CutlassBackendWarning, MismatchError, ToolchainError
-from cutlass_backend.races import sightings
-from cutlass_backend.runtime import reference, trial
-from cutlass_backend.runtime.random_operands import RandomOperands
+from cutlass_backend.jit import driver, locate
+from cutlass_backend.runtime import operands, reference, validation
+from cutlass_backend.runtime.operands import RandomOperands
 from cutlass_backend.runtime.reference import Reference
 from cutlass_backend.spec import Problem
-from cutlass_backend.toolchain import locate
-from cutlass_backend.tuning import ranges, records, strides, timer, tuner
-from cutlass_backend.tuning.records import Record
+from cutlass_backend.standalone.timings import sightings
 from tests.kernels import KERNELS
 from tests.lowering.on_cpu import Gate
 from tests.test_reference import FORMS
@@ -232,11 +232,11 @@ def test_a_child_that_is_forked_during_a_race_can_hold_its_own(races):
 
 def test_only_strides_that_matter_are_unusual():
     spec = GemmSpec("bf16")
-    assert strides.unless_usual(spec, PROBLEM, [(128, 1), (1, 128)]) == ()
-    assert strides.unless_usual(spec, PROBLEM._replace(m=1), [(4096, 1), (1, 128)]) == ()
-    assert strides.unless_usual(spec, PROBLEM, [(256, 1), (1, 128)]) == ((256, 1), (1, 128))
+    assert operands.unless_usual(spec, PROBLEM, [(128, 1), (1, 128)]) == ()
+    assert operands.unless_usual(spec, PROBLEM._replace(m=1), [(4096, 1), (1, 128)]) == ()
+    assert operands.unless_usual(spec, PROBLEM, [(256, 1), (1, 128)]) == ((256, 1), (1, 128))
     batched = GemmSpec("bf16", batched=True), PROBLEM._replace(batches=3)
-    assert strides.unless_usual(*batched, [(2048, 128, 1), (8192, 1, 128)]) == ()
+    assert operands.unless_usual(*batched, [(2048, 128, 1), (8192, 1, 128)]) == ()
 
 
 def test_a_race_runs_on_the_strides_that_it_is_given(monkeypatch):
@@ -246,7 +246,7 @@ def test_a_race_runs_on_the_strides_that_it_is_given(monkeypatch):
         seen.add((a.stride(), b.stride()))
         reference.run(spec, a, b, out=out)
 
-    monkeypatch.setattr(trial, "Launcher", lambda *_: launch)
+    monkeypatch.setattr(validation, "Launcher", lambda *_: launch)
     monkeypatch.setattr(timer, "weight_copies", lambda weight, _m: [weight])
     monkeypatch.setattr(timer, "rank", lambda contenders, _: dict.fromkeys(contenders, 1.0))
     kernel = candidates(spec, *PROBLEM[:3])[0]
@@ -284,7 +284,7 @@ def test_a_race_admits_a_right_kernel_and_drops_one_that_writes_nothing(monkeypa
     def rank(contenders, copies):
         return {kernel: contender(*copies[1]) or 1.0 for kernel, contender in contenders.items()}
 
-    monkeypatch.setattr(trial, "Launcher", launcher)
+    monkeypatch.setattr(validation, "Launcher", launcher)
     monkeypatch.setattr(timer, "weight_copies", lambda weight, _m: [weight, [x.clone() for x in weight]])
     monkeypatch.setattr(timer, "rank", rank)
     with pytest.warns(CutlassBackendWarning, match="was dropped: it got"):

@@ -5,10 +5,10 @@ import multiprocessing
 import pytest
 
 from cutlass_backend import CutlassBackendWarning, GemmSpec
+from cutlass_backend.autotune import jobs, pins
+from cutlass_backend.autotune.jobs import Job, Way
 from cutlass_backend.errors import SettingError, SpecError
 from cutlass_backend.spec import Arch, Problem
-from cutlass_backend.tuning import jobs, pins
-from cutlass_backend.tuning.jobs import Job, Way
 from tests.ampere_kernels import AMPERE_KERNELS
 from tests.kernels import FEATURE_KERNELS, KERNELS, MIXED_KERNELS, SPARSE_KERNELS
 from tests.stock_sm80_kernels import STOCK_SM80_KERNELS

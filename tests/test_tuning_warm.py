@@ -2,8 +2,9 @@
 
 import pytest
 
-from cutlass_backend import candidates, families
+from cutlass_backend import candidates
 from cutlass_backend.errors import BuildError
+from cutlass_backend.kernels import registry
 from cutlass_backend.spec.ops import usual_spec
 from cutlass_backend.spec.tags import DType
 from cutlass_backend.standalone import runner
@@ -24,7 +25,7 @@ def test_without_a_gpu_it_builds_and_says_so(warm):
     assert "2 sm90 kernels in" in out
     assert "only built, not checked or tuned, because torch" in out
     assert "built 2 of 2" in err
-    assert all(map(families.find, candidates(usual_spec("int4", DType.BF16, bias=True), 16, 512, 3584)))
+    assert all(map(registry.find, candidates(usual_spec("int4", DType.BF16, bias=True), 16, 512, 3584)))
 
 
 def test_a_failed_build_does_not_stop_the_others(warm, monkeypatch):
@@ -35,7 +36,7 @@ def test_a_failed_build_does_not_stop_the_others(warm, monkeypatch):
         if kernel == tried[0]:
             raise BuildError("the compiler said no")
 
-    monkeypatch.setattr(families, "build", build)
+    monkeypatch.setattr(registry, "build", build)
     monkeypatch.setattr(runner, "build_worker", str)
     status, _, err = warm("--shape 16x512x512")
     assert (status, len(tried)) == (1, 2)

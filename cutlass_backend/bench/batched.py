@@ -6,13 +6,13 @@ from functools import partial
 
 import torch
 
-from cutlass_backend import families
 from cutlass_backend.bench import kernels
 from cutlass_backend.bench.harness import DEVICE, Case, Matmul, describe_speedups, median_us, refusal_of
 from cutlass_backend.bench.report import Options, Report
 from cutlass_backend.bench.shapes import BATCHED, BATCHES, INT8_PRODUCTS, TF32_PRODUCTS
+from cutlass_backend.kernels import Kernel, registry
 from cutlass_backend.runtime.device import gpu_of
-from cutlass_backend.spec import GemmSpec, Kernel, Layout, Problem
+from cutlass_backend.spec import GemmSpec, Layout, Problem
 
 
 def entrants(options: Options) -> dict[tuple[Problem, str], list[Kernel]]:
@@ -26,7 +26,7 @@ def entrants(options: Options) -> dict[tuple[Problem, str], list[Kernel]]:
         specs[problem, "TF32"] = GemmSpec("fp32", tf32=True, batched=problem.batches > 1)
     for problem in options.problems_or(INT8_PRODUCTS):
         specs[problem, "int8"] = GemmSpec("fp32", operands="int8", out_dtype="int32")
-    return {(problem, kind): families.candidates(x, problem, gpu_of(DEVICE)) for (problem, kind), x in specs.items()}
+    return {(problem, kind): registry.candidates(x, problem, gpu_of(DEVICE)) for (problem, kind), x in specs.items()}
 
 
 def run(options: Options) -> Report:

@@ -15,7 +15,7 @@ from cutlass_backend.bench.harness import DEVICE, QUIET
 from cutlass_backend.bench.shapes import DEMO_LINEARS, DEMO_TOKENS, DEMO_WIDTH
 from cutlass_backend.inductor.backend import backend
 from cutlass_backend.inductor.choices import Choice
-from cutlass_backend.runtime.profiling import our_launches
+from cutlass_backend.runtime.device import our_launches
 from cutlass_backend.spec import Problem
 
 _HEAD_WIDTH = 128

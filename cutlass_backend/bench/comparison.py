@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from cutlass_backend.autotune import timer
 from cutlass_backend.bench.harness import DEVICE, median_us, poison_next
 from cutlass_backend.bench.report import Options, Report
 from cutlass_backend.bench.results import Figure
 from cutlass_backend.errors import MismatchError
+from cutlass_backend.kernels.kernel import NAME_PREFIX
+from cutlass_backend.runtime.device import our_launches
 from cutlass_backend.runtime.operands import TORCH_DTYPES
-from cutlass_backend.runtime.profiling import our_launches
 from cutlass_backend.spec import Problem
-from cutlass_backend.spec.kernel import NAME_PREFIX
-from cutlass_backend.tuning import timer
 from cutlass_backend.weights.base import CompressedWeight
 from cutlass_backend.weights.quantize import quantize_
 

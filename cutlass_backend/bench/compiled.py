@@ -6,9 +6,9 @@ from cutlass_backend.bench.harness import Case, Matmul, compiled, dense_matmul, 
 from cutlass_backend.bench.report import Options, Report
 from cutlass_backend.bench.results import Figure
 from cutlass_backend.inductor.tokens import TOKEN
-from cutlass_backend.runtime.profiling import our_launches
+from cutlass_backend.runtime.device import our_launches
 from cutlass_backend.spec import GemmSpec, Problem, WeightFormat, WeightType
-from cutlass_backend.spec.weights import INT4_GROUP_SIZE, usual_format
+from cutlass_backend.spec.formats import INT4_GROUP_SIZE, usual_format
 from cutlass_backend.weights.op import mixed_mm
 
 _ALL_BACKENDS = f"ATEN,TRITON,{TOKEN}"

@@ -7,11 +7,11 @@ from statistics import geometric_mean
 
 import torch
 
+from cutlass_backend.autotune import timer
 from cutlass_backend.bench import kernels
 from cutlass_backend.bench.harness import DEVICE, Case, Matmul, median_us
 from cutlass_backend.bench.report import Options, Report
 from cutlass_backend.spec import GemmSpec
-from cutlass_backend.tuning import timer
 
 Peer = Callable[[Case], dict[str, timer.Entrant]]  # its fastest entrant counts; it has none for a case it refuses
 _COPY_BYTES = 2**30

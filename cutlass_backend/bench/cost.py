@@ -7,8 +7,8 @@ from time import perf_counter
 from typing import Any, NamedTuple
 from unittest import mock
 
-from cutlass_backend.toolchain import build
-from cutlass_backend.tuning import timer
+from cutlass_backend.autotune import timer
+from cutlass_backend.jit import build
 
 
 class Cost(NamedTuple):

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from cutlass_backend import driver, settings
-from cutlass_backend.tuning.records import toolchain
+from cutlass_backend import settings
+from cutlass_backend.autotune.records import toolchain
+from cutlass_backend.jit import driver
 
 _PACKAGES = ("triton", "transformers", "timm")
 

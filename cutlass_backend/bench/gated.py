@@ -10,7 +10,7 @@ from cutlass_backend.bench.harness import compiled, with_defaults, with_our_back
 from cutlass_backend.bench.report import Options, Report
 from cutlass_backend.bench.shapes import GATED_LINEARS, QKV_LINEARS, QKV_PARTS
 from cutlass_backend.spec import Problem
-from cutlass_backend.spec.weights import INT4_GROUP_SIZE
+from cutlass_backend.spec.formats import INT4_GROUP_SIZE
 
 
 def comparisons(options: Options) -> list[Comparison]:

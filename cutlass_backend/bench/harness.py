@@ -8,14 +8,13 @@ from typing import Any, TypeVar
 
 import torch
 
+from cutlass_backend.autotune import timer
 from cutlass_backend.bench.report import Options
 from cutlass_backend.bench.results import Time
 from cutlass_backend.inductor.backend import backend
-from cutlass_backend.runtime.operands import torch_dtype
-from cutlass_backend.runtime.random_operands import RandomOperands
+from cutlass_backend.runtime.operands import RandomOperands, torch_dtype
 from cutlass_backend.runtime.reference import Reference
 from cutlass_backend.spec import GemmSpec, Problem
-from cutlass_backend.tuning import timer
 
 T = TypeVar("T")
 Matmul = Callable[..., torch.Tensor]  # of the activations, then the weight's tensors

@@ -4,17 +4,17 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from cutlass_backend import families
+from cutlass_backend.autotune import timer, tuner
 from cutlass_backend.bench.harness import DEVICE, Case, Matmul, describe_speedups, median_us
 from cutlass_backend.bench.report import Options, Report
 from cutlass_backend.bench.results import Figure, Time
 from cutlass_backend.errors import UnsupportedError
+from cutlass_backend.kernels import Kernel, registry
+from cutlass_backend.kernels.kernel import NAME_PREFIX
 from cutlass_backend.runtime.device import gpu_of, index_of
 from cutlass_backend.runtime.launcher import Launcher
 from cutlass_backend.runtime.operands import torch_dtype
-from cutlass_backend.spec import GemmSpec, Kernel, Problem
-from cutlass_backend.spec.kernel import NAME_PREFIX
-from cutlass_backend.tuning import timer, tuner
+from cutlass_backend.spec import GemmSpec, Problem
 
 _SMALL_M = 256  # above this, the gap between launches is too small a part of the time to matter
 VARIANTS = ("speed-up", "PDL off", "after pointwise")
@@ -39,7 +39,7 @@ def run(options: Options) -> Report:
 
 def winners(spec: GemmSpec, options: Options) -> Iterator[tuple[Problem, Kernel]]:
     """The kernel that the tuner picks for each problem."""
-    entrants = {problem: families.candidates(spec, problem, gpu_of(DEVICE)) for problem in options.problems}
+    entrants = {problem: registry.candidates(spec, problem, gpu_of(DEVICE)) for problem in options.problems}
     build_all([kernel for kernels in entrants.values() for kernel in kernels], options)
     for problem, kernels in entrants.items():
         yield problem, winner(problem, kernels, options)
@@ -47,7 +47,7 @@ def winners(spec: GemmSpec, options: Options) -> Iterator[tuple[Problem, Kernel]
 
 def build_all(kernels: Sequence[Kernel], options: Options) -> None:
     """So that no compiler runs while anything is timed."""
-    builds = families.start_builds(kernels)
+    builds = registry.start_builds(kernels)
     for done, build in enumerate(builds.values()):
         options.announce(f"building kernel {done + 1} of {len(builds)}")
         build.result()

@@ -4,13 +4,13 @@ from functools import partial
 
 import torch
 
+from cutlass_backend.autotune import timer
 from cutlass_backend.bench.compressed import against_dense
 from cutlass_backend.bench.harness import Case, compiled
 from cutlass_backend.bench.report import Options, Report
-from cutlass_backend.runtime.quantized import unpack_int4
+from cutlass_backend.runtime.compressed import unpack_int4
 from cutlass_backend.spec import GemmSpec, WeightType
-from cutlass_backend.spec.weights import INT4_GROUP_SIZE, usual_format
-from cutlass_backend.tuning import timer
+from cutlass_backend.spec.formats import INT4_GROUP_SIZE, usual_format
 
 
 def _run(codes: WeightType, options: Options) -> Report:

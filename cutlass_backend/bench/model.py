@@ -10,7 +10,7 @@ from cutlass_backend.bench.optional import library
 from cutlass_backend.bench.report import Options, Report
 from cutlass_backend.inductor.backend import backend
 from cutlass_backend.inductor.tokens import KEY, TOKEN
-from cutlass_backend.runtime.profiling import our_launches
+from cutlass_backend.runtime.device import our_launches
 
 _BATCH, _TOKENS = 8, 128
 

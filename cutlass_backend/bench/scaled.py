@@ -7,17 +7,16 @@ from typing import NamedTuple
 
 import torch
 
-from cutlass_backend import families
+from cutlass_backend.autotune import timer
 from cutlass_backend.bench import kernels
 from cutlass_backend.bench.harness import DEVICE, Matmul, describe_speedups, median_us, poison_next, refusal_of
 from cutlass_backend.bench.report import Options, Report
 from cutlass_backend.bench.results import Time
+from cutlass_backend.kernels import Kernel, registry
 from cutlass_backend.runtime.device import gpu_of
-from cutlass_backend.runtime.operands import TORCH_DTYPES
-from cutlass_backend.runtime.random_operands import RandomOperands
+from cutlass_backend.runtime.operands import TORCH_DTYPES, RandomOperands
 from cutlass_backend.runtime.reference import Reference
-from cutlass_backend.spec import DType, Epilogue, GemmSpec, Kernel, Problem
-from cutlass_backend.tuning import timer
+from cutlass_backend.spec import DType, Epilogue, GemmSpec, Problem
 
 
 class _Variant(NamedTuple):
@@ -44,7 +43,7 @@ _VARIANTS = [_Variant(is_row_wise, is_fast) for is_row_wise in (False, True) for
 def entrants(options: Options) -> dict[tuple[Problem, bool], list[Kernel]]:
     """By size and accumulation. Only tensor-wise kernels are tuned, and row-wise ones take their configs."""
     return {
-        (problem, is_fast): families.candidates(_Variant(False, is_fast).spec(options.dtype), problem, gpu_of(DEVICE))
+        (problem, is_fast): registry.candidates(_Variant(False, is_fast).spec(options.dtype), problem, gpu_of(DEVICE))
         for problem in options.problems
         for is_fast in (False, True)
     }

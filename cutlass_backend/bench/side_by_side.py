@@ -6,14 +6,15 @@ from statistics import geometric_mean
 
 import torch
 
-from cutlass_backend import families, settings
+from cutlass_backend import settings
 from cutlass_backend.bench import kernels
 from cutlass_backend.bench.harness import DEVICE, Case, median_us
 from cutlass_backend.bench.report import Options, Report
 from cutlass_backend.bench.results import Time
 from cutlass_backend.errors import UnsupportedError
+from cutlass_backend.kernels import Kernel, registry
 from cutlass_backend.runtime.device import gpu_of
-from cutlass_backend.spec import Family, GemmSpec, Kernel, Problem
+from cutlass_backend.spec import Family, GemmSpec, Problem
 from cutlass_backend.spec.ops import usual_spec
 
 _OPS = ("dense", "int8", "sparse")
@@ -47,10 +48,10 @@ def run(options: Options) -> Report:
 def _entrants(op: str, problem: Problem, options: Options) -> dict[Family, list[Kernel]]:
     """As many of each as the autotuner takes when both compete."""
     gpu, entrants = gpu_of(DEVICE), {}
-    for family, count in [(Family.LEAN, settings.candidates()), (Family.STOCK, families.stock_share())]:
+    for family, count in [(Family.LEAN, settings.candidates()), (Family.STOCK, registry.stock_share())]:
         spec = usual_spec(op, options.dtype, target=(gpu.arch, family))
         with suppress(UnsupportedError):
-            entrants[family] = families.candidates(spec, problem, gpu, count, family=family)
+            entrants[family] = registry.candidates(spec, problem, gpu, count, family=family)
     return entrants
 
 

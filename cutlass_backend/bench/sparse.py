@@ -5,13 +5,13 @@ from functools import partial
 import torch
 from torch.nn import functional
 
+from cutlass_backend.autotune import timer
 from cutlass_backend.bench.compressed import against_dense
 from cutlass_backend.bench.harness import DEVICE, Case, Matmul
 from cutlass_backend.bench.report import Options, Report
+from cutlass_backend.runtime.compressed import to_dense
 from cutlass_backend.runtime.operands import TORCH_DTYPES
-from cutlass_backend.runtime.sparse import to_dense
 from cutlass_backend.spec import Epilogue, GemmSpec
-from cutlass_backend.tuning import timer
 
 _CUSPARSELT_UNIT = 16  # what it wants M, N and K to be multiples of
 

@@ -12,7 +12,8 @@ from cutlass_backend.bench import kernels
 from cutlass_backend.bench.child import output_of
 from cutlass_backend.bench.harness import Case, median_us
 from cutlass_backend.bench.report import Options, Report
-from cutlass_backend.spec import GemmSpec, Kernel, Problem
+from cutlass_backend.kernels import Kernel
+from cutlass_backend.spec import GemmSpec, Problem
 from cutlass_backend.spec.ops import OPS, usual_spec
 
 

@@ -7,17 +7,17 @@ from functools import partial
 
 import torch
 
-from cutlass_backend import families
 from cutlass_backend.bench.cost import Cost, cost_of
 from cutlass_backend.inductor.backend import backend
-from cutlass_backend.runtime.random_operands import RandomOperands
+from cutlass_backend.kernels import registry
+from cutlass_backend.runtime.operands import RandomOperands
 from cutlass_backend.spec import Family, GemmSpec, Gpu, Problem
 
 
 def _build_on_one_core(spec: GemmSpec, problem: Problem) -> Cost:
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-    kernels = families.candidates(spec, problem, Gpu(), count=3, family=Family.LEAN)
-    return max(cost_of(partial(families.build, kernel)) for kernel in kernels)
+    kernels = registry.candidates(spec, problem, Gpu(), count=3, family=Family.LEAN)
+    return max(cost_of(partial(registry.build, kernel)) for kernel in kernels)
 
 
 def _first_call(task: str, spec: GemmSpec, problem: Problem) -> Cost:

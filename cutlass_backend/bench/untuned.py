@@ -1,11 +1,11 @@
 """What an eager call loses by running the cost model's choice, with no timing."""
 
+from cutlass_backend.autotune import on_demand
 from cutlass_backend.bench import kernels
 from cutlass_backend.bench.harness import DEVICE, Case, describe_speedups, median_us
 from cutlass_backend.bench.report import Options, Report
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.spec.ops import usual_spec
-from cutlass_backend.tuning import on_demand
 
 _OPS = ("dense", "int4", "int8", "fp8", "sparse")
 

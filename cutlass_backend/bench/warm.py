@@ -16,12 +16,14 @@ from typing import Any
 import torch
 from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
 
-from cutlass_backend import cache, families, settings
+from cutlass_backend import settings
 from cutlass_backend.bench.child import output_of
 from cutlass_backend.bench.harness import DEVICE
 from cutlass_backend.bench.report import Options
-from cutlass_backend.cache.inventory import KERNELS
 from cutlass_backend.errors import CutlassBackendError
+from cutlass_backend.jit import cache
+from cutlass_backend.jit.inventory import KERNELS
+from cutlass_backend.kernels import registry
 from cutlass_backend.runtime.device import index_of
 from cutlass_backend.spec import DType, Problem
 
@@ -39,7 +41,7 @@ def warm(modules: Sequence[str], options: Options) -> None:
     options.announce(f"compiling {len(rows)} comparisons, and building {len(set(kernels))} more kernels")
     with ThreadPoolExecutor(settings.build_jobs()) as pool:
         children: list[Future[Any]] = [pool.submit(_in_child, *row, options) for row in rows]
-        for job in [*families.start_builds(kernels).values(), *children]:
+        for job in [*registry.start_builds(kernels).values(), *children]:
             try:
                 job.result()
             except CutlassBackendError as error:  # the timed run does without, or meets it again and reports it

@@ -12,10 +12,11 @@ import click
 from rich.filesize import decimal as spelt
 
 from cutlass_backend import settings
-from cutlass_backend.cache import archive, inventory, is_read_only, pruning
-from cutlass_backend.cache.inventory import Item
 from cutlass_backend.cli.display import show_table
-from cutlass_backend.spec.text import quoted
+from cutlass_backend.jit import archive, inventory
+from cutlass_backend.jit.cache import is_read_only
+from cutlass_backend.jit.inventory import Item
+from cutlass_backend.spec.tags import quoted
 
 _NOUNS = {"stock": "stock description", inventory.TUNING: "tuning record", inventory.FAILURES: "failure folder"}
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})\s*(?:([kmgt])(i)?)?(?:b|bytes?)?", re.ASCII)
@@ -63,9 +64,9 @@ def list_(kernels: bool) -> None:
 )
 def prune(max_size: int | None, forget: Sequence[str]) -> None:
     """Remove dead drafts, then the least recently used. Running jobs keep what they use."""
-    drafts = pruning.clear_drafts()
-    forgotten = [item for section in forget for item in pruning.forget(section)]
-    outcome = pruning.Outcome() if max_size is None else pruning.shrink(max_size)
+    drafts = inventory.clear_drafts()
+    forgotten = [item for section in forget for item in inventory.forget(section)]
+    outcome = inventory.Outcome() if max_size is None else inventory.shrink(max_size)
     removed = Counter(item.section for item in forgotten + outcome.removed) + Counter(drafts=drafts)
     click.echo(f"Removed {_summary(removed)}. The cache holds {_size(inventory.items())}.")
     if outcome.in_use:

@@ -2,12 +2,13 @@
 
 import click
 
-from cutlass_backend import families, settings
+from cutlass_backend import settings
 from cutlass_backend.bench.shapes import DEMO_LINEARS, DEMO_TOKENS, DEMO_WIDTH
 from cutlass_backend.cli.display import progress, show_table
 from cutlass_backend.cli.gpu import require_gpu
 from cutlass_backend.errors import LaunchError, UnsupportedError
-from cutlass_backend.spec import DType, Epilogue, GemmSpec, Gpu, Kernel
+from cutlass_backend.kernels import Kernel, registry
+from cutlass_backend.spec import DType, Epilogue, GemmSpec, Gpu
 
 _STORED = Epilogue.acc().apply("to_bf16")
 _EPILOGUES = {
@@ -36,12 +37,12 @@ def demo() -> None:
 
 def block_kernels(gpu: Gpu) -> dict[str, list[Kernel]]:
     specs = {name: GemmSpec(DType.BF16, epilogue=epilogue) for name, epilogue in _EPILOGUES.items()}
-    return {name: families.candidates(specs[name], problem, gpu) for name, problem in DEMO_LINEARS.items()}
+    return {name: registry.candidates(specs[name], problem, gpu) for name, problem in DEMO_LINEARS.items()}
 
 
 def _build(gpu: Gpu) -> dict[str, list[Kernel]]:
     layers = block_kernels(gpu)
-    builds = families.start_builds(kernel for kernels in layers.values() for kernel in kernels)
+    builds = registry.start_builds(kernel for kernels in layers.values() for kernel in kernels)
     with progress() as announce:
         for done, (kernel, library) in enumerate(builds.items()):
             announce(f"building {done + 1} of {len(builds)}: {kernel.name}")
@@ -51,7 +52,7 @@ def _build(gpu: Gpu) -> dict[str, list[Kernel]]:
 
 def _build_only() -> None:
     for name, kernels in _build(Gpu()).items():
-        rows = [[kernel.name, families.build(kernel).parent.name] for kernel in kernels]
+        rows = [[kernel.name, registry.build(kernel).parent.name] for kernel in kernels]
         show_table(f"{name}, {DEMO_LINEARS[name]}", ["candidate", "cache entry"], rows)
     click.echo(f"\nEvery candidate was rendered and built; sources and libraries are under {settings.cache_dir()}.")
 

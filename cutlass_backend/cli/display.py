@@ -5,6 +5,7 @@ import io
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -22,7 +23,7 @@ def configure_output() -> None:
             stream.reconfigure(encoding=encoding, errors="cutlass_backend.escape")
 
 
-def _escape(error: UnicodeError) -> tuple[str | bytes, int]:
+def _escape(error: Any) -> tuple[str | bytes, int]:
     try:
         return codecs.lookup_error("surrogateescape")(error)
     except UnicodeError:

@@ -7,16 +7,16 @@ from functools import partial
 
 import click
 
-from cutlass_backend import __version__, cache, families, settings
-from cutlass_backend.cache import inventory
+from cutlass_backend import __version__, settings
 from cutlass_backend.cli.display import progress, show_table
 from cutlass_backend.cli.gpu import require_gpu
 from cutlass_backend.errors import CacheError, CutlassBackendError, ToolchainError, UnsupportedError
 from cutlass_backend.inductor import compat
-from cutlass_backend.spec import DType, Family, Gpu, Kernel, Problem
+from cutlass_backend.jit import cache, inventory, locate
+from cutlass_backend.kernels import Kernel, registry
+from cutlass_backend.spec import DType, Family, Gpu, Problem
 from cutlass_backend.spec.ops import usual_spec
 from cutlass_backend.standalone import runner
-from cutlass_backend.toolchain import locate
 
 _PROBLEM = Problem(200, 264, 328)
 
@@ -55,7 +55,7 @@ def doctor() -> None:
         check("C++ compiler, for those and programs", lambda: _optional(lambda: shlex.join(locate.cxx_compiler())))
         builds = False
         if all(parts) and (has_cc or _is_deployed()):
-            builds = check("build", unless_read_only(lambda: families.build(_probe(Gpu()))))
+            builds = check("build", unless_read_only(lambda: registry.build(_probe(Gpu()))))
             check("worker", partial(_optional, runner.build_worker))
         for hook in compat.HOOKS:
             check(f"torch hook: {hook.name}", partial(_usable_hook, hook))
@@ -103,7 +103,7 @@ def _run_probe() -> str:
 
     from cutlass_backend.eager.kernels import run
     from cutlass_backend.runtime.device import gpu_of
-    from cutlass_backend.runtime.random_operands import RandomOperands
+    from cutlass_backend.runtime.operands import RandomOperands
     from cutlass_backend.runtime.reference import Reference
 
     kernel = _probe(gpu_of(device := torch.device("cuda")))
@@ -114,4 +114,4 @@ def _run_probe() -> str:
 
 def _probe(gpu: Gpu) -> Kernel:
     """One that each arch has, and that needs no nvcc."""
-    return families.candidates(usual_spec("int8", DType.BF16), _PROBLEM, gpu, family=Family.LEAN)[0]
+    return registry.candidates(usual_spec("int8", DType.BF16), _PROBLEM, gpu, family=Family.LEAN)[0]

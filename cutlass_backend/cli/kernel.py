@@ -6,10 +6,11 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from cutlass_backend import families, reproduce
+from cutlass_backend import reproduce
 from cutlass_backend.cli.display import progress
 from cutlass_backend.cli.params import Shape, TagChoice
-from cutlass_backend.spec import Arch, DType, Family, Gpu, Kernel, Problem, WeightType
+from cutlass_backend.kernels import Kernel, registry
+from cutlass_backend.spec import Arch, DType, Family, Gpu, Problem, WeightType
 from cutlass_backend.spec.ops import Op, usual_spec
 
 dtype_option = click.option("--dtype", type=TagChoice(DType.BF16, DType.FP16), default="bf16", show_default=True)
@@ -41,15 +42,15 @@ def _top_kernel(
     if shape.batches > 1:
         raise click.UsageError("--shape takes three positive sizes; a fourth is only for repro of a batched --kernel.")
     spec = usual_spec(op, dtype, bias=bias, activations=activations, target=(arch, family))
-    chosen = families.serving(spec, shape, arch, family)[0]
-    return families.candidates(spec, shape, Gpu.portable(arch), family=chosen)[0]
+    chosen = registry.serving(spec, shape, arch, family)[0]
+    return registry.candidates(spec, shape, Gpu.portable(arch), family=chosen)[0]
 
 
 @click.command()
 @_kernel_options
 def render(**options: Any) -> None:
     """Print a kernel's source. Needs no GPU."""
-    files = families.render(_top_kernel(**options)).files
+    files = registry.render(_top_kernel(**options)).files
     click.echo("\n".join(text for name, text in files.items() if name.endswith((".cu", ".c"))), nl=False)
 
 
@@ -60,7 +61,7 @@ def build(**options: Any) -> None:
     kernel = _top_kernel(**options)
     with progress() as announce:
         announce(f"building {kernel.name}")
-        library = families.build(kernel)
+        library = registry.build(kernel)
     click.echo(library)
 
 

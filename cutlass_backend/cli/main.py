@@ -6,7 +6,7 @@ from typing import NoReturn
 
 import click
 
-from cutlass_backend import __version__, families
+from cutlass_backend import __version__
 from cutlass_backend.cli.bench import bench
 from cutlass_backend.cli.cache import cache
 from cutlass_backend.cli.compare import compare
@@ -16,6 +16,7 @@ from cutlass_backend.cli.doctor import doctor
 from cutlass_backend.cli.kernel import build, render, repro
 from cutlass_backend.cli.warm import warm
 from cutlass_backend.errors import CutlassBackendError, FolderError, SettingError, SpecError, UnsupportedError
+from cutlass_backend.kernels import registry
 
 _PROGRAM = "cutlass-backend"
 
@@ -44,7 +45,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     except CutlassBackendError as error:
         _fail(str(error), 1)
     except click.Abort:
-        families.cancel_builds()
+        registry.cancel_builds()
         _fail("interrupted", 130)
 
 

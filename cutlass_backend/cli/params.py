@@ -7,8 +7,7 @@ import click
 from cutlass_backend.errors import SpecError
 from cutlass_backend.spec import Problem
 from cutlass_backend.spec.shapes import parse_shape
-from cutlass_backend.spec.tags import Tag
-from cutlass_backend.spec.text import quoted
+from cutlass_backend.spec.tags import Tag, quoted
 
 
 class Shape(click.ParamType):  # type: ignore[type-arg, unused-ignore]

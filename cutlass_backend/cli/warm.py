@@ -10,20 +10,22 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.core import ParameterSource
 
-from cutlass_backend import cache, families, log, settings
-from cutlass_backend.cache.inventory import TUNING
+from cutlass_backend import log, settings
+from cutlass_backend.autotune import pins
 from cutlass_backend.cli.display import progress, show_table
 from cutlass_backend.cli.gpu import require_gpu
 from cutlass_backend.cli.kernel import activations_option, arch_option, bias_option, dtype_option, op_option
 from cutlass_backend.errors import BuildError, SpecError, ToolchainError, TuningError, UnsupportedError
-from cutlass_backend.spec import Arch, GemmSpec, Gpu, Kernel
+from cutlass_backend.jit import cache
+from cutlass_backend.jit.inventory import TUNING
+from cutlass_backend.kernels import Kernel, registry
+from cutlass_backend.spec import Arch, GemmSpec, Gpu
 from cutlass_backend.spec.ops import usual_spec
 from cutlass_backend.standalone import runner
-from cutlass_backend.tuning import pins
 
 if TYPE_CHECKING:  # they import torch, which `--help` should not wait for
-    from cutlass_backend.tuning.jobs import Job
-    from cutlass_backend.tuning.warming import Winner
+    from cutlass_backend.autotune.jobs import Job
+    from cutlass_backend.autotune.warming import Winner
 
 Announce = Callable[[str], None]
 
@@ -101,7 +103,7 @@ def _is_given(option: str) -> bool:
 def _jobs(
     runs: Sequence[Path], shapes: Sequence[pins.Shapes], spec: GemmSpec, arch: Arch, is_deterministic: bool
 ) -> list[Job]:
-    from cutlass_backend.tuning import jobs, warming
+    from cutlass_backend.autotune import jobs, warming
 
     found = [job for run in runs for job in jobs.read(run)]
     found += [job for each in shapes for job in warming.jobs_for(spec, each, arch, is_deterministic)]
@@ -128,11 +130,11 @@ def _target(arch: Arch) -> tuple[Gpu, str | None]:
 
 def _build(jobs: Sequence[Job], gpu: Gpu, announce: Announce) -> list[Kernel]:
     """One failure is reported once the others have been built."""
-    from cutlass_backend.tuning import warming
+    from cutlass_backend.autotune import warming
 
     announce("ranking kernels")
     kernels = list(dict.fromkeys(kernel for job in jobs for kernel in warming.to_build(job, gpu)))
-    builds = {future: kernel for kernel, future in families.start_builds(kernels).items()}
+    builds = {future: kernel for kernel, future in registry.start_builds(kernels).items()}
     if settings.worker():
         try:
             runner.build_worker()  # which checks them, wherever they first run
@@ -154,14 +156,14 @@ def _tune(jobs: Sequence[Job], kernels: Sequence[Kernel], announce: Announce) ->
     """A kernel that fails its check leaves the races that it has already run, so those are then held again."""
     import torch
 
-    from cutlass_backend.runtime import admission
-    from cutlass_backend.tuning import warming
+    from cutlass_backend.autotune import warming
+    from cutlass_backend.runtime import validation
 
     device = torch.device("cuda", torch.cuda.current_device())
     while True:
-        trusted, winners = admission.trusted(kernels, device), []
+        trusted, winners = validation.trusted(kernels, device), []
         for count, job in enumerate(jobs, start=1):
             announce(f"tuning {count} of {len(jobs)}: {job.problems[-1]}, {job.way}")
             winners += warming.tune(job, device)
-        if admission.trusted(kernels, device) == trusted:
+        if validation.trusted(kernels, device) == trusted:
             return winners

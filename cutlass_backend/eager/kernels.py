@@ -6,12 +6,12 @@ from itertools import combinations
 import torch
 
 from cutlass_backend.errors import SpecError, require_type
+from cutlass_backend.kernels import Kernel
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.runtime.launcher import Launcher
 from cutlass_backend.runtime.operands import empty_output, size_of, torch_dtype
-from cutlass_backend.runtime.parts import n_of
-from cutlass_backend.spec import GemmSpec, Kernel, Problem
-from cutlass_backend.spec.operands import Operand, operands_of
+from cutlass_backend.spec import GemmSpec, Problem
+from cutlass_backend.spec.tensors import TensorSpec, n_of, tensors_of
 
 _OVERLAPS = 1  # at::MemOverlap::Yes
 
@@ -45,7 +45,7 @@ def prepare(kernel: Kernel, operands: Sequence[torch.Tensor]) -> tuple[list[torc
     spec = kernel.spec
     problem = problem_of(operands, batched=spec.batched)
     problem = problem._replace(n=n_of(spec, problem.n))
-    roles, a = operands_of(spec, problem), operands[0]
+    roles, a = tensors_of(spec, problem), operands[0]
     if len(operands) != len(roles):
         raise SpecError(f"{_describe_operands(spec, roles)}, and {len(operands) - 2} were given")
 
@@ -67,7 +67,7 @@ def prepare(kernel: Kernel, operands: Sequence[torch.Tensor]) -> tuple[list[torc
     return broadcast, empty_output(spec, problem, a.device)
 
 
-def _check_stores_are_apart(operands: Sequence[torch.Tensor], roles: Sequence[Operand]) -> None:
+def _check_stores_are_apart(operands: Sequence[torch.Tensor], roles: Sequence[TensorSpec]) -> None:
     """Tiles at an edge overlap, so one would read what its neighbour had already stored in place."""
     for (x, role), (y, later) in combinations(zip(operands, roles, strict=True), 2):
         if later.is_written and x.numel() and y.numel() and _may_overlap(x, y):
@@ -89,10 +89,10 @@ def _span(x: torch.Tensor, pitch: int | None = None) -> int:
     return x.element_size() + sum(count * step for count, step in steps if not pitch or step % pitch)
 
 
-def _describe_operands(spec: GemmSpec, roles: Sequence[Operand]) -> str:
+def _describe_operands(spec: GemmSpec, roles: Sequence[TensorSpec]) -> str:
     if spec.gated or spec.parts or spec.epilogue.stores:
         return f"after a and b the kernel takes {len(roles) - 2} operands ({', '.join(x.name for x in roles[2:])})"
-    sides = f"the weight takes {spec.side_operands} more operands, " if spec.side_operands else ""
+    sides = f"the weight takes {spec.b.extra_tensors} more operands, " if spec.b.extra_tensors else ""
     return f"{sides}the epilogue takes {len(spec.epilogue.inputs)} inputs"
 
 

@@ -13,7 +13,8 @@ from cutlass_backend import log
 from cutlass_backend.eager.matmul import matmul
 from cutlass_backend.errors import SpecError, ToolchainError, UnsupportedError
 from cutlass_backend.runtime.evaluation import activate
-from cutlass_backend.spec.epilogue import ACTIVATIONS, activation_named
+from cutlass_backend.spec.epilogue import activation_named
+from cutlass_backend.spec.functions import ACTIVATIONS
 from cutlass_backend.weights import products
 from cutlass_backend.weights.base import CompressedWeight
 from cutlass_backend.weights.registration import autocast

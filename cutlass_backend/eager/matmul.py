@@ -4,14 +4,14 @@ from functools import lru_cache
 
 import torch
 
-from cutlass_backend import families
+from cutlass_backend.autotune import on_demand
 from cutlass_backend.errors import UnsupportedError
+from cutlass_backend.kernels import registry
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.runtime.dispatch import Launch
 from cutlass_backend.runtime.operands import Strided, dense_spec, dtype_of
 from cutlass_backend.spec import Problem
 from cutlass_backend.spec.epilogue import linear_epilogue
-from cutlass_backend.tuning import on_demand
 
 _Strided = tuple[tuple[int, ...], tuple[int, ...], int]  # a Strided, which would take longer to make
 
@@ -47,7 +47,7 @@ def _prepare(
     epilogue = linear_epilogue(dtype_of(dtype), dtype_of(dtype) if has_bias else None, activation)
     spec = dense_spec(dtype_of(dtype), Strided(*a), Strided(*b), gpu.arch, epilogue)
     try:
-        families.check(spec, Problem(m, n, k), gpu)
+        registry.check(spec, Problem(m, n, k), gpu)
     except UnsupportedError as reason:
         return reason.with_traceback(None)
     return on_demand.dispatcher(spec, Problem(m, n, k), device)

@@ -6,10 +6,10 @@ import torch
 from torch._inductor import config
 
 from cutlass_backend import log
+from cutlass_backend.autotune.records import fingerprint
 from cutlass_backend.inductor import compat, decompositions, graph_cache, patterns, precision, selector, tokens
 from cutlass_backend.inductor.fusion import rewrite
-from cutlass_backend.screening import worker
-from cutlass_backend.tuning.records import fingerprint
+from cutlass_backend.standalone import worker
 
 
 def activate(graph: torch.nn.Module, patches: dict[str, Any]) -> dict[str, Any]:

@@ -13,17 +13,18 @@ from torch._inductor.lowering import empty_strided
 from torch._inductor.select_algorithm import ExternKernelCaller
 from torch._inductor.virtualized import V
 
-from cutlass_backend import cache, families, log
+from cutlass_backend import log
+from cutlass_backend.autotune import jobs, ranges
+from cutlass_backend.autotune.entrants import Entrants, trusted
+from cutlass_backend.autotune.jobs import Job, Way
 from cutlass_backend.inductor import graph_cache, tokens
 from cutlass_backend.inductor.site import Site, is_deterministic
+from cutlass_backend.jit import cache
+from cutlass_backend.kernels import Kernel, Plan, registry
+from cutlass_backend.kernels.kernel import name_of
 from cutlass_backend.runtime import dispatch
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.runtime.operands import torch_dtype
-from cutlass_backend.spec import Kernel, Plan
-from cutlass_backend.spec.kernel import name_of
-from cutlass_backend.tuning import jobs, ranges
-from cutlass_backend.tuning.entrants import Entrants, trusted
-from cutlass_backend.tuning.jobs import Job, Way
 
 _started_by_graph: WeakKeyDictionary[object, set[Kernel]] = WeakKeyDictionary()
 
@@ -143,7 +144,7 @@ def _enter_static(site: Site, with_aten: bool) -> Entry:
 def _start_new_builds(kernels: Sequence[Kernel]) -> None:
     """They overlap the rest of lowering, and Triton's compiles. Equal layers do not check the cache for them again."""
     started = _started_by_graph.setdefault(V.graph, set())
-    families.start_builds([kernel for kernel in kernels if kernel not in started])
+    registry.start_builds([kernel for kernel in kernels if kernel not in started])
     started.update(kernels)
 
 

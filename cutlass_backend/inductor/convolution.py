@@ -16,12 +16,12 @@ from torch.fx import Graph
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, has_free_symbols, statically_known_true
 
 from cutlass_backend import log
+from cutlass_backend.autotune import pins, timer
+from cutlass_backend.autotune.records import Record
 from cutlass_backend.errors import TuningError, UnsupportedError
 from cutlass_backend.inductor import graph_cache, notes, patches, precision, site, specs, traced
 from cutlass_backend.inductor.traced import hints, value
 from cutlass_backend.spec import Problem
-from cutlass_backend.tuning import pins, ties, timer
-from cutlass_backend.tuning.records import Record
 
 CONVOLUTION = torch.ops.aten.convolution.default
 Form = Callable[..., torch.Tensor]  # of (x, weight, bias)
@@ -125,7 +125,7 @@ def _check_faster(form: Form, problem: Problem, x: torch.Tensor, weight: torch.T
         graph_cache.skip_this_graph()
         raise UnsupportedError(f"it cannot be timed, because {reason}") from None
     verdict = f"cuDNN takes {times[0]:.1f} us, and a GEMM of {problem} takes {times[1]:.1f} with its copies"
-    if ties.winner(dict(zip(_Way, times, strict=True))) is _Way.CUDNN:
+    if timer.fastest(dict(zip(_Way, times, strict=True))) is _Way.CUDNN:
         raise UnsupportedError(verdict)
     log.info(f"a convolution becomes a GEMM: {verdict}")
 

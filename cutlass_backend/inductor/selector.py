@@ -10,12 +10,12 @@ from torch._inductor.select_algorithm import ExternKernelCaller, get_algorithm_s
 from torch._inductor.virtualized import V
 
 from cutlass_backend import log
+from cutlass_backend.autotune import pins, timer
+from cutlass_backend.autotune.records import fingerprint
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor import graph_cache, lowered, notes, site, timing, tokens
 from cutlass_backend.inductor.choices import Choice, RangeChoice, Row, enter, in_tie_order, is_spare
 from cutlass_backend.spec import Problem
-from cutlass_backend.tuning import pins, ties
-from cutlass_backend.tuning.records import fingerprint
 
 
 def install() -> None:
@@ -127,6 +127,6 @@ def _lookup_ours(
 
 def _with_ties_broken(choices: Sequence[ChoiceCaller], timings: timing.Timings) -> timing.Timings:
     """Inductor takes the least time, so the winner of a near-tie gets one that is just below the rest."""
-    winner = ties.winner({choice: timings[choice] for choice in in_tie_order(choices) if choice in timings})
+    winner = timer.fastest({choice: timings[choice] for choice in in_tie_order(choices) if choice in timings})
     best = min(timings.values())
     return timings | {winner: nextafter(best, 0)} if isfinite(best) else timings

@@ -12,13 +12,12 @@ import torch
 from torch._inductor import config, ir
 from torch._inductor.virtualized import V
 
-from cutlass_backend import families
+from cutlass_backend.autotune import ranges
 from cutlass_backend.errors import ToolchainError, UnsupportedError
 from cutlass_backend.inductor import graph_cache
-from cutlass_backend.runtime.operands import Strided
+from cutlass_backend.kernels import registry
+from cutlass_backend.runtime.operands import Strided, Strides, unless_usual
 from cutlass_backend.spec import GemmSpec, Gpu, Problem, WeightType
-from cutlass_backend.tuning import ranges
-from cutlass_backend.tuning.strides import Strides, unless_usual
 
 T = TypeVar("T")
 
@@ -87,9 +86,9 @@ def is_deterministic() -> bool:
 def check_served(spec: GemmSpec, problem: Problem, gpu: Gpu) -> None:
     """Raises UnsupportedError. A graph that does without us for want of a compiler is not cached."""
     try:
-        families.check(spec, problem, gpu)
+        registry.check(spec, problem, gpu)
         if is_deterministic():
-            families.ranked_without_cache(spec, problem, gpu)
+            registry.ranked_without_cache(spec, problem, gpu)
     except UnsupportedError as reason:
         if isinstance(reason.__cause__, ToolchainError):
             graph_cache.skip_this_graph()

@@ -1,15 +1,14 @@
 """The specs of torch's GEMMs. Traced tensors and lowered buffers are both read as `Matrix`, and judged alike."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from math import prod
 from typing import Any, NamedTuple
 
 import torch
 
-from cutlass_backend import families
 from cutlass_backend.errors import SpecError, UnsupportedError
 from cutlass_backend.inductor import precision, site
+from cutlass_backend.kernels import registry
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.runtime.operands import Strided, dense_spec, dtype_of, layout_of
 from cutlass_backend.spec import Broadcast, DType, Epilogue, GemmSpec, Layout, Problem, SpecialType, WeightType
@@ -108,14 +107,14 @@ def _input(index: int, x: Matrix) -> Epilogue:
 def _placed(spec: GemmSpec, a: Matrix, b: Matrix) -> GemmSpec:
     """With the layouts in which it can read the operands where they are."""
     gpu, problem = gpu_of(a.device), problem_of(a, b)
-    families.serving(spec, problem, gpu.arch)
+    registry.serving(spec, problem, gpu.arch)
     left, right = _one_matrix("a", a), _one_matrix("b", b)
     if spec.operand_bytes == 2:
         plain = dense_spec(spec.dtype, left, right, gpu.arch, Epilogue.acc())
-        spec = replace(spec, a_layout=plain.a_layout, b_layout=plain.b_layout, alignment=plain.alignment)
+        spec = spec.replace(a_layout=plain.a_layout, b_layout=plain.b_layout, alignment=plain.alignment)
     else:
         a_layout = layout_of("a", *left, Layout.ROW, spec.operand_bytes)
-        spec = replace(spec, a_layout=a_layout, b_layout=layout_of("b", *right, Layout.COLUMN, spec.operand_bytes))
+        spec = spec.replace(a_layout=a_layout, b_layout=layout_of("b", *right, Layout.COLUMN, spec.operand_bytes))
     site.check_served(spec, problem, gpu)
     return spec
 

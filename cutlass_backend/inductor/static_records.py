@@ -11,12 +11,12 @@ from math import inf
 from torch._inductor.ir import ChoiceCaller
 from torch._inductor.select_algorithm import ExternKernelCaller
 
+from cutlass_backend.autotune import tuner
+from cutlass_backend.autotune.entrants import trusted
+from cutlass_backend.autotune.records import Record
 from cutlass_backend.inductor.choices import Choice, KernelChoice, Row, in_tie_order, is_spare
 from cutlass_backend.inductor.site import Site, hints
-from cutlass_backend.spec import Kernel
-from cutlass_backend.tuning import tuner
-from cutlass_backend.tuning.entrants import trusted
-from cutlass_backend.tuning.records import Record
+from cutlass_backend.kernels import Kernel
 
 Times = dict[ChoiceCaller, float]  # microseconds
 

@@ -9,22 +9,20 @@ import torch
 from torch._inductor.ir import ChoiceCaller
 from torch._inductor.select_algorithm import AlgorithmSelectorCache, AutotuneArgs, ExternKernelCaller
 
-from cutlass_backend import families, log
+from cutlass_backend import log
+from cutlass_backend.autotune import timer, tuner
+from cutlass_backend.autotune.entrants import Entrants, admitted, trusted
 from cutlass_backend.errors import TuningError
 from cutlass_backend.inductor import static_records
 from cutlass_backend.inductor.choices import Choice, KernelChoice, RangeChoice, Row
 from cutlass_backend.inductor.site import Site
 from cutlass_backend.inductor.static_records import Times
+from cutlass_backend.kernels import registry
 from cutlass_backend.runtime.device import gpu_of
-from cutlass_backend.runtime.operands import torch_dtype
-from cutlass_backend.runtime.parts import weight_places
-from cutlass_backend.runtime.random_operands import RandomOperands
-from cutlass_backend.runtime.trial import Trial
+from cutlass_backend.runtime.operands import RandomOperands, fill, torch_dtype
+from cutlass_backend.runtime.validation import Trial
 from cutlass_backend.spec import DType
-from cutlass_backend.spec.operands import operands_of
-from cutlass_backend.tuning import timer, tuner
-from cutlass_backend.tuning.entrants import Entrants, admitted, trusted
-from cutlass_backend.tuning.strides import fill
+from cutlass_backend.spec.tensors import tensors_of, weight_places
 
 Timings = dict[ChoiceCaller, float]  # milliseconds, as in Inductor
 
@@ -93,7 +91,7 @@ def _measure(site: Site, make_inputs: Callable[[], AutotuneArgs], choices: Seque
 def _estimate_us(site: Site) -> float:
     """For a winner that was not timed. Inductor wants a time to weigh fusions against."""
     gpu = gpu_of(site.device)
-    return families.estimate_us(families.candidates(site.spec, site.problem, gpu)[0], site.problem, gpu)
+    return registry.estimate_us(registry.candidates(site.spec, site.problem, gpu)[0], site.problem, gpu)
 
 
 def _aten_among(choices: Sequence[ChoiceCaller]) -> ChoiceCaller:
@@ -104,7 +102,7 @@ def _aten_among(choices: Sequence[ChoiceCaller]) -> ChoiceCaller:
 def _race(site: Site, arguments: AutotuneArgs, choices: Sequence[ChoiceCaller]) -> Times:
     inputs, out = arguments.extern.unpack()
     inputs = [x.view(node.get_dtype()) for x, node in zip(inputs, site.inputs, strict=True)]  # 2.11 loses dtype views
-    missing = operands_of(site.spec, site.problem)[len(site.operands(inputs)) :]  # only the matrices to store can be
+    missing = tensors_of(site.spec, site.problem)[len(site.operands(inputs)) :]  # only the matrices to store can be
     inputs += [torch.empty_like(out, dtype=torch_dtype(store.element)) for store in missing]
     operands = site.operands(inputs)
     _fill_with_valid_values(site, operands)
@@ -131,7 +129,7 @@ def _fill_with_valid_values(site: Site, operands: Sequence[torch.Tensor]) -> Non
 
     Nor are its zero points whole, or its scales in proportion to the codes.
     """
-    if site.spec.operands or any(not isinstance(x.element, DType) for x in operands_of(site.spec, site.problem)):
+    if site.spec.operands or any(not isinstance(x.element, DType) for x in tensors_of(site.spec, site.problem)):
         for x, values in zip(operands, RandomOperands(site.spec, site.device)(site.problem), strict=True):
             fill(x, values)
 

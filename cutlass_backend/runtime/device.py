@@ -1,19 +1,22 @@
 """Describes a torch device in the terms of `spec`, and looks after its memory."""
 
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from torch.profiler import DeviceType, ProfilerActivity, profile
 
-from cutlass_backend import driver, log, settings
+from cutlass_backend import log, settings
 from cutlass_backend.errors import ToolchainError, UnsupportedError
+from cutlass_backend.jit import driver, locate
+from cutlass_backend.kernels.kernel import NAME_PREFIX
 from cutlass_backend.spec import Arch, Gpu
-from cutlass_backend.toolchain import locate
 
 _ARCHS = {8: Arch.SM80, 9: Arch.SM90}
+T = TypeVar("T")
 
 
 def gpu_of(device: torch.device) -> Gpu:
@@ -80,3 +83,12 @@ def _check_driver() -> None:
             f"{locate.nvrtc()} is NVRTC {version}, and the driver supports only CUDA {newest}; "
             "upgrade the driver, or remove that NVRTC so that torch's own is found"
         )
+
+
+def our_launches(work: Callable[[], T]) -> tuple[T, list[str]]:
+    """The result of `work`, and the name of each of our kernels that the profiler saw on the GPU."""
+    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as trace:
+        result = work()
+        torch.cuda.synchronize()
+    events = trace.events() or []
+    return result, [e.name for e in events if e.device_type == DeviceType.CUDA and e.name.startswith(NAME_PREFIX)]

@@ -5,14 +5,15 @@ from collections.abc import Callable
 
 import torch
 
-from cutlass_backend import families, log, settings
+from cutlass_backend import log, settings
 from cutlass_backend.errors import CutlassBackendError, UnsupportedError
-from cutlass_backend.runtime import admission, aten
+from cutlass_backend.kernels import Kernel, Plan, registry
+from cutlass_backend.runtime import fallback, validation
 from cutlass_backend.runtime.launcher import Launcher
 from cutlass_backend.runtime.operands import problem_between
 from cutlass_backend.runtime.recorder import Recorder
-from cutlass_backend.screening.screen import warn_dropped
-from cutlass_backend.spec import Kernel, Plan, Problem
+from cutlass_backend.spec import Problem
+from cutlass_backend.standalone.validation import warn_dropped
 
 Launch = Callable[..., None]
 _PROMPT_RETRIES = 4
@@ -54,13 +55,13 @@ class Dispatcher:
                 return launcher(a, b, *inputs, out=out)
             except UnsupportedError as reason:
                 log.warn_once(f"{reason}, so ATen runs this GEMM")
-        return aten.run(self._plan.spec, a, b, *inputs, out=out)
+        return fallback.run(self._plan.spec, a, b, *inputs, out=out)
 
     def _load(self, problem: Problem, out: torch.Tensor) -> list[Launch | None]:
         """Every range at once, so that a later M costs nothing, even under graph capture."""
         if not min(problem[1:]):  # there is nothing to multiply, and no size to check a kernel at
             return [None] * len(self._plan.ranges)
-        families.start_builds(self._plan.kernels[1:])
+        registry.start_builds(self._plan.kernels[1:])
         rows = {kernel: max_m for max_m, kernel in self._plan.ranges}
         rows[self._plan.kernel_for(problem.m)] = problem.m or 1
         loaded = {x: self._try_load(x, problem._replace(m=m), out) if x else None for x, m in rows.items()}
@@ -68,7 +69,7 @@ class Dispatcher:
         return launchers
 
     def _try_load(self, kernel: Kernel, problem: Problem, out: torch.Tensor) -> Launch | None:
-        if not admission.may_serve(kernel, problem, out.device):
+        if not validation.may_serve(kernel, problem, out.device):
             return None
         try:
             launcher = Launcher(kernel, out.get_device())

@@ -7,48 +7,47 @@ from typing import TypeVar
 import torch
 from torch.nn import functional
 
-from cutlass_backend.runtime import quantized, sparse
+from cutlass_backend.runtime import compressed
 from cutlass_backend.spec import Accumulator, Call, Constant, Epilogue, GemmSpec, Input, Store
+from cutlass_backend.spec.functions import FUNCTIONS
 
-
-def _as_numbers(compare: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    return lambda x, y: compare(x, y).to(x.dtype)
-
-
-FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
-    **{name: getattr(torch, name) for name in ("add", "sub", "mul", "div", "neg", "abs", "relu", "sigmoid", "tanh")},
-    **{name: getattr(torch, name) for name in ("erf", "exp", "log", "sqrt", "rsqrt")},
-    **{name: _as_numbers(getattr(torch, name)) for name in ("lt", "le", "eq", "ne")},
-    "min": torch.minimum,
-    "max": torch.maximum,
+# Those that are not one function of torch's.
+_COMPOSITES: dict[str, Callable[..., torch.Tensor]] = {
     "where": lambda condition, x, y: torch.where(condition != 0, x, y),
-    "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-    "silu": functional.silu,
-    "to_bf16": lambda x: x.bfloat16().to(x.dtype),
-    "to_fp16": lambda x: x.half().to(x.dtype),
+    "to_bf16": torch.Tensor.bfloat16,
+    "to_fp16": torch.Tensor.half,
 }
+
+
+def _in_torch(name: str) -> Callable[..., torch.Tensor]:
+    torch_name = FUNCTIONS[name].torch or name
+    function = _COMPOSITES.get(name) or getattr(torch, torch_name, None) or getattr(functional, torch_name)
+    return lambda x, *others: function(x, *others).to(x.dtype)
+
+
+TORCH_FUNCTIONS = {name: _in_torch(name) for name in FUNCTIONS}
 T = TypeVar("T")
 
 
 def dense_weight(spec: GemmSpec, k: int, b: torch.Tensor, *sides: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """The [K, N] matrix that `b` and its scales, zeros or metadata stand for."""
     if spec.weights:
-        return quantized.dequantize(spec.weights, k, b, *sides, dtype=dtype)
+        return compressed.dequantize(spec.weights, k, b, *sides, dtype=dtype)
     if spec.sparse:
-        b = sparse.decompress(b.t(), sparse.positions_in(spec, sides[0], b.shape[1], k), k).t()
+        b = compressed.decompress(b.t(), compressed.positions_in(spec, sides[0], b.shape[1], k), k).t()
     return b.to(dtype)
 
 
 def activate(x: torch.Tensor, activation: str | None) -> torch.Tensor:
-    return FUNCTIONS[activation](x) if activation else x
+    return TORCH_FUNCTIONS[activation](x) if activation else x
 
 
 def evaluate(
     epilogue: Epilogue,
     acc: torch.Tensor | Sequence[torch.Tensor],
     inputs: Sequence[torch.Tensor],
-    functions: Mapping[str, Callable[..., torch.Tensor]] = FUNCTIONS,
+    functions: Mapping[str, Callable[..., torch.Tensor]] = TORCH_FUNCTIONS,
 ) -> torch.Tensor:
     """Computes in the dtype of `acc`, of which a gated GEMM has two. Stores go to any matrices after the inputs."""
     sums = [acc] if isinstance(acc, torch.Tensor) else acc

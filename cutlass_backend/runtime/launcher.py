@@ -1,15 +1,54 @@
-"""One kernel as a function of tensors. This is the hot path: it does nothing that C can do."""
+"""Launches one kernel on tensors, through the C interface in templates/abi.h. This is the hot path."""
 
+import ctypes
+import struct
+from enum import IntEnum
 from functools import lru_cache
 from pathlib import Path
 
 import torch
 
-from cutlass_backend import families, settings
+from cutlass_backend import settings
 from cutlass_backend.errors import LaunchError, UnsupportedError
-from cutlass_backend.runtime.library import FLAG_PDL, Library, Status, args_format
-from cutlass_backend.spec import Kernel, Problem
-from cutlass_backend.spec.operands import operands_of
+from cutlass_backend.kernels import Kernel, registry
+from cutlass_backend.spec import Problem
+from cutlass_backend.spec.gemm import MAX_OPERANDS
+from cutlass_backend.spec.tensors import tensors_of
+
+FLAG_PDL = 1
+
+
+class Status(IntEnum):
+    OK = 0
+    UNSUPPORTED = 1
+    NEEDS_WORKSPACE = 2
+    DRIVER_ERROR = 3
+
+
+def args_format(operands: int, *, batched: bool = False) -> struct.Struct:
+    """CutlassPluginArgs, with the unused operands zeroed. One packed struct is the cheapest ctypes call."""
+    matrix, unused = "Qqq", MAX_OPERANDS - operands
+    batches = f"qq{operands}q{8 * unused}x" if batched else f"{8 * (2 + MAX_OPERANDS)}x"
+    return struct.Struct(f"=qqqQQQiI{matrix * (1 + operands)}{24 * unused}x{batches}")
+
+
+class Library:
+    def __init__(self, path: Path) -> None:
+        try:
+            self._library = ctypes.CDLL(str(path))
+        except OSError as error:
+            raise LaunchError(f"cannot load {error}") from error
+        self._library.cutlass_plugin_last_error.restype = ctypes.c_char_p
+        self.launch = self._library.cutlass_plugin_launch
+        self.workspace_size = self._library.cutlass_plugin_workspace_size
+        self.workspace_size.restype = ctypes.c_uint64
+
+    def load(self, device: int) -> None:
+        if self._library.cutlass_plugin_load(device):
+            raise LaunchError(self.last_error())
+
+    def last_error(self) -> str:
+        return str(self._library.cutlass_plugin_last_error().decode(errors="replace"))
 
 
 class Launcher:
@@ -26,7 +65,7 @@ class Launcher:
         self._launch = self._library.launch
         self._device, self._current_stream = device, torch._C._cuda_getCurrentRawStream
         self._flags = FLAG_PDL if (settings.pdl() if pdl is None else pdl) else 0
-        roles = operands_of(kernel.spec, Problem(1, sum(kernel.spec.parts), 1))
+        roles = tensors_of(kernel.spec, Problem(1, sum(kernel.spec.parts), 1))
         self._varies = [role.varies for role in roles[2:]]
         self._is_batched = kernel.spec.batched
         self._pack = args_format(len(roles), batched=self._is_batched).pack
@@ -65,4 +104,4 @@ def batch_stride(x: torch.Tensor) -> int:
 
 @lru_cache(maxsize=4096)
 def _open(kernel: Kernel, _cache_dir: Path) -> Library:
-    return Library(families.build(kernel))
+    return Library(registry.build(kernel))

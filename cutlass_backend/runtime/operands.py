@@ -1,19 +1,21 @@
-"""Reads dtypes, layouts and broadcasts off tensors."""
+"""Converts between torch tensors and specs: dtypes, layouts, strides and random operands."""
 
 from collections.abc import Sequence
 from math import gcd
+from operator import mul
 from typing import NamedTuple
 
 import torch
 
-from cutlass_backend import families
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.runtime.quantized import CODE_DTYPES
+from cutlass_backend.kernels import registry
+from cutlass_backend.runtime.compressed import CODE_DTYPES
 from cutlass_backend.spec import Arch, Broadcast, DType, Epilogue, GemmSpec, Layout, Problem, SpecialType, WeightType
-from cutlass_backend.spec.operands import ALIGNMENT_BYTES, Bits, Element, Operand, output_of
+from cutlass_backend.spec.tensors import ALIGNMENT_BYTES, Bits, Element, TensorSpec, output_of, tensors_of
 
 TORCH_DTYPES = {DType.BF16: torch.bfloat16, DType.FP16: torch.float16, DType.FP32: torch.float32}
 _SPECIAL_DTYPES = {SpecialType.BOOL: torch.bool, SpecialType.INT32: torch.int32, SpecialType.E5M2: torch.float8_e5m2}
+Strides = tuple[tuple[int, ...], ...]  # of `a` and `b`, or empty if they are those of random operands
 
 
 def torch_dtype(element: Element) -> torch.dtype:
@@ -72,7 +74,7 @@ class Strided(NamedTuple):
 def dense_spec(dtype: DType, a: Strided, b: Strided, arch: Arch, epilogue: Epilogue) -> GemmSpec:
     """The spec that reads these operands where they are. Raises UnsupportedError."""
     # Asked first, since a wrong dtype or size says more than the strides that come with it.
-    families.serving(GemmSpec(dtype), Problem(a.size[0], b.size[1], a.size[1]), arch)
+    registry.serving(GemmSpec(dtype), Problem(a.size[0], b.size[1], a.size[1]), arch)
     a_layout, a_alignment = _placement("a", a, Layout.ROW, dtype, arch)
     b_layout, b_alignment = _placement("b", b, Layout.COLUMN, dtype, arch)
     alignment = min(a_alignment, b_alignment)
@@ -94,7 +96,7 @@ def broadcast_of(size: Sequence[object], stride: Sequence[object]) -> Broadcast:
     return next(broadcast for broadcast in Broadcast if broadcast.varies == tuple(varies[-2:]))
 
 
-def size_of(operand: Operand) -> tuple[int, ...]:
+def size_of(operand: TensorSpec) -> tuple[int, ...]:
     return operand.shape if operand.batches is None else (operand.batches, *operand.shape)
 
 
@@ -105,3 +107,80 @@ def empty_output(spec: GemmSpec, problem: Problem, device: torch.device) -> torc
 def problem_between(a: torch.Tensor, out: torch.Tensor) -> Problem:
     *batches, m, n = out.shape
     return Problem(m, n, a.shape[-1], *batches)
+
+
+class RandomOperands:
+    """From a generator of their own, so that the user's is untouched."""
+
+    def __init__(self, spec: GemmSpec, device: torch.device) -> None:
+        self._spec = spec
+        self._generator = torch.Generator(device).manual_seed(0)
+
+    def __call__(self, problem: Problem) -> list[torch.Tensor]:
+        return [self._matrix(operand) for operand in tensors_of(self._spec, problem)]
+
+    def _matrix(self, operand: TensorSpec) -> torch.Tensor:
+        is_row_major = operand.layout is Layout.ROW
+        lines, width = operand.shape if is_row_major else reversed(operand.shape)
+        # No better aligned than the spec promises, or cuBLAS would race on easier operands than it will get.
+        skipped_bytes = self._spec.alignment % ALIGNMENT_BYTES if operand.name in ("a", "b") else 0
+        skipped = skipped_bytes // torch_dtype(operand.element).itemsize
+        size = (*size_of(operand)[:-2], lines, skipped + operand.pitch)
+        values = self._values(operand, size)[..., skipped : skipped + width]
+        return values if is_row_major else values.mT
+
+    def _values(self, operand: TensorSpec, size: tuple[int, ...]) -> torch.Tensor:
+        element, generator = operand.element, self._generator
+        if isinstance(element, Bits):  # any of the six pairs of places, in every group, so the layout does not matter
+            pairs = torch.randint(6, (*size, 2), generator=generator, device=generator.device, dtype=torch.uint8)
+            low, high = (4 + pairs + 3 * (pairs >= 1).byte() + 2 * (pairs >= 3).byte()).unbind(2)  # 4, 8, 9, 12, 13, 14
+            return torch.bitwise_or(low, high << 4)
+        dtype = torch_dtype(element)
+        if dtype == torch.bool:
+            return torch.randint(2, size, generator=generator, device=generator.device, dtype=dtype)
+        if not dtype.is_floating_point:
+            return (
+                torch.empty(size, dtype=torch.uint8, device=generator.device).random_(generator=generator).view(dtype)
+            )
+        drawn = dtype if isinstance(element, DType) else torch.bfloat16
+        values = torch.randn(size, generator=generator, device=generator.device, dtype=drawn).mul_(operand.spread)
+        if limit := operand.whole_up_to:
+            values.round_().clamp_(-limit, limit)
+        return values.to(dtype)
+
+
+def unless_usual(spec: GemmSpec, problem: Problem, strides: Sequence[Sequence[int]]) -> Strides:
+    roles = tensors_of(spec, problem)[:2]
+    given = tuple(map(_significant, roles, strides))
+    return () if given == tuple(_significant(role, _usual(role)) for role in roles) else given
+
+
+def span_of(size: Sequence[int], strides: Sequence[int]) -> int:
+    """The elements from a tensor's first to its last."""
+    return 1 + int(sum(map(mul, size, strides))) - sum(strides)
+
+
+def with_strides(x: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
+    """A copy that is aligned as `x` is."""
+    offset = int(x.storage_offset())
+    copy = x.new_empty(offset + span_of(x.shape, strides)).as_strided(x.shape, strides, offset)
+    fill(copy, x)
+    return copy
+
+
+def fill(x: torch.Tensor, values: torch.Tensor) -> None:
+    """`copy_`, for an `x` that may be broadcast."""
+    x = x[(None,) * (values.dim() - x.dim())]
+    distinct = tuple(slice(extent if step else 1) for extent, step in zip(x.shape, x.stride(), strict=True))
+    x[distinct] = values[distinct]
+
+
+def _usual(role: TensorSpec) -> tuple[int, ...]:
+    return role.strides if role.batches is None else (role.batch_stride, *role.strides)
+
+
+def _significant(role: TensorSpec, strides: Sequence[int]) -> tuple[int, ...]:
+    """An extent of one may come with any stride, so it gets the usual one."""
+    return tuple(
+        x if extent > 1 else usual for x, usual, extent in zip(strides, _usual(role), size_of(role), strict=True)
+    )

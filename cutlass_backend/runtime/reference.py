@@ -1,19 +1,85 @@
-"""A spec's result in float64, and whether another agrees with it."""
+"""A spec's result in float64, and whether a kernel's result agrees with it.
 
+One tolerance cannot serve every epilogue, since a comparison or a division can turn the least error in the accumulator
+into any error at all. So each step carries an interval of valid values. standalone/runner/bounds.h is the C++ twin.
+"""
+
+from collections.abc import Sequence
+from math import inf, nan
 from typing import NamedTuple
 
 import torch
 
 from cutlass_backend.errors import MismatchError
-from cutlass_backend.runtime import bounds, sparse
-from cutlass_backend.runtime.bounds import Bounds
-from cutlass_backend.runtime.evaluation import FUNCTIONS, dense_weight, evaluate, fold
+from cutlass_backend.runtime import compressed
+from cutlass_backend.runtime.evaluation import TORCH_FUNCTIONS, dense_weight, evaluate, fold
 from cutlass_backend.runtime.operands import torch_dtype
-from cutlass_backend.runtime.parts import Part, n_of, parts_of, stores_in
 from cutlass_backend.spec import Accumulator, Call, Constant, Epilogue, GemmSpec, Input, SpecialType, Store
-from cutlass_backend.spec.accuracy import slack_in_sums
+from cutlass_backend.spec.functions import FUNCTIONS
+from cutlass_backend.spec.method import slack_in_sums
+from cutlass_backend.spec.tensors import Part, n_of, parts_of, stores_in
 
+_FLUSHED = 2.0**-118  # smaller values may become zero, as may a product with one that did
 _UNLIKELY = -12345
+
+
+class Bounds(NamedTuple):
+    """Where only NaN is right, `low` and `high` are NaN."""
+
+    low: torch.Tensor
+    high: torch.Tensor
+    may_be_nan: torch.Tensor
+
+    @staticmethod
+    def around(values: torch.Tensor, error: torch.Tensor | float = 0.0) -> "Bounds":
+        """What fp32 may make of float64 values."""
+        return _hull(values[None], error)
+
+    def rounded(self, dtype: torch.dtype, roundings: int = 0) -> "Bounds":
+        """To the nearest of `dtype`, after as many more roundings in any direction."""
+        share = roundings * torch.finfo(dtype).eps
+        low, high = (x * (1 + side * share * x.sign()) for x, side in ((self.low, -1), (self.high, 1)))
+        return Bounds(low.to(dtype).double(), high.to(dtype).double(), self.may_be_nan)
+
+    def hold(self, values: torch.Tensor) -> torch.Tensor:
+        return ((self.low <= values) & (values <= self.high)) | (self.may_be_nan & values.isnan())
+
+
+def bounds_of(name: str, operands: Sequence[Bounds]) -> Bounds:
+    """Tries every combination of the points at which the result can be least, greatest or NaN."""
+    turns: list[Sequence[torch.Tensor | float]] = [FUNCTIONS[name].turning_points] * len(operands)
+    if name in ("eq", "ne"):
+        turns = [[other.low] for other in reversed(operands)]
+    elif name == "where":
+        turns[0] = [0.0]
+    points = [_points(x, own) for x, own in zip(operands, turns, strict=True)]
+    # Each operand's points get a dimension of their own.
+    points = [x[(slice(None), *[None] * (len(points) - 1))].movedim(0, index) for index, x in enumerate(points)]
+    values = TORCH_FUNCTIONS[name](*points).flatten(0, len(points) - 1)
+    of_result, constant, of_operand = FUNCTIONS[name].tolerance
+    error = of_result * values.abs() + constant
+    return _hull(values, error + of_operand * points[0].abs() if of_operand else error)
+
+
+def _points(x: Bounds, turns: Sequence[torch.Tensor | float]) -> torch.Tensor:
+    inside = (torch.where((x.low <= turn) & (turn <= x.high), turn, x.low) for turn in turns)
+    return torch.stack(torch.broadcast_tensors(x.low, x.high, torch.where(x.may_be_nan, nan, x.low), *inside))
+
+
+def _hull(values: torch.Tensor, error: torch.Tensor | float) -> Bounds:
+    """Over the first dimension. Rounding outwards keeps exact values exact, and allows for fused multiply-adds."""
+    is_nan = values.isnan()
+    error = torch.where(values.isfinite(), error, values.new_zeros(()))
+    low = _round_down((values - error).masked_fill(is_nan, inf).amin(0))
+    high = -_round_down((-values - error).masked_fill(is_nan, inf).amin(0))
+    is_empty = is_nan.all(0)
+    return Bounds(low.masked_fill(is_empty, nan), high.masked_fill(is_empty, nan), is_nan.any(0))
+
+
+def _round_down(x: torch.Tensor) -> torch.Tensor:
+    nearest = x.float()
+    below = torch.where(nearest > x, nearest.nextafter(nearest.new_full((), -inf)), nearest).double()
+    return below.masked_fill((below > 0) & (below < _FLUSHED), 0)
 
 
 def run(spec: GemmSpec, a: torch.Tensor, *after_a: torch.Tensor, out: torch.Tensor) -> None:
@@ -76,7 +142,7 @@ class Reference:
                 case Input(index):
                     return Bounds.around(part.inputs[index].expand(*self._shape, width)[(*rows, columns)].double())
                 case Call(function):
-                    return bounds.apply(function, FUNCTIONS[function], operands)
+                    return bounds_of(function, operands)
                 case Store(index, dtype):
                     self._grids.append(_Grid(index, places, operands[0].rounded(torch_dtype(dtype), self._roundings)))
             return operands[0]
@@ -87,8 +153,8 @@ class Reference:
     def _weight(self, columns: torch.Tensor, b: torch.Tensor, *sides: torch.Tensor) -> torch.Tensor:
         spec, k = self._spec, self._k
         if spec.sparse:
-            positions = sparse.positions_in(spec, sides[0], b.shape[1], k)
-            return sparse.decompress(b[:, columns].t(), positions[columns], k).t().double()
+            positions = compressed.positions_in(spec, sides[0], b.shape[1], k)
+            return compressed.decompress(b[:, columns].t(), positions[columns], k).t().double()
         b = b.expand(self._shape[0], -1, -1)[self._batches] if self._batches else b
         return dense_weight(spec, k, *(x[..., columns] for x in (b, *sides)), dtype=torch.float64)
 

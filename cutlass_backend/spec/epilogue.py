@@ -2,24 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, replace
 from math import inf, isinf
 from typing import Any
 
 from cutlass_backend.errors import SpecError, require_type
-from cutlass_backend.spec.tags import Broadcast, DType, SpecialType, dtype_or
-from cutlass_backend.spec.text import quoted, word
+from cutlass_backend.spec.functions import ACTIVATIONS, FUNCTIONS
+from cutlass_backend.spec.tags import Broadcast, DType, SpecialType, dtype_or, quoted, word
 
-ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
-UNARY = (*ACTIVATIONS, "sigmoid", "tanh", "erf", "exp", "log", "sqrt", "rsqrt", "neg", "abs", "to_bf16", "to_fp16")
-# By arity. docs/architecture.md lists the files that implement each.
-# Comparisons give 0 or 1, `where` tests for zero, and `min` and `max` pass NaN on.
-FUNCTIONS = {
-    **dict.fromkeys(UNARY, 1),
-    **dict.fromkeys(["add", "sub", "mul", "div", "min", "max", "lt", "le", "eq", "ne"], 2),
-    "where": 3,
-}
 ROUNDINGS: dict[DType | SpecialType, str] = {DType.BF16: "to_bf16", DType.FP16: "to_fp16"}
 MAX_INPUTS = 8
 MAX_STORES = 2
@@ -190,9 +181,16 @@ class Call(Epilogue):
     def __post_init__(self) -> None:
         require_type("operands", self.operands, tuple)
         function = _listed(self.function, FUNCTIONS)
-        if function is None or FUNCTIONS[function] != len(self.operands):
+        if function is None or FUNCTIONS[function].arity != len(self.operands):
             raise SpecError(f"there is no function {quoted(self.function)} of {len(self.operands)} operands")
         vars(self).update(function=function, **_extents_above(self.operands))
+
+
+def substitute(node: Epilogue, change: Callable[[Epilogue], Epilogue]) -> Epilogue:
+    """Passes every node through `change`, operands first."""
+    if isinstance(node, Call):
+        return change(Call(node.function, tuple(substitute(operand, change) for operand in node.operands)))
+    return change(replace(node, operand=substitute(node.operand, change)) if isinstance(node, Store) else node)
 
 
 def rounded(node: Epilogue, dtype: DType | SpecialType) -> Epilogue:

@@ -3,60 +3,95 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from math import gcd
 from typing import Any, NamedTuple
 
 from cutlass_backend.errors import SpecError, require_type
-from cutlass_backend.spec.config import MAX_SHARED_BYTES
-from cutlass_backend.spec.epilogue import MAX_INPUTS, Accumulator, Epilogue, check_node
-from cutlass_backend.spec.reading import reading
-from cutlass_backend.spec.sparsity import kept_values
-from cutlass_backend.spec.tags import Arch, DType, Layout, SpecialType, WeightType, dtype_or
-from cutlass_backend.spec.text import quoted, word
-from cutlass_backend.spec.weights import WeightFormat
+from cutlass_backend.spec.epilogue import MAX_INPUTS, ROUNDINGS, Accumulator, Call, Epilogue, check_node, substitute
+from cutlass_backend.spec.formats import WeightFormat, kept_values
+from cutlass_backend.spec.tags import (
+    Arch,
+    DType,
+    Layout,
+    SpecialType,
+    Tag,
+    WeightType,
+    Zeros,
+    dtype_or,
+    quoted,
+    reading,
+    word,
+)
 
 ALIGNMENT_BYTES = 16  # TMA's
 MAX_EXTENT = 2**31 - 1 - 4096  # as in abi.h
 MAX_OPERANDS = 16  # as in abi.h
 MAX_PARTS = 3
+MAX_SHARED_BYTES = 232_448  # that one CTA can have on sm90
+
+ElementType = DType | WeightType | SpecialType
+
+
+class Kind(Tag):
+    PLAIN = "plain"
+    BATCHED = "batched"  # every tensor has a first dimension
+
+
+class Sparsity(Tag):
+    """Whether an operand keeps only two of every four values along K, and if so the layout of its metadata."""
+
+    DENSE = "dense"
+    SM90 = "sm90"  # CUTLASS 3.x's, which our sm80 kernel reads too
+    SM80 = "sm80"  # CUTLASS 2.x's, as in torch's SparseSemiStructuredTensorCUTLASS
+
+
+@dataclass(frozen=True)
+class Operand:
+    """How `a` or `b` is stored. Its scales, zeros and metadata are tensors of their own, passed right after it."""
+
+    dtype: ElementType
+    layout: Layout
+    alignment: int = ALIGNMENT_BYTES  # in bytes, of the start of each row or column
+    scale_dtype: DType | None = None
+    scale_block: tuple[int | None, int] = (None, 1)  # the values along K, and along M or N, that share a scale
+    zeros: Zeros = Zeros.NONE
+    sparsity: Sparsity = Sparsity.DENSE
+
+    @property
+    def extra_tensors(self) -> int:
+        """How many of scales, zeros and metadata it has."""
+        return (self.scale_dtype is not None) + (self.zeros is not Zeros.NONE) + (self.sparsity is not Sparsity.DENSE)
 
 
 @dataclass(frozen=True, init=False)
 class GemmSpec:
-    """`out = epilogue(a[M, K] @ b[K, N], *inputs)`, with a row-major `out`.
+    """`out = epilogue(a[M, K] @ b[K, N], *inputs)`, with a row-major `out`. Sizes are not part of it.
 
-    The default layouts are those of a linear layer, where `b` is `weight.T`.
-    With `weights`, `b` is quantised, and its scales and zeros come before the epilogue's inputs.
-    A `sparse` one holds two of every four values along K, and its metadata comes there.
-    With `operands`, `a` and `b` are both of that 8-bit type, and only `out` is of `dtype`. Their products are summed
-    in fp32, or with `fast_accumulation` in the tensor cores' 14 bits or so.
-    The metadata of a `semi_structured` weight is laid out as in torch's `SparseSemiStructuredTensorCUTLASS`.
-    Each line of `a` and `b` starts on a multiple of `alignment` bytes.
-    `e5m2` names the one fp8 operand, "a" or "b", that is not e4m3. fp32 operands are rounded to TF32, and need `tf32`.
-    `out_dtype` is for a result in another type than `a`; "int32" gives the exact sums of int8 products.
-    A `batched` GEMM gives every operand a first dimension.
+    It is a kind, two operands and an epilogue, made from these keywords. Each can be read back as an attribute.
 
-    The operands are `a`, `b` and its sides, a gated GEMM's second weight and its sides, the epilogue's inputs, and the
-    matrices that it stores. With `parts`, N is divided in those proportions among weights that lie anywhere, and each
-    part has its own of every operand after `a`.
+    - `a_layout`, `b_layout`: the defaults are those of a linear layer, where `b` is `weight.T`.
+    - `alignment`: each row or column of `a` and `b` starts on a multiple of this many bytes.
+    - `weights`: `b` is quantised, and `a` stays in `dtype` (W4A16 or W8A16).
+    - `operands`: `a` and `b` are both of this 8-bit type (W8A8), and only `out` is of `dtype`. Products are summed in
+      fp32, or with `fast_accumulation` in the tensor cores' 14 bits or so. `e5m2` names an operand in that FP8 type.
+    - `sparse`: `b` is 2:4. With `semi_structured`, its metadata is laid out as in torch's CUTLASS 2:4 tensor.
+    - `tf32`: fp32 operands are rounded to TF32.
+    - `out_dtype`: a result in another type than `a`; "int32" gives the exact sums of int8 products.
+    - `batched`: every tensor has a first dimension.
+    - `parts`: horizontal fusion. Up to three weights share `a`, and divide N in these proportions.
+
+    A kernel takes its tensors in this order: `a`; `b` and its scales, zeros or metadata; the same for the second weight
+    of a gated GEMM; the epilogue's inputs; and the matrices that it stores. With `parts`, all that follows `a` repeats.
     """
 
-    dtype: DType
-    a_layout: Layout
-    b_layout: Layout
+    kind: Kind
+    a: Operand
+    b: Operand
     epilogue: Epilogue
-    weights: WeightFormat | None
-    sparse: bool
-    operands: WeightType | None
-    fast_accumulation: bool
-    semi_structured: bool
-    alignment: int
-    e5m2: str | None
-    tf32: bool
     out_dtype: DType | SpecialType
-    batched: bool
+    fast_accumulation: bool
     parts: tuple[int, ...]
 
     def __init__(
@@ -82,35 +117,100 @@ class GemmSpec:
         if weights is not None:
             require_type("weights", weights, WeightFormat)
         switches = {"sparse": sparse, "fast_accumulation": fast_accumulation, "semi_structured": semi_structured}
-        switches |= {"tf32": tf32, "batched": batched}
-        for name, switch in switches.items():
+        for name, switch in (switches | {"tf32": tf32, "batched": batched}).items():
             require_type(name, switch, bool)
         if type(alignment) is not int or alignment not in (2, 4, 8, ALIGNMENT_BYTES):
             raise SpecError(f"alignment must be 2, 4, 8 or 16 bytes, not {quoted(alignment)}")
-        vars(self).update(dtype=DType(dtype), a_layout=Layout(a_layout), b_layout=Layout(b_layout), epilogue=epilogue)
-        vars(self).update(weights=weights, operands=None if operands is None else WeightType(operands), **switches)
-        vars(self).update(alignment=alignment, e5m2=None if e5m2 is None else word(e5m2), parts=_lowest_terms(parts))
-        vars(self).update(out_dtype=dtype_or(SpecialType.INT32, dtype if out_dtype is None else out_dtype))
-        if flaw := self._flaw_in_types() or self._flaw_in_operands():
+        dtype, eight_bits = DType(dtype), None if operands is None else WeightType(operands)
+        e5m2 = None if e5m2 is None else word(e5m2)
+        out = dtype_or(SpecialType.INT32, dtype if out_dtype is None else out_dtype)
+        is_exact = (dtype, eight_bits, epilogue) == (DType.FP32, WeightType.INT8, Accumulator())
+        mistakes = {
+            "`weights` cannot be combined with `sparse` or `operands`": weights and (sparse or eight_bits),
+            "fast_accumulation is for 8-bit operands": fast_accumulation and not eight_bits,
+            "semi_structured is for sparse weights of 16 bits": semi_structured and (eight_bits or not sparse),
+            'e5m2 must be "a" or "b", and needs operands="fp8"': e5m2 is not None
+            and (e5m2 not in ("a", "b") or eight_bits is not WeightType.FP8),
+            "tf32 is for dense fp32 operands": tf32 and (dtype is not DType.FP32 or eight_bits or weights or sparse),
+            'an int32 result needs dtype="fp32", operands="int8" and no epilogue': out is SpecialType.INT32
+            and not is_exact,
+            "with 8-bit operands, `dtype` is the result's": eight_bits and out not in (dtype, SpecialType.INT32),
+        }
+        if mistake := next((text for text, is_made in mistakes.items() if is_made), None):
+            raise SpecError(mistake)
+
+        def operand(name: str, layout: Layout | str) -> Operand:
+            element = SpecialType.E5M2 if e5m2 == name else SpecialType.TF32 if tf32 else eight_bits or dtype
+            return Operand(element, Layout(layout), alignment)
+
+        a, b = operand("a", a_layout), operand("b", b_layout)
+        if weights:
+            b = Operand(weights.dtype, b.layout, alignment, weights.scale_dtype, (weights.group_size, 1), weights.zeros)
+        elif sparse:
+            b = replace(b, sparsity=Sparsity.SM80 if semi_structured else Sparsity.SM90)
+        vars(self).update(kind=Kind.BATCHED if batched else Kind.PLAIN, a=a, b=b, epilogue=epilogue, out_dtype=out)
+        vars(self).update(fast_accumulation=fast_accumulation, parts=_lowest_terms(parts))
+        if flaw := self._flaw_in_operands():
             raise SpecError(flaw)
 
-    def _flaw_in_types(self) -> str | None:
-        if self.weights and (self.sparse or self.operands):
-            return "`weights` cannot be combined with `sparse` or `operands`"
-        if self.fast_accumulation and not self.operands:
-            return "fast_accumulation is for 8-bit operands"
-        if self.semi_structured and (self.operands or not self.sparse):
-            return "semi_structured is for sparse weights of 16 bits"
-        if self.e5m2 is not None and (self.e5m2 not in ("a", "b") or self.operands is not WeightType.FP8):
-            return 'e5m2 must be "a" or "b", and needs operands="fp8"'
-        if self.tf32 and (self.dtype is not DType.FP32 or self.operands or self.weights or self.sparse):
-            return "tf32 is for dense fp32 operands"
-        if self.out_dtype is SpecialType.INT32:
-            if (self.dtype, self.operands, self.epilogue) != (DType.FP32, WeightType.INT8, Accumulator()):
-                return 'an int32 result needs dtype="fp32", operands="int8" and no epilogue'
-        elif self.operands and self.out_dtype is not self.dtype:
-            return "with 8-bit operands, `dtype` is the result's"
-        return None
+    def replace(self, **changes: Any) -> GemmSpec:
+        """A copy with some of the constructor's keywords changed."""
+        return GemmSpec(**{name: getattr(self, name) for name in _KEYWORDS} | changes)
+
+    @cached_property
+    def dtype(self) -> DType:
+        """That of `a`, or of the result if the operands have 8 bits."""
+        return next((x for x in (self.a.dtype, self.out_dtype) if isinstance(x, DType) and not self.tf32), DType.FP32)
+
+    @cached_property
+    def operands(self) -> WeightType | None:
+        if self.a.dtype is SpecialType.E5M2:
+            return WeightType.FP8
+        return self.a.dtype if isinstance(self.a.dtype, WeightType) else None
+
+    @cached_property
+    def weights(self) -> WeightFormat | None:
+        b = self.b
+        if self.operands or not isinstance(b.dtype, WeightType):
+            return None
+        return WeightFormat(b.dtype, scale_dtype=b.scale_dtype, group_size=b.scale_block[0], zeros=b.zeros)
+
+    @property
+    def a_layout(self) -> Layout:
+        return self.a.layout
+
+    @property
+    def b_layout(self) -> Layout:
+        return self.b.layout
+
+    @property
+    def alignment(self) -> int:
+        return self.a.alignment
+
+    @property
+    def sparse(self) -> bool:
+        return self.b.sparsity is not Sparsity.DENSE
+
+    @property
+    def semi_structured(self) -> bool:
+        return self.b.sparsity is Sparsity.SM80
+
+    @property
+    def e5m2(self) -> str | None:
+        return "a" if self.a.dtype is SpecialType.E5M2 else "b" if self.b.dtype is SpecialType.E5M2 else None
+
+    @property
+    def tf32(self) -> bool:
+        return self.a.dtype is SpecialType.TF32
+
+    @property
+    def batched(self) -> bool:
+        return self.kind is Kind.BATCHED
+
+    @property
+    def is_compressed(self) -> bool:
+        """Whether ATen would have to make `b` dense first."""
+        return self.sparse or self.weights is not None
 
     def _flaw_in_operands(self) -> str | None:
         numbers = {"inputs": [x.index for x in self.epilogue.inputs], "stores": [x.index for x in self.epilogue.stores]}
@@ -121,7 +221,7 @@ class GemmSpec:
             return "a GEMM in parts cannot be gated, or store intermediates"
         if self.batched and (self.weights or self.sparse or self.gated or self.parts):
             return "a batched GEMM has one dense weight"
-        if self.side_operands + len(self.epilogue.inputs) > MAX_INPUTS:
+        if self.b.extra_tensors + len(self.epilogue.inputs) > MAX_INPUTS:
             return f"scales, zeros, metadata and epilogue inputs must number at most {MAX_INPUTS}"
         if 1 + self.operands_per_part * len(self.parts or [1]) > MAX_OPERANDS:
             return f"a kernel takes at most {MAX_OPERANDS} operands"
@@ -135,7 +235,7 @@ class GemmSpec:
     @property
     def weight_operands(self) -> int:
         """How many operands stand between `a` and the epilogue's inputs."""
-        return (1 + self.gated) * (1 + self.side_operands)
+        return (1 + self.gated) * (1 + self.b.extra_tensors)
 
     @property
     def operands_per_part(self) -> int:
@@ -162,11 +262,6 @@ class GemmSpec:
         return next((name for name, is_used in features.items() if is_used), None)
 
     @property
-    def side_operands(self) -> int:
-        """How many scales, zeros and metadata follow a weight."""
-        return self.weights.side_operands if self.weights else int(self.sparse)
-
-    @property
     def operand_bytes(self) -> int:
         """Of an element of `a`."""
         return 1 if self.operands else self.dtype.bytes
@@ -184,7 +279,7 @@ class GemmSpec:
         return self.b_layout is Layout.COLUMN
 
     def to_json(self) -> dict[str, Any]:
-        data = {field.name: getattr(self, field.name) for field in fields(self)}
+        data = {name: getattr(self, name) for name in _KEYWORDS}
         data |= {"epilogue": self.epilogue.to_json(), "weights": self.weights and vars(self.weights)}
         if self.alignment == ALIGNMENT_BYTES:
             del data["alignment"]
@@ -197,6 +292,25 @@ class GemmSpec:
     def from_json(data: dict[str, Any]) -> GemmSpec:
         weights = WeightFormat(**data["weights"]) if "weights" in data else None
         return GemmSpec(**{**data, "epilogue": Epilogue.from_json(data["epilogue"]), "weights": weights})
+
+
+_KEYWORDS = (
+    *("dtype", "a_layout", "b_layout", "epilogue", "weights", "sparse", "operands", "fast_accumulation"),
+    *("semi_structured", "alignment", "e5m2", "tf32", "out_dtype", "batched", "parts"),
+)
+
+
+@lru_cache(maxsize=1024)
+def spellings(spec: GemmSpec) -> tuple[GemmSpec, ...]:
+    """The spec, then the same without its roundings to bf16 or to fp16, which users may leave out of a name."""
+
+    def without(rounding: str) -> GemmSpec:
+        def change(node: Epilogue) -> Epilogue:
+            return node.operands[0] if isinstance(node, Call) and node.function == rounding else node
+
+        return spec.replace(epilogue=substitute(spec.epilogue, change))
+
+    return tuple(dict.fromkeys([spec, *map(without, ROUNDINGS.values())]))
 
 
 def _lowest_terms(parts: Sequence[int]) -> tuple[int, ...]:

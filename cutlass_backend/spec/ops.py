@@ -2,9 +2,9 @@
 
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.spec.epilogue import linear_epilogue, scaled_linear_epilogue
+from cutlass_backend.spec.formats import usual_format
 from cutlass_backend.spec.gemm import GemmSpec
 from cutlass_backend.spec.tags import Arch, DType, Family, Tag, WeightType
-from cutlass_backend.spec.weights import usual_format
 
 
 class Op(Tag):

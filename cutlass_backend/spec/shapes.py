@@ -8,7 +8,7 @@ from typing import Any
 
 from cutlass_backend.errors import SpecError
 from cutlass_backend.spec.gemm import MAX_EXTENT, Problem
-from cutlass_backend.spec.text import quoted
+from cutlass_backend.spec.tags import quoted
 
 MAX_ELEMENTS = 2**38  # of one operand, which is 128 GiB even in int4
 

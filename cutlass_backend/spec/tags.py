@@ -1,11 +1,57 @@
-"""The small vocabularies that specs are written in."""
+"""Names for dtypes, layouts and architectures, and how the values that users give are read and quoted."""
 
+import os
 import re
+import reprlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from enum import Enum
+from pathlib import Path
 from typing import NoReturn
 
 from cutlass_backend.errors import SpecError
-from cutlass_backend.spec.text import quoted, word
+
+
+class _Short(reprlib.Repr):
+    def repr_int(self, x: int, level: int) -> str:
+        """`repr` refuses the longest."""
+        return repr(x) if x.bit_length() <= 64 else f"a number of {x.bit_length()} bits"
+
+
+_SHORT = _Short()
+_SHORT.maxstring = _SHORT.maxother = 160
+_SHORT.maxlevel = 2
+
+
+def word(value: object) -> str:
+    """Without case, stray spaces or torch's prefix."""
+    return str.lower(value if isinstance(value, str) else quoted(value)).strip().removeprefix("torch.")
+
+
+def as_path(value: str | os.PathLike[str]) -> Path:
+    """Raises SpecError."""
+    with suppress(TypeError, UnicodeError):
+        if b"\0" not in os.fsencode(value):
+            return Path(os.path.expanduser(os.fsdecode(value)))
+    raise SpecError(f"{quoted(value)} is not a path")
+
+
+def quoted(value: object) -> str:
+    """On one line of modest length, whatever the value holds."""
+    return " ".join(_SHORT.repr(value).splitlines())
+
+
+@contextmanager
+def reading(what: str) -> Iterator[None]:
+    """Turns the errors that data of the wrong form causes into a SpecError."""
+    try:
+        yield
+    except SpecError:
+        raise
+    except KeyError as error:
+        raise SpecError(f"this {what} lacks {error}") from None
+    except (AttributeError, RecursionError, TypeError, ValueError) as error:
+        raise SpecError(f"this {what} is malformed: {quoted(str(error))}") from None
 
 
 class Tag(str, Enum):
@@ -49,10 +95,11 @@ class SpecialType(Tag):
     BOOL = "bool"  # an epilogue's input
     INT32 = "int32"  # the sums of int8 products
     E5M2 = "e5m2"  # a or b
+    TF32 = "tf32"  # both, stored as fp32
 
     @property
     def bytes(self) -> int:
-        return 4 if self is SpecialType.INT32 else 1
+        return 4 if self in (SpecialType.INT32, SpecialType.TF32) else 1
 
 
 def dtype_or(special: SpecialType, value: DType | SpecialType | str) -> DType | SpecialType:

@@ -3,9 +3,9 @@
 import torch
 
 from cutlass_backend.errors import WeightError, require_type
+from cutlass_backend.runtime.compressed import pack_int4
 from cutlass_backend.runtime.operands import TORCH_DTYPES
-from cutlass_backend.runtime.quantized import pack_int4
-from cutlass_backend.spec.weights import GROUP_SIZES
+from cutlass_backend.spec.formats import GROUP_SIZES
 from cutlass_backend.weights.operands import weight_format
 from cutlass_backend.weights.packing import Packing, Parts, row_chunks, write_rows
 

@@ -7,6 +7,7 @@ import torch
 from torch.nn import functional
 
 from cutlass_backend import log
+from cutlass_backend.autotune import on_demand
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.runtime.dispatch import Launch
@@ -14,8 +15,7 @@ from cutlass_backend.runtime.evaluation import activate
 from cutlass_backend.runtime.operands import dtype_of
 from cutlass_backend.spec import GemmSpec, Problem, WeightFormat
 from cutlass_backend.spec.epilogue import linear_epilogue
-from cutlass_backend.spec.operands import ALIGNMENT_BYTES
-from cutlass_backend.tuning import on_demand
+from cutlass_backend.spec.tensors import ALIGNMENT_BYTES
 
 # What torch does without a kernel, in the words of the warning.
 DEQUANTISES = "a quantised weight is dequantised"

@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from cutlass_backend.runtime.quantized import dequantize
+from cutlass_backend.runtime.compressed import dequantize
 from cutlass_backend.weights.launching import DEQUANTISES, Describe, in_torch, linear_spec, on_our_kernels
 from cutlass_backend.weights.operands import check_operands, format_of
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.runtime.quantized import dequantize
+from cutlass_backend.runtime.compressed import dequantize
 from cutlass_backend.weights.matmul import matmul
 from cutlass_backend.weights.operands import check_operands, format_of
 from cutlass_backend.weights.registration import autocast, define_op

@@ -5,7 +5,7 @@ import torch
 from cutlass_backend.errors import SpecError, UnsupportedError
 from cutlass_backend.runtime.operands import dtype_of, weight_type_of
 from cutlass_backend.spec import WeightFormat, Zeros
-from cutlass_backend.spec.sparsity import kept_values, metadata_shape
+from cutlass_backend.spec.formats import kept_values, metadata_shape
 
 ACTIVATION_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 

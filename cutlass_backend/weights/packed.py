@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from cutlass_backend.errors import WeightError
-from cutlass_backend.runtime import quantized
+from cutlass_backend.runtime import compressed
 from cutlass_backend.runtime.evaluation import activate
 from cutlass_backend.spec import WeightFormat
 from cutlass_backend.weights import header, matmul, products
@@ -85,7 +85,7 @@ class PackedWeight(CompressedWeight):
 
     def expand_parts(self, dtype: torch.dtype) -> torch.Tensor:
         operands = [x for x in self.operands() if x is not None]
-        dense = quantized.dequantize(self.format, self.packing.k, *operands, dtype=dtype).t()
+        dense = compressed.dequantize(self.format, self.packing.k, *operands, dtype=dtype).t()
         return dense if self.order is None else dense.index_select(1, self.order.argsort())
 
     def describe(self) -> str:

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import torch
 
-from cutlass_backend.runtime.quantized import CODE_DTYPES
+from cutlass_backend.runtime.compressed import CODE_DTYPES
 from cutlass_backend.spec import WeightFormat, Zeros
-from cutlass_backend.spec.sparsity import kept_values, metadata_shape
+from cutlass_backend.spec.formats import kept_values, metadata_shape
 from cutlass_backend.weights.operands import weight_format
 
 PART_NAMES = ("codes", "scales", "points", "offsets", "order")

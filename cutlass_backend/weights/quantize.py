@@ -7,8 +7,8 @@ from torch import nn
 
 from cutlass_backend.errors import UnsupportedError, WeightError
 from cutlass_backend.spec import DType, WeightType
-from cutlass_backend.spec.text import quoted
-from cutlass_backend.spec.weights import GROUP_SIZES, usual_format
+from cutlass_backend.spec.formats import GROUP_SIZES, usual_format
+from cutlass_backend.spec.tags import quoted
 from cutlass_backend.weights.base import CompressedWeight
 from cutlass_backend.weights.codes import SCALE_LIMIT
 from cutlass_backend.weights.convert import Report, replace_weights, warn_if_mostly_skipped

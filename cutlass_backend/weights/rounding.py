@@ -2,7 +2,7 @@
 
 import torch
 
-from cutlass_backend.runtime.quantized import CODE_DTYPES, pack_int4
+from cutlass_backend.runtime.compressed import CODE_DTYPES, pack_int4
 from cutlass_backend.spec import WeightType
 from cutlass_backend.weights.operands import weight_format
 from cutlass_backend.weights.packed import PackedWeight

@@ -9,11 +9,11 @@ import torch
 from torch.nn import functional
 
 from cutlass_backend.errors import WeightError
+from cutlass_backend.runtime.compressed import to_dense, to_metadata
 from cutlass_backend.runtime.evaluation import activate
 from cutlass_backend.runtime.operands import dtype_of, weight_type_of
-from cutlass_backend.runtime.sparse import to_dense, to_metadata
 from cutlass_backend.spec import WeightFormat, WeightType
-from cutlass_backend.spec.sparsity import kept_values
+from cutlass_backend.spec.formats import kept_values
 from cutlass_backend.weights import header, products, scaled_matmul, tokens
 from cutlass_backend.weights.base import CompressedWeight
 from cutlass_backend.weights.packed import PackedWeight

@@ -5,9 +5,9 @@ from functools import partial
 import torch
 from torch.nn import functional
 
+from cutlass_backend.runtime.compressed import decompress, to_positions
 from cutlass_backend.runtime.evaluation import activate
 from cutlass_backend.runtime.operands import dtype_of, weight_type_of
-from cutlass_backend.runtime.sparse import decompress, to_positions
 from cutlass_backend.spec import GemmSpec
 from cutlass_backend.spec.epilogue import scaled_linear_epilogue
 from cutlass_backend.weights.launching import WIDENS, Describe, on_our_kernels

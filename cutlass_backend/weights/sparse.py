@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 from torch.nn import functional
 
+from cutlass_backend.runtime.compressed import to_dense, to_metadata, to_positions
 from cutlass_backend.runtime.evaluation import activate
-from cutlass_backend.runtime.sparse import to_dense, to_metadata, to_positions
-from cutlass_backend.spec.sparsity import kept_values
+from cutlass_backend.spec.formats import kept_values
 from cutlass_backend.weights import header, products, sparse_matmul
 from cutlass_backend.weights.base import CompressedWeight
 from cutlass_backend.weights.packing import CODE_PITCH, Extents, Parts

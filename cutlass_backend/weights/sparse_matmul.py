@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from cutlass_backend.runtime.sparse import to_dense
+from cutlass_backend.runtime.compressed import to_dense
 from cutlass_backend.weights.launching import MAKES_DENSE, Describe, in_torch, linear_spec, on_our_kernels
 from cutlass_backend.weights.operands import check_sparse_operands
 

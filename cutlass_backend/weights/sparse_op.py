@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.runtime.sparse import to_dense
+from cutlass_backend.runtime.compressed import to_dense
 from cutlass_backend.weights.operands import check_sparse_operands
 from cutlass_backend.weights.packing import VALUE_PITCH
 from cutlass_backend.weights.registration import autocast, define_op

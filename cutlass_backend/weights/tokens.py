@@ -9,7 +9,7 @@ import torch
 
 from cutlass_backend.errors import SpecError
 from cutlass_backend.spec import WeightType
-from cutlass_backend.spec.text import quoted
+from cutlass_backend.spec.tags import quoted
 
 LARGEST_CODES = {torch.int8: 127, torch.float8_e4m3fn: 448}
 _SMALLEST_SCALE = torch.finfo(torch.float32).smallest_normal  # so a row of zeros has a finite reciprocal

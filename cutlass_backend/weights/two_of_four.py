@@ -3,7 +3,7 @@
 import torch
 
 from cutlass_backend.errors import FormatError, WeightError
-from cutlass_backend.runtime import sparse
+from cutlass_backend.runtime import compressed
 from cutlass_backend.weights.packing import Extents, row_chunks
 from cutlass_backend.weights.sparse import SparseWeight
 
@@ -13,7 +13,7 @@ def check_pattern(dense: torch.Tensor) -> None:
     if dense.is_meta:
         return
     for rows in row_chunks(*dense.shape):
-        counts = sparse.groups_of_four(dense[rows] != 0).sum(2, dtype=torch.int8)
+        counts = compressed.groups_of_four(dense[rows] != 0).sum(2, dtype=torch.int8)
         for row, group in (counts > 2).nonzero()[:1].tolist():
             raise WeightError(
                 f"its weight is not 2:4: row {rows.start + row} has {int(counts[row, group])} non-zeros in the group "
@@ -28,7 +28,7 @@ def compress(dense: torch.Tensor, prune: bool) -> SparseWeight:
     parts = extents.allocate(dense.dtype, dense.device)
     for rows in [] if dense.is_meta else row_chunks(*extents):
         chunk = dense[rows]
-        values, positions = sparse.compress(chunk, _two_largest(chunk) if prune else chunk != 0)
+        values, positions = compressed.compress(chunk, _two_largest(chunk) if prune else chunk != 0)
         parts["values"][rows, : values.shape[1]] = values
         parts["positions"][rows] = positions
     return SparseWeight.from_saved(parts, extents)
@@ -48,6 +48,6 @@ def check_positions(name: str, positions: torch.Tensor) -> None:
 
 def _two_largest(dense: torch.Tensor) -> torch.Tensor:
     """Of equal magnitudes the earlier wins. NaN counts as the largest, so pruning never hides one."""
-    order = sparse.groups_of_four(dense.abs()).argsort(dim=2, descending=True, stable=True)
+    order = compressed.groups_of_four(dense.abs()).argsort(dim=2, descending=True, stable=True)
     keep = torch.zeros_like(order, dtype=torch.bool).scatter_(2, order[..., :2], True)
     return keep.flatten(1)[:, : dense.shape[1]]

@@ -2,12 +2,12 @@ import torch
 from torch.nn import functional
 
 from cutlass_backend.runtime import reference
-from cutlass_backend.runtime.parts import n_of, parts_of
-from cutlass_backend.runtime.profiling import our_launches
-from cutlass_backend.runtime.random_operands import RandomOperands
+from cutlass_backend.runtime.device import our_launches
+from cutlass_backend.runtime.operands import RandomOperands
 from cutlass_backend.runtime.reference import Reference
 from cutlass_backend.spec import Call, DType, WeightType, Zeros
-from cutlass_backend.spec.epilogue import ACTIVATIONS
+from cutlass_backend.spec.functions import ACTIVATIONS
+from cutlass_backend.spec.tensors import n_of, parts_of
 
 ALONE = {"max_autotune_gemm": True, "max_autotune_gemm_backends": "CUTLASS_PLUGIN"}
 

@@ -3,23 +3,21 @@
 import random
 from math import inf
 
-from cutlass_backend import families
+from cutlass_backend.kernels import DecodeConfig, Kernel, LeanConfig, registry
 from cutlass_backend.spec import (
     Accumulator,
     Broadcast,
     Constant,
-    DecodeConfig,
     DType,
     Epilogue,
     GemmSpec,
     Gpu,
-    Kernel,
-    LeanConfig,
     Problem,
     SpecialType,
     WeightFormat,
 )
-from cutlass_backend.spec.epilogue import FUNCTIONS, MAX_STORES
+from cutlass_backend.spec.epilogue import MAX_STORES
+from cutlass_backend.spec.functions import FUNCTIONS
 
 _CONSTANTS = [0, 0.5, -1.5, 2, 0.1, -0.03, 7, inf, -inf]
 _COMPARISONS = ["lt", "le", "eq", "ne"]
@@ -46,7 +44,7 @@ def random_epilogue(seed, *, gated=False, stores=False, calls=5):
     stored = sorted(chance.sample(range(calls), chance.randint(1, MAX_STORES))) if stores else []
     value = Accumulator() * chance.choice([1, 0.25, 0.03])
     for step, function in enumerate(functions):
-        operands = [value, *(other() for _ in range(FUNCTIONS[function] - 1))]
+        operands = [value, *(other() for _ in range(FUNCTIONS[function].arity - 1))]
         chance.shuffle(operands)
         if function == "where" and chance.random() < 0.7:
             operands[0] = operands[0].apply(chance.choice(_COMPARISONS), other())
@@ -66,5 +64,5 @@ def random_kernel(seed):
     spec = GemmSpec("bf16", epilogue=epilogue, out_dtype=chance.choice(list(DType)), **KINDS[kind])
     if kind == "decode":
         return Kernel(spec, DecodeConfig(16, 8, 8, 2))
-    ranked = families.candidates(spec, Problem(chance.choice([48, 2048]), 2048, 1024), Gpu())
+    ranked = registry.candidates(spec, Problem(chance.choice([48, 2048]), 2048, 1024), Gpu())
     return next(kernel for kernel in ranked if isinstance(kernel.config, LeanConfig))

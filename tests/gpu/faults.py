@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from cutlass_backend import families
+from cutlass_backend.kernels import registry
 
 _BODY = "  Kernel::run(parts.own());"
 _SPIN = """
@@ -39,9 +39,9 @@ FAULTS = {
 
 
 def spoil(kernel, fault, monkeypatch):
-    sources, render = families.render(kernel), families.render
+    sources, render = registry.render(kernel), registry.render
     assert fault.old in sources.device
     spoilt = replace(
         sources, device=sources.device.replace(fault.old, fault.new), host=fault.host.replace("@", sources.host)
     )
-    monkeypatch.setattr(families, "render", lambda each: spoilt if each == kernel else render(each))
+    monkeypatch.setattr(registry, "render", lambda each: spoilt if each == kernel else render(each))

@@ -10,13 +10,13 @@ from torch import nn
 from torch.cuda.green_contexts import GreenContext
 
 import cutlass_backend
-from cutlass_backend import families
 from cutlass_backend.eager import matmul
 from cutlass_backend.errors import UnsupportedError
+from cutlass_backend.kernels import registry
 from cutlass_backend.runtime import launcher
-from cutlass_backend.runtime.library import Library
+from cutlass_backend.runtime.device import our_launches
+from cutlass_backend.runtime.launcher import Library
 from cutlass_backend.runtime.operands import empty_output
-from cutlass_backend.runtime.profiling import our_launches
 from cutlass_backend.runtime.reference import Reference
 from cutlass_backend.spec import Arch, Problem
 from tests.gpu.checks import assert_right, bits, operands_of, ours_alone, poisoned, randn, unrounded_operands
@@ -65,7 +65,7 @@ class Hazards(Matrix):
     def test_a_kernel_with_a_workspace_serves_smaller_and_larger_m_than_it_was_tuned_at(self, monkeypatch):
         kernel, activation = STREAM_K[self.arch]
         monkeypatch.setattr(matmul, "linear_epilogue", lambda *_: kernel.spec.epilogue)  # which saves a stock build
-        monkeypatch.setattr(families, "candidates", lambda *_, **__: [kernel])
+        monkeypatch.setattr(registry, "candidates", lambda *_, **__: [kernel])
         for m in (TUNED.m, 1, 17, 300, 8192):
             a, b, bias = operands = operands_of(kernel, TUNED._replace(m=m))
             cutlass_backend.linear(a, b.T, bias[0], activation)

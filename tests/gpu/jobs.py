@@ -14,7 +14,7 @@ from torch._dynamo.utils import counters
 from torch.utils.data import DataLoader
 
 import cutlass_backend
-from cutlass_backend.runtime.profiling import our_launches
+from cutlass_backend.runtime.device import our_launches
 from tests.gpu.checks import ALONE, ours_alone, randn
 from tests.gpu.random_layers import assert_is_linear, check_call, compressed, exact_weight
 

@@ -5,7 +5,7 @@ import subprocess
 import torch
 
 import cutlass_backend
-from cutlass_backend.runtime.profiling import our_launches
+from cutlass_backend.runtime.device import our_launches
 from cutlass_backend.spec import Arch, Family, Problem
 from tests.gpu.checks import ours_alone, randn
 from tests.gpu.layers import CASES, K, M, layer_for

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from cutlass_backend.runtime.profiling import our_launches
+from cutlass_backend.runtime.device import our_launches
 from cutlass_backend.spec import Arch
 from tests.gpu.random_layers import COMPRESSED_OPS, check_compiled_linear, check_compressed_layer, check_eager_linear
 from tests.gpu.random_problems import LAUNCHES_PER_PROBLEM, PROBLEMS_PER_KERNEL, check_random_problem

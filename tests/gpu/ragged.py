@@ -1,13 +1,12 @@
 """Runs one kernel on awkward sizes, with NaN in the operands' padding and all around what it writes."""
 
-from cutlass_backend import families
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.families import stock
+from cutlass_backend.kernels import registry, stock
+from cutlass_backend.runtime.device import our_launches
 from cutlass_backend.runtime.launcher import Launcher
 from cutlass_backend.runtime.operands import empty_output
-from cutlass_backend.runtime.parts import stores_in, weight_places
-from cutlass_backend.runtime.profiling import our_launches
 from cutlass_backend.spec import Family, Gpu, Problem
+from cutlass_backend.spec.tensors import stores_in, weight_places
 from tests.gpu.checks import assert_right, bits, unrounded_operands
 from tests.gpu.placing import assert_nothing_written_around, is_blank, placed
 from tests.supported import fitted
@@ -74,7 +73,7 @@ def _framed(x):
 
 def would_be_offered(kernel, problem):
     try:
-        families.serving(kernel.spec, problem, kernel.arch, kernel.family)
+        registry.serving(kernel.spec, problem, kernel.arch, kernel.family)
     except UnsupportedError:
         return False
     return kernel.family is Family.LEAN or stock.suits(kernel, problem, Gpu.typical(kernel.arch))

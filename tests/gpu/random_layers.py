@@ -9,7 +9,7 @@ from torch.nn import functional
 
 import cutlass_backend
 from cutlass_backend import CutlassBackendWarning
-from cutlass_backend.runtime.profiling import our_launches
+from cutlass_backend.runtime.device import our_launches
 from cutlass_backend.weights.packed import PackedWeight
 from tests.gpu.checks import ours_alone
 from tests.gpu.placing import guarded_launches, placed, random_place

@@ -10,9 +10,8 @@ import cutlass_backend
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.runtime.launcher import Launcher
 from cutlass_backend.runtime.operands import empty_output
-from cutlass_backend.runtime.parts import stores_in
 from cutlass_backend.spec import Arch, Family, Layout, Problem
-from cutlass_backend.spec.operands import ALIGNMENT_BYTES, operands_of, output_of
+from cutlass_backend.spec.tensors import ALIGNMENT_BYTES, output_of, stores_in, tensors_of
 from tests.gpu.checks import assert_within_bounds, bits, unrounded_operands
 from tests.gpu.placing import assert_nothing_written_around, blank, is_blank, placed, random_place
 from tests.gpu.ragged import would_be_offered
@@ -50,7 +49,7 @@ def check_random_problem(kernel, seed, device="cuda", most=4096):
     problem = random_problem(kernel, chance, most)
     torch.manual_seed(seed)
     values = [*unrounded_operands(kernel, problem, device), empty_output(spec, problem, device)]
-    roles = [*operands_of(spec, problem), output_of(spec, problem)]
+    roles = [*tensors_of(spec, problem), output_of(spec, problem)]
     *operands, out = (_scattered(kernel, role, x, chance) for role, x in zip(roles, values, strict=True))
     launcher = Launcher(kernel, out.get_device())
     try:

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 import cutlass_backend
-from cutlass_backend.runtime.profiling import our_launches
+from cutlass_backend.autotune import timer
+from cutlass_backend.runtime.device import our_launches
 from cutlass_backend.spec import Problem
-from cutlass_backend.tuning import timer
 from tests.gpu.checks import assert_close_in_norm, bits
 
 INT4_PROBLEM = Problem(16, 512, 3584)

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import cutlass_backend
-from cutlass_backend.runtime import sparse
-from cutlass_backend.runtime.profiling import our_launches
+from cutlass_backend.runtime import compressed
+from cutlass_backend.runtime.device import our_launches
 from cutlass_backend.spec import Accumulator, DType, Problem, WeightType, Zeros
 from tests.gpu.checks import assert_right, assert_rounded_once, bits, exact, operands_of, randn, unrounded_operands
 from tests.gpu.ragged import check_ragged_problems
@@ -84,7 +84,7 @@ class SingleKernels(Matrix):
             out.double(), expected, rtol=0.51 * precision.eps, atol=precision.tiny * precision.eps
         )
 
-    @kernels(lambda spec: spec.weights and spec.dtype is DType.FP16 and spec.side_operands and spec.weights.bits == 8)
+    @kernels(lambda spec: spec.weights and spec.dtype is DType.FP16 and spec.b.extra_tensors and spec.weights.bits == 8)
     def test_fp16_does_not_overflow_before_it_is_scaled(self, kernel):
         a, b, scales, *zeros = unrounded_operands(kernel, Problem(4, 64, 4096))
         a.abs_().mul_(8)
@@ -110,8 +110,8 @@ class SingleKernels(Matrix):
         identity = operands_of(kernel, Problem(k, n, k))[0].copy_(torch.eye(k))
         keep = torch.rand(n, k // 4, 4, device="cuda").argsort() < torch.randint(3, (n, k // 4, 1), device="cuda")
         weight = (randn(n, k) * keep.flatten(1)).to(identity.dtype)
-        values, positions = sparse.compress(weight, keep.flatten(1))
-        metadata = sparse.to_metadata(positions, weight.element_size())
+        values, positions = compressed.compress(weight, keep.flatten(1))
+        metadata = compressed.to_metadata(positions, weight.element_size())
         out, ours = our_launches(lambda: cutlass_backend.run(kernel, identity, values.T, metadata))
         assert ours == [kernel.name]
         assert torch.equal(out, weight.T.to(out.dtype))

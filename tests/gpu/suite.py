@@ -3,15 +3,15 @@
 import pytest
 import torch
 
-from cutlass_backend import families, settings
+from cutlass_backend import settings
+from cutlass_backend.autotune import on_demand
 from cutlass_backend.cli.gpu import require_gpu
 from cutlass_backend.eager import matmul
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.families import stock
-from cutlass_backend.families.stock import built
+from cutlass_backend.kernels import registry, stock
+from cutlass_backend.kernels.stock import built
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.spec import Arch, Family, Gpu, Problem
-from cutlass_backend.tuning import on_demand
 from cutlass_backend.weights import launching
 from tests.ampere_kernels import AMPERE_KERNELS
 from tests.kernels import FEATURE_KERNELS, KERNELS, MIXED_KERNELS, SPARSE_KERNELS
@@ -81,7 +81,7 @@ def forget_eager_winners():
 
 def race_only(family, monkeypatch):
     """A stock kernel is slow to build, so it has no rivals, and is a listed one if that will do."""
-    candidates = families.candidates
+    candidates = registry.candidates
 
     def of_one_family(spec, problem, gpu):
         if family is Family.LEAN:
@@ -89,14 +89,14 @@ def race_only(family, monkeypatch):
         listed = [x for x in STOCK if (x.spec, x.arch) == (spec, gpu.arch) and stock.suits(x, problem, gpu)]
         return listed[:1] or candidates(spec, problem, gpu, 1, family=family)
 
-    monkeypatch.setattr(families, "candidates", of_one_family)
+    monkeypatch.setattr(registry, "candidates", of_one_family)
 
 
 def one_kernel_for_each_spec(monkeypatch):
     """Whatever the size, so that a hundred shapes cost a few builds. It is lean unless only stock kernels serve."""
-    candidates = families.candidates
+    candidates = registry.candidates
 
     def the_same_one(spec, problem, gpu, *_, **__):
-        return candidates(spec, ROUND, gpu, 1, family=families.serving(spec, problem, gpu.arch)[0])
+        return candidates(spec, ROUND, gpu, 1, family=registry.serving(spec, problem, gpu.arch)[0])
 
-    monkeypatch.setattr(families, "candidates", the_same_one)
+    monkeypatch.setattr(registry, "candidates", the_same_one)

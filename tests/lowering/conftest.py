@@ -18,13 +18,12 @@ from torch._inductor.graph import GraphLowering
 from torch._inductor.select_algorithm import AlgorithmSelectorCache
 from torch._subclasses import FakeTensorMode
 
-from cutlass_backend import families
-from cutlass_backend.families.stock import built
+from cutlass_backend.autotune import tuner
 from cutlass_backend.inductor import timing
+from cutlass_backend.jit import locate
+from cutlass_backend.kernels import Plan, registry
+from cutlass_backend.kernels.stock import built
 from cutlass_backend.runtime import device
-from cutlass_backend.spec import Plan
-from cutlass_backend.toolchain import locate
-from cutlass_backend.tuning import tuner
 from tests.lowering.on_cpu import Gate, pretend
 
 H100 = SimpleNamespace(
@@ -109,7 +108,7 @@ def lowering(monkeypatch, fresh_inductor, empty_cache):
 
     def estimates(spec, problem, entrants, _device, *_strides):
         gpu = device.gpu_of(torch.device("cuda:0"))
-        return {kernel: families.estimate_us(kernel, problem, gpu) if kernel else 1e9 for kernel in entrants}
+        return {kernel: registry.estimate_us(kernel, problem, gpu) if kernel else 1e9 for kernel in entrants}
 
     for owner in (torch.cuda, CudaInterface, CudaInterface.Worker):
         monkeypatch.setattr(owner, "get_device_properties", lambda *_: state.card)
@@ -128,7 +127,7 @@ def lowering(monkeypatch, fresh_inductor, empty_cache):
     monkeypatch.setattr(AlgorithmSelectorCache, "get_inputs", lambda *_, **__: None)
     monkeypatch.setattr(torch.cuda, "device", lambda _: torch.no_grad())
     monkeypatch.setattr(tuner, "_race", estimates)
-    monkeypatch.setattr(families, "start_builds", lambda _: {})
+    monkeypatch.setattr(registry, "start_builds", lambda _: {})
     device._describe.cache_clear()
     with config.patch(compile_threads=1, shape_padding=False):
         yield state

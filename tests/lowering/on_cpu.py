@@ -7,15 +7,15 @@ from dataclasses import dataclass, field
 import torch
 from torch._inductor import graph, utils
 
-from cutlass_backend import families
+from cutlass_backend.autotune import timer
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor import activation  # noqa: F401  # loads every module that `pretend` patches
-from cutlass_backend.runtime import admission, dispatch, reference, trial
+from cutlass_backend.kernels import registry
+from cutlass_backend.runtime import dispatch, reference, validation
 from cutlass_backend.runtime.launcher import batch_stride
 from cutlass_backend.runtime.operands import ALIGNMENT_BYTES, layout_of, problem_between, torch_dtype
 from cutlass_backend.spec import Gpu
-from cutlass_backend.spec.operands import operands_of, output_of
-from cutlass_backend.tuning import timer
+from cutlass_backend.spec.tensors import output_of, tensors_of
 from tests.lowering.test_selection import ALONE
 
 
@@ -57,7 +57,7 @@ class Cpu:
 def check_operands(spec, operands, out):
     """Asserts what a Launcher's caller vouches for, and refuses what a kernel's library would."""
     problem = problem_between(operands[0], out)
-    for x, role in zip([*operands, out], [*operands_of(spec, problem), output_of(spec, problem)], strict=True):
+    for x, role in zip([*operands, out], [*tensors_of(spec, problem), output_of(spec, problem)], strict=True):
         kind = role.name.partition("_")[0]
         assert x.dtype == torch_dtype(role.element), role.name
         if kind.startswith("input"):
@@ -106,25 +106,25 @@ class Gate:
         return [kernel for kernel in kernels if self.may_serve(kernel)]
 
     def may_serve(self, kernel, *_):
-        return kernel not in self.failed and not families.is_denied(kernel)
+        return kernel not in self.failed and not registry.is_denied(kernel)
 
     def install(self, monkeypatch):
         for name in ("trusted", "admitted", "may_serve"):
-            monkeypatch.setattr(admission, name, getattr(self, name))
+            monkeypatch.setattr(validation, name, getattr(self, name))
         return self
 
 
 def pretend(monkeypatch):
     state = Cpu(gate=Gate().install(monkeypatch))
     for name, module in list(sys.modules.items()):
-        if name.startswith(("cutlass_backend.inductor", "cutlass_backend.tuning")) and hasattr(module, "gpu_of"):
+        if name.startswith(("cutlass_backend.inductor", "cutlass_backend.autotune")) and hasattr(module, "gpu_of"):
             monkeypatch.setattr(module, "gpu_of", lambda _: state.gpu)
-    for module in (dispatch, trial):
+    for module in (dispatch, validation):
         monkeypatch.setattr(module, "Launcher", state.launcher)
     monkeypatch.setattr(graph, "should_assume_input_aligned", utils.tensor_is_aligned)  # as on a GPU
     monkeypatch.setattr(timer, "rank", state.rank)
     monkeypatch.setattr(timer, "weight_copies", lambda weight, _m: [weight, [strided_copy(x) for x in weight]])
-    monkeypatch.setattr(families, "start_builds", lambda _: {})
+    monkeypatch.setattr(registry, "start_builds", lambda _: {})
     monkeypatch.setattr(torch.cuda, "device", lambda _: torch.no_grad())
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda *_: "CPU")
     monkeypatch.setenv("CUTLASS_BACKEND_CANDIDATES", "2")

@@ -8,8 +8,8 @@ from torch import nn
 from torch.nn import functional
 
 from cutlass_backend import CutlassBackendWarning
+from cutlass_backend.autotune import on_demand
 from cutlass_backend.spec import Arch, Gpu
-from cutlass_backend.tuning import on_demand
 from cutlass_backend.weights import launching
 from tests.lowering.on_cpu import assert_like_eager
 from tests.lowering.test_selection import ALONE

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from cutlass_backend import families
+from cutlass_backend.autotune import timer
 from cutlass_backend.bench import (
     batched,
     comparison,
@@ -31,8 +31,8 @@ from cutlass_backend.bench.report import Options
 from cutlass_backend.bench.shapes import SUITE
 from cutlass_backend.cli.main import main
 from cutlass_backend.errors import MismatchError
+from cutlass_backend.kernels import registry
 from cutlass_backend.spec import DType, Problem
-from cutlass_backend.tuning import timer
 from tests.test_compare import V1
 
 SMALL = Options([Problem(32, 96, 128)], DType.BF16, rounds=7, announce=print)
@@ -202,7 +202,7 @@ def test_warming_shares_binaries_and_no_choices(bench, monkeypatch, empty_cache)
         children.append(json.loads(command[-1]))
 
     monkeypatch.setattr(warm, "output_of", child)
-    monkeypatch.setattr(families, "start_builds", lambda kernels: started.extend(kernels) or {})
+    monkeypatch.setattr(registry, "start_builds", lambda kernels: started.extend(kernels) or {})
     warm.warm([module.__name__ for module in (fp8_linear, batched, harness)], SMALL)
     assert len(started) == 6
 

@@ -11,18 +11,19 @@ from torch._inductor.utils import clear_caches
 from torch.nn import functional
 
 import cutlass_backend
-from cutlass_backend import CutlassBackendWarning, Epilogue, GemmSpec, families
+from cutlass_backend import CutlassBackendWarning, Epilogue, GemmSpec
+from cutlass_backend.autotune import jobs, on_demand, tuner, warming
 from cutlass_backend.cli import warm as warm_command
 from cutlass_backend.cli.main import main
 from cutlass_backend.eager import matmul
 from cutlass_backend.errors import LaunchError
-from cutlass_backend.families.stock import built
 from cutlass_backend.inductor import timing
+from cutlass_backend.kernels import registry
+from cutlass_backend.kernels.stock import built
 from cutlass_backend.runtime import device, dispatch
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.spec import Family, Problem
 from cutlass_backend.standalone import runner
-from cutlass_backend.tuning import jobs, on_demand, tuner, warming
 from cutlass_backend.weights import launching
 from tests.gpu.suite import forget_eager_winners
 from tests.kernels import KERNELS
@@ -45,7 +46,7 @@ def fused(x, w):
 
 
 def ranked(spec, m):
-    return families.candidates(spec, Problem(m, N, K), gpu_of(DEVICE))
+    return registry.candidates(spec, Problem(m, N, K), gpu_of(DEVICE))
 
 
 def compile_at(lowering, m, function=plain, options=WITH_ATEN, pitch=K):
@@ -151,7 +152,7 @@ def test_a_race_that_inductor_remembers_reaches_a_new_cache(lowering, monkeypatc
 
 
 def test_ranks_that_cannot_build_the_same_kernel_still_race_once(lowering, monkeypatch, forget_inductor):
-    monkeypatch.setattr(dispatch.admission, "admitted", lambda kernels, *_: kernels[1:])
+    monkeypatch.setattr(dispatch.validation, "admitted", lambda kernels, *_: kernels[1:])
     winners = warm_eager(16), compile_at(lowering, 256)
     forget_inductor()
     forbid_races(monkeypatch)
@@ -182,7 +183,7 @@ def test_a_kernel_that_fails_in_a_late_range_wins_no_early_one(lowering, monkeyp
             lowering.gate.failed.add(victim)
         return admit(kernels, problem, where)
 
-    monkeypatch.setattr(dispatch.admission, "admitted", fail_at_32)
+    monkeypatch.setattr(dispatch.validation, "admitted", fail_at_32)
     assert victim not in compile_at(lowering, None).kernels
 
 
@@ -216,7 +217,7 @@ def test_pins_and_deny_patterns_may_leave_out_the_rounding(lowering, monkeypatch
     pin(f"256x{N}x{K} {cutlass_backend.Kernel(unrounded, ODD.config).name}")
     monkeypatch.setenv("CUTLASS_BACKEND_DENY", cutlass_backend.Kernel(unrounded, best.config).name)
     assert compile_at(lowering, 256, fused).kernels == [cutlass_backend.Kernel(GELU, ODD.config)]
-    assert families.is_denied(best)
+    assert registry.is_denied(best)
 
 
 def test_an_eager_call_times_nothing_and_runs_a_recorded_winner_or_the_cost_models_choice(lowering, monkeypatch):
@@ -278,9 +279,9 @@ def test_deterministic_mode_ignores_times_and_records(lowering, monkeypatch):
 
 def test_in_deterministic_mode_a_faulty_kernel_gives_way_to_the_next_and_no_cached_one_steps_in(lowering, monkeypatch):
     first, second, _ = ranked(DENSE, 16)
-    stock = families.candidates(DENSE, Problem(16, N, K), gpu_of(DEVICE), 1, family=Family.STOCK)
+    stock = registry.candidates(DENSE, Problem(16, N, K), gpu_of(DEVICE), 1, family=Family.STOCK)
     monkeypatch.setattr(built, "recall", lambda *_: stock)
-    monkeypatch.setattr(families, "find", lambda _: True)
+    monkeypatch.setattr(registry, "find", lambda _: True)
     assert stock[0] in ranked(DENSE, 16)
     torch.use_deterministic_algorithms(True)
     lowering.gate.faulty = f"{first.name}$"
@@ -317,7 +318,7 @@ def test_the_switch_reaches_an_eager_layer_that_was_already_tuned(cpu, monkeypat
     for is_on in (False, True, False):
         torch.use_deterministic_algorithms(is_on)
         cutlass_backend.linear(x, layer.weight, layer.bias)
-    best, *_, fastest = families.candidates(ran[0].spec, Problem(4 if kind == "int4" else 8, 64, 128), cpu.gpu)
+    best, *_, fastest = registry.candidates(ran[0].spec, Problem(4 if kind == "int4" else 8, 64, 128), cpu.gpu)
     assert ran == [fastest, best, fastest]
 
 
@@ -334,7 +335,7 @@ def test_an_eager_call_does_not_remember_a_failure_that_passes(cpu, monkeypatch,
 
     with monkeypatch.context() as failing:
         if step == "build":
-            failing.setattr(dispatch.admission, "admitted", lambda *_: [])
+            failing.setattr(dispatch.validation, "admitted", lambda *_: [])
         else:
             failing.setattr(dispatch, "Launcher", fail_to_load)
         assert not cpu.specs_in(lambda: layer(x))[1]
@@ -357,10 +358,10 @@ def warm(lowering, monkeypatch, capsys):
         assert set(kernels) <= ready
 
     def run(*arguments, status=0):
-        monkeypatch.setattr(families, "start_builds", build)
+        monkeypatch.setattr(registry, "start_builds", build)
         with pytest.raises(SystemExit, match=str(status)):
             main(["warm", *map(str, arguments)])
-        monkeypatch.setattr(families, "start_builds", find)
+        monkeypatch.setattr(registry, "start_builds", find)
         return capsys.readouterr()[bool(status)]
 
     monkeypatch.setattr(warm_command, "require_gpu", str)

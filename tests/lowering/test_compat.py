@@ -179,7 +179,7 @@ def test_doctor_lists_the_hooks_and_fails_only_for_an_essential_one(monkeypatch,
         return stop.value.code, [x for x in capsys.readouterr().out.splitlines() if "torch hook" in x]
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(doctor.families, "build", lambda _: "built")
+    monkeypatch.setattr(doctor.registry, "build", lambda _: "built")
     monkeypatch.setattr(doctor.runner, "build_worker", lambda: "built")
     monkeypatch.delattr(InductorChoices, "should_use_persistent_reduction")
     status, rows = run()

@@ -9,7 +9,8 @@ from torch._inductor.fx_passes import pad_mm
 from torch.nn import functional
 from torch.nn.functional import gelu, linear, silu
 
-from cutlass_backend import Epilogue, families
+from cutlass_backend import Epilogue
+from cutlass_backend.kernels import registry
 from tests.lowering.test_gemms import UNTIMED_FUSION
 from tests.lowering.test_mixed import WITH_ATEN, launches, lower, rows
 from tests.lowering.test_selection import ALL_THREE
@@ -114,7 +115,7 @@ def test_equal_layers_share_a_race_and_different_tails_do_not(lowering):
 @pytest.mark.parametrize(("major", "builds"), [(9, 8 + 3), (8, 8)])
 def test_builds_start_before_lowering_and_are_few(lowering, monkeypatch, major, builds):
     started, at_first_race = set(), []
-    monkeypatch.setattr(families, "start_builds", started.update)
+    monkeypatch.setattr(registry, "start_builds", started.update)
     monkeypatch.setattr(
         lowering, "time", lambda choices, time=lowering.time: at_first_race.append(len(started)) or time(choices)
     )

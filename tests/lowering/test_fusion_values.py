@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from cutlass_backend import Epilogue, quantize_, sparsify_
 from cutlass_backend.inductor.fusion import plain
-from cutlass_backend.runtime import aten
+from cutlass_backend.runtime import fallback
 from tests import tails
 from tests.lowering.on_cpu import assert_like_eager, run
 from tests.lowering.test_mixed import WITH_ATEN
@@ -107,7 +107,7 @@ def test_an_epilogue_sees_the_stored_value_in_every_format_and_in_the_fallback(f
     tails.assert_saw_fp16(out := torch.compile(tails.widened(layer), options=ALONE)(x))
     spec, operands = fused.launches[-1]
     assert spec.out_dtype == "fp32"
-    aten.run(spec, *operands, out=out.zero_())
+    fallback.run(spec, *operands, out=out.zero_())
     tails.assert_saw_fp16(out)
 
 

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from cutlass_backend import CutlassBackendWarning, Epilogue, GemmSpec
+from cutlass_backend.autotune import tuner
 from cutlass_backend.bench.block import Block
 from cutlass_backend.bench.shapes import DEMO_TOKENS, DEMO_WIDTH
 from cutlass_backend.cli.demo import block_kernels
 from cutlass_backend.spec import Gpu
-from cutlass_backend.tuning import tuner
 from tests.lowering.test_selection import ALL_THREE, ALONE
 
 # Timing a fusion needs a GPU. Without it, Inductor also selects at once instead of in the scheduler.

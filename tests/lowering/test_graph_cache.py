@@ -10,8 +10,8 @@ from torch._inductor import CompiledArtifact, standalone_compile
 from torch._inductor.utils import fresh_cache
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from cutlass_backend.autotune import timer
 from cutlass_backend.inductor import timing
-from cutlass_backend.tuning import timer
 from tests.lowering.on_cpu import assert_like_eager
 from tests.lowering.test_selection import ALONE
 

@@ -8,9 +8,10 @@ import torch
 from torch._dynamo.utils import counters
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
-from cutlass_backend import CutlassBackendWarning, driver, linear
+from cutlass_backend import CutlassBackendWarning, linear
 from cutlass_backend.eager import matmul
-from cutlass_backend.runtime import dispatch, trial
+from cutlass_backend.jit import driver
+from cutlass_backend.runtime import dispatch, validation
 from cutlass_backend.runtime.launcher import Launcher
 from cutlass_backend.weights import launching
 from tests import host_side
@@ -26,7 +27,7 @@ def eager(cpu, monkeypatch):
     """Eager products take the CPU for a GPU, and each launch passes the real C launcher's checks."""
     host_side.install(monkeypatch)
     one_kernel_for_each_spec(monkeypatch)
-    for module in (dispatch, trial):
+    for module in (dispatch, validation):
         monkeypatch.setattr(module, "Launcher", Launcher)
     for module in (matmul, launching):
         monkeypatch.setattr(module, "gpu_of", lambda _: cpu.gpu)

@@ -55,7 +55,7 @@ def test_torchao(cpu, recipe, codes):
     torchao.quantize_(model, getattr(torchao, recipe)(set_inductor_config=False))
     (found,) = run(cpu, model, [torch.randn(2, M, K, dtype=BF16)])
     assert found.weights.dtype == codes
-    assert found.side_operands == len(found.epilogue.inputs) == 1
+    assert found.b.extra_tensors == len(found.epilogue.inputs) == 1
 
 
 def small_model():

@@ -8,8 +8,8 @@ from torch._inductor.kernel import mm
 from torch.nn import functional
 
 from cutlass_backend import Epilogue, GemmSpec
+from cutlass_backend.autotune import tuner
 from cutlass_backend.spec import Problem
-from cutlass_backend.tuning import tuner
 from tests.lowering.on_cpu import run
 from tests.lowering.test_selection import ALL_THREE, ALONE, makers
 from tests.precision import SWITCHES, tf32

@@ -5,16 +5,15 @@ import torch
 from torch import nn
 
 import cutlass_backend
-from cutlass_backend import families
 from cutlass_backend.errors import CutlassBackendWarning
+from cutlass_backend.kernels import Plan, Range, registry
 from cutlass_backend.runtime import dispatch
-from cutlass_backend.spec import Plan, Range
 from cutlass_backend.standalone import folder
 from tests.kernels import KERNELS
 from tests.lowering.test_selection import ALONE
 from tests.standalone.programs import manifest_of, raw
 
-START_BUILDS = families.start_builds
+START_BUILDS = registry.start_builds
 
 
 @pytest.fixture
@@ -29,7 +28,7 @@ def operands(m):
 
 def test_a_winner_gets_one_folder_with_its_tensors_and_the_tuners_time(root, monkeypatch, tmp_path):
     monkeypatch.setenv("CUTLASS_BACKEND_REPRO_TENSORS", "1")
-    monkeypatch.setattr(families, "start_builds", START_BUILDS)
+    monkeypatch.setattr(registry, "start_builds", START_BUILDS)
     layer, x = nn.Linear(128, 64, dtype=torch.bfloat16), torch.randn(24, 128).bfloat16()
     cutlass_backend.quantize_(layer, "int8")
     with torch.no_grad():

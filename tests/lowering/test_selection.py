@@ -10,8 +10,9 @@ from torch._inductor import config
 from torch._inductor.graph import GraphLowering
 from torch._inductor.output_code import CompiledFxGraph
 
-from cutlass_backend import CutlassBackendWarning, families
+from cutlass_backend import CutlassBackendWarning
 from cutlass_backend.inductor import timing
+from cutlass_backend.kernels import registry
 
 COMPILE_TO_MODULE = GraphLowering.compile_to_module
 ALONE = {"max_autotune_gemm": True, "max_autotune_gemm_backends": "CUTLASS_PLUGIN"}
@@ -162,7 +163,7 @@ def test_a_full_gpu_gives_aten_and_a_warning(lowering, monkeypatch):
 
 def test_more_equal_layers_start_no_more_builds(lowering, monkeypatch):
     started, counts = [], []
-    monkeypatch.setattr(families, "start_builds", lambda kernels: started.extend(kernels) or {})
+    monkeypatch.setattr(registry, "start_builds", lambda kernels: started.extend(kernels) or {})
 
     def layers(x, *weights):
         for weight in weights:

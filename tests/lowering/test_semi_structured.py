@@ -13,9 +13,9 @@ from torch.sparse._semi_structured_conversions import (
 )
 
 from cutlass_backend import Epilogue, GemmSpec
-from cutlass_backend.runtime import aten, evaluation, reference
+from cutlass_backend.runtime import evaluation, fallback, reference
 from cutlass_backend.spec import Arch, Gpu
-from cutlass_backend.spec.sparsity import semi_structured_shape
+from cutlass_backend.spec.formats import semi_structured_shape
 from tests.lowering.on_cpu import assert_like_eager, run
 from tests.lowering.test_gemms import UNTIMED_FUSION
 from tests.lowering.test_mixed import WITH_ATEN, launches
@@ -120,7 +120,7 @@ def a100(cpu, monkeypatch):
         return (alpha * product + beta * bias[:, None]).to(dense.dtype)
 
     cpu.gpu = Gpu.typical(Arch.SM80)
-    monkeypatch.setattr(aten, "has_sparse_kernel", lambda _: True)
+    monkeypatch.setattr(fallback, "has_sparse_kernel", lambda _: True)
     with torch.library._scoped_library("aten", "IMPL") as library:
         library.impl("_sparse_semi_structured_addmm", addmm, "CPU")
         library.impl("_sparse_semi_structured_mm", lambda *inputs, **_: addmm(torch.zeros(1), *inputs), "CPU")
@@ -159,7 +159,7 @@ def test_torchs_kernel_stands_in_for_a_range_of_m(a100):
     (values, meta), x, out = compressed(), torch.randn(13, K, dtype=BF16), torch.empty(13, N, dtype=BF16)
     operands = x, values.t(), meta.view(torch.uint8).view(semi_structured_shape(N, K)), torch.randn(1, N, dtype=BF16)
     spec = semi(Epilogue.acc() * 0.5 + BIAS * -8)
-    aten.run(spec, *operands, out=out)
+    fallback.run(spec, *operands, out=out)
     reference.Reference(spec, *operands).check("torch's kernel", out)
 
 

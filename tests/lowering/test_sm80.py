@@ -6,13 +6,13 @@ import pytest
 import torch
 from torch.nn.functional import linear
 
-from cutlass_backend import CutlassBackendWarning, GemmSpec, WeightFormat, families
+from cutlass_backend import CutlassBackendWarning, GemmSpec, WeightFormat
+from cutlass_backend.autotune import on_demand, ranges, tuner
 from cutlass_backend.errors import ToolchainError, UnsupportedError
-from cutlass_backend.families import stock
+from cutlass_backend.jit import locate
+from cutlass_backend.kernels import registry, stock
 from cutlass_backend.runtime.operands import Strided, dense_spec
 from cutlass_backend.spec import Arch, DType, Epilogue, Family, Gpu, Problem
-from cutlass_backend.toolchain import locate
-from cutlass_backend.tuning import on_demand, ranges, tuner
 from tests.lowering.on_cpu import run
 from tests.lowering.quantised import BF16, VECTOR, K, N, W, X, gpt_fast
 from tests.lowering.test_gemms import UNTIMED_FUSION
@@ -145,7 +145,7 @@ def test_a_kernel_enters_only_the_ranges_that_it_suits(a100, raced):
 def test_eager_leaves_out_a_family_that_takes_only_the_rounded_size(monkeypatch):
     monkeypatch.setenv("CUTLASS_BACKEND_STOCK", "1")
     spec = GemmSpec("bf16", a_layout="column")
-    assert families.serving(spec, Problem(256, 256, 201), Arch.SM90) == [Family.LEAN]
+    assert registry.serving(spec, Problem(256, 256, 201), Arch.SM90) == [Family.LEAN]
     for k, expected in [(201, {Family.LEAN}), (256, set(Family))]:
         entrants = on_demand.entrants_of(spec, Problem(256, 256, k), Gpu(), False)
         assert (entrants.size.k, {kernel.family for kernel in entrants.candidates()}) == (256, expected)

@@ -11,7 +11,7 @@ from torch.sparse import SparseSemiStructuredTensorCUSPARSELT, SparseSemiStructu
 
 from cutlass_backend import CutlassBackendWarning, Epilogue, GemmSpec
 from cutlass_backend.inductor import timing
-from cutlass_backend.spec.sparsity import kept_values, metadata_shape
+from cutlass_backend.spec.formats import kept_values, metadata_shape
 from cutlass_backend.weights import sparse_op
 from tests.lowering.test_gemms import UNTIMED_FUSION
 from tests.lowering.test_mixed import SINGLE_ROWS_REDUCE, WITH_ATEN, WITHOUT_US, launches

@@ -10,7 +10,7 @@ from torch._dynamo.utils import counters
 from torch._inductor import config
 
 from cutlass_backend import CutlassBackendWarning, sparsify_
-from cutlass_backend.runtime.random_operands import RandomOperands
+from cutlass_backend.runtime.operands import RandomOperands
 from cutlass_backend.spec import Problem
 from tests.lowering.on_cpu import assert_like_eager, pretend, run
 from tests.lowering.test_selection import ALONE

@@ -21,8 +21,8 @@ from cutlass_backend.inductor.fusion.op import raced_mm
 from cutlass_backend.inductor.fusion.recipe import Recipe
 from cutlass_backend.runtime import reference
 from cutlass_backend.runtime.operands import torch_dtype
-from cutlass_backend.runtime.parts import parts_of
 from cutlass_backend.spec import Arch, Gpu
+from cutlass_backend.spec.tensors import parts_of
 from tests import tails
 from tests.lowering.on_cpu import assert_like_eager, pretend
 from tests.tails import B, K, N, T

@@ -6,10 +6,10 @@ from torch.nn import functional
 from torch.sparse import SparseSemiStructuredTensorCUTLASS
 
 import cutlass_backend
-from cutlass_backend.runtime.aten import has_sparse_kernel
-from cutlass_backend.runtime.profiling import our_launches
+from cutlass_backend.runtime.device import our_launches
+from cutlass_backend.runtime.fallback import has_sparse_kernel
 from cutlass_backend.spec import Family
-from cutlass_backend.spec.sparsity import semi_structured_shape
+from cutlass_backend.spec.formats import semi_structured_shape
 from tests.gpu.checks import ALONE, assert_close_in_norm, assert_rounded_once, ours_alone, poisoned, randn, timed_rows
 from tests.gpu.layers import K, M, N
 from tests.gpu.suite import race_only

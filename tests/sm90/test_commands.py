@@ -4,7 +4,7 @@ import runpy
 import pytest
 
 from cutlass_backend.cli.main import main
-from cutlass_backend.runtime.profiling import our_launches
+from cutlass_backend.runtime.device import our_launches
 
 pytestmark = pytest.mark.usefixtures("fresh_inductor")
 

@@ -9,9 +9,10 @@ import pytest
 import torch
 from torch.nn import functional
 
-from cutlass_backend import CutlassBackendWarning, families
+from cutlass_backend import CutlassBackendWarning
 from cutlass_backend.inductor.backend import backend
-from cutlass_backend.runtime.profiling import our_launches
+from cutlass_backend.kernels import registry
+from cutlass_backend.runtime.device import our_launches
 from tests.gpu.checks import ALONE, check, check_gradients, ours_alone, randn
 
 pytestmark = pytest.mark.usefixtures("fresh_inductor")
@@ -126,14 +127,14 @@ def test_backward():
 @pytest.mark.parametrize(("right", "wrong", "cause"), [("= acc;", "= -acc;", "wrong"), ("= acc;", "?", "error")])
 def test_a_bad_candidate_is_dropped_with_one_warning(monkeypatch, empty_cache, right, wrong, cause):
     a, b = randn(256, 3520), randn(3520, 2048)
-    render, broken = families.render, []
+    render, broken = registry.render, []
 
     def break_first(kernel):
         sources = render(kernel)
         broken.append(kernel)
         return replace(sources, device=sources.device.replace(right, wrong)) if kernel == broken[0] else sources
 
-    monkeypatch.setattr(families, "render", break_first)
+    monkeypatch.setattr(registry, "render", break_first)
     with pytest.warns(CutlassBackendWarning, match=f"was dropped: .*{cause}") as caught:
         ours = check(ours_alone(mm), mm, a, b)
     assert ours != [broken[0].name]
@@ -160,7 +161,7 @@ def test_an_fx_cache_hit_in_a_new_process_rebuilds_what_it_lacks(tmp_path):
     script = """
 from unittest import mock
 from torch._dynamo.utils import counters
-from cutlass_backend.tuning import timer
+from cutlass_backend.autotune import timer
 from tests.sm90.test_compile import check, linear, ours_alone, randn
 with mock.patch.object(timer, "race", wraps=timer.race) as race:
     ours = check(ours_alone(linear), linear, randn(64, 512), randn(256, 512), randn(256))

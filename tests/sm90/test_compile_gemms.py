@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from cutlass_backend.runtime.profiling import our_launches
+from cutlass_backend.runtime.device import our_launches
 from tests.gpu.checks import (
     ALONE,
     assert_close_in_norm,

@@ -8,9 +8,9 @@ import torch
 from torch.nn import functional
 
 import cutlass_backend
-from cutlass_backend import families
 from cutlass_backend.errors import CutlassBackendWarning
-from cutlass_backend.runtime import admission, trial
+from cutlass_backend.kernels import registry
+from cutlass_backend.runtime import validation
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.spec import Family, Problem
 from cutlass_backend.spec.ops import usual_spec
@@ -25,7 +25,7 @@ SPEC, PROBLEM, DEVICE = usual_spec("dense", "bf16", bias=True), Problem(256, 204
 def racers(monkeypatch, empty_cache, fresh_inductor):
     monkeypatch.setenv("CUTLASS_BACKEND_CANDIDATES", "2")
     monkeypatch.setenv("CUTLASS_BACKEND_STALL_SECONDS", "2")
-    return families.candidates(SPEC, PROBLEM, gpu_of(DEVICE), family=Family.LEAN)
+    return registry.candidates(SPEC, PROBLEM, gpu_of(DEVICE), family=Family.LEAN)
 
 
 def run_layer(layer):
@@ -47,7 +47,7 @@ def test_a_faulty_candidate_is_dropped_and_the_job_goes_on(racers, monkeypatch, 
     if name != "build":
         status, _ = run(re.search(r"\. (\S+) reproduces it", message)[1], "--rounds", "0", "--timeout", "2")
         assert status == (1 if name in ("wrong", "overrun") else 3)
-        assert admission.trusted(racers, DEVICE) == [good]
+        assert validation.trusted(racers, DEVICE) == [good]
 
 
 def test_eager_calls_are_protected_too(racers, monkeypatch):
@@ -58,8 +58,8 @@ def test_eager_calls_are_protected_too(racers, monkeypatch):
 
 
 def test_right_candidates_pass_in_the_worker_alone(racers, monkeypatch):
-    monkeypatch.setattr(trial, "check_alone", lambda *_: pytest.fail("the worker did not run"))
-    assert admission.admitted(racers, PROBLEM, DEVICE) == racers
+    monkeypatch.setattr(validation, "check_alone", lambda *_: pytest.fail("the worker did not run"))
+    assert validation.admitted(racers, PROBLEM, DEVICE) == racers
 
 
 @pytest.mark.parametrize("name", ["wrong", "overrun"])
@@ -67,4 +67,4 @@ def test_the_check_in_this_process_catches_what_does_not_crash(racers, monkeypat
     monkeypatch.setenv("CUTLASS_BACKEND_WORKER", "0")
     spoil(racers[0], FAULTS[name], monkeypatch)
     with pytest.warns(CutlassBackendWarning, match=f"{racers[0].name} was dropped"):
-        assert admission.admitted(racers, PROBLEM._replace(m=250), DEVICE) == racers[1:]
+        assert validation.admitted(racers, PROBLEM._replace(m=250), DEVICE) == racers[1:]

@@ -9,9 +9,9 @@ from torch._inductor.select_algorithm import AlgorithmSelectorCache
 from torch.nn.functional import gelu, linear, silu
 
 from cutlass_backend import quantize_, sparsify_
+from cutlass_backend.autotune.records import Record
 from cutlass_backend.inductor import timing
 from cutlass_backend.inductor.fusion import plain
-from cutlass_backend.tuning.records import Record
 from tests import tails
 from tests.gpu.checks import ALONE, assert_close_in_norm, assert_rounded_once, ours_alone, poisoned, randn
 

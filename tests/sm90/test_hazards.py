@@ -7,7 +7,7 @@ from torch.nn import functional
 
 import cutlass_backend
 from cutlass_backend import CutlassBackendWarning, settings
-from cutlass_backend.runtime.profiling import our_launches
+from cutlass_backend.runtime.device import our_launches
 from tests.gpu.awkward import ALIASED, EMPTY, FRESH, check_awkward
 from tests.gpu.checks import assert_rounded_once, check, ours_alone, poisoned, randn
 from tests.gpu.hazards import TUNED

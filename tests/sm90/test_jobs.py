@@ -14,7 +14,7 @@ from contextlib import suppress
 import pytest
 
 from cutlass_backend import settings
-from cutlass_backend.toolchain import locate
+from cutlass_backend.jit import locate
 from tests.gpu import jobs
 
 pytestmark = pytest.mark.usefixtures("empty_cache", "fresh_inductor")

@@ -6,8 +6,9 @@ import torch
 import cutlass_backend
 from cutlass_backend import GemmSpec, Kernel, LeanConfig
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.runtime.profiling import our_launches
-from cutlass_backend.spec import DecodeConfig, Problem
+from cutlass_backend.kernels import DecodeConfig
+from cutlass_backend.runtime.device import our_launches
+from cutlass_backend.spec import Problem
 from tests.gpu.checks import assert_pdl_changes_nothing, assert_rounded_once, exact, operands_of, randn
 from tests.gpu.suite import require_memory
 from tests.kernels import KERNELS

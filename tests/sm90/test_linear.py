@@ -9,8 +9,8 @@ from torch.nn import functional
 
 import cutlass_backend
 from cutlass_backend import CutlassBackendWarning
-from cutlass_backend.runtime.profiling import our_launches
-from cutlass_backend.tuning import timer
+from cutlass_backend.autotune import timer
+from cutlass_backend.runtime.device import our_launches
 from tests.gpu.checks import assert_rounded_once, check, poisoned, randn
 from tests.gpu.suite import one_kernel_for_each_spec
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import cutlass_backend
-from cutlass_backend.runtime.profiling import our_launches
+from cutlass_backend.runtime.device import our_launches
 from cutlass_backend.spec import Problem
 from tests.gpu.checks import (
     assert_pdl_changes_nothing,

@@ -18,7 +18,7 @@ from cutlass_backend.bench.models import speed
 from cutlass_backend.bench.models.runner import COMPILERS, OURS, Contender
 from cutlass_backend.bench.models.workloads import DECODES, PREFILL
 from cutlass_backend.bench.report import Options
-from cutlass_backend.runtime.profiling import our_launches
+from cutlass_backend.runtime.device import our_launches
 from cutlass_backend.spec import DType
 from tests import models
 from tests.gpu.checks import ALONE, ours_alone, randn

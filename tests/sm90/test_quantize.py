@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import cutlass_backend
 from cutlass_backend import CutlassBackendWarning, quantize_
-from cutlass_backend.runtime.profiling import our_launches
+from cutlass_backend.runtime.device import our_launches
 from tests.gpu.checks import poisoned, randn
 from tests.weights import stack
 

@@ -7,7 +7,7 @@ from torch.sparse import SparseSemiStructuredTensorCUSPARSELT, SparseSemiStructu
 
 import cutlass_backend
 from cutlass_backend.errors import WeightError
-from cutlass_backend.runtime.profiling import our_launches
+from cutlass_backend.runtime.device import our_launches
 from tests.gpu.checks import assert_rounded_once, poisoned, randn
 from tests.weights import layer_of, sparse_layer, two_of_four
 

@@ -6,7 +6,7 @@ from torch import nn
 from torch.distributed import checkpoint
 
 from cutlass_backend import CutlassBackendWarning
-from cutlass_backend.runtime.profiling import our_launches
+from cutlass_backend.runtime.device import our_launches
 from tests.weights import convert_
 
 M, N, K = 4, 256, 512

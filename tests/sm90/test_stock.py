@@ -2,8 +2,8 @@
 
 import torch
 
-from cutlass_backend.families.stock import built
-from cutlass_backend.families.stock.built import recall
+from cutlass_backend.kernels.stock import built
+from cutlass_backend.kernels.stock.built import recall
 from tests.gpu.checks import check, ours_alone, randn, timed_rows
 from tests.gpu.layers import K, M, N
 

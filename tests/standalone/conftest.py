@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from cutlass_backend import families
+from cutlass_backend.jit import locate
+from cutlass_backend.kernels import registry
 from cutlass_backend.standalone import folder, manifest, runner
-from cutlass_backend.toolchain import locate
 from tests.standalone import programs
 
 
@@ -35,7 +35,7 @@ class FakeGpu:
     def install(self, case):
         shutil.copy(runner.build(), self.folder)
         shutil.copy(self.fakes / "kernel.so", self.folder)
-        (self.folder / manifest.FILE).write_text(manifest.dumps(manifest.describe(case, families.render(case.kernel))))
+        (self.folder / manifest.FILE).write_text(manifest.dumps(manifest.describe(case, registry.render(case.kernel))))
         folder.add_operands(case, self.folder)
 
     def answer(self, out, operands=(), stores=0):

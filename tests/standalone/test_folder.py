@@ -11,10 +11,10 @@ from pathlib import Path
 import pytest
 
 import cutlass_backend
-from cutlass_backend import families
 from cutlass_backend.errors import BuildError, FolderError, SpecError, ToolchainError, UnsupportedError
+from cutlass_backend.jit import command, locate
+from cutlass_backend.kernels import registry
 from cutlass_backend.standalone.case import Case
-from cutlass_backend.toolchain import linking, locate
 from tests.kernels import KERNELS, MIXED_KERNELS
 from tests.standalone.programs import dynamic_section, manifest_of, run
 from tests.supported import OP_KERNELS, RAGGED
@@ -134,7 +134,7 @@ def test_a_run_path_takes_no_stub_and_no_colon(tmp_path):
     directories = [tmp_path / name for name in ("lib", "lib/stubs", "a:b")]
     for directory in directories:
         directory.mkdir()
-    assert linking.usable([*directories, None, tmp_path / "missing"]) == directories[:1]
+    assert command.usable([*directories, None, tmp_path / "missing"]) == directories[:1]
 
 
 def test_a_folder_in_use_is_refused_and_force_keeps_what_is_not_ours(tmp_path):
@@ -155,8 +155,8 @@ def test_a_folder_in_use_is_refused_and_force_keeps_what_is_not_ours(tmp_path):
 
 
 def test_a_failed_build_gives_the_first_error_and_the_log_and_writes_nothing(tmp_path, monkeypatch):
-    broken = replace(families.render(PLAIN), device="__global__ void f() { oops; }")
-    monkeypatch.setattr(families, "render", lambda _: broken)
+    broken = replace(registry.render(PLAIN), device="__global__ void f() { oops; }")
+    monkeypatch.setattr(registry, "render", lambda _: broken)
     with pytest.raises(BuildError, match='"oops" is undefined') as failure:
         write(tmp_path / "folder")
     assert "oops" in Path(str(failure.value).partition("(log: ")[2][:-1]).read_text()

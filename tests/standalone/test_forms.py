@@ -6,7 +6,7 @@ import torch
 from cutlass_backend import GemmSpec, Kernel, candidates
 from cutlass_backend.runtime.operands import empty_output
 from cutlass_backend.spec import Problem
-from cutlass_backend.spec.epilogue import FUNCTIONS
+from cutlass_backend.spec.functions import FUNCTIONS
 from tests.gpu.expressions import random_epilogue
 from tests.standalone.programs import manifest_of, raw
 from tests.standalone.test_program import PLAIN, capture, random_operands

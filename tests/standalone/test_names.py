@@ -6,11 +6,12 @@ import pytest
 import torch
 
 import cutlass_backend
+from cutlass_backend.autotune.records import Record
 from cutlass_backend.errors import SpecError
-from cutlass_backend.spec import Plan, Problem, Range
-from cutlass_backend.spec.names import kernel_named
+from cutlass_backend.kernels import Plan, Range
+from cutlass_backend.kernels.names import kernel_named
+from cutlass_backend.spec import Problem
 from cutlass_backend.standalone import folder
-from cutlass_backend.tuning.records import Record
 from tests.kernels import KERNELS, MIXED_KERNELS, SPARSE_KERNELS
 from tests.standalone.programs import manifest_of
 from tests.supported import OP_KERNELS, SUPPORTED

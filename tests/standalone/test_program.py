@@ -6,12 +6,11 @@ import subprocess
 import pytest
 import torch
 
-from cutlass_backend.runtime.capture import Capture
 from cutlass_backend.runtime.evaluation import dense_weight, evaluate
-from cutlass_backend.runtime.operands import torch_dtype
-from cutlass_backend.runtime.random_operands import RandomOperands
+from cutlass_backend.runtime.operands import RandomOperands, torch_dtype
+from cutlass_backend.runtime.recorder import Capture
 from cutlass_backend.spec import Family, Problem
-from cutlass_backend.spec.operands import operands_of
+from cutlass_backend.spec.tensors import tensors_of
 from cutlass_backend.standalone.case import Case
 from tests.gpu.checks import exact
 from tests.kernels import FEATURE_KERNELS, KERNELS, MIXED_KERNELS, SPARSE_KERNELS
@@ -33,7 +32,7 @@ def random_operands(kernel, problem):
 
 def seeded_operands(fake_gpu, kernel, problem, *options):
     fake_gpu.run("--rounds", "0", "--save", fake_gpu.folder / "saved", *options)
-    return [load(fake_gpu.folder / "saved", role) for role in operands_of(kernel.spec, problem)]
+    return [load(fake_gpu.folder / "saved", role) for role in tensors_of(kernel.spec, problem)]
 
 
 def answer_rightly(fake_gpu, kernel, operands):
@@ -55,7 +54,7 @@ def test_seeded_operands_are_like_the_tuners_and_the_reference_agrees_with_torch
     spec, problem = kernel.spec, fitted(kernel.spec, RAGGED)
     fake_gpu.install(Case(kernel, problem))
     operands = seeded_operands(fake_gpu, kernel, problem)
-    for ours, tuners, role in zip(operands, random_operands(kernel, problem), operands_of(spec, problem), strict=True):
+    for ours, tuners, role in zip(operands, random_operands(kernel, problem), tensors_of(spec, problem), strict=True):
         if ours.numel() > 100 and not role.is_written:
             assert ours.double().std() == pytest.approx(tuners.double().std(), rel=0.25)
         if role.whole_up_to or role.name.startswith("metadata"):

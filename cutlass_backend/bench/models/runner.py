@@ -20,13 +20,13 @@ from torch import nn
 from torch._inductor.runtime.benchmarking import benchmarker
 from torch.nn import functional
 
+from cutlass_backend.autotune import timer
 from cutlass_backend.bench import harness
 from cutlass_backend.bench.cost import Cost, cost_of
 from cutlass_backend.bench.models.workloads import MOST_STEPS, Step, Workload
 from cutlass_backend.errors import MismatchError
 from cutlass_backend.reporting import report
-from cutlass_backend.runtime.profiling import our_launches
-from cutlass_backend.tuning import timer
+from cutlass_backend.runtime.device import our_launches
 from cutlass_backend.weights.base import CompressedWeight
 from cutlass_backend.weights.quantize import quantize_
 from cutlass_backend.weights.sparsify import sparsify_

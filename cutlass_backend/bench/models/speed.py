@@ -9,13 +9,13 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 from cutlass_backend import settings
+from cutlass_backend.autotune import timer
 from cutlass_backend.bench.models.runner import COMPILERS, OURS, Compiled, Contender, Runner
 from cutlass_backend.bench.models.workloads import CLASSIFY, DECODES, LLAMA_LAYERS, PREFILL, Workload, llama, vit
 from cutlass_backend.bench.optional import library
 from cutlass_backend.bench.report import Options, Report
 from cutlass_backend.bench.results import Figure, Time
-from cutlass_backend.spec.kernel import NAME_PREFIX
-from cutlass_backend.tuning import timer
+from cutlass_backend.kernels.kernel import NAME_PREFIX
 
 _PEERS = [name for name in COMPILERS if name != OURS]
 _COMPILES_AT_ONCE = 3  # about, since tracing takes one core

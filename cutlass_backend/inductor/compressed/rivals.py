@@ -8,9 +8,8 @@ from torch._inductor import config
 
 from cutlass_backend.inductor.compressed.product import Origin
 from cutlass_backend.inductor.site import Site
-from cutlass_backend.runtime import aten
-from cutlass_backend.runtime.quantized import dequantize
-from cutlass_backend.runtime.sparse import to_dense
+from cutlass_backend.runtime import fallback
+from cutlass_backend.runtime.compressed import dequantize, to_dense
 from cutlass_backend.spec import GemmSpec, WeightType
 
 Tensor = torch.Tensor
@@ -20,7 +19,7 @@ _INT8PACK_MAX_M = 64  # it uses no tensor cores, so beyond this it would only sl
 def ways(site: Site, origin: Origin, spec: GemmSpec, compete: bool) -> dict[str, Callable[..., Tensor]]:
     """Functions of the operands of `spec`, which is the product without its tail."""
     if spec.semi_structured:
-        return {"sparse_semi_structured_mm": partial(aten.sparse_mm, spec)}
+        return {"sparse_semi_structured_mm": partial(fallback.sparse_mm, spec)}
     if spec.sparse:
         return {"decompress_mm": _decompress_mm}
     if origin is Origin.INT8PACK:
@@ -45,13 +44,13 @@ def _fits_int8pack(site: Site) -> bool:
 
 def _scaled_before(multiply: Callable[..., Tensor], spec: GemmSpec, a: Tensor, b: Tensor, *inputs: Tensor) -> Tensor:
     assert spec.weights
-    sides, bias = inputs[: spec.side_operands], inputs[spec.side_operands :]
+    sides, bias = inputs[: spec.b.extra_tensors], inputs[spec.b.extra_tensors :]
     exact = dequantize(spec.weights, a.shape[1], b, *sides, dtype=torch.float32)
     return multiply(a, _cast(spec, exact, a.dtype), *bias)
 
 
 def _scaled_after(multiply: Callable[..., Tensor], spec: GemmSpec, a: Tensor, b: Tensor, *inputs: Tensor) -> Tensor:
-    if not spec.side_operands:
+    if not spec.b.extra_tensors:
         return multiply(a, _cast(spec, b, a.dtype), *inputs)
     scales, *bias = inputs
     return _finish(multiply(a, _cast(spec, b, a.dtype)) * scales, a.dtype, *bias)

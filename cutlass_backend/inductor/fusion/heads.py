@@ -9,7 +9,7 @@ from cutlass_backend.inductor.compressed import rivals
 from cutlass_backend.inductor.compressed.product import Origin
 from cutlass_backend.inductor.fusion.recipe import Recipe
 from cutlass_backend.inductor.site import Site
-from cutlass_backend.runtime.addmm import as_addmm
+from cutlass_backend.runtime.fallback import as_addmm
 from cutlass_backend.runtime.operands import torch_dtype
 from cutlass_backend.spec import Accumulator, GemmSpec, WeightType
 from cutlass_backend.weights.scaled_op import scaled_mm

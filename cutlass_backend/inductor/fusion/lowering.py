@@ -14,7 +14,7 @@ from cutlass_backend.inductor.fusion import placement, plain, rivals
 from cutlass_backend.inductor.fusion.op import raced_mm
 from cutlass_backend.inductor.fusion.recipe import Recipe
 from cutlass_backend.inductor.site import Site
-from cutlass_backend.runtime import aten
+from cutlass_backend.runtime import fallback
 
 
 def install() -> None:
@@ -36,7 +36,7 @@ def _race(site: Site, recipe: Recipe) -> list[Any]:
     origin = recipe.origin
     with_aten = origin is not Origin.PACKED and tokens.aten_competes()  # a packed weight is never made dense by choice
     if origin is Origin.SEMI_STRUCTURED:
-        with_aten &= aten.has_sparse_kernel(site.device)
+        with_aten &= fallback.has_sparse_kernel(site.device)
     choices: list[Any]
     choices, is_final = enter(site, with_aten)
     if is_final and choices:

@@ -13,9 +13,9 @@ from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor.fusion.recipe import Recipe
 from cutlass_backend.inductor.site import Site, strided
 from cutlass_backend.runtime.operands import ALIGNMENT_BYTES, layout_of, torch_dtype
-from cutlass_backend.runtime.parts import parts_of
 from cutlass_backend.spec import GemmSpec, Input, Layout
-from cutlass_backend.spec.sparsity import SEMI_STRUCTURED_DEPTH
+from cutlass_backend.spec.formats import SEMI_STRUCTURED_DEPTH
+from cutlass_backend.spec.tensors import parts_of
 
 
 def site_of(recipe: Recipe, a: Any, *after_a: Any) -> Site:

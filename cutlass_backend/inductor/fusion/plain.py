@@ -8,6 +8,7 @@ import torch
 from torch._inductor import ir
 from torch._inductor.lowering import register_lowering
 
+from cutlass_backend.autotune import entrants, jobs, tuner
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor.choices import KernelChoice
 from cutlass_backend.inductor.fusion import heads
@@ -15,10 +16,10 @@ from cutlass_backend.inductor.fusion.placement import in_memory
 from cutlass_backend.inductor.fusion.recipe import Recipe
 from cutlass_backend.inductor.fusion.rivals import Rival
 from cutlass_backend.inductor.site import Site
+from cutlass_backend.kernels import Kernel
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.runtime.operands import torch_dtype
-from cutlass_backend.spec import Arch, Gpu, Kernel, Problem
-from cutlass_backend.tuning import entrants, jobs, tuner
+from cutlass_backend.spec import Arch, Gpu, Problem
 
 torch.library.define("cutlass_backend::kernel_mm", "(Tensor[] operands, str kernel) -> Tensor")
 kernel_mm = torch.ops.cutlass_backend.kernel_mm.default

@@ -9,8 +9,7 @@ from functools import cached_property, partial
 from cutlass_backend.errors import SpecError, UnsupportedError
 from cutlass_backend.inductor.compressed.product import Origin
 from cutlass_backend.spec import Accumulator, Broadcast, Call, DType, Epilogue, GemmSpec, Input, SpecialType
-from cutlass_backend.spec.epilogue import rounded
-from cutlass_backend.spec.rewriting import substitute
+from cutlass_backend.spec.epilogue import rounded, substitute
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,7 @@ class Recipe:
         dtype = self.tail_dtype if self.head.operands and self.tail_dtype else self.head.dtype
         try:
             epilogue = substitute(self.rounded_tail, self._in_spec)
-            return replace(self.head, dtype=dtype, out_dtype=self.dtype, epilogue=epilogue, parts=self.parts)
+            return self.head.replace(dtype=dtype, out_dtype=self.dtype, epilogue=epilogue, parts=self.parts)
         except SpecError as error:
             raise UnsupportedError(str(error)) from None
 

@@ -15,7 +15,7 @@ from torch._inductor.pattern_matcher import compute_mutation_region_ids
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
-from cutlass_backend import families
+from cutlass_backend.autotune.entrants import Entrants
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor import notes, patterns, site, traced
 from cutlass_backend.inductor.compressed.product import SPARSE_GEMMS, Origin
@@ -25,8 +25,8 @@ from cutlass_backend.inductor.fusion.matmul import GEMMS, Matmul, is_compressed,
 from cutlass_backend.inductor.fusion.op import raced_mm
 from cutlass_backend.inductor.fusion.splice import Splice
 from cutlass_backend.inductor.shared_tokens import share_quantisers
+from cutlass_backend.kernels import registry
 from cutlass_backend.runtime.device import gpu_of
-from cutlass_backend.tuning.entrants import Entrants
 from cutlass_backend.weights.scaled_op import scaled_mm
 
 _PARTNERS = 4  # that are tried for a gated GEMM
@@ -127,9 +127,9 @@ def _start_builds(matmuls: Iterable[Matmul]) -> None:
     for recipe, problem, device in dict.fromkeys((x.recipe, x.problem, traced.value(x.result).device) for x in static):
         gpu = gpu_of(device)
         entrants = Entrants.at(recipe.spec, problem, gpu, site.is_deterministic())
-        families.start_builds(entrants.to_build())
+        registry.start_builds(entrants.to_build())
         for kernels in plain.candidates(recipe, problem, gpu).values() if entrants.needs_race else ():
-            families.start_builds(kernels)
+            registry.start_builds(kernels)
 
 
 def _log_declined(gemm: Any, reason: UnsupportedError) -> None:

@@ -1,7 +1,6 @@
 """Rows of the race that leave the tail to Inductor."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -13,26 +12,25 @@ from torch._inductor.pattern_matcher import fwd_only
 from torch._inductor.virtualized import V, ops
 
 from cutlass_backend import log
-from cutlass_backend.cache import digest
 from cutlass_backend.inductor import tokens
 from cutlass_backend.inductor.choices import Row
 from cutlass_backend.inductor.fusion import heads
 from cutlass_backend.inductor.fusion.heads import Multiply
 from cutlass_backend.inductor.fusion.recipe import Recipe
 from cutlass_backend.inductor.site import Site
-from cutlass_backend.runtime.evaluation import FUNCTIONS, evaluate
+from cutlass_backend.jit.cache import digest
+from cutlass_backend.runtime.evaluation import TORCH_FUNCTIONS, evaluate
 from cutlass_backend.runtime.operands import torch_dtype
-from cutlass_backend.runtime.parts import parts_of
 from cutlass_backend.spec import Accumulator, DType, Epilogue, SpecialType, Store
-from cutlass_backend.spec.epilogue import ROUNDINGS, rounded
-from cutlass_backend.spec.rewriting import substitute
+from cutlass_backend.spec.epilogue import ROUNDINGS, rounded, substitute
+from cutlass_backend.spec.tensors import parts_of
 
 Tensor = torch.Tensor
 
 # Inductor drops a cast to 16 bits inside a kernel. It keeps this op, whose operand and result are fp32.
 torch.library.define("cutlass_backend::round_to", "(Tensor x, ScalarType dtype) -> Tensor")
 _round_to = torch.ops.cutlass_backend.round_to.default
-_FUNCTIONS = FUNCTIONS | {name: partial(_round_to, dtype=torch_dtype(dtype)) for dtype, name in ROUNDINGS.items()}
+_FUNCTIONS = TORCH_FUNCTIONS | {name: partial(_round_to, dtype=torch_dtype(dtype)) for dtype, name in ROUNDINGS.items()}
 
 
 def _lower_rounding(x: Any, dtype: torch.dtype) -> Any:
@@ -101,7 +99,7 @@ class Rival(Row):
 def choices(site: Site, recipe: Recipe, compete: bool) -> list[Rival]:
     """The first is also the way out if all else fails. Unless they `compete`, it is only that."""
     if recipe.is_bias and heads.takes_bias(recipe):
-        recipe = Recipe(recipe.origin, replace(recipe.head, epilogue=recipe.tail), parts=recipe.parts)
+        recipe = Recipe(recipe.origin, recipe.head.replace(epilogue=recipe.tail), parts=recipe.parts)
     ways = heads.ways(site, recipe.origin, recipe.head, compete)
     return [Rival(name, site, recipe, multiply, is_spare=not compete) for name, multiply in ways.items()]
 

@@ -21,9 +21,9 @@ from torch._inductor.utils import use_triton_template
 from torch._inductor.virtualized import V, ops
 
 from cutlass_backend import log
-from cutlass_backend.cache import digest
 from cutlass_backend.inductor.compressed.product import Origin
 from cutlass_backend.inductor.site import Site
+from cutlass_backend.jit.cache import digest
 from cutlass_backend.spec import Call, Constant, Epilogue, GemmSpec, Input, WeightType
 
 _DOT, _DOT_WITH_CAST = "tl.dot(a, b,", "tl.dot(a, b.to(a.dtype),"
@@ -81,7 +81,7 @@ def _obstacle(site: Site) -> str | None:
 
 def _epilogue(spec: GemmSpec, *arguments: Any) -> Any:
     acc, *inputs = map(_float, arguments)
-    if spec.side_operands:
+    if spec.b.extra_tensors:
         acc = acc * inputs.pop(0)
 
     @cache

@@ -15,8 +15,7 @@ from cutlass_backend.inductor.traced import value
 from cutlass_backend.inductor.views import View
 from cutlass_backend.runtime.operands import dtype_of, torch_dtype
 from cutlass_backend.spec import Accumulator, Broadcast, Call, DType, Epilogue, Input, SpecialType
-from cutlass_backend.spec.epilogue import MAX_INPUTS, rounded
-from cutlass_backend.spec.rewriting import substitute
+from cutlass_backend.spec.epilogue import MAX_INPUTS, rounded, substitute
 
 _MAX_NODES = 256  # with a value counted once for each use
 _MAX_DEPTH = 32  # of the steps that lead to an operand, and are computed here

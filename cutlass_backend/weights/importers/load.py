@@ -10,7 +10,7 @@ from torch import nn
 from cutlass_backend.errors import FormatError, SpecError
 from cutlass_backend.runtime.operands import TORCH_DTYPES
 from cutlass_backend.spec import DType
-from cutlass_backend.spec.text import as_path, quoted, word
+from cutlass_backend.spec.tags import as_path, quoted, word
 from cutlass_backend.weights import saving
 from cutlass_backend.weights.base import CompressedWeight
 from cutlass_backend.weights.convert import install

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.runtime.quantized import unpack_int4
+from cutlass_backend.runtime.compressed import unpack_int4
 from cutlass_backend.weights.importers.unpacked import Unpacked, count_blocks, unpack_words
 
 _SIGN_BITS = 0x88  # of both nibbles; flipping them turns two's complement into value + 8

@@ -1,0 +1,189 @@
+"""The one timer: how long a call takes when a CUDA graph replays it and its weight is not in L2.
+
+Timing single launches would mostly measure the host, and would rank short kernels wrongly.
+"""
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import cache
+from itertools import cycle, islice
+from math import ceil
+from statistics import geometric_mean, median
+from typing import TypeVar
+
+import torch
+
+from cutlass_backend.errors import TuningError
+from cutlass_backend.runtime.device import free_bytes
+from cutlass_backend.runtime.operands import span_of
+from cutlass_backend.spec import method
+
+Weight = Sequence[torch.Tensor]  # every weight of a GEMM, each with its scales, zeros or metadata
+Contender = Callable[..., object]  # runs once on the current stream, given the tensors of one copy of the weight
+Entrant = tuple[Contender, Sequence[Weight]]  # with the copies that it rotates through
+Key = TypeVar("Key")
+_CAPTURE_ATTEMPTS = 3
+_one_race_at_a_time = threading.RLock()
+TIE_MARGIN = 0.01
+
+
+def alone() -> AbstractContextManager[object]:
+    """While a thread is inside, no other is."""
+    return _one_race_at_a_time
+
+
+def _renew_lock() -> None:
+    """A forked child lacks the thread that may have held it."""
+    global _one_race_at_a_time
+    _one_race_at_a_time = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+
+
+def weight_copies(weight: Weight, m: int) -> list[Weight]:
+    """Copies with the same strides that overflow L2 many times, within a quarter of the free memory."""
+    device = weight[0].device
+    spans = [x.as_strided((span_of(x.shape, x.stride()),), (1,)) for x in weight]
+    wanted = method.l2_multiple(m) * torch.cuda.get_device_properties(device).L2_cache_size
+    affordable = free_bytes(device) / 4
+    count = min(method.MAX_CALLS, ceil(min(wanted, affordable) / sum(span.nbytes for span in spans)))
+
+    def copy() -> Weight:
+        return [span.clone().as_strided(x.shape, x.stride()) for span, x in zip(spans, weight, strict=True)]
+
+    return [weight, *(copy() for _ in range(count - 1))]
+
+
+def race(entrants: Sequence[Entrant], rounds: int = 7) -> list[list[float]]:
+    """For each entrant, its microseconds per call in each round. They alternate within a round. Raises TuningError."""
+    _, copies = entrants[0]
+    device = copies[0][0].device
+    stream = _side_stream(device)
+    with alone(), torch.cuda.device(device):
+        torch.cuda.current_stream().synchronize()
+        with torch.cuda.stream(stream):
+            graphs = _capture_all(entrants)
+            laps: list[list[Stopwatch]] = [[] for _ in graphs]
+            for turn in range(rounds + 1):
+                for index in rotated(len(graphs), turn):
+                    laps[index].append(Stopwatch(graphs[index][0].replay))
+            stream.synchronize()
+    return [[lap.us() / calls for lap in own[1:]] for own, (_, calls) in zip(laps, graphs, strict=True)]
+
+
+def rank(contenders: Mapping[Key, Contender], weights: Sequence[Weight]) -> dict[Key, float]:
+    """Microseconds per call, for choosing a winner."""
+    if not contenders:
+        return {}
+    spacer = torch.empty(1, device=weights[0][0].device).zero_
+    laps = race([(_as_in_a_model(contender, spacer), weights) for contender in contenders.values()])
+    return dict(zip(contenders, level(laps), strict=True))
+
+
+def _as_in_a_model(contender: Contender, spacer: Callable[[], object]) -> Contender:
+    """Puts another kernel before every second call. Back to back, PDL would favour whichever leaves SMs idle."""
+    is_spaced = cycle([True, False])
+
+    def call(*weight: torch.Tensor) -> None:
+        if next(is_spaced):
+            spacer()
+        contender(*weight)
+
+    return call
+
+
+def level(laps: Sequence[Sequence[float]]) -> list[float]:
+    """Medians, after scaling each round to a common pace.
+
+    A GPU lowers its clock partway through a short race, and plain medians would fall on either side of that step.
+    """
+    paces = [geometric_mean(times) for times in zip(*laps, strict=True)]
+    return [median(paces) * median(time / pace for time, pace in zip(own, paces, strict=True)) for own in laps]
+
+
+class Stopwatch:
+    def __init__(self, work: Callable[[], object]) -> None:
+        self._start, self._end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        self._start.record()
+        work()
+        self._end.record()
+
+    def us(self) -> float:
+        self._end.synchronize()
+        return 1000 * float(self._start.elapsed_time(self._end))
+
+
+def _capture_all(entrants: Sequence[Entrant]) -> list[tuple[torch.cuda.CUDAGraph, int]]:
+    """Any capture fails if another thread synchronises the device meanwhile, so it gets a few attempts."""
+
+    def attempt() -> list[tuple[torch.cuda.CUDAGraph, int]]:
+        pool = torch.cuda.graph_pool_handle()
+        return [_capture(contender, weights, pool) for contender, weights in entrants]
+
+    for _ in range(_CAPTURE_ATTEMPTS - 1):
+        with suppress(TuningError):
+            return attempt()
+    return attempt()
+
+
+def _capture(
+    contender: Contender, weights: Sequence[Weight], pool: "torch.cuda._POOL_HANDLE"
+) -> tuple[torch.cuda.CUDAGraph, int]:
+    contender(*weights[0])  # lazy set-up must stay out of the capture
+    rough_us = min(Stopwatch(lambda: contender(*weights[0])).us() for _ in range(2))
+    calls = len(weights) * ceil(min(method.MAX_CALLS, method.REPLAY_US / max(rough_us, 1)) / len(weights))
+    calls = min(calls, ceil(method.MAX_REPLAY_US / max(rough_us, 1)))
+
+    # torch.cuda.graph would empty the allocator's cache each time, and forbid other threads' CUDA calls.
+    graph = torch.cuda.CUDAGraph()
+    try:
+        with _generator_set_aside():
+            graph.capture_begin(pool, capture_error_mode="thread_local")
+        for weight in islice(cycle(weights), calls):
+            contender(*weight)
+    finally:
+        _end_capture(graph, pool)
+    return graph, calls
+
+
+@contextmanager
+def _generator_set_aside() -> Iterator[None]:
+    """A capture claims the default generator: other threads cannot draw from it, nor anyone if the capture fails."""
+    index = torch.cuda.current_device()
+    generator = torch.cuda.default_generators[index]
+    own = generator.graphsafe_get_state()
+    generator.graphsafe_set_state(torch.Generator(torch.device("cuda", index)))
+    try:
+        yield
+    finally:
+        generator.graphsafe_set_state(own)
+
+
+def _end_capture(graph: torch.cuda.CUDAGraph, pool: "torch.cuda._POOL_HANDLE") -> None:
+    try:
+        graph.capture_end()
+    except RuntimeError as error:
+        graph.reset()
+        # Older torch leaves its allocator in the middle of the capture, and would never release memory again.
+        with suppress(RuntimeError):
+            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+            torch._C._cuda_releasePool(torch.cuda.current_device(), pool)
+        raise TuningError("a CUDA graph capture failed, as it does when another thread synchronises") from error
+
+
+def rotated(count: int, turn: int) -> list[int]:
+    return [(turn + index) % count for index in range(count)]
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for each device, since cuBLAS keeps a workspace for every stream that it sees."""
+    return torch.cuda.Stream(device)
+
+
+def fastest(times: Mapping[Key, float]) -> Key:
+    limit = min(times.values()) * (1 + TIE_MARGIN)
+    return next(key for key, time in times.items() if time <= limit)

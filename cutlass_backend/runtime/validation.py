@@ -1,0 +1,103 @@
+"""Validates kernels before they first run on a device: in the worker process, or else in this one."""
+
+from collections.abc import Sequence
+from math import prod
+
+import torch
+
+from cutlass_backend import log
+from cutlass_backend.errors import CutlassBackendError, MismatchError
+from cutlass_backend.kernels import Kernel
+from cutlass_backend.runtime.device import free_bytes, index_of, returning_memory
+from cutlass_backend.runtime.launcher import Launcher
+from cutlass_backend.runtime.operands import RandomOperands, size_of, torch_dtype
+from cutlass_backend.runtime.reference import Reference
+from cutlass_backend.spec import GemmSpec, Problem
+from cutlass_backend.spec.tensors import output_of, tensors_of
+from cutlass_backend.standalone.validation import Screen, UncheckedError, is_barred, warn_dropped
+
+_GUARD_ELEMENTS = 2**17
+_GUARD_VALUE = 113
+_SPARE_BYTES = 2**28  # for the reference, and for cuBLAS, whose workspace stays allocated
+_NO_MEMORY = "the GPU has too little free memory for one"
+
+
+def trusted(kernels: Sequence[Kernel], device: torch.device) -> list[Kernel]:
+    """Those that have not failed on this kind of GPU and driver, or all if every one has. It builds nothing."""
+    screen, kept = _screen(device), []
+    for kernel in kernels:
+        if failure := screen.verdict(kernel).failure:
+            log.info(f"{kernel.name} is left out: {failure}")
+        else:
+            kept.append(kernel)
+    return kept or list(kernels)
+
+
+def admitted(kernels: Sequence[Kernel], problem: Problem, device: torch.device) -> list[Kernel]:
+    """Those of one spec's kernels that pass at this size. It builds and tries the new ones, and warns of failures."""
+    return _screen(device).admitted(kernels, problem)
+
+
+def may_serve(kernel: Kernel, problem: Problem, device: torch.device) -> bool:
+    """For a winner, which may have been chosen on another machine. Having passed at any size will do."""
+    screen = _screen(device)
+    verdict = screen.verdict(kernel)
+    return not is_barred(kernel, verdict) if verdict.passed else bool(screen.admitted([kernel], problem))
+
+
+def _screen(device: torch.device) -> Screen:
+    def check_here(kernel: Kernel, problem: Problem) -> None:
+        check_alone(kernel, problem, device)
+
+    return Screen(index_of(device), torch.cuda.get_device_name(device), check_here)
+
+
+class Trial:
+    """The worker has passed a race's kernels, but on operands of its own. These are the race's, with their strides."""
+
+    def __init__(self, spec: GemmSpec, operands: list[torch.Tensor], out: torch.Tensor) -> None:
+        self._operands = operands
+        self._out = out
+        self._reference = Reference(spec, *operands, strict=True)
+
+    def admit(self, kernel: Kernel) -> Launcher | None:
+        """Returns None, with a warning, for a kernel that fails."""
+        try:
+            return self.check(kernel)
+        except CutlassBackendError as error:
+            warn_dropped(kernel, error)
+            return None
+
+    def check(self, kernel: Kernel) -> Launcher:
+        launcher = Launcher(kernel, self._out.get_device())
+        self._reference.poison(self._out)
+        launcher(*self._operands, out=self._out)
+        self._reference.check("it", self._out)
+        return launcher
+
+
+def check_alone(kernel: Kernel, problem: Problem, device: torch.device) -> None:
+    """In place of the worker, with guard bands around the output. Raises MismatchError or UncheckedError."""
+    if device.type == "cuda":
+        if torch.cuda.is_current_stream_capturing():
+            raise UncheckedError("they were first needed during CUDA graph capture")
+        roles = [*tensors_of(kernel.spec, problem), output_of(kernel.spec, problem)]
+        if sum(role.bytes for role in roles) + _SPARE_BYTES > free_bytes(device):
+            raise UncheckedError(_NO_MEMORY)
+    try:
+        with returning_memory():
+            _check_with_guard_bands(kernel, problem, device)
+    except torch.OutOfMemoryError:
+        raise UncheckedError(_NO_MEMORY) from None
+
+
+@torch.no_grad()
+def _check_with_guard_bands(kernel: Kernel, problem: Problem, device: torch.device) -> None:
+    role = output_of(kernel.spec, problem)
+    size = size_of(role)
+    count = prod(size)
+    banded = torch.full([count + 2 * _GUARD_ELEMENTS], _GUARD_VALUE, dtype=torch_dtype(role.element), device=device)
+    before, out, after = banded.split([_GUARD_ELEMENTS, count, _GUARD_ELEMENTS])
+    Trial(kernel.spec, RandomOperands(kernel.spec, device)(problem), out.view(size)).check(kernel)
+    if stray := int((torch.cat([before, after]) != _GUARD_VALUE).sum()):
+        raise MismatchError(f"{stray} values outside the output were written")

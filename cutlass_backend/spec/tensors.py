@@ -1,0 +1,149 @@
+"""The tensors that a kernel takes at a given size: their order, their shapes, and random values for them."""
+
+from collections.abc import Iterator, Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+from cutlass_backend.spec.formats import metadata_shape, semi_structured_shape
+from cutlass_backend.spec.gemm import ALIGNMENT_BYTES, GemmSpec, Operand, Problem
+from cutlass_backend.spec.tags import DType, Layout, SpecialType, Tag, WeightType, Zeros
+
+_FP8_CODE_SPREAD = 32
+_TITLES = {"scales": "the matrix of scales", "zeros": "the matrix of zeros", "metadata": "the metadata"}
+T = TypeVar("T")
+
+
+class Bits(Tag):
+    METADATA = "metadata"
+
+
+Element = DType | WeightType | SpecialType | Bits  # int4 and metadata count in bytes
+
+
+class TensorSpec(NamedTuple):
+    """Random floats are normal, with a deviation of `spread`. Random codes and metadata are uniform."""
+
+    name: str
+    element: Element
+    shape: tuple[int, int]
+    layout: Layout = Layout.ROW
+    varies: tuple[bool, bool] = (True, True)  # a kernel gets a stride of zero where it does not
+    is_aligned: bool = True
+    spread: float = 1
+    whole_up_to: int = 0  # unless it is zero, values are rounded and clamped
+    batches: int | None = None  # the extent of a first dimension, in a batched GEMM
+    is_written: bool = False
+
+    @property
+    def title(self) -> str:
+        """What an error calls it."""
+        return _TITLES.get(self.name, self.name.replace("input", "input "))
+
+    @property
+    def element_bytes(self) -> int:
+        return self.element.bytes if isinstance(self.element, DType | SpecialType) else 1
+
+    @property
+    def bytes(self) -> int:
+        return (self.batches or 1) * self.shape[0] * self.shape[1] * self.element_bytes
+
+    @property
+    def batch_stride(self) -> int:
+        """From one batch to the next, with no gap. Zero without batches."""
+        return self.shape[self.layout is Layout.COLUMN] * self.pitch if self.batches else 0
+
+    @property
+    def pitch(self) -> int:
+        """From one line to the next, with no more padding than it needs."""
+        width = self.shape[self.layout is Layout.ROW]
+        unit = ALIGNMENT_BYTES // self.element_bytes
+        return width + -width % unit if self.is_aligned else width
+
+    @property
+    def strides(self) -> tuple[int, int]:
+        down, across = (self.pitch, 1) if self.layout is Layout.ROW else (1, self.pitch)
+        return down * self.varies[0], across * self.varies[1]
+
+
+def tensors_of(spec: GemmSpec, problem: Problem) -> list[TensorSpec]:
+    """In the order that `GemmSpec` gives. Names count the weights after the first: "b", "b_1", "b_2"."""
+    m, k = problem.m, problem.k
+    operands = [TensorSpec("a", _element(spec.a), (m, k), spec.a_layout)]
+    for part, n in enumerate(spec.widths(problem.n)):
+        weight = _weight_operands(spec, n, k)
+        second = _numbered(weight, 1) if spec.gated else []
+        operands += _numbered([*weight, *second, *_epilogue_operands(spec, m, n)], part)
+    return [operand._replace(batches=problem.batches) for operand in operands] if spec.batched else operands
+
+
+def output_of(spec: GemmSpec, problem: Problem) -> TensorSpec:
+    batches = problem.batches if spec.batched else None
+    return TensorSpec("out", spec.out_dtype, (problem.m, problem.n), is_aligned=False, batches=batches, is_written=True)
+
+
+def _numbered(operands: list[TensorSpec], number: int) -> list[TensorSpec]:
+    return [operand._replace(name=f"{operand.name}_{number}") for operand in operands] if number else operands
+
+
+def _element(operand: Operand) -> Element:
+    return DType.FP32 if operand.dtype is SpecialType.TF32 else operand.dtype
+
+
+def _weight_operands(spec: GemmSpec, n: int, k: int) -> list[TensorSpec]:
+    b = TensorSpec("b", _element(spec.b), (spec.b_rows(k), n), spec.b_layout)
+    bits_shape = semi_structured_shape(n, k) if spec.semi_structured else metadata_shape(n, k)
+    sides = [TensorSpec("metadata", Bits.METADATA, bits_shape)] if spec.sparse else []
+    if weights := spec.weights:
+        b = b._replace(spread=_FP8_CODE_SPREAD)
+        if weights.scale_dtype:
+            side = TensorSpec("", weights.scale_dtype, (weights.groups(k), n), varies=(bool(weights.group_size), True))
+            typical_code = 2 ** (weights.bits - 2)
+            zeros = side._replace(name="zeros")
+            if weights.zeros is Zeros.POINT:
+                zeros = zeros._replace(spread=typical_code, whole_up_to=2 * typical_code)
+            sides = [side._replace(name="scales", spread=1 / typical_code), zeros][: weights.extra_tensors]
+    return [b, *sides]
+
+
+def _epilogue_operands(spec: GemmSpec, m: int, n: int) -> list[TensorSpec]:
+    inputs = []
+    for node in spec.epilogue.inputs:
+        down, across = varies = node.broadcast.varies
+        shape = m if down else 1, n if across else 1
+        inputs.append(TensorSpec(f"input{node.index}", node.dtype, shape, varies=varies, is_aligned=False))
+    stores = [
+        TensorSpec(f"store{x.index}", x.dtype, (m, n), is_aligned=False, is_written=True) for x in spec.epilogue.stores
+    ]
+    return inputs + stores
+
+
+class Part(Generic[T]):
+    """What follows `a` for some columns of the output. A GEMM that is not in parts has one, for all of them."""
+
+    def __init__(self, spec: GemmSpec, operands: Sequence[T], columns: slice) -> None:
+        size, first_input = 1 + spec.b.extra_tensors, spec.weight_operands
+        first_store = first_input + len(spec.epilogue.inputs)
+        self.weights = [operands[start : start + size] for start in range(0, first_input, size)]  # b, then its sides
+        self.inputs = operands[first_input:first_store]
+        self.stores = operands[first_store:]
+        self.columns = columns
+
+
+def parts_of(spec: GemmSpec, after_a: Sequence[T], n: int) -> Iterator[Part[T]]:
+    column, size = 0, spec.operands_per_part
+    for index, width in enumerate(spec.widths(n)):
+        yield Part(spec, after_a[index * size : (index + 1) * size], slice(column, column + width))
+        column += width
+
+
+def weight_places(spec: GemmSpec) -> list[int]:
+    """Where every weight and its sides stand among all operands, with `a` at 0."""
+    starts = range(1, 1 + spec.operands_per_part * len(spec.parts or [1]), spec.operands_per_part)
+    return [start + offset for start in starts for offset in range(spec.weight_operands)]
+
+
+def stores_in(spec: GemmSpec, operands: Sequence[T]) -> Sequence[T]:
+    return operands[len(operands) - len(spec.epilogue.stores) :]
+
+
+def n_of(spec: GemmSpec, first_width: int) -> int:
+    return first_width // spec.parts[0] * sum(spec.parts) if spec.parts else first_width

@@ -1,1 +1,0 @@
-"""Source in, shared library out."""

@@ -1,1 +1,0 @@
-"""Checks and times candidates, and remembers the winners."""
