@@ -23,8 +23,8 @@ def python(script, *arguments, obeying_modes=False, **variables):
 
 def as_user(user, group):
     """The start of a script. It imports first, since that user may be unable to read this Python."""
-    return f"import os\nfrom cutlass_backend.jit import cache\n"
-        f"os.setgroups([{group}]); os.setgid({user}); os.setuid({user})"
+    imports = "import os\nfrom cutlass_backend.jit import cache"
+    return f"{imports}\nos.setgroups([{group}]); os.setgid({user}); os.setuid({user})"
 
 
 def make_read_only(directory):
