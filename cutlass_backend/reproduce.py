@@ -13,8 +13,8 @@ from cutlass_backend.kernels.names import kernel_named
 from cutlass_backend.spec import Problem
 from cutlass_backend.spec.shapes import as_problem
 from cutlass_backend.spec.tags import as_path, quoted, word
-from cutlass_backend.standalone import folder, timings
-from cutlass_backend.standalone.case import Case
+from cutlass_backend.standalone import folder, manifest
+from cutlass_backend.standalone.manifest import Case
 
 if TYPE_CHECKING:
     import torch
@@ -83,12 +83,12 @@ def _identify(kernel: Kernel | str, problem: Problem | None) -> tuple[Kernel, Pr
 
 
 def _look_up(name: str, problem: Problem | None) -> tuple[Kernel, Problem | None]:
-    sightings = timings.sightings(name)
-    if sightings and problem is None:
-        problem = sightings[0].problem
+    times = manifest.recorded_times(name)
+    if times and problem is None:
+        problem = times[0].problem
     if kernel := kernel_named(name):
         return kernel, problem
-    plan = next((sighting.plan for sighting in sightings if sighting.plan), None)
+    plan = next((time.plan for time in times if time.plan), None)
     if plan is None or problem is None:
         raise SpecError(
             f"{quoted(name)} neither spells out a kernel nor is in this cache's tuning records. "

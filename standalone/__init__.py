@@ -1,4 +1,4 @@
-"""Turns any kernel into a C++ program that reproduces its result and its time."""
+"""Runs kernels without Python: in a `repro` program that checks and times one, and in the validation worker."""
 
 from pathlib import Path
 

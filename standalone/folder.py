@@ -1,26 +1,36 @@
-"""Writes a self-contained folder: the kernel, the program that runs it, and all that rebuilds them."""
+"""Writes a self-contained folder: a kernel, the program that runs it, and the headers and Makefile to rebuild both."""
 
 import json
+import os
+import re
+import shlex
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
+from typing import NamedTuple
 
-from cutlass_backend import log
+from cutlass_backend import log, standalone, templates
 from cutlass_backend.errors import FolderError
-from cutlass_backend.jit import cache, command
+from cutlass_backend.jit import cache, command, keys, locate, nvcc
+from cutlass_backend.jit.build import Sources
+from cutlass_backend.jit.nvrtc import NvrtcSources
 from cutlass_backend.kernels import registry
-from cutlass_backend.standalone import headers, manifest, project, runner
-from cutlass_backend.standalone.case import Case, Tensor
+from cutlass_backend.standalone import manifest, runner
+from cutlass_backend.standalone.manifest import Case, Tensor
 
-_WORKERS_OWN = ("worker", "examination")
+_WORKERS_OWN = ("worker", "examination")  # sources that a folder does not need
 _MAX_NAME = 200  # leaves room for the shape in a file name
+_LICENCE_NAMES = ("LICENSE*", "License*", "EULA.txt")
+_CCCL_TERMS = "Apache-2.0 with the LLVM exception (https://llvm.org/LICENSE.txt)"
+_TOOLKIT_DEPTH = 4  # from targets/x86_64-linux/include/cccl up to a toolkit's root
 
 
 def write(case: Case, directory: Path, *, force: bool = False) -> Path:
-    """The program's path. `force` replaces files of the same names and leaves the rest. A failed build writes nothing.
+    """Writes the folder, and returns the program's path.
 
+    `force` replaces files of the same names and leaves the rest. A failed build writes nothing.
     Raises FolderError, UnsupportedError, ToolchainError, CacheError or BuildError.
     """
     with _writing(directory):
@@ -35,8 +45,8 @@ def write(case: Case, directory: Path, *, force: bool = False) -> Path:
     files: dict[str, Path | bytes] = {
         **{name: text.encode() for name, text in sources.files.items()},
         **{f"runner/{path.name}": path for path in runner.SOURCES.iterdir() if path.stem not in _WORKERS_OWN},
-        **headers.collect(sources),
-        **project.files(case, sources, bool(case.tensors[0].write) or (directory / case.tensors[0].file).exists()),
+        **_header_files(sources),
+        **_project_files(case, sources, bool(case.tensors[0].write) or (directory / case.tensors[0].file).exists()),
         manifest.FILE: manifest.dumps(manifest.describe(case, sources)).encode(),
         # What was built comes last, so that make finds it up to date.
         **{name: library.with_name(name) for name in (command.LOG, *sources.products)},
@@ -49,7 +59,7 @@ def write(case: Case, directory: Path, *, force: bool = False) -> Path:
 
 
 def claim(root: Path, case: Case) -> Path:
-    """A new folder under `root`. Those of earlier runs and of other ranks stay. Raises FolderError."""
+    """Creates a folder under `root`, with a name that no earlier run or other rank has. Raises FolderError."""
     name = case.kernel.name
     name = name if len(name) <= _MAX_NAME else f"{name[: _MAX_NAME - 9]}_{cache.digest(name)[:8]}"
     with _writing(root):
@@ -110,7 +120,7 @@ def _write_files(files: Mapping[str, Path | bytes], directory: Path) -> None:
 
 
 def _vacated(path: Path) -> Path:
-    """Writing in place would follow a link, and fail on a program that is running."""
+    """Removes any file at `path`: writing in place would follow a link, and fail on a running program."""
     path.parent.mkdir(parents=True, exist_ok=True)
     path.unlink(missing_ok=True)
     return path
@@ -122,3 +132,91 @@ def _writing(directory: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise FolderError(f"cannot write to {error.filename or directory}: {error.strerror or error}") from error
+
+
+class _Origin(NamedTuple):
+    name: str
+    root: Path
+    package: str | None = None  # on PyPI
+    terms: str = ""
+
+
+def _header_files(sources: Sources) -> dict[str, Path | bytes]:
+    """Every included header and NVIDIA's licences, as a file to copy or its content, by path in the folder."""
+    origins = [  # CCCL may lie inside CUDA's directory, so it is tried first
+        _Origin("plugin", templates.ROOT),
+        _Origin(
+            "cutlass",
+            locate.cutlass_headers(),
+            "nvidia_cutlass",
+            "BSD-3-Clause (https://spdx.org/licenses/BSD-3-Clause.html)",
+        ),
+        _Origin("cccl", locate.cccl_headers(), "nvidia_cuda_cccl", _CCCL_TERMS),
+        _Origin(
+            "cuda", locate.cuda_headers(), "nvidia_cuda_runtime", "NVIDIA's EULA (https://docs.nvidia.com/cuda/eula)"
+        ),
+    ]
+    files: dict[str, Path | bytes] = {}
+    for path in _included(sources):
+        if origin := next((origin for origin in origins if path.is_relative_to(origin.root)), None):
+            files[f"include/{origin.name}/{path.relative_to(origin.root)}"] = path
+    for origin in origins[1:]:
+        if not any(name.startswith(f"include/{origin.name}/") for name in files):
+            continue
+        texts = [path.read_bytes() for path in dict.fromkeys(_licences(origin))]
+        notice = f"The headers in include/{origin.name} are under {origin.terms}, and the notices that they carry.\n"
+        files[f"licenses/{origin.name}.txt"] = b"\n".join([notice.encode(), *texts])
+    return files
+
+
+def _included(sources: Sources) -> set[Path]:
+    searches = [(text, sources.search_path()) for text in sources.files.values()]
+    searches += [(path.read_text(encoding="utf-8"), locate.search_path()) for path in runner.SOURCES.iterdir()]
+    return {path for text, search_path in searches for path in keys.headers(text, search_path)}
+
+
+def _licences(origin: _Origin) -> Iterator[Path]:
+    """The licence files of the wheel that installed these headers, and those at the top of their own tree."""
+    for depth, parent in enumerate(origin.root.resolve().parents):
+        wheels = [*parent.glob(f"{origin.package}*.dist-info"), *parent.glob(f"dist-info/{origin.package}*")]
+        is_package_root = parent.name in ("site-packages", "dist-packages")
+        own = [parent, parent / origin.name] if depth < _TOOLKIT_DEPTH and not is_package_root else []
+        directories = [*own, *wheels, *(wheel / "licenses" for wheel in wheels)]
+        found = [path for each in directories for name in _LICENCE_NAMES for path in each.glob(name) if path.is_file()]
+        yield from found
+        if wheels or is_package_root:
+            return
+
+
+def _project_files(case: Case, sources: Sources, has_tensors: bool) -> dict[str, Path | bytes]:
+    """The Makefile, the README and what they need, as a file to copy or its content, by path in the folder."""
+    is_nvrtc = isinstance(sources, NvrtcSources)
+    compiler = locate.nvrtc() if is_nvrtc else locate.nvcc().resolve()
+    context = {
+        "case": case,
+        "sources": sources,
+        "has_tensors": has_tensors,
+        "nvcc_host": nvcc.host_flags(),
+        "words": _words,
+        "runner_flags": runner.FLAGS,
+        "link_flags": command.flags(command.program_directories(locate.cxx_compiler())),
+        "compiler": "nvrtc" if is_nvrtc else "nvcc",
+        "compiler_directory": _literal("".join(map(str, command.usable([compiler.parent])))),
+    }
+    project: dict[str, Path | bytes] = {
+        "Makefile": os.fsencode(templates.render_from(standalone.ROOT, "Makefile.jinja", **context)),  # it holds paths
+        "README.md": templates.render_from(standalone.ROOT, "README.md.jinja", **context).encode(),
+    }
+    if is_nvrtc:
+        project |= {"nvrtc_compile.c": standalone.ROOT / "nvrtc_compile.c", ".built-by-nvrtc": b""}
+    return project
+
+
+def _words(words: Iterable[str]) -> str:
+    """Quotes words for the shell, and then for a Makefile variable."""
+    return _literal(shlex.join(words))
+
+
+def _literal(text: str) -> str:
+    """Escapes text for make, which reads each pair of backslashes before a `#` as one."""
+    return re.sub(r"(\\*)#", r"\1\1\\#", text.replace("$", "$$"))

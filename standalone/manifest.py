@@ -1,22 +1,91 @@
-"""manifest.json: all that the program knows of its problem, and where the folder came from."""
+"""A `Case`, which is what a standalone program reproduces, and the manifest.json that describes it to the program."""
 
 import json
 import platform
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, BinaryIO, NamedTuple
 
 from cutlass_backend import __version__, settings
-from cutlass_backend.jit import driver, locate
+from cutlass_backend.jit import cache, driver, locate
 from cutlass_backend.jit.build import Sources
-from cutlass_backend.spec import Problem, method
-from cutlass_backend.standalone import runner, timings
-from cutlass_backend.standalone.case import Case, Tensor
+from cutlass_backend.jit.driver import Machine
+from cutlass_backend.jit.inventory import TUNING, TUNING_VERSION
+from cutlass_backend.kernels import Kernel, Plan
+from cutlass_backend.spec import GemmSpec, Problem, method
+from cutlass_backend.spec.tensors import ALIGNMENT_BYTES, TensorSpec, output_of, tensors_of
+from cutlass_backend.standalone import runner
 
 FORMAT_VERSION = 1  # as in runner/problem.h
 FILE = "manifest.json"
 _WARM_UP_US = 250_000  # an H100's clock swings for about 200 ms after a load begins
 _FLAT_LIST = re.compile(r"\[\n[^][{}]*\]")
+
+
+class Tensor(NamedTuple):
+    """An operand or output, as it lies in GPU memory."""
+
+    role: TensorSpec
+    strides: tuple[int, int]
+    misalignment: int = 0  # in bytes
+    write: Callable[[BinaryIO], None] | None = None  # writes captured values, in runner/tensor.h's order
+    batch_stride: int = 0  # zero where all batches share one matrix
+
+    @property
+    def file(self) -> str:
+        return f"tensors/{self.role.name}.bin"
+
+
+@dataclass(frozen=True)
+class Case:
+    """A kernel at one problem size, on operands that were captured from a run or are drawn from a seed."""
+
+    kernel: Kernel
+    problem: Problem
+    seed: int = 0
+    captured: Sequence[Tensor] = ()
+    machine: Machine | None = None
+    torch_version: str | None = None
+
+    @property
+    def tensors(self) -> Sequence[Tensor]:
+        """The operands, then the output."""
+        return self.captured or seeded_tensors(self.kernel.spec, self.problem)
+
+
+def seeded_tensors(spec: GemmSpec, problem: Problem) -> list[Tensor]:
+    """The operands and then the output, without padding and no better aligned than the spec promises."""
+    tensors = []
+    for role in [*tensors_of(spec, problem), output_of(spec, problem)]:
+        misalignment = spec.alignment % ALIGNMENT_BYTES if role.name in ("a", "b") else 0
+        tensors.append(Tensor(role, role.strides, misalignment, batch_stride=role.batch_stride))
+    return tensors
+
+
+class RecordedTime(NamedTuple):
+    """How one choice did in one tuning record."""
+
+    problem: Problem
+    us: float
+    has_won: bool
+    machine: Machine
+    plan: Plan | None  # the kernels behind the choice's name, if the record lists them
+
+
+def recorded_times(name: str) -> list[RecordedTime]:
+    """Every recorded time of a choice: wins first, and the latest first. Damaged records are skipped."""
+    found = []
+    for text in cache.read_files(TUNING, "*.json"):
+        with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            if name.encode(errors="replace") in text and (record := json.loads(text))["version"] == TUNING_VERSION:
+                us, plan = float(record["us"][name]), record.get("plans", {}).get(name)
+                problem = Problem(*map(int, record["problem"].split("x")))
+                machine = Machine(str(record["gpu"]), record.get("driver"))
+                has_won = record["winner"] == name
+                found.append(RecordedTime(problem, us, has_won, machine, plan and Plan.from_json(plan)))
+    return sorted(found, key=lambda time: not time.has_won)
 
 
 def describe(case: Case, sources: Sources) -> dict[str, Any]:
@@ -52,7 +121,7 @@ def describe(case: Case, sources: Sources) -> dict[str, Any]:
 
 
 def describe_problem(problem: Problem, tensors: Sequence[Tensor], seed: int = 0) -> dict[str, Any]:
-    """The part that is the same for every kernel."""
+    """The part of a manifest that is the same for every kernel, which is also sent to the worker."""
     *operands, out = tensors
     return {
         "problem": problem._asdict(),
@@ -64,7 +133,7 @@ def describe_problem(problem: Problem, tensors: Sequence[Tensor], seed: int = 0)
 
 
 def dumps(manifest: dict[str, Any]) -> str:
-    """With a shape or a list of flags on one line."""
+    """Indented JSON, with each shape or list of flags on one line."""
     return _FLAT_LIST.sub(lambda items: json.dumps(json.loads(items[0])), json.dumps(manifest, indent=2)) + "\n"
 
 
@@ -83,7 +152,7 @@ def _operand(tensor: Tensor) -> dict[str, Any]:
 
 
 def _tuner(case: Case, gpu: str | None) -> dict[str, Any] | None:
-    """What the tuner saw at this size, on this kind of GPU if it can."""
-    seen = [sighting for sighting in timings.sightings(case.kernel.name) if sighting.problem == case.problem]
-    best = min(seen, key=lambda sighting: sighting.machine.gpu != gpu, default=None)
+    """The autotuner's time for this kernel and size, preferably on the same GPU model."""
+    seen = [time for time in recorded_times(case.kernel.name) if time.problem == case.problem]
+    best = min(seen, key=lambda time: time.machine.gpu != gpu, default=None)
     return {"us": best.us, **best.machine._asdict()} if best else None

@@ -14,13 +14,13 @@ MAIN, WORKER_MAIN = SOURCES / "main.cpp", SOURCES / "worker.cpp"
 
 
 def build() -> Path:
-    """The program of a standalone folder. Raises ToolchainError, CacheError or BuildError."""
+    """Builds the `repro` program of a standalone folder. Raises ToolchainError, CacheError or BuildError."""
     key = keys.with_compiler("runners", _key(MAIN), _toolchain)
     return cache.find_or_create("runners", key, partial(_compile, MAIN, PROGRAM, command.local_flags)) / PROGRAM
 
 
 def build_worker() -> Path:
-    """The program that first runs each kernel. Finding it starts no compiler. Raises as `build` does."""
+    """Builds the validation worker. Its key omits the compiler, so a cache hit starts none. Raises as `build` does."""
     fill = partial(_compile, WORKER_MAIN, WORKER, command.portable_flags)
     return cache.find_or_create("workers", _key(WORKER_MAIN), fill) / WORKER
 

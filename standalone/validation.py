@@ -1,4 +1,7 @@
-"""Decides which kernels may run in this process, and remembers each kernel's validation result."""
+"""Validates each kernel before it first runs in this process, and stores the result in the cache.
+
+A kernel is run in the worker process and compared with float64. Its result holds for one library, GPU model and driver.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ from cutlass_backend.jit.inventory import FAILURES, VERDICTS
 from cutlass_backend.kernels import Kernel, registry
 from cutlass_backend.spec import Problem
 from cutlass_backend.standalone import folder, worker
-from cutlass_backend.standalone.case import Case
+from cutlass_backend.standalone.manifest import Case
 
 FORMAT_VERSION = 1
 _libraries: dict[tuple[Kernel, Path], Path | None] = {}
@@ -33,20 +36,22 @@ class Failure(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Verdict:
-    """A failure at any size outweighs every pass."""
+class ValidationResult:
+    """The problem sizes at which a kernel passed. A failure at any size outweighs every pass."""
 
     passed: frozenset[str] = frozenset()
     failure: Failure | None = None
 
-    def __or__(self, other: Verdict) -> Verdict:
-        return Verdict(self.passed | other.passed, self.failure or other.failure)
+    def __or__(self, other: ValidationResult) -> ValidationResult:
+        return ValidationResult(self.passed | other.passed, self.failure or other.failure)
 
 
-_unsaved: dict[tuple[Path, str], Verdict] = {}  # those that a read-only cache would not take
+_unsaved: dict[tuple[Path, str], ValidationResult] = {}  # results that a read-only cache could not store
 
 
-class Dossier:
+class ResultFile:
+    """The file in the cache that holds one kernel's validation result on this GPU and driver."""
+
     def __init__(self, kernel: Kernel, library: Path, gpu: str) -> None:
         self._header = {
             "version": FORMAT_VERSION,
@@ -59,61 +64,66 @@ class Dossier:
         self._file = f"{cache.digest(self._header)}.json"
         self._place = settings.cache_dir(), self._file
 
-    def read(self) -> Verdict:
-        return _parse(cache.read_file(VERDICTS, self._file)) | _unsaved.get(self._place, Verdict())
+    def read(self) -> ValidationResult:
+        return _parse(cache.read_file(VERDICTS, self._file)) | _unsaved.get(self._place, ValidationResult())
 
     def add_pass(self, problem: Problem) -> None:
-        self._add(Verdict(frozenset([str(problem)])))
+        self._add(ValidationResult(frozenset([str(problem)])))
 
     def add_failure(self, failure: Failure) -> None:
-        self._add(Verdict(failure=failure))
+        self._add(ValidationResult(failure=failure))
 
-    def _add(self, news: Verdict) -> None:
+    def _add(self, new: ValidationResult) -> None:
         def merged(text: bytes | None) -> str:
-            verdict = _parse(text) | news
-            failure = verdict.failure and verdict.failure._asdict()
-            return json.dumps({**self._header, "passed": sorted(verdict.passed), "failure": failure}, indent=2)
+            result = _parse(text) | new
+            failure = result.failure and result.failure._asdict()
+            return json.dumps({**self._header, "passed": sorted(result.passed), "failure": failure}, indent=2)
 
         try:
             cache.update_file(VERDICTS, self._file, merged)
         except CacheError as error:
-            log.info(f"a verdict is not being saved: {error}")
-            _unsaved[self._place] = self.read() | news
+            log.info(f"a validation result is not being saved: {error}")
+            _unsaved[self._place] = self.read() | new
 
 
-def _parse(text: bytes | None) -> Verdict:
-    """A damaged file says nothing, so its kernel is tried again."""
+def _parse(text: bytes | None) -> ValidationResult:
+    """A damaged file gives an empty result, so its kernel is validated again."""
     try:
         stored = json.loads(text or b"")
         if stored["version"] == FORMAT_VERSION:
-            return Verdict(frozenset(map(str, stored["passed"])), Failure(**x) if (x := stored["failure"]) else None)
+            return ValidationResult(
+                frozenset(map(str, stored["passed"])), Failure(**x) if (x := stored["failure"]) else None
+            )
     except (ValueError, LookupError, TypeError, RecursionError):
         pass
-    return Verdict()
+    return ValidationResult()
 
 
 class UncheckedError(CutlassBackendError):
-    """A check in this process cannot be made now."""
+    """The kernel cannot be validated in this process right now, as during CUDA graph capture."""
 
 
 @dataclass(frozen=True)
-class Screen:
-    """For one GPU. `check_here` stands in for the worker, and raises MismatchError or UncheckedError."""
+class Validator:
+    """Validates kernels on one GPU.
+
+    When there is no worker, `check_here` runs a kernel in this process, and raises MismatchError or UncheckedError.
+    """
 
     device: int
     gpu: str
     check_here: Callable[[Kernel, Problem], None]
 
-    def verdict(self, kernel: Kernel) -> Verdict:
-        """Builds nothing."""
+    def result(self, kernel: Kernel) -> ValidationResult:
+        """What the cache knows of the kernel. Nothing is built or run."""
         library = _find(kernel)
-        return Dossier(kernel, library, self.gpu).read() if library else Verdict()
+        return ResultFile(kernel, library, self.gpu).read() if library else ValidationResult()
 
-    def admitted(self, kernels: Sequence[Kernel], problem: Problem) -> list[Kernel]:
-        """Those that have passed at this size, before or now. Each of the others gets one warning."""
-        verdicts = {kernel: self.verdict(kernel) for kernel in kernels}
-        allowed = [kernel for kernel in kernels if not is_barred(kernel, verdicts[kernel])]
-        new = [kernel for kernel in allowed if str(problem) not in verdicts[kernel].passed]
+    def validate(self, kernels: Sequence[Kernel], problem: Problem) -> list[Kernel]:
+        """Returns the kernels that pass at this size, running any that are new to it. Warns once of each other."""
+        results = {kernel: self.result(kernel) for kernel in kernels}
+        allowed = [kernel for kernel in kernels if not is_rejected(kernel, results[kernel])]
+        new = [kernel for kernel in allowed if str(problem) not in results[kernel].passed]
         outcomes = self._try_all(new, problem) if new else {}
         return [kernel for kernel in allowed if outcomes.get(kernel, True)]
 
@@ -121,12 +131,12 @@ class Screen:
         registry.start_builds(kernel for kernel in kernels if not _find(kernel))
         outcomes: dict[Kernel, bool] = {}
         if settings.worker():
-            examiner = worker.of(self.device)
+            process = worker.of(self.device)
             try:
-                with examiner.on(kernels[0].spec, problem):
-                    examiner.start()
+                with process.reserved_for(kernels[0].spec, problem):
+                    process.start()
                     for kernel in kernels:
-                        outcomes[kernel] = self._try(kernel, problem, examiner.examine)
+                        outcomes[kernel] = self._try(kernel, problem, process.validate)
             except worker.UnavailableError as reason:
                 log.warn_once(
                     f"new kernels are being checked in this process, which a faulty one could crash, because {reason}",
@@ -140,13 +150,13 @@ class Screen:
     def _check_here(self, kernel: Kernel, problem: Problem, _library: Path) -> None:
         self.check_here(kernel, problem)
 
-    def _try(self, kernel: Kernel, problem: Problem, examine: Callable[[Path], None]) -> bool:
+    def _try(self, kernel: Kernel, problem: Problem, check: Callable[[Path], None]) -> bool:
         try:
             library = _find(kernel) or registry.build(kernel)
-            dossier = Dossier(kernel, library, self.gpu)
-            if is_barred(kernel, dossier.read()):  # its library had been pruned, or another rank was quicker
+            stored = ResultFile(kernel, library, self.gpu)
+            if is_rejected(kernel, stored.read()):  # its library had been pruned, or another rank just failed it
                 return False
-            examine(library)
+            check(library)
         except worker.UnavailableError:
             raise
         except UncheckedError as reason:
@@ -154,12 +164,12 @@ class Screen:
             return True
         except (worker.FaultError, MismatchError) as fault:
             failure = Failure(str(problem), str(fault), self._write_repro(kernel, problem))
-            dossier.add_failure(failure)
-            return not is_barred(kernel, Verdict(failure=failure))
+            stored.add_failure(failure)
+            return not is_rejected(kernel, ValidationResult(failure=failure))
         except CutlassBackendError as error:
             warn_dropped(kernel, error)
             return False
-        dossier.add_pass(problem)
+        stored.add_pass(problem)
         return True
 
     def _write_repro(self, kernel: Kernel, problem: Problem) -> str | None:
@@ -171,23 +181,23 @@ class Screen:
 
 
 def _find(kernel: Kernel) -> Path | None:
-    """A look-up takes milliseconds, and a symbolic M asks hundreds of times."""
+    """The kernel's cached library. A look-up takes milliseconds, and tuning a symbolic M makes hundreds."""
     key = kernel, settings.cache_dir()
     if not ((library := _libraries.get(key)) and library.exists()):
         library = _libraries[key] = registry.find(kernel)
     return library
 
 
-def is_barred(kernel: Kernel, verdict: Verdict) -> bool:
-    """Warns if it is."""
+def is_rejected(kernel: Kernel, result: ValidationResult) -> bool:
+    """True, with a warning, if the kernel has failed validation or the user has denied it."""
     if registry.is_denied(kernel):
         log.warn_once(f"{kernel.name} was dropped, as {settings.deny.variable} asks")
         return True
-    if verdict.failure:
-        log.warn_once(f"{kernel.name} was dropped: {verdict.failure}", topic=kernel)
-    return verdict.failure is not None
+    if result.failure:
+        log.warn_once(f"{kernel.name} was dropped: {result.failure}", topic=kernel)
+    return result.failure is not None
 
 
 def warn_dropped(kernel: Kernel, error: CutlassBackendError) -> None:
-    """One warning for each cause: a missing compiler fails every kernel alike."""
+    """Warns once per cause rather than per kernel, since a missing compiler fails every kernel alike."""
     log.warn_once(f"{kernel.name} was dropped: {error}", topic=str(error).partition(" (log: ")[0])

@@ -1,4 +1,7 @@
-"""One worker process for each GPU. standalone/runner/worker.cpp has the other end, and the protocol."""
+"""Drives the validation worker: one process per GPU, in which a new kernel can crash or hang without harm.
+
+standalone/runner/worker.cpp is that process, and describes the protocol.
+"""
 
 import json
 import os
@@ -17,12 +20,12 @@ from cutlass_backend.errors import CutlassBackendError, LaunchError
 from cutlass_backend.jit import command
 from cutlass_backend.spec import GemmSpec, Problem
 from cutlass_backend.standalone import manifest, runner
-from cutlass_backend.standalone.case import seeded_tensors
+from cutlass_backend.standalone.manifest import seeded_tensors
 
-_IDLE_SECONDS = 20  # it then ends, to give the job back the memory of its context
-_GRACE_SECONDS = 120  # for what is not the kernel: a context, a reference, or compiling PTX
+_IDLE_SECONDS = 20  # an idle worker then exits, which frees the GPU memory of its CUDA context
+_GRACE_SECONDS = 120  # for creating a context, computing the reference and compiling PTX
 _TEARDOWN_SECONDS = 10
-_REST_SECONDS = 60  # after it has failed to start
+_RETRY_SECONDS = 60  # how long to wait after the worker has failed to start
 _SLOWEST_FLOPS = 1e12
 _SLOWEST_BYTES_PER_SECOND = 5e7
 _ATTEMPTS = 3
@@ -30,7 +33,7 @@ _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal
 
 
 class UnavailableError(CutlassBackendError):
-    """No worker can try kernels on this problem, through no fault of theirs."""
+    """The worker cannot validate kernels on this problem, for a reason that is not the kernels' fault."""
 
 
 class FaultError(CutlassBackendError):
@@ -38,17 +41,17 @@ class FaultError(CutlassBackendError):
 
 
 class _EndedError(Exception):
-    """The process went away without an answer."""
+    """The worker process exited without a reply."""
 
-    def __init__(self, status: int, last_words: str) -> None:
+    def __init__(self, status: int, last_line: str) -> None:
         cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-        super().__init__(f"{cause}: {last_words}" if last_words else cause)
+        super().__init__(f"{cause}: {last_line}" if last_line else cause)
         self.has_crashed = -status in _CRASHES
 
 
 class _Process:
     def __init__(self, program: Path, device: int) -> None:
-        # Blocking launches would hide a stall from the worker, and Ctrl-C is not for it to hear.
+        # Blocking launches would hide a stall from the worker. A session of its own keeps Ctrl-C from reaching it.
         variables = {name: value for name, value in os.environ.items() if name != "CUDA_LAUNCH_BLOCKING"}
         line = [str(program), str(device), str(_IDLE_SECONDS)]
         with command.starting:
@@ -62,9 +65,9 @@ class _Process:
         threading.Thread(target=self._child.wait, daemon=True).start()  # so that an idle exit leaves no zombie
 
     def ask(self, request: bytes, seconds: float) -> tuple[str, str]:
-        """The reply's word and text. Raises _EndedError or TimeoutError."""
+        """Sends a request, and returns the reply's word and text. Raises _EndedError or TimeoutError."""
         self._socket.settimeout(seconds)
-        last_words = ""
+        last_line = ""
         with suppress(ConnectionError):
             if request:
                 self._socket.sendall(request + b"\0", socket.MSG_NOSIGNAL)
@@ -72,30 +75,30 @@ class _Process:
                 if line.startswith("@ "):
                     word, _, text = line[2:].rstrip("\n").partition(" ")
                     return word, text
-                last_words = line.strip() or last_words
-        raise _EndedError(self._child.wait(), last_words)
+                last_line = line.strip() or last_line
+        raise _EndedError(self._child.wait(), last_line)
 
     def stop(self) -> None:
         self._child.kill()
-        with suppress(subprocess.TimeoutExpired):  # until then, a kernel that hangs would slow a race
+        with suppress(subprocess.TimeoutExpired):  # until it exits, a hung kernel would distort autotuning
             self._child.wait(_TEARDOWN_SECONDS)
         self._lines.close()
         self._socket.close()
 
 
 class Worker:
-    """Its process starts when it is needed, and is replaced after a fault."""
+    """The worker of one GPU. Its process starts on demand, and is replaced after a fault."""
 
     def __init__(self, device: int) -> None:
         self._device = device
         self._lock = threading.Lock()
         self._process: _Process | None = None
-        self._obstacle, self._resting_until = "", 0.0
+        self._reason, self._retry_at = "", 0.0
         self._problem, self._seconds, self._has_problem = b"", 0.0, False
 
     @contextmanager
-    def on(self, spec: GemmSpec, problem: Problem) -> Iterator[None]:
-        """Reserves it for `examine`. The operands leave the GPU afterwards. Raises UnavailableError."""
+    def reserved_for(self, spec: GemmSpec, problem: Problem) -> Iterator[None]:
+        """Reserves the worker for `validate`, and frees the operands afterwards. Raises UnavailableError."""
         tensors = seeded_tensors(spec, problem)
         size = sum(tensor.role.bytes * (1 + tensor.role.is_written) for tensor in tensors)
         if size > command.available_bytes() / 2:
@@ -114,7 +117,7 @@ class Worker:
                         self._ask(b"release")
 
     def start(self) -> None:
-        """Gets ready while the kernels are being built. Raises UnavailableError."""
+        """Starts the process and sets up the problem, which can overlap with builds. Raises UnavailableError."""
         for _ in range(_ATTEMPTS):
             try:
                 return self._get_ready()
@@ -124,8 +127,8 @@ class Worker:
                 raise self._give_up("the worker process does not answer") from None
         raise self._give_up(f"the worker process keeps ending ({cause})")
 
-    def examine(self, library: Path) -> None:
-        """Raises FaultError, UnavailableError, or LaunchError if there is nothing to hold against the kernel."""
+    def validate(self, library: Path) -> None:
+        """Runs a kernel. Raises FaultError if it is to blame, and otherwise UnavailableError or LaunchError."""
         for _ in range(_ATTEMPTS):
             self.start()
             try:
@@ -148,8 +151,8 @@ class Worker:
 
     def _get_ready(self) -> None:
         if not self._process:
-            if time.monotonic() < self._resting_until:
-                raise UnavailableError(self._obstacle)
+            if time.monotonic() < self._retry_at:
+                raise UnavailableError(self._reason)
             try:
                 self._process = _Process(runner.build_worker(), self._device)
                 log.info(f"started a worker process on GPU {self._device}, {self._ask(b'')[1]}")
@@ -167,15 +170,15 @@ class Worker:
         try:
             word, text = self._process.ask(request, self._seconds)
         finally:
-            if word not in ("ok", "refused"):  # or an interrupt, after which replies would be out of step
+            if word not in ("ok", "refused"):  # includes Ctrl-C, after which replies would be out of step
                 self.stop()
         if word == "unable":
             raise UnavailableError(text)
         return word, text
 
-    def _give_up(self, obstacle: str) -> UnavailableError:
-        self._obstacle, self._resting_until = obstacle, time.monotonic() + _REST_SECONDS
-        return UnavailableError(obstacle)
+    def _give_up(self, reason: str) -> UnavailableError:
+        self._reason, self._retry_at = reason, time.monotonic() + _RETRY_SECONDS
+        return UnavailableError(reason)
 
 
 _workers: dict[int, Worker] = {}
@@ -187,7 +190,7 @@ def of(device: int) -> Worker:
 
 
 def start_build() -> None:
-    """It takes longer than a kernel's, so a compile starts it as early as it can. `start` reports any failure."""
+    """Builds the worker in the background, which takes longer than a kernel. `Worker.start` reports any failure."""
 
     def build() -> None:
         with suppress(CutlassBackendError):

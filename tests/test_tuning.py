@@ -21,7 +21,7 @@ from cutlass_backend.runtime import operands, reference, validation
 from cutlass_backend.runtime.operands import RandomOperands
 from cutlass_backend.runtime.reference import Reference
 from cutlass_backend.spec import Problem
-from cutlass_backend.standalone.timings import sightings
+from cutlass_backend.standalone.manifest import recorded_times
 from tests.kernels import KERNELS
 from tests.lowering.on_cpu import Gate
 from tests.test_reference import FORMS
@@ -122,23 +122,13 @@ def test_a_version_2_record_is_readable_and_a_damaged_one_is_a_miss(races, empty
         "plans": {},
     }
     assert record.load() == [1.505, 1.5, inf]
-    assert [sightings(name)[0].has_won for name in ("kernel", "aten")] == [True, False]
+    assert [recorded_times(name)[0].has_won for name in ("kernel", "aten")] == [True, False]
     for times in ('"aten": 4', '"aten": NaN, "kernel": 3', '"aten": null, "kernel": null', '"aten": "4", "kernel": 3'):
         path.write_text(f'{{"version": 2, "us": {{"triton": null, {times}}}}}')
         assert record.load() is None
     for damage in ("", "[]", "[" * 10**5, '{"version": 3, "us": {"aten": 4, "kernel": 3, "triton": 1}}'):
         path.write_text(damage)
         assert record.load() is None
-
-
-def test_a_version_1_record_is_still_sighted(empty_cache):
-    empty_cache.mkdir(mode=0o700)
-    (empty_cache / "tuning").mkdir()
-    (empty_cache / f"tuning/{'0' * 32}.json").write_text(
-        '{"version": 1, "gpu": "H100", "torch": "2.11.0", "fingerprint": "0123456789ab", "problem": "16x64x128", '
-        '"driver": "570.1", "us": {"kernel": 3, "aten": 4}, "plans": {}}'
-    )
-    assert sightings("kernel") == [(PROBLEM, 3, True, ("H100", "570.1"), None)]
 
 
 @pytest.mark.parametrize(("times", "place"), [([100.9, 100.5, 100], 0), ([101.2, 100.5, 100], 1), ([103, 102, 100], 2)])

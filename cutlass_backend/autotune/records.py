@@ -15,11 +15,10 @@ from cutlass_backend import __version__, log, settings, templates
 from cutlass_backend.autotune import pins, timer
 from cutlass_backend.errors import CacheError, ToolchainError, TuningError
 from cutlass_backend.jit import cache, driver, locate
-from cutlass_backend.jit.inventory import TUNING
+from cutlass_backend.jit.inventory import TUNING, TUNING_VERSION
 from cutlass_backend.kernels import Plan
 from cutlass_backend.runtime.device import returning_memory
 from cutlass_backend.spec import Problem
-from cutlass_backend.standalone.timings import FORMAT_VERSION
 
 _unsaved: dict[tuple[Path, str], str] = {}  # what a read-only or full cache refused, so that this process races once
 
@@ -54,7 +53,7 @@ class Record:
     def __init__(self, problem: Problem, contenders: Sequence[str], device: torch.device, operands: str = "") -> None:
         self._contenders, self._device = list(contenders), device
         self._header: dict[str, Any] = {
-            "version": FORMAT_VERSION,
+            "version": TUNING_VERSION,
             "gpu": torch.cuda.get_device_name(device),
             "driver": driver.machine().driver,
             "toolchain": toolchain(),
@@ -72,7 +71,7 @@ class Record:
             stored = json.loads(text or "")
             times = [stored["us"][name] for name in self._contenders]
             is_sound = any(times) and all(time is None or 0 < time < 1e12 for time in times)
-            return [float(time or inf) for time in times] if stored["version"] == FORMAT_VERSION and is_sound else None
+            return [float(time or inf) for time in times] if stored["version"] == TUNING_VERSION and is_sound else None
         except (ValueError, LookupError, TypeError, RecursionError):
             return None
 

@@ -17,6 +17,7 @@ from cutlass_backend.jit import cache
 KERNELS, STOCK, VERDICTS, TUNING, FAILURES = "kernels", "stock", "verdicts", "tuning", "failures"
 PRODUCTS = {KERNELS: "kernel.so", "runners": "repro", "workers": "worker"}  # sections of entries, and what each is for
 RECORD_FIELDS = {STOCK: {"kernel"}, TUNING: {"gpu", "problem"}, VERDICTS: {"kernel", "passed", "failure"}}
+TUNING_VERSION = 2  # of tuning records, which the autotuner writes and standalone folders quote
 SECTIONS = (*PRODUCTS, *RECORD_FIELDS, FAILURES)
 KEY = "[0-9a-f]{32}"
 RECORD_NAME = rf"{KEY}(?:-{KEY})?\.json"

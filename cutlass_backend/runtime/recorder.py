@@ -22,7 +22,7 @@ from cutlass_backend.runtime.operands import problem_between
 from cutlass_backend.spec import Problem
 from cutlass_backend.spec.tensors import TensorSpec, output_of, tensors_of
 from cutlass_backend.standalone import folder
-from cutlass_backend.standalone.case import Case, Tensor
+from cutlass_backend.standalone.manifest import Case, Tensor
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _ALLOCATION_ALIGNMENT = 256

@@ -14,7 +14,7 @@ from cutlass_backend.runtime.operands import RandomOperands, size_of, torch_dtyp
 from cutlass_backend.runtime.reference import Reference
 from cutlass_backend.spec import GemmSpec, Problem
 from cutlass_backend.spec.tensors import output_of, tensors_of
-from cutlass_backend.standalone.validation import Screen, UncheckedError, is_barred, warn_dropped
+from cutlass_backend.standalone.validation import UncheckedError, Validator, is_rejected, warn_dropped
 
 _GUARD_ELEMENTS = 2**17
 _GUARD_VALUE = 113
@@ -26,7 +26,7 @@ def trusted(kernels: Sequence[Kernel], device: torch.device) -> list[Kernel]:
     """Those that have not failed on this kind of GPU and driver, or all if every one has. It builds nothing."""
     screen, kept = _screen(device), []
     for kernel in kernels:
-        if failure := screen.verdict(kernel).failure:
+        if failure := screen.result(kernel).failure:
             log.info(f"{kernel.name} is left out: {failure}")
         else:
             kept.append(kernel)
@@ -35,21 +35,21 @@ def trusted(kernels: Sequence[Kernel], device: torch.device) -> list[Kernel]:
 
 def admitted(kernels: Sequence[Kernel], problem: Problem, device: torch.device) -> list[Kernel]:
     """Those of one spec's kernels that pass at this size. It builds and tries the new ones, and warns of failures."""
-    return _screen(device).admitted(kernels, problem)
+    return _screen(device).validate(kernels, problem)
 
 
 def may_serve(kernel: Kernel, problem: Problem, device: torch.device) -> bool:
     """For a winner, which may have been chosen on another machine. Having passed at any size will do."""
     screen = _screen(device)
-    verdict = screen.verdict(kernel)
-    return not is_barred(kernel, verdict) if verdict.passed else bool(screen.admitted([kernel], problem))
+    verdict = screen.result(kernel)
+    return not is_rejected(kernel, verdict) if verdict.passed else bool(screen.validate([kernel], problem))
 
 
-def _screen(device: torch.device) -> Screen:
+def _screen(device: torch.device) -> Validator:
     def check_here(kernel: Kernel, problem: Problem) -> None:
         check_alone(kernel, problem, device)
 
-    return Screen(index_of(device), torch.cuda.get_device_name(device), check_here)
+    return Validator(index_of(device), torch.cuda.get_device_name(device), check_here)
 
 
 class Trial:

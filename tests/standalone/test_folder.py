@@ -14,7 +14,7 @@ import cutlass_backend
 from cutlass_backend.errors import BuildError, FolderError, SpecError, ToolchainError, UnsupportedError
 from cutlass_backend.jit import command, locate
 from cutlass_backend.kernels import registry
-from cutlass_backend.standalone.case import Case
+from cutlass_backend.standalone.manifest import Case
 from tests.kernels import KERNELS, MIXED_KERNELS
 from tests.standalone.programs import dynamic_section, manifest_of, run
 from tests.supported import OP_KERNELS, RAGGED

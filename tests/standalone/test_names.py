@@ -44,7 +44,7 @@ def record(monkeypatch, empty_cache):
 def test_a_record_gives_the_kernel_and_the_shape_at_which_it_won(record, empty_cache):
     record(DIGESTED.name, Plan.single(DIGESTED), (16, 64, 64), 9)
     record(DIGESTED.name, Plan.single(DIGESTED), (32, 64, 64), 11)
-    for index, damage in enumerate(["{", '{"version": 1, "us": {"%s": 1}}', '["%s"]']):
+    for index, damage in enumerate(["{", '{"version": 2, "us": {"%s": 1}}', '["%s"]']):
         (empty_cache / f"tuning/{index}.json").write_text(damage.replace("%s", DIGESTED.name))
     case = cutlass_backend.repro(DIGESTED.name, "unused")
     assert (case.kernel, case.problem) == (DIGESTED, Problem(16, 64, 64))

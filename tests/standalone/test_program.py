@@ -11,7 +11,7 @@ from cutlass_backend.runtime.operands import RandomOperands, torch_dtype
 from cutlass_backend.runtime.recorder import Capture
 from cutlass_backend.spec import Family, Problem
 from cutlass_backend.spec.tensors import tensors_of
-from cutlass_backend.standalone.case import Case
+from cutlass_backend.standalone.manifest import Case
 from tests.gpu.checks import exact
 from tests.kernels import FEATURE_KERNELS, KERNELS, MIXED_KERNELS, SPARSE_KERNELS
 from tests.standalone.programs import load, manifest_of

@@ -17,7 +17,7 @@ from cutlass_backend.jit import command
 from cutlass_backend.runtime import validation
 from cutlass_backend.spec import Problem
 from cutlass_backend.standalone import worker
-from cutlass_backend.standalone.case import Case
+from cutlass_backend.standalone.manifest import Case
 from tests.kernels import FEATURE_KERNELS
 from tests.standalone.test_program import answer_rightly, each_spec_of, seeded_operands
 from tests.supported import OP_KERNELS, fitted
@@ -220,10 +220,10 @@ def test_the_worker_tells_right_from_wrong_for_every_op(fake_gpu, monkeypatch, k
     right = answer_rightly(fake_gpu, kernel, operands)
     monkeypatch.setenv("LD_LIBRARY_PATH", str(fake_gpu.fakes))
     monkeypatch.setenv("FAKE_ANSWER", str(fake_gpu.folder / "answer"))
-    examiner = worker.Worker(0)
-    with examiner.on(kernel.spec, problem):
-        examiner.examine(fake_gpu.fakes / "kernel.so")
+    process = worker.Worker(0)
+    with process.reserved_for(kernel.spec, problem):
+        process.validate(fake_gpu.fakes / "kernel.so")
         right[(-1,) * right.dim()] = -30000
         fake_gpu.answer(right, operands, len(kernel.spec.epilogue.stores))
         with pytest.raises(worker.FaultError, match=rf"^1 of .* out\[(\d+, )?{problem.m - 1}, {problem.n - 1}\]"):
-            examiner.examine(fake_gpu.fakes / "kernel.so")
+            process.validate(fake_gpu.fakes / "kernel.so")
