@@ -13,9 +13,8 @@ from typing import NamedTuple
 
 from cutlass_backend import log, standalone, templates
 from cutlass_backend.errors import FolderError
-from cutlass_backend.jit import cache, command, keys, locate, nvcc
-from cutlass_backend.jit.build import Sources
-from cutlass_backend.jit.nvrtc import NvrtcSources
+from cutlass_backend.jit import build, cache, command, keys, locate
+from cutlass_backend.jit.build import NvrtcSources, Sources
 from cutlass_backend.kernels import registry
 from cutlass_backend.standalone import manifest, runner
 from cutlass_backend.standalone.manifest import Case, Tensor
@@ -196,7 +195,7 @@ def _project_files(case: Case, sources: Sources, has_tensors: bool) -> dict[str,
         "case": case,
         "sources": sources,
         "has_tensors": has_tensors,
-        "nvcc_host": nvcc.host_flags(),
+        "nvcc_host": build.nvcc_host_flags(),
         "words": _words,
         "runner_flags": runner.FLAGS,
         "link_flags": command.flags(command.program_directories(locate.cxx_compiler())),

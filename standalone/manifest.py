@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO, NamedTuple
 
 from cutlass_backend import __version__, settings
-from cutlass_backend.jit import cache, driver, locate
+from cutlass_backend.jit import cache, locate
 from cutlass_backend.jit.build import Sources
-from cutlass_backend.jit.driver import Machine
 from cutlass_backend.jit.inventory import TUNING, TUNING_VERSION
+from cutlass_backend.jit.locate import Machine
 from cutlass_backend.kernels import Kernel, Plan
 from cutlass_backend.spec import GemmSpec, Problem, method
 from cutlass_backend.spec.tensors import ALIGNMENT_BYTES, TensorSpec, output_of, tensors_of
@@ -90,7 +90,7 @@ def recorded_times(name: str) -> list[RecordedTime]:
 
 def describe(case: Case, sources: Sources) -> dict[str, Any]:
     kernel, problem = case.kernel, case.problem
-    machine = case.machine or driver.machine()
+    machine = case.machine or locate.machine()
     tile_m, tile_n = kernel.output_tile
     return {
         "version": FORMAT_VERSION,

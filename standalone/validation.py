@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from cutlass_backend import log, settings
 from cutlass_backend.errors import CacheError, CutlassBackendError, MismatchError
-from cutlass_backend.jit import cache, driver
+from cutlass_backend.jit import cache, locate
 from cutlass_backend.jit.inventory import FAILURES, VERDICTS
 from cutlass_backend.kernels import Kernel, registry
 from cutlass_backend.spec import Problem
@@ -58,7 +58,7 @@ class ResultFile:
             "kernel": kernel.name,
             "library": library.parent.name,
             "gpu": gpu,
-            "driver": driver.machine().driver,
+            "driver": locate.machine().driver,
             "pdl": settings.pdl(),
         }
         self._file = f"{cache.digest(self._header)}.json"
@@ -173,7 +173,7 @@ class Validator:
         return True
 
     def _write_repro(self, kernel: Kernel, problem: Problem) -> str | None:
-        case = Case(kernel, problem, machine=driver.machine()._replace(gpu=self.gpu))
+        case = Case(kernel, problem, machine=locate.machine()._replace(gpu=self.gpu))
         with suppress(CutlassBackendError):
             root = settings.repro_dir() or cache.section(FAILURES)
             return str(folder.write(case, folder.claim(root, case)))

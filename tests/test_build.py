@@ -13,7 +13,7 @@ import pytest
 import cutlass_backend
 from cutlass_backend import templates
 from cutlass_backend.errors import BuildError, ToolchainError, UnsupportedError
-from cutlass_backend.jit import build, keys, locate, nvrtc
+from cutlass_backend.jit import build, keys, locate
 from cutlass_backend.kernels import registry
 from cutlass_backend.runtime.launcher import Library, Status, args_format
 from tests.ampere_kernels import AMPERE_KERNELS
@@ -79,7 +79,7 @@ def test_a_config_that_the_layout_rules_out_is_refused_before_compiling():
 
 def test_a_failed_build_gives_the_first_error_and_keeps_its_log(empty_cache):
     with pytest.raises(BuildError, match='identifier "oops" is undefined') as failure:
-        build.build(nvrtc.NvrtcSources(device="__global__ void f() { oops; }", host="", target="sm_90a"))
+        build.build(build.NvrtcSources(device="__global__ void f() { oops; }", host="", target="sm_90a"))
     (log,) = empty_cache.rglob("build.log")
     assert str(log) in str(failure.value)
 
@@ -89,7 +89,7 @@ def test_a_missing_compiler_is_named_but_not_needed_for_cached_kernels(monkeypat
     monkeypatch.setenv("CUTLASS_BACKEND_CC", "no-such-cc")
     assert cutlass_backend.build(KERNELS[0]) == library
     with pytest.raises(ToolchainError, match="'no-such-cc' was not found"):
-        build.build(nvrtc.NvrtcSources("// never built", "", "sm_90a"))
+        build.build(build.NvrtcSources("// never built", "", "sm_90a"))
 
 
 def test_the_key_follows_headers_flags_and_the_compiler(tmp_path, monkeypatch):
@@ -104,7 +104,7 @@ def test_the_key_follows_headers_flags_and_the_compiler(tmp_path, monkeypatch):
         keys._scan.cache_clear()
         keys._follow.cache_clear()
         found.append(build._key(sources))
-    monkeypatch.setattr(nvrtc, "_DEVICE_FLAGS", (*nvrtc._DEVICE_FLAGS, "-lineinfo"))
+    monkeypatch.setattr(build, "_DEVICE_FLAGS", (*build._DEVICE_FLAGS, "-lineinfo"))
     found.append(build._key(sources))
     monkeypatch.setattr(locate, "nvrtc_version", lambda: "99.0")
     found.append(build._key(sources))

@@ -12,7 +12,7 @@ import pytest
 
 from cutlass_backend import settings
 from cutlass_backend.errors import CacheError, ToolchainError
-from cutlass_backend.jit import archive, build, inventory, keys, locate, nvrtc
+from cutlass_backend.jit import archive, build, inventory, keys, locate
 from cutlass_backend.kernels import registry
 from cutlass_backend.standalone import runner
 from tests.caches import make_read_only, python
@@ -20,13 +20,13 @@ from tests.kernels import KERNELS
 from tests.stock_sm80_kernels import STOCK_SM80_KERNELS
 from tests.test_stock import install_nvcc
 
-TINY = nvrtc.NvrtcSources(
+TINY = build.NvrtcSources(
     "__global__ void f() {}", '__attribute__((visibility("default"))) int answer(void) { return 42; }', "sm_90a"
 )
 RANK = f"""
 import ctypes
 from cutlass_backend.jit.build import build
-from cutlass_backend.jit.nvrtc import NvrtcSources
+from cutlass_backend.jit.build import NvrtcSources
 
 print(ctypes.CDLL(build({TINY!r})).answer())
 """

@@ -80,7 +80,7 @@ def test_an_absent_cache_is_listed_and_pruned_without_being_made(cli, empty_cach
 def test_the_records_that_the_package_writes_are_known_as_ours(empty_cache):
     built.remember(kernel := STOCK_SM80_KERNELS[0])
     ResultFile(kernel, empty_cache / A / "kernel.so", "H100").add_failure(Failure(**FAILURE))
-    assert {x.section: x.is_failed_verdict for x in inventory.items()} == {"stock": False, "verdicts": True}
+    assert {x.section: x.is_validation_failure for x in inventory.items()} == {"stock": False, "verdicts": True}
 
 
 def test_list_gives_sections_failures_and_on_request_kernels(cli):

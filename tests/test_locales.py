@@ -54,8 +54,8 @@ def test_the_cache_lists_a_failure_with_accents(empty_cache):
 
 def test_a_build_keeps_accents_in_its_source_its_log_and_its_path(tmp_path):
     script = r"""
-from cutlass_backend.jit import build, nvrtc
-build.build(nvrtc.NvrtcSources("// caf\xe9", "#warning d\xe9j\xe0", "sm_90a"))
+from cutlass_backend.jit import build
+build.build(build.NvrtcSources("// caf\xe9", "#warning d\xe9j\xe0", "sm_90a"))
 """
     locale = ASCII | {"CUTLASS_BACKEND_CACHE_DIR": str(tmp_path / "données")}
     python("-c", script, locale=locale)

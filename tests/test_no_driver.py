@@ -6,7 +6,7 @@ import torch
 from cutlass_backend import build
 from cutlass_backend.cli.main import main
 from cutlass_backend.errors import LaunchError
-from cutlass_backend.jit import driver
+from cutlass_backend.jit import locate
 from cutlass_backend.runtime.launcher import Library
 from tests.kernels import KERNELS
 
@@ -22,7 +22,7 @@ def test_a_command_that_needs_a_gpu_says_so_in_one_line(monkeypatch, capsys, cud
 
 
 def test_a_kernel_builds_and_its_library_names_what_it_lacks():
-    if driver.cuda_major():
+    if locate.cuda_major():
         pytest.skip("this machine has a driver")
     with pytest.raises(LaunchError, match=r"no NVIDIA driver: libcuda\.so\.1"):
         Library(build(KERNELS[0])).load(0)

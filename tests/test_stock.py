@@ -10,7 +10,7 @@ import pytest
 import cutlass_backend
 from cutlass_backend import GemmSpec, Kernel, WeightFormat
 from cutlass_backend.errors import CutlassBackendWarning, SettingError, SpecError, ToolchainError, UnsupportedError
-from cutlass_backend.jit import command, driver, locate, nvcc
+from cutlass_backend.jit import build, command, locate
 from cutlass_backend.kernels import StockSm80Config, registry
 from cutlass_backend.kernels.names import kernel_named
 from cutlass_backend.kernels.stock.sm80 import space
@@ -90,14 +90,14 @@ def test_the_entrants_do_not_change_as_the_cache_fills():
 
 
 def test_an_nvcc_that_is_too_new_for_the_driver_builds_nothing(monkeypatch):
-    monkeypatch.setattr(driver, "cuda_major", lambda: 12)
+    monkeypatch.setattr(locate, "cuda_major", lambda: 12)
     with pytest.warns(CutlassBackendWarning, match="supports only CUDA 12. Upgrade the driver"):
         assert not stock_entrants(INT8, "sm80")
 
 
 def test_nvcc_gets_the_cxx_compiler_and_its_flags(monkeypatch):
     monkeypatch.setenv("CUTLASS_BACKEND_CXX", "env g++ -pthread")
-    assert nvcc.host_flags() == ["-ccbin=g++", "-Xcompiler=-pthread"]
+    assert build.nvcc_host_flags() == ["-ccbin=g++", "-Xcompiler=-pthread"]
 
 
 def test_nvcc_comes_from_the_setting_then_cuda_home_then_a_wheel_then_path(tmp_path, monkeypatch, fake_nvcc):
@@ -142,8 +142,8 @@ def test_memory_limits_how_many_build_at_once(monkeypatch, fake_nvcc, gigabytes,
     assert command.available_bytes() > 2**20
     monkeypatch.setenv("CUTLASS_BACKEND_BUILD_JOBS", "5")
     monkeypatch.setattr(command, "available_bytes", lambda: gigabytes * 2**30)
-    for build in registry.start_builds(STOCK_SM80_KERNELS[:5]).values():
-        build.result()
+    for future in registry.start_builds(STOCK_SM80_KERNELS[:5]).values():
+        future.result()
     calls = fake_nvcc.with_suffix(".calls").read_text().split()
     assert calls.count("+") == 5
     assert max(2 * calls[:end].count("+") - end for end in range(len(calls))) <= most_at_once

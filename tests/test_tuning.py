@@ -16,7 +16,7 @@ from cutlass_backend import Epilogue, GemmSpec, candidates
 from cutlass_backend.autotune import ranges, records, timer, tuner
 from cutlass_backend.autotune.records import Record
 from cutlass_backend.errors import CutlassBackendWarning, MismatchError, ToolchainError
-from cutlass_backend.jit import driver, locate
+from cutlass_backend.jit import locate
 from cutlass_backend.runtime import operands, reference, validation
 from cutlass_backend.runtime.operands import RandomOperands
 from cutlass_backend.runtime.reference import Reference
@@ -67,7 +67,7 @@ def test_a_failure_is_not_remembered(races):
 def test_another_driver_or_toolchain_has_its_own_records_and_fingerprint(races, monkeypatch):
     races += [1.0, 2.0], [3.0, 4.0], [5.0, 6.0]
     seen = [(measure()[None], records.fingerprint())]
-    monkeypatch.setattr(driver, "machine", lambda: driver.Machine("H100", "999.1"))
+    monkeypatch.setattr(locate, "machine", lambda: locate.Machine("H100", "999.1"))
     seen.append((measure()[None], records.fingerprint()))
     monkeypatch.setattr(records, "toolchain", lambda: {"nvrtc": "99.0"})
     seen.append((measure()[None], records.fingerprint()))
@@ -105,7 +105,7 @@ def test_the_toolchain_is_known_without_compilers_and_has_no_paths(monkeypatch):
 
 
 def test_a_version_2_record_is_readable_and_a_damaged_one_is_a_miss(races, empty_cache, monkeypatch):
-    monkeypatch.setattr(driver, "machine", lambda: driver.Machine("H100", "580.1"))
+    monkeypatch.setattr(locate, "machine", lambda: locate.Machine("H100", "580.1"))
     record = Record(PROBLEM, ["kernel", "aten", "triton"], DEVICE)
     record.save([1.505, 1.5, inf], {})
     (path,) = empty_cache.rglob("*.json")

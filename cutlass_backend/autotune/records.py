@@ -14,7 +14,7 @@ import torch
 from cutlass_backend import __version__, log, settings, templates
 from cutlass_backend.autotune import pins, timer
 from cutlass_backend.errors import CacheError, ToolchainError, TuningError
-from cutlass_backend.jit import cache, driver, locate
+from cutlass_backend.jit import cache, locate
 from cutlass_backend.jit.inventory import TUNING, TUNING_VERSION
 from cutlass_backend.kernels import Plan
 from cutlass_backend.runtime.device import returning_memory
@@ -27,7 +27,7 @@ def fingerprint() -> str:
     """Changes when a choice that Inductor has cached may have gone stale. Raises SettingError."""
     choices = settings.candidates(), settings.pdl(), settings.stock(), settings.arch(), sorted(settings.deny())
     pinned = [(pin.shapes, pin.choice) for pin in pins.load()]
-    return cache.digest(driver.machine().driver, toolchain(), choices, pinned)[:12]
+    return cache.digest(locate.machine().driver, toolchain(), choices, pinned)[:12]
 
 
 def toolchain() -> dict[str, str]:
@@ -55,7 +55,7 @@ class Record:
         self._header: dict[str, Any] = {
             "version": TUNING_VERSION,
             "gpu": torch.cuda.get_device_name(device),
-            "driver": driver.machine().driver,
+            "driver": locate.machine().driver,
             "toolchain": toolchain(),
             "pdl": settings.pdl(),
             "problem": str(problem),

@@ -10,7 +10,7 @@ import torch
 
 from cutlass_backend import settings
 from cutlass_backend.autotune.records import toolchain
-from cutlass_backend.jit import driver
+from cutlass_backend.jit import locate
 
 _PACKAGES = ("triton", "transformers", "timm")
 
@@ -20,7 +20,7 @@ def describe(gpu: str, rounds: int) -> dict[str, Any]:
     return {
         "date": datetime.now(timezone.utc).isoformat(timespec="seconds"),
         "gpu": gpu,
-        "driver": driver.machine().driver,
+        "driver": locate.machine().driver,
         "cores": len(os.sched_getaffinity(0)),
         "python": platform.python_version(),
         "torch_cuda": torch.version.cuda,

@@ -50,7 +50,7 @@ def list_(kernels: bool) -> None:
     if kernels:
         rows = [(inventory.kernel_name(x), _size([x]), _last_use(x)) for x in reversed(groups[inventory.KERNELS])]
         show_table("Kernels", ["kernel", "size", "last used"], rows)
-    if failed := [_failure(item) for item in items if item.is_failed_verdict]:
+    if failed := [_failure(item) for item in items if item.is_validation_failure]:
         show_table("Failed verdicts", ["kernel", "GPU", "driver", "problem", "cause"], failed)
 
 

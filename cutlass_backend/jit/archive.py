@@ -1,4 +1,4 @@
-"""The cache as a zip file, whose index.json has the version and each file's checksum.
+"""Exports and imports the cache as a zip file, whose index.json has the version and each file's checksum.
 
 Nothing is extracted by the name or the mode that an archive gives: names must be ones that the cache itself makes.
 """
@@ -31,7 +31,7 @@ _DAMAGE = BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, OverflowEr
 
 
 def export(path: Path) -> Counter[str]:
-    """Replaces `path` once the archive is whole. How many of each section it holds. Raises CacheError."""
+    """Writes the archive atomically, and returns its count of items per section. Raises CacheError."""
     counts, index = Counter[str](), {}
     found, draft = inventory.items(*PRODUCTS, *RECORD_FIELDS), cache.draft_of(path)
     try:
@@ -52,7 +52,7 @@ def export(path: Path) -> Counter[str]:
 
 
 def _members(item: Item) -> list[tuple[str, bytes, bool]]:
-    """None for an entry that is damaged, or was pruned just now."""
+    """Each file's name, content and executable bit. Empty for an entry that is damaged or was just pruned."""
     name = f"{item.section}/{item.path.name}"
     if item.record:
         return [(name, _text(item.record).encode(), False)]
@@ -69,14 +69,14 @@ def _members(item: Item) -> list[tuple[str, bytes, bool]]:
 
 
 def _add(archive: ZipFile, name: str, content: bytes) -> None:
-    """Without a date, so that the same cache gives the same archive."""
+    """Adds a file without a date, so that the same cache gives the same archive."""
     member = ZipInfo(name)
     member.external_attr = (stat.S_IFREG | 0o644) << 16
     archive.writestr(member, content, ZIP_DEFLATED)
 
 
 def merge(path: Path) -> Counter[str]:
-    """Checks the whole archive, then adds what the cache lacks. How many of each section changed. Raises CacheError."""
+    """Checks the whole archive, then adds what the cache lacks, and counts that per section. Raises CacheError."""
     changed = Counter[str]()
     with _reading(path), ZipFile(path) as archive:
         reader = _Reader(archive)
@@ -157,14 +157,14 @@ def _check_member(member: ZipInfo) -> None:
 
 
 def _merge_record(name: str, theirs: dict[str, Any]) -> bool:
-    """Whether the cache changed."""
+    """Merges one record from an archive. Returns True if the cache changed."""
     section, file = name.split("/")
     changed = False
 
     def change(text: bytes | None) -> str:
         nonlocal changed
         ours = inventory.parse_record(section, text)
-        merged = theirs if not ours else _merged_verdict(ours, theirs) if section == VERDICTS else ours
+        merged = theirs if not ours else _merged_validation(ours, theirs) if section == VERDICTS else ours
         changed = merged != ours
         return _text(merged) if changed or not text else text.decode()
 
@@ -172,8 +172,8 @@ def _merge_record(name: str, theirs: dict[str, Any]) -> bool:
     return changed
 
 
-def _merged_verdict(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, Any]:
-    """A failure on either side stands."""
+def _merged_validation(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, Any]:
+    """Merges two validation results. A failure on either side wins."""
     if ours["failure"] or theirs["failure"]:
         return ours if ours["failure"] else theirs
     with suppress(TypeError):

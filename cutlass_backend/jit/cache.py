@@ -1,4 +1,9 @@
-"""A content-addressed store, safe to share between threads, processes and the users of one group."""
+"""A content-addressed store, safe to share between threads, processes and the users of one group.
+
+The cache has one directory per section, such as `kernels` or `tuning`. A section holds entries or single files. An
+entry is a directory named by its key, with a manifest of checksums. Both are written under a temporary name, as a
+draft, and published by a rename. A process holds a lease on each entry that it uses, which keeps it from being pruned.
+"""
 
 import errno
 import fcntl
@@ -19,20 +24,25 @@ from filelock import FileLock, Timeout
 from cutlass_backend import settings
 from cutlass_backend.errors import BuildError, CacheError
 
+FORMAT_VERSION = 1  # of an entry's manifest
+MANIFEST = "manifest.json"
+LOCKS = "locks"  # the section of lock files
 DRAFT = ".draft-"
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 _READ_ONLY = (errno.EROFS, errno.EACCES)
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK)
 _PRIVATE = 0o700
-SECTION = "locks"
+
 _lease_files: dict[Path, int] = {}
 _opening = threading.Lock()
-FORMAT_VERSION = 1
-MANIFEST = "manifest.json"
+os.register_at_fork(before=_opening.acquire, after_in_parent=_opening.release, after_in_child=_opening.release)
+
+
+# The directory and its permissions
 
 
 def root() -> Path:
-    """It need not exist. Raises CacheError for a default cache in which another user could have put code."""
+    """The cache's directory, which need not exist. Raises CacheError for a default one that others can write to."""
     path = settings.cache_dir()
     if not os.environ.get(settings.cache_dir.variable, "").strip():
         with suppress(OSError):
@@ -58,7 +68,7 @@ def _keep_private(path: Path) -> None:
 
 @contextmanager
 def writing(section: str) -> Iterator[Path]:
-    """The section's directory. An OSError in the block becomes a CacheError."""
+    """Creates the section's directory and yields it. An OSError in the block becomes a CacheError."""
     base = root()
     with explaining():
         if not base.is_dir():
@@ -73,6 +83,7 @@ def writing(section: str) -> Iterator[Path]:
 
 @contextmanager
 def explaining() -> Iterator[None]:
+    """Turns an OSError into a CacheError that says what to do."""
     try:
         yield
     except OSError as error:
@@ -89,7 +100,7 @@ def explaining() -> Iterator[None]:
 
 
 def _make(path: Path) -> bool:
-    """Whether it was this call that made the directory."""
+    """Makes a directory. Returns False if it already existed."""
     try:
         path.mkdir(_PRIVATE)
     except OSError:
@@ -100,11 +111,11 @@ def _make(path: Path) -> bool:
 
 
 def share(path: Path) -> None:
-    """The cache's own directory decides who gets in, and whether its group may write. The umask has no say."""
+    """Sets a new file's mode, ignoring the umask. It is group-writable if the cache's own directory is."""
     base, status = settings.cache_dir().stat(), path.stat()
     is_directory = stat.S_ISDIR(status.st_mode)
     mode = 0o755 if is_directory or status.st_mode & stat.S_IXUSR else 0o644
-    with suppress(PermissionError):  # we are not in that group, or the file system has no such thing
+    with suppress(PermissionError):  # we are not in that group, or the file system has no groups
         if base.st_mode & stat.S_IWGRP:
             os.chown(path, -1, base.st_gid)
             mode |= stat.S_IWGRP | (stat.S_ISGID if is_directory else 0)
@@ -113,12 +124,12 @@ def share(path: Path) -> None:
 
 
 def draft_of(path: Path) -> Path:
-    """A name beside `path` that nobody else uses."""
+    """A unique temporary name beside `path`."""
     return path.with_name(f"{path.name}{DRAFT}{os.urandom(8).hex()}")
 
 
 def remove(path: Path) -> None:
-    """As much as can be removed, without following a link."""
+    """Removes as much of a file or tree as it can, without following links."""
     shutil.rmtree(path, ignore_errors=True)
     with suppress(OSError):
         path.unlink()
@@ -130,7 +141,7 @@ def mark_used(path: Path) -> None:
 
 
 def section(name: str) -> Path:
-    """Its directory, made if need be. Raises CacheError when the cache cannot be written."""
+    """The section's directory, made if need be. Raises CacheError when the cache cannot be written."""
     check_writable(name)
     return root() / name
 
@@ -146,12 +157,12 @@ def is_read_only() -> bool:
     return os.access(base, os.R_OK | os.X_OK) and base.is_dir() and not os.access(base, os.W_OK)
 
 
-os.register_at_fork(before=_opening.acquire, after_in_parent=_opening.release, after_in_child=_opening.release)
+# Locks and leases
 
 
 @contextmanager
 def hold(path: Path, *, wait: bool = True) -> Iterator[None]:
-    """A thread may nest these, and its holder may delete the file. Raises BlockingIOError rather than wait."""
+    """A reentrant file lock, whose holder may delete the file. Without `wait`, raises BlockingIOError if taken."""
     lock = FileLock(path, is_singleton=True, fallback_to_soft=False)  # a soft lock could outlive its holder
     try:
         held = lock.acquire(blocking=wait)
@@ -173,12 +184,12 @@ def locked(name: str) -> Iterator[None]:
 
 def lock_file(name: str) -> Path:
     """Raises CacheError when the cache cannot be written."""
-    with writing(SECTION) as parent:
+    with writing(LOCKS) as parent:
         return parent / f"{name}.lock"
 
 
 def lease(entry: Path) -> None:
-    """Keeps other processes from pruning the entry until this one ends, so that a path once given out stays good."""
+    """Keeps other processes from pruning the entry until this one exits, so that a returned path stays valid."""
     with suppress(CacheError, OSError):
         fcntl.lockf(_lease_file(), fcntl.LOCK_SH, 1, _byte_of(entry))
 
@@ -195,7 +206,7 @@ def unleased(entry: Path) -> Iterator[None]:
 
 
 def _lease_file() -> int:
-    """Each lease is a lock on one byte of it, so a thousand kernels cost one descriptor. Closing it would end all."""
+    """A lease locks one byte of this file, so all leases cost one descriptor. Closing it would release them all."""
     path = lock_file("leases")
     with _opening:
         if path not in _lease_files or not _is_at(_lease_files[path], path):
@@ -220,27 +231,30 @@ def _is_at(file: int, path: Path) -> bool:
         return False
 
 
+# Entries
+
+
 def digest(*parts: object) -> str:
     """A key for JSON-serialisable parts."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 
 def find(section: str, key: str) -> Path | None:
-    """The entry's directory, if it is there and whole. It is not pruned while this process lives."""
+    """The entry's directory, if it exists and is intact. It is not pruned while this process lives."""
     with suppress(CacheError):
         if os.path.isdir(entry := root() / section / key):
             lease(entry)
-            if is_whole(entry):
+            if is_intact(entry):
                 mark_used(entry)
                 return entry
     return None
 
 
 def keys(section: str, prefix: str) -> list[str]:
-    """Those of whole entries that begin with `prefix`."""
+    """The keys of intact entries that begin with `prefix`."""
     with suppress(CacheError, OSError):
         found = sorted((root() / section).glob(f"{prefix}*"))
-        return [entry.name for entry in found if DRAFT not in entry.name and is_whole(entry)]
+        return [entry.name for entry in found if DRAFT not in entry.name and is_intact(entry)]
     return []
 
 
@@ -268,11 +282,11 @@ def add(section: str, key: str, fill: Callable[[Path], None]) -> bool:
     This is for many entries at once. `find_or_create` lists the section and takes a lease for each, and both of those
     cost more with every entry.
     """
-    if is_whole(entry := root() / section / key):
+    if is_intact(entry := root() / section / key):
         mark_used(entry)
         return False
     with writing(section), building(entry):
-        if is_whole(entry):
+        if is_intact(entry):
             return False
         _create(entry, fill)
         return True
@@ -295,7 +309,7 @@ def _create(entry: Path, fill: Callable[[Path], None]) -> Path:
 
 
 def building(entry: Path, *, wait: bool = True) -> AbstractContextManager[None]:
-    """Whoever makes or removes an entry, or its drafts, holds this."""
+    """The lock that must be held to make or remove an entry or its drafts."""
     return hold(lock_of(entry), wait=wait)
 
 
@@ -304,13 +318,13 @@ def lock_of(entry: Path) -> Path:
 
 
 def discard(entry: Path) -> None:
-    """The name is free at once, even on NFS, where a library that is loaded somewhere cannot be deleted yet."""
+    """Renames an entry and then removes it. That frees its name even on NFS, which keeps a library that is loaded."""
     with suppress(FileNotFoundError):
         remove(entry.rename(draft_of(entry)))
 
 
 def checksums(entry: Path) -> dict[str, str]:
-    """Of each file, by its name, as the manifest has them. Empty if that is damaged or of another version."""
+    """Each file's checksum, from the entry's manifest. Empty if the manifest is damaged or of another version."""
     with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
         manifest = json.loads((entry / MANIFEST).read_bytes())
         if manifest["version"] == FORMAT_VERSION and isinstance(files := manifest["files"], dict):
@@ -318,7 +332,7 @@ def checksums(entry: Path) -> dict[str, str]:
     return {}
 
 
-def is_whole(entry: Path) -> bool:
+def is_intact(entry: Path) -> bool:
     files = checksums(entry)
     try:
         return bool(files) and all(
@@ -341,6 +355,9 @@ def _seal(draft: Path) -> None:
     share(draft / MANIFEST)
 
 
+# Single files
+
+
 def read_file(section: str, name: str) -> bytes | None:
     with suppress(CacheError, OSError):
         path = root() / section / name
@@ -350,7 +367,7 @@ def read_file(section: str, name: str) -> bytes | None:
 
 
 def read_files(section: str, pattern: str) -> Iterator[bytes]:
-    """The one last written or used comes first. This does not count as a use."""
+    """The contents of matching files, most recently used first. Reading them this way does not mark them as used."""
     dated = []
     with suppress(CacheError, OSError):
         for path in (root() / section).glob(pattern):
@@ -375,6 +392,6 @@ def write_file(section: str, name: str, text: str) -> None:
 
 
 def update_file(section: str, name: str, change: Callable[[bytes | None], str]) -> None:
-    """Replaces a file by `change` of its content, or of None, and loses no other update. Raises CacheError."""
+    """Replaces a file by `change(content)` under a lock. A missing file's content is None. Raises CacheError."""
     with explaining(), hold(lock_file(f"updating-{section}")):
         write_file(section, name, change(read_file(section, name)))

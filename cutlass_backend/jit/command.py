@@ -1,4 +1,4 @@
-"""Runs host compilers, within the memory that is free."""
+"""Runs compilers as child processes, works out their link flags, and measures the memory that they can use."""
 
 import errno
 import os
@@ -16,17 +16,16 @@ from cutlass_backend.errors import BuildError, CacheError, ToolchainError
 LIBRARY, LOG = "kernel.so", "build.log"
 _ERROR = re.compile("error|undefined reference|cannot find", re.IGNORECASE)  # a linker does not say "error"
 _FULL = re.compile("|".join(map(os.strerror, (errno.ENOSPC, errno.EDQUOT))))
-# A child that another thread forked just now would keep the pipes open, and we would wait for it to end.
-starting = threading.Lock()
 _REAL_DRIVER = re.compile(r"libcuda\.so\.\d{3}")  # a stub has no release number
 _CGROUP_FILES = (("memory.max", "memory.stat"), ("memory/memory.limit_in_bytes", "memory/memory.stat"))
 
-
+# Held while starting a child. A process that another thread forked meanwhile would keep the child's pipes open.
+starting = threading.Lock()
 os.register_at_fork(before=starting.acquire, after_in_parent=starting.release, after_in_child=starting.release)
 
 
 def run(command: Sequence[str], directory: Path) -> None:
-    """Raises BuildError, with the first error and the log's path, or ToolchainError or CacheError."""
+    """Runs a compiler and logs its output. Raises BuildError with its first error, ToolchainError or CacheError."""
     status, output = _finish(command, directory, subprocess.STDOUT)
     if status and (full := _FULL.search(output)):
         raise CacheError(
@@ -42,7 +41,7 @@ def run(command: Sequence[str], directory: Path) -> None:
 
 
 def ask(*command: str) -> str:
-    """What it prints, whether or not it succeeds. Raises ToolchainError."""
+    """Returns what a command prints, whether or not it succeeds. Raises ToolchainError."""
     return _finish(command, None, subprocess.DEVNULL)[1]
 
 
@@ -54,11 +53,11 @@ def _finish(command: Sequence[str], directory: Path | None, stderr: int) -> tupl
         raise ToolchainError(f"{command[0]} does not run: {error.strerror}.") from error
     with process:
         output = process.communicate()[0]
-    return process.returncode, os.fsdecode(output)  # it names files
+    return process.returncode, os.fsdecode(output)  # the output may name files
 
 
 def program_directories(compiler: Sequence[str]) -> list[Path]:
-    """For the C++ runtime, and for a driver that only LD_LIBRARY_PATH leads to, as in many containers.
+    """A program's run path: the C++ runtime, and a driver that only LD_LIBRARY_PATH leads to, as in containers.
 
     The compiler's own runtime comes first, since the one beside a conda or pyenv Python may be older.
     """
@@ -79,19 +78,19 @@ def usable(directories: Iterable[Path | str | None]) -> list[Path]:
 
 
 def flags(directories: Iterable[Path]) -> list[str]:
-    """`-Wl,` would split a path at its commas."""
+    """Link flags for a run path. They use `-Xlinker`, since `-Wl,` would split a path at its commas."""
     search = [f"-L{path}" for path in directories]
     run_path = ":".join(["$ORIGIN", *map(str, directories)])
     return [*search, "-Xlinker", "--enable-new-dtags", "-Xlinker", "-rpath", "-Xlinker", run_path]
 
 
 def local_flags(compiler: Sequence[str]) -> list[str]:
-    """For a program that starts on this machine, whatever its environment."""
+    """Link flags for a program that starts on this machine, whatever its environment."""
     return flags(program_directories(compiler))
 
 
 def portable_flags(compiler: Sequence[str]) -> list[str]:
-    """For one that needs only libc, if the compiler has a static runtime."""
+    """Link flags for a program that needs only libc, if the compiler has a static runtime."""
     return ["-static-libstdc++", "-static-libgcc"] if _file_of(compiler, "libstdc++.a") else local_flags(compiler)
 
 
@@ -105,7 +104,7 @@ def _has_driver(directory: str) -> bool:
 
 
 def available_bytes() -> int:
-    """A container's limit may be far below what the host has free."""
+    """Free host memory, within any container's limit, which may be far below what the host has."""
     amounts = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     with suppress(OSError, ValueError):
         amounts.append(1024 * _entry(Path("/proc/meminfo"), "MemAvailable:"))

@@ -1,4 +1,7 @@
-"""What the cache holds. Its directory may hold other things too, so ours are known by both name and content."""
+"""Lists and prunes the cache.
+
+The cache's directory may hold other people's files too, so ours are recognised by both name and content.
+"""
 
 import json
 import os
@@ -14,8 +17,9 @@ from typing import Any
 from cutlass_backend.errors import CacheError
 from cutlass_backend.jit import cache
 
+# The sections. "verdicts" holds validation results, and "failures" the standalone folders of kernels that failed.
 KERNELS, STOCK, VERDICTS, TUNING, FAILURES = "kernels", "stock", "verdicts", "tuning", "failures"
-PRODUCTS = {KERNELS: "kernel.so", "runners": "repro", "workers": "worker"}  # sections of entries, and what each is for
+PRODUCTS = {KERNELS: "kernel.so", "runners": "repro", "workers": "worker"}  # each section of entries, and its main file
 RECORD_FIELDS = {STOCK: {"kernel"}, TUNING: {"gpu", "problem"}, VERDICTS: {"kernel", "passed", "failure"}}
 TUNING_VERSION = 2  # of tuning records, which the autotuner writes and standalone folders quote
 SECTIONS = (*PRODUCTS, *RECORD_FIELDS, FAILURES)
@@ -28,6 +32,8 @@ _LONGEST_WRITE_SECONDS = 3600
 
 @dataclass(frozen=True)
 class Item:
+    """An entry, a failure folder, or a record with its parsed JSON."""
+
     path: Path
     size: int
     last_used: float
@@ -38,12 +44,12 @@ class Item:
         return self.path.parent.name
 
     @property
-    def is_failed_verdict(self) -> bool:
+    def is_validation_failure(self) -> bool:
         return self.section == VERDICTS and bool(self.record and self.record["failure"])
 
 
 def items(*sections: str) -> list[Item]:
-    """The least recently used first. Raises CacheError."""
+    """Everything of ours in these sections, or in all, least recently used first. Raises CacheError."""
     found = []
     for section in sections or SECTIONS:
         for path in paths(section):
@@ -57,7 +63,7 @@ def items(*sections: str) -> list[Item]:
 
 
 def paths(section: str, pattern: str = ".*") -> Iterator[Path]:
-    """Whatever has such a name, ours or not. Raises CacheError."""
+    """The paths in a section whose names match, ours or not. Raises CacheError."""
     base = cache.root()
     try:
         names = os.listdir(base / section)
@@ -69,7 +75,7 @@ def paths(section: str, pattern: str = ".*") -> Iterator[Path]:
 
 
 def parse_record(section: str, text: bytes | None) -> dict[str, Any] | None:
-    """None unless it is one of that section's."""
+    """The parsed record, or None if the text is not a record of that section."""
     with suppress(ValueError, RecursionError):
         record = json.loads((text or b"").decode())
         if isinstance(record, dict) and record.keys() >= {"version", *RECORD_FIELDS[section]}:
@@ -112,12 +118,15 @@ class Outcome:
 
 
 def shrink(max_size: int) -> Outcome:
-    """Records are small and cost GPU time, so they go only if they alone exceed the size. Failed verdicts stay."""
+    """Removes the least recently used items until the cache fits.
+
+    Records are small and cost GPU time, so they go only if they alone exceed the size. Validation failures always stay.
+    """
     outcome, everything = Outcome(), items()
     records = [item for item in everything if item.record]
     for counted, removable in [
         (everything, [item for item in everything if not item.record]),
-        (records, [item for item in records if not item.is_failed_verdict]),
+        (records, [item for item in records if not item.is_validation_failure]),
     ]:
         excess = sum(item.size for item in counted) - max_size
         for item in removable:
@@ -148,14 +157,14 @@ def clear_drafts() -> int:
                     if time.time() - draft.lstat().st_mtime > _LONGEST_WRITE_SECONDS:
                         draft.unlink()
                         count += 1
-        for lock in paths(cache.SECTION, rf"race-{KEY}\.lock"):  # each race leaves one
+        for lock in paths(cache.LOCKS, rf"race-{KEY}\.lock"):  # each autotuning run leaves one
             with suppress(BlockingIOError), cache.hold(lock, wait=False):
                 lock.unlink()
     return count
 
 
 def _remove_unless_building(leftover: Path) -> bool:
-    """Whether that was a draft. A lock stays as long as its entry."""
+    """Removes a draft, or the lock of an entry that is gone. Returns True if it removed a draft."""
     entry, is_draft = leftover.with_suffix(""), leftover.is_dir()
     if is_draft or not entry.exists():
         with suppress(BlockingIOError), cache.building(entry, wait=False):
@@ -167,7 +176,7 @@ def _remove_unless_building(leftover: Path) -> bool:
 
 
 def _remove(item: Item) -> bool:
-    """False if another process is using it."""
+    """Removes an item. Returns False if another process is using it."""
     with cache.explaining(), suppress(BlockingIOError):
         if item.section in PRODUCTS:
             with cache.building(item.path, wait=False), cache.unleased(item.path):

@@ -27,7 +27,7 @@ def headers(source: str, search_path: Sequence[Path]) -> list[Path]:
 
 @memoize
 def _follow(roots: tuple[str, ...], search_path: tuple[str, ...]) -> dict[str, bytes]:
-    """The digest of each header, by its path. Conditionals are ignored, which errs towards more."""
+    """The digest of each header, by its path. Conditionals are ignored, so it may list too many."""
     digests: dict[str, bytes] = {}
     pending = [_resolve(name, search_path) for name in roots]
     while pending:
@@ -56,11 +56,15 @@ def _resolve(name: str, search_path: tuple[str, ...]) -> str | None:
 
 
 def of(*inputs: object) -> str:
+    """A key for these inputs, this release and this kind of host."""
     return cache.digest(*inputs, __version__, locate.host())
 
 
 def with_compiler(section: str, key: str, compiler: Callable[[], object]) -> str:
-    """Another compiler is a miss. Where there is none, as in a runtime image, what any of them built is found."""
+    """Adds the compiler's version to a key, as its second half.
+
+    Without a compiler, as in a deployment image, this is the key of an entry that any version built.
+    """
     try:
         return key[:_HALF] + cache.digest(compiler())[:_HALF]
     except ToolchainError:

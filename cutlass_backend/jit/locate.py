@@ -1,4 +1,8 @@
-"""Finds compilers and headers. Each function raises ToolchainError, with the fix, if its part is missing."""
+"""Finds this machine's compilers, headers and driver.
+
+A function that finds a compiler or headers raises ToolchainError, with the fix, if they are missing. Nothing here
+initialises CUDA, so a process stays safe to fork.
+"""
 
 import ctypes
 import importlib.util
@@ -10,6 +14,7 @@ import shutil
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from cuda import pathfinder
 
@@ -18,6 +23,7 @@ from cutlass_backend.errors import ToolchainError
 from cutlass_backend.jit.command import ask
 
 _OLDEST_NVCC = 12
+_TEXT_BYTES = 96  # room for a GPU's name or a driver's version, as NVML writes them
 
 
 def cutlass_headers() -> Path:
@@ -64,7 +70,7 @@ def include_flags() -> list[str]:
 
 
 def header_versions() -> dict[str, str]:
-    """As the headers' own macros have them."""
+    """The versions of CUTLASS, CCCL and CUDA, read from their headers' macros."""
     macros = {
         "cutlass": (cutlass_headers() / "cutlass/version.h", "CUTLASS_(?:MAJOR|MINOR|PATCH)"),
         "cccl": (cccl_headers() / "cuda/std/__cccl/version.h", "CCCL_VERSION"),
@@ -93,7 +99,7 @@ def nvrtc_version() -> str:
 
 
 def nvcc() -> Path:
-    """From the setting, CUDA_HOME, a wheel or PATH, in that order."""
+    """The first nvcc that is new enough: from the setting, or else from CUDA_HOME, a wheel or PATH."""
     if chosen := settings.nvcc():
         places, problem = [os.path.expanduser(chosen)], f"{settings.nvcc.variable} is {chosen!r}, which is no program."
     else:
@@ -118,18 +124,18 @@ def nvcc_version() -> str:
 
 
 def _release_of(program: Path) -> str:
-    """Empty unless it is new enough."""
+    """The version of an nvcc, or an empty string if it is too old or is not nvcc."""
     found = re.search(r", V(\d+)(\.\d+\.\d+)", _version_text(str(program)))
     return found[1] + found[2] if found and int(found[1]) >= _OLDEST_NVCC else ""
 
 
 def host() -> tuple[str, str | None]:
-    """What decides whether a binary from another machine runs here."""
+    """The CPU architecture and glibc version, which decide whether a binary from another machine runs here."""
     return platform.machine(), os.confstr("CS_GNU_LIBC_VERSION")
 
 
 def c_compiler() -> list[str]:
-    """The command, which may have several words, as in `ccache gcc`."""
+    """The C compiler's command, which may have several words, as in `ccache gcc`."""
     return _compiler("C", settings.c_compiler, ["cc", "gcc", "clang"])
 
 
@@ -160,8 +166,58 @@ def _version_text(*command: str) -> str:
 
 
 def version_or_none(version: Callable[[], str]) -> str:
-    """For reports about a cached kernel, which needs no compiler."""
+    """A compiler's version for a report. The compiler may be missing, since a cached kernel needs none."""
     try:
         return version()
     except ToolchainError:
         return "none"
+
+
+class Machine(NamedTuple):
+    """The name of the first GPU and the driver's version. Both are None where there is no driver."""
+
+    gpu: str | None = None
+    driver: str | None = None
+
+
+@cache
+def machine() -> Machine:
+    """Asks both NVML and libcuda, since a container may lack NVML, or bring a libcuda newer than its host's driver."""
+    gpu, release = _ask_nvml()
+    return Machine(gpu, " with libcuda ".join(dict.fromkeys(filter(None, [release, _libcuda_release()]))) or None)
+
+
+def _libcuda_release() -> str | None:
+    try:
+        ctypes.CDLL("libcuda.so.1")
+        found = re.search(rb"/libcuda\.so\.(\d{3}[.\d]*)", Path("/proc/self/maps").read_bytes())
+    except OSError:
+        return None
+    return found[1].decode() if found else None
+
+
+def _ask_nvml() -> Machine:
+    try:
+        nvml = ctypes.CDLL("libnvidia-ml.so.1")
+        if nvml.nvmlInit_v2():
+            return Machine()
+    except OSError:
+        return Machine()
+    name, version = (ctypes.create_string_buffer(_TEXT_BYTES) for _ in range(2))
+    gpu = ctypes.c_void_p()
+    nvml.nvmlSystemGetDriverVersion(version, _TEXT_BYTES)
+    if not nvml.nvmlDeviceGetHandleByIndex_v2(0, ctypes.byref(gpu)):
+        nvml.nvmlDeviceGetName(gpu, name, _TEXT_BYTES)
+    nvml.nvmlShutdown()
+    return Machine(name.value.decode() or None, version.value.decode() or None)
+
+
+@cache
+def cuda_major() -> int | None:
+    """The major version of the newest CUDA that the driver supports, or None without a driver."""
+    version = ctypes.c_int()
+    try:
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    except OSError:
+        return None
+    return version.value // 1000 or None

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from cutlass_backend import settings
-from cutlass_backend.jit import nvcc
+from cutlass_backend.jit import build
 from cutlass_backend.kernels.kernel import Kernel
 from cutlass_backend.spec import Family
 
@@ -38,4 +38,5 @@ def of(family: Family) -> Builders:
 @cache
 def _builders(family: Family, jobs: int, _pid: int) -> Builders:
     """Threads do not survive a fork, hence the pid."""
-    return Builders(nvcc.jobs() if family is Family.STOCK else jobs)  # a build that waits in the queue can be cancelled
+    # A build that waits in the queue can be cancelled.
+    return Builders(build.nvcc_jobs() if family is Family.STOCK else jobs)

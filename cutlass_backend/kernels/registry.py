@@ -14,7 +14,6 @@ from pathlib import Path
 from cutlass_backend import log, settings
 from cutlass_backend.errors import CutlassBackendError, ToolchainError, UnsupportedError
 from cutlass_backend.jit import build as toolchain
-from cutlass_backend.jit import nvcc
 from cutlass_backend.kernels import builders, lean, stock
 from cutlass_backend.kernels.kernel import Kernel
 from cutlass_backend.kernels.stock import built
@@ -162,7 +161,7 @@ def _stock_entrants(spec: GemmSpec, problem: Problem, gpu: Gpu, count: int) -> l
     setting, missing = settings.stock(), None
     if _builds_stock(gpu.arch):
         try:
-            nvcc.check()
+            toolchain.check_nvcc()
             return _ranked(Family.STOCK, spec, problem, gpu, count)
         except ToolchainError as error:
             if all(map(find, best := _ranked(Family.STOCK, spec, problem, gpu, count))):  # as in a deployment

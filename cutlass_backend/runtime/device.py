@@ -11,7 +11,7 @@ from torch.profiler import DeviceType, ProfilerActivity, profile
 
 from cutlass_backend import log, settings
 from cutlass_backend.errors import ToolchainError, UnsupportedError
-from cutlass_backend.jit import driver, locate
+from cutlass_backend.jit import locate
 from cutlass_backend.kernels.kernel import NAME_PREFIX
 from cutlass_backend.spec import Arch, Gpu
 
@@ -72,7 +72,7 @@ def _describe(index: int, forced_arch: str | None) -> Gpu:
 
 def _check_driver() -> None:
     """It would refuse every cubin of a later major release, each as an invalid image."""
-    if not (newest := driver.cuda_major()):
+    if not (newest := locate.cuda_major()):
         return
     try:
         version = locate.nvrtc_version()

@@ -15,7 +15,7 @@ import torch
 
 from cutlass_backend import log, settings
 from cutlass_backend.errors import CutlassBackendError, UnsupportedError
-from cutlass_backend.jit import driver
+from cutlass_backend.jit import locate
 from cutlass_backend.kernels import Kernel, Plan
 from cutlass_backend.runtime.launcher import batch_stride
 from cutlass_backend.runtime.operands import problem_between
@@ -39,7 +39,7 @@ class Capture:
         problem = problem_between(operands[0], out)
         roles = [*tensors_of(kernel.spec, problem), output_of(kernel.spec, problem)]
         tensors = [_describe(role, x, with_values) for role, x in zip(roles, [*operands, out], strict=True)]
-        machine = driver.machine()._replace(gpu=torch.cuda.get_device_name(out.device))
+        machine = locate.machine()._replace(gpu=torch.cuda.get_device_name(out.device))
         self.case = Case(kernel, problem, seed, tensors, machine, str(torch.__version__))
 
     def write(self, directory: Path, *, force: bool = False) -> Path:

@@ -10,7 +10,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 
 from cutlass_backend import CutlassBackendWarning, linear
 from cutlass_backend.eager import matmul
-from cutlass_backend.jit import driver
+from cutlass_backend.jit import locate
 from cutlass_backend.runtime import dispatch, validation
 from cutlass_backend.runtime.launcher import Launcher
 from cutlass_backend.weights import launching
@@ -118,7 +118,7 @@ def test_a_dense_model_compiles_with_one_warning_where_no_kernel_can_run(
     lowering, monkeypatch, major, newest_cuda, message
 ):
     lowering.card.major = major
-    monkeypatch.setattr(driver, "cuda_major", lambda: newest_cuda)
+    monkeypatch.setattr(locate, "cuda_major", lambda: newest_cuda)
     x, w = lowering.tensor(64, 64), lowering.tensor(64, 64)
     with pytest.warns(CutlassBackendWarning, match=message) as caught:
         code = lowering.compile(lambda x, w: x @ w @ w.T, x, w, options=ALONE)

@@ -18,7 +18,7 @@ from cutlass_backend import CutlassBackendWarning, settings
 from cutlass_backend.autotune import timer
 from cutlass_backend.autotune.records import Record
 from cutlass_backend.cli.main import main
-from cutlass_backend.jit.nvrtc import NvrtcSources
+from cutlass_backend.jit.build import NvrtcSources
 from cutlass_backend.runtime.device import our_launches
 from tests.gpu import repeating
 from tests.gpu.checks import assert_close_in_norm, bits, check, ours_alone, randn

@@ -11,7 +11,7 @@ import torch
 import cutlass_backend as cb
 from cutlass_backend import settings
 from cutlass_backend.jit import command, locate
-from cutlass_backend.jit.nvrtc import NvrtcSources
+from cutlass_backend.jit.build import NvrtcSources
 from cutlass_backend.kernels import registry
 from cutlass_backend.runtime import validation
 from cutlass_backend.spec import Problem

@@ -11,7 +11,7 @@ import torch
 import cutlass_backend as cb
 from cutlass_backend import settings
 from cutlass_backend.errors import CacheError, CutlassBackendWarning, SettingError, UnsupportedError
-from cutlass_backend.jit import cache, driver
+from cutlass_backend.jit import cache, locate
 from cutlass_backend.kernels import Plan, Range
 from cutlass_backend.runtime import dispatch, validation
 from cutlass_backend.runtime.operands import RandomOperands, empty_output
@@ -36,7 +36,7 @@ def test_a_pass_holds_for_one_size_gpu_driver_and_library(machine, monkeypatch):
     assert [is_tried(), is_tried(), is_tried(PROBLEM._replace(m=1)), is_tried()] == [True, False, True, False]
     machine.gpu = "Another GPU"
     assert [is_tried(), is_tried()] == [True, False]
-    monkeypatch.setattr(driver, "machine", lambda: driver.Machine(driver="999.1"))
+    monkeypatch.setattr(locate, "machine", lambda: locate.Machine(driver="999.1"))
     assert [is_tried(), is_tried()] == [True, False]
     machine.kernels("chatter")
     for library in settings.cache_dir().glob("kernels/*/kernel.so"):
@@ -54,7 +54,7 @@ def test_a_failure_at_one_size_holds_at_all_until_the_driver_changes(machine, mo
     assert validation.trusted([faulty], CPU) == [faulty]
     assert not validation.may_serve(faulty, PROBLEM, CPU)
     assert not machine.launches()
-    monkeypatch.setattr(driver, "machine", lambda: driver.Machine(driver="999.1"))
+    monkeypatch.setattr(locate, "machine", lambda: locate.Machine(driver="999.1"))
     assert admitted(kernels) == kernels
 
 
@@ -147,6 +147,6 @@ def test_the_next_best_take_the_places_of_denied_kernels(monkeypatch):
 
 
 def test_the_drivers_release_is_known_without_nvml(fakes):
-    code = "from cutlass_backend.jit import driver; print(driver.machine().driver)"
+    code = "from cutlass_backend.jit import locate; print(locate.machine().driver)"
     variables = {**os.environ, "LD_LIBRARY_PATH": str(fakes)}
     assert subprocess.check_output([sys.executable, "-c", code], env=variables, text=True).split()[-1] == "580.1"

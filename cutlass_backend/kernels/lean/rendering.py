@@ -4,7 +4,7 @@ from math import gcd
 
 from cutlass_backend import templates
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.jit.nvrtc import NvrtcSources
+from cutlass_backend.jit.build import NvrtcSources
 from cutlass_backend.kernels.ampere_config import AmpereConfig
 from cutlass_backend.kernels.config import LeanConfig
 from cutlass_backend.kernels.kernel import Kernel

@@ -1,7 +1,7 @@
 """CUTLASS's own GEMMs, built by nvcc: 2.x kernels on sm80, and `CollectiveBuilder` kernels on sm90."""
 
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.jit.nvcc import NvccSources
+from cutlass_backend.jit.build import NvccSources
 from cutlass_backend.kernels.kernel import Config, Kernel
 from cutlass_backend.kernels.stock import sm80, sm90
 from cutlass_backend.spec import Arch, GemmSpec, Gpu, Problem
