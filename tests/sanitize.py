@@ -13,7 +13,7 @@ from typing import NamedTuple
 import click
 import torch
 
-from cutlass_backend.cli.gpu import require_gpu
+from cutlass_backend.cli.common import require_gpu
 from cutlass_backend.errors import CutlassBackendError
 from cutlass_backend.kernels import Kernel, registry, stock
 from cutlass_backend.kernels.kernel import NAME_PREFIX

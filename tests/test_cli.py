@@ -139,7 +139,7 @@ def test_an_interrupt_drops_the_builds_that_are_waiting(cli, monkeypatch):
 
     monkeypatch.setenv("CUTLASS_BACKEND_BUILD_JOBS", "1")
     monkeypatch.setattr(registry, "build", lambda _: may_finish.wait(60))
-    monkeypatch.setattr("cutlass_backend.cli.demo._build", interrupted)
+    monkeypatch.setattr("cutlass_backend.cli.bench._build_block", interrupted)
     status, _, err = cli("demo")
     may_finish.set()
     assert status == 130

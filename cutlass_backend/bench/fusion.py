@@ -1,31 +1,152 @@
-"""What follows a GEMM, through torch.compile."""
+"""Sections that time whole compiled functions: GEMMs with epilogues, linears that share an input, and FP8 layers."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 from torch.nn import functional
 
-from cutlass_backend.bench.comparison import Comparison, Contender, compare
-from cutlass_backend.bench.harness import compiled, with_our_backend
-from cutlass_backend.bench.report import Options, Report
-from cutlass_backend.bench.shapes import GELU_LINEARS, RESIDUAL_LINEARS
+from cutlass_backend.autotune import timer
+from cutlass_backend.bench import harness
+from cutlass_backend.bench.harness import DEVICE, Timed, max_autotune, with_defaults, with_our_backend
+from cutlass_backend.bench.report import (
+    GATED_LINEARS,
+    GELU_LINEARS,
+    LARGEST_LINEARS,
+    QKV_LINEARS,
+    QKV_PARTS,
+    RESIDUAL_LINEARS,
+    Options,
+    Report,
+)
+from cutlass_backend.bench.results import Figure
 from cutlass_backend.eager.linear import linear
+from cutlass_backend.errors import MismatchError
+from cutlass_backend.kernels.kernel import NAME_PREFIX
+from cutlass_backend.runtime.device import our_launches
+from cutlass_backend.runtime.operands import TORCH_DTYPES
+from cutlass_backend.spec import Problem
+from cutlass_backend.spec.formats import INT4_GROUP_SIZE
+from cutlass_backend.weights.base import CompressedWeight
+from cutlass_backend.weights.quantize import quantize_
+
+Function = Callable[..., torch.Tensor]
+_FP8_ERROR = 0.05  # rounding normal activations to e4m3 costs about half of this
 
 
-def comparisons(options: Options) -> list[Comparison]:
+class Implementation(NamedTuple):
+    run: Function
+    reference: Function | None = None  # what it computes, if that is not the comparison's function
+    is_dense: bool = False  # whether it takes quantised weights dequantised
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One row of a table: `function(x, *weights, *others)` under our backend, against some baselines.
+
+    `x` is [M, K], and each weight is [width, K].
+    """
+
+    label: str
+    problem: Problem
+    function: Function
+    baselines: dict[str, Implementation]
+    widths: Sequence[int]
+    others: Sequence[tuple[int, ...]] = ()  # their shapes
+    weights: str | None = None  # as in `quantize_`
+    activations: str | None = None
+
+    def prepared(self, options: Options) -> Iterator[tuple[str, Implementation, torch.Tensor, list[torch.Tensor]]]:
+        """Each implementation, ours last, with its name, its `x` and its other arguments."""
+        torch.manual_seed(0)
+        like: dict[str, Any] = {"device": DEVICE, "dtype": TORCH_DTYPES[options.dtype]}
+        x = torch.randn(self.problem.m, self.problem.k, **like)
+        layers = nn.ModuleList(nn.Linear(self.problem.k, width, bias=False, **like) for width in self.widths)
+        for layer in layers.parameters():
+            nn.init.normal_(layer, std=self.problem.k**-0.5)  # so that activation functions see their usual range
+        if self.weights:
+            quantize_(layers, self.weights, activations=self.activations)
+        rest = [
+            *layers.requires_grad_(False).parameters(),
+            *(_frozen(torch.randn(size, **like)) for size in self.others),
+        ]
+        for name, each in [*self.baselines.items(), ("ours", Implementation(with_our_backend(self.function)))]:
+            yield name, each, x, [_frozen(weight.to_dense()) for weight in rest] if each.is_dense else rest
+
+
+@torch.no_grad()
+def _compare(title: str, comparisons: Sequence[Comparison], options: Options) -> Report:
+    """Each speed-up is over that row's fastest baseline."""
+    report = Report(title, ["work", "M x N x K", "baselines' us", "ours us", "speed-up", "our kernels"])
+    for comparison in comparisons:
+        options.announce(f"compiling {comparison.label} at {comparison.problem}")
+        timed: Timed = {}
+        for name, each, x, rest in comparison.prepared(options):
+            _check(name, comparison, each, x, rest)
+            timed[name] = partial(each.run, x), _copies(rest, len(x))
+        with torch.compiler.set_stance("fail_on_recompile"):
+            us = harness.median_us(timed, options)
+        run, copies = timed["ours"]
+        _, launches = our_launches(partial(run, *copies[0]))
+
+        ours = us.pop("ours")
+        baselines = ", ".join(f"{name} {time:.1f}" for name, time in us.items())
+        kernels = ", ".join(name.removeprefix(NAME_PREFIX) for name in launches) or "none: ATen won"
+        label, problem = comparison.label, str(comparison.problem)
+        figure = Figure.against(us, ours, op=label, work=problem, dtype=options.dtype, kernel=kernels)
+        report.add([label, problem, baselines, f"{ours:.1f}", f"{figure.speedup:.3f}", kernels], figure)
+    return report
+
+
+def _check(
+    name: str, comparison: Comparison, tested: Implementation, x: torch.Tensor, rest: list[torch.Tensor]
+) -> None:
+    """Compares the norm of each row's error, since implementations round their intermediates in different places."""
+    wide = [each.to_dense(torch.float64) if isinstance(each, CompressedWeight) else each.double() for each in rest]
+    exact = (tested.reference or comparison.function)(x.double(), *wide)
+    tested.run(x, *rest)  # compiles
+    harness.poison_next(exact.shape, x.dtype)
+    errors = (tested.run(x, *rest) - exact).norm(dim=1) / exact.norm(dim=1)
+    allowed = _FP8_ERROR if comparison.activations and not tested.is_dense else 2 * torch.finfo(x.dtype).eps
+    if not (worst := float(errors.max())) <= allowed:
+        raise MismatchError(f"{name} has a relative error of {worst:.1e} in {comparison.label} at {comparison.problem}")
+
+
+def _copies(tensors: list[torch.Tensor], m: int) -> list[timer.Weight]:
+    """The timer's copies of these tensors. A quantised weight is copied as its plain tensors, and then rebuilt."""
+    plain = [part for x in tensors for part in (x.parts.values() if isinstance(x, CompressedWeight) else [x])]
+
+    def like(x: torch.Tensor, parts: Iterator[torch.Tensor]) -> torch.Tensor:
+        if isinstance(x, CompressedWeight):
+            return type(x)({name: next(parts) for name in x.parts}, x.packing, x.dtype)
+        return next(parts)
+
+    return [[_frozen(like(x, parts)) for x in tensors] for parts in map(iter, timer.weight_copies(plain, m))]
+
+
+def _frozen(x: torch.Tensor) -> torch.Tensor:
+    return nn.Parameter(x, requires_grad=False)
+
+
+# Epilogues
+
+
+def epilogues(options: Options) -> Report:
+    return _compare('Epilogues, with backend="cutlass"', _epilogue_rows(options), options)
+
+
+def _epilogue_rows(options: Options) -> list[Comparison]:
     rows = []
-    for problem in options.problems_or(GELU_LINEARS):
-        rivals = {"max-autotune": Contender(compiled(_gelu, "ATEN,TRITON"))}
-        rows.append(
-            Comparison("bias + GELU", problem, _gelu, with_our_backend(_gelu), rivals, [problem.n], [(problem.n,)])
-        )
-    for problem in options.problems_or(RESIDUAL_LINEARS):
-        rivals = {"our plain GEMM": Contender(lambda x, w, *_: linear(x, w), lambda x, w, *_: x @ w.t())}
-        ours, others = with_our_backend(_residual), [(problem.n,), problem[:2]]
-        rows.append(Comparison("bias + residual", problem, _residual, ours, rivals, [problem.n], others))
+    for size in options.problems_or(GELU_LINEARS):
+        baselines = {"max-autotune": Implementation(max_autotune(_gelu))}
+        rows.append(Comparison("bias + GELU", size, _gelu, baselines, [size.n], [(size.n,)]))
+    for size in options.problems_or(RESIDUAL_LINEARS):
+        baselines = {"our plain GEMM": Implementation(lambda x, w, *_: linear(x, w), lambda x, w, *_: x @ w.t())}
+        rows.append(Comparison("bias + residual", size, _residual, baselines, [size.n], [(size.n,), size[:2]]))
     return rows
-
-
-def run(options: Options) -> Report:
-    return compare('Epilogues, with backend="cutlass"', comparisons(options), options)
 
 
 def _gelu(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
@@ -34,3 +155,79 @@ def _gelu(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Te
 
 def _residual(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, residual: torch.Tensor) -> torch.Tensor:
     return functional.linear(x, weight, bias) + residual
+
+
+# Horizontal fusion: gate and up, and q, k and v
+
+
+def gated(options: Options) -> Report:
+    return _compare('Linears that share an input, with backend="cutlass"', _gated_rows(options), options)
+
+
+def _gated_rows(options: Options) -> list[Comparison]:
+    rows: list[Comparison] = []
+    for problem in options.problems_or(GATED_LINEARS):
+        rows += _dense_and_int4("gate and up", problem, _gated, _gate, [problem.n] * 2)
+    for problem in options.problems_or(QKV_LINEARS):
+        if problem.n % sum(QKV_PARTS) == 0:
+            widths = [problem.n // sum(QKV_PARTS) * part for part in QKV_PARTS]
+            rows += _dense_and_int4("q, k and v", problem, _qkv, _mix, widths)
+    return rows
+
+
+def _dense_and_int4(
+    label: str, problem: Problem, whole: Function, epilogue: Function, widths: list[int]
+) -> Iterator[Comparison]:
+    baselines = {"default": Implementation(with_defaults(whole)), "max-autotune": Implementation(max_autotune(whole))}
+    yield Comparison(label, problem, whole, baselines, widths)
+    if problem.k % INT4_GROUP_SIZE == 0:
+        baselines = {"ours unfused": Implementation(_unfused(epilogue))}
+        yield Comparison(f"{label}, int4", problem, whole, baselines, widths, weights="int4")
+
+
+def _gated(x: torch.Tensor, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+    return _gate(functional.linear(x, gate), functional.linear(x, up))
+
+
+def _gate(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+    return functional.silu(gate) * up
+
+
+def _qkv(x: torch.Tensor, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    return _mix(*(functional.linear(x, weight) for weight in (q, k, v)))
+
+
+def _mix(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    """One small kernel reads all three, as in attention. As outputs of the graph, each would need a contiguous copy."""
+    return (q.view(len(q), -1, k.shape[1]) + k[:, None] + v[:, None]).flatten(1)
+
+
+def _unfused(epilogue: Function) -> Function:
+    """Runs each linear eagerly, which for a quantised weight is one of our kernels, and compiles only the epilogue."""
+    compiled = with_defaults(epilogue)
+    return lambda x, *weights: compiled(*(functional.linear(x, weight) for weight in weights))
+
+
+# A W8A8 layer in FP8, including the step that quantises its activations
+
+
+def fp8_linear(options: Options) -> Report:
+    title = f'FP8 weights and activations, with backend="cutlass", against {options.dtype}'
+    report = _compare(title, _fp8_rows(options), options)
+    report.summary.append(harness.describe_speedups("All shapes", report.speedups))
+    return report
+
+
+def _fp8_rows(options: Options) -> list[Comparison]:
+    baselines = {"cuBLAS": Implementation(_linear, is_dense=True)}
+    return [
+        Comparison("FP8 linear", problem, _linear, baselines, [problem.n], weights="fp8", activations="fp8")
+        for problem in options.problems_or(LARGEST_LINEARS)
+    ]
+
+
+def _linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return functional.linear(x, weight)
+
+
+COMPARISONS = {"fusion": _epilogue_rows, "gated": _gated_rows, "fp8-linear": _fp8_rows}  # by section, for `--warm`

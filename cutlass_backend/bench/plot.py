@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from statistics import geometric_mean
 
-from cutlass_backend.bench.optional import library
+from cutlass_backend.bench.report import library
 from cutlass_backend.bench.results import Figure
 from cutlass_backend.errors import SpecError, UnsupportedError
 from cutlass_backend.spec.shapes import parse_shape
@@ -15,7 +15,7 @@ _FORMATS = (".png", ".svg", ".pdf")
 
 
 def check(path: Path) -> None:
-    """Before minutes of measuring. Raises UnsupportedError."""
+    """Raises UnsupportedError if the plot could not be drawn, so that the user hears before minutes of measuring."""
     if path.suffix.lower() not in _FORMATS:
         raise UnsupportedError(f"the name of a plot must end in {', '.join(_FORMATS)}, and {path.name!r} does not")
     library("matplotlib")

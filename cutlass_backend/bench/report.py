@@ -1,15 +1,44 @@
-"""What a benchmark is given, and what it gives back."""
+"""What a benchmark section is given and what it returns, and the shapes that the sections and the demo use."""
 
-from collections.abc import Callable, Sequence
+import importlib
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from cutlass_backend.bench.results import Figure
-from cutlass_backend.bench.shapes import SUITE
-from cutlass_backend.spec import DType, Problem
+from cutlass_backend.errors import UnsupportedError
+from cutlass_backend.spec import DType, Layout, Problem
+
+_LLAMA_3_8B_LINEARS = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
+SUITE = tuple(Problem(m, n, k) for m in (1, 16, 64, 256, 1024, 4096) for n, k in _LLAMA_3_8B_LINEARS)
+LARGEST_LINEARS = SUITE[-len(_LLAMA_3_8B_LINEARS) :]
+GELU_LINEARS = (Problem(8192, 3072, 768), Problem(4096, 4096, 1024))
+RESIDUAL_LINEARS = (Problem(4096, 4096, 4096),)
+GATED_LINEARS = (Problem(16, 14336, 4096), Problem(4096, 14336, 4096))  # N is that of each weight
+QKV_LINEARS, QKV_PARTS = (Problem(16, 6144, 4096),), (4, 1, 1)
+BATCHED = (  # with the layout of b
+    ("q @ k.T", Layout.COLUMN, Problem(512, 512, 64, 96)),
+    ("q @ k.T", Layout.COLUMN, Problem(1024, 1024, 128, 32)),
+    ("p @ v", Layout.ROW, Problem(1024, 128, 1024, 32)),
+    ("1x1 convolution", Layout.ROW, Problem(256, 3136, 64, 32)),
+    ("1x1 convolution", Layout.ROW, Problem(128, 784, 512, 64)),
+)
+BATCHES = 32  # for the bmm section, with a size that the user gives
+TF32_PRODUCTS = (Problem(4096, 4096, 4096), Problem(1024, 1024, 128, 32))
+INT8_PRODUCTS = (Problem(64, 4096, 4096), Problem(4096, 4096, 4096))
+DEMO_TOKENS, DEMO_WIDTH = 16, 2048
+DEMO_LINEARS = {
+    "qkv": Problem(DEMO_TOKENS, 3 * DEMO_WIDTH, DEMO_WIDTH),
+    "out": Problem(DEMO_TOKENS, DEMO_WIDTH, DEMO_WIDTH),
+    "up": Problem(DEMO_TOKENS, 4 * DEMO_WIDTH, DEMO_WIDTH),
+    "down": Problem(DEMO_TOKENS, DEMO_WIDTH, 4 * DEMO_WIDTH),
+}
 
 
 @dataclass(frozen=True)
 class Options:
+    """What the user asked of `bench`."""
+
     problems: Sequence[Problem]
     dtype: DType
     rounds: int
@@ -21,18 +50,20 @@ class Options:
         return tuple(self.problems) == SUITE
 
     def problems_or(self, usual: Sequence[Problem]) -> Sequence[Problem]:
-        """For a section that has sizes of its own, which those of the user replace."""
+        """A section's own usual sizes, unless the user gave some."""
         return usual if self.is_suite else self.problems
 
 
 @dataclass
 class Report:
+    """One section's table, the lines printed under it, and its figures for `--json` and `--plot`."""
+
     title: str
     columns: Sequence[str]
     rows: list[Sequence[str]] = field(default_factory=list)
     summary: list[str] = field(default_factory=list)
-    figures: list[Figure] = field(default_factory=list)  # to be stored and drawn
-    failures: list[str] = field(default_factory=list)  # that cost only some rows
+    figures: list[Figure] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)  # errors that cost some rows, but not the whole section
 
     @property
     def speedups(self) -> list[float]:
@@ -41,3 +72,15 @@ class Report:
     def add(self, row: Sequence[str], figure: Figure) -> None:
         self.rows.append(row)
         self.figures.append(figure)
+
+    def add_timed(self, labels: Sequence[object], times: Iterable[float], figure: Figure) -> None:
+        """Adds the usual row: some labels, then times in microseconds, then the speed-up."""
+        self.add([*map(str, labels), *(f"{us:.1f}" for us in times), f"{figure.speedup:.3f}"], figure)
+
+
+def library(name: str) -> Any:
+    """Imports a package that only some sections need. Raises UnsupportedError."""
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        raise UnsupportedError(f"this part of bench needs `pip install {name}`") from None

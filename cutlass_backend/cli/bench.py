@@ -1,4 +1,4 @@
-"""`bench`."""
+"""The commands that measure speed: `bench`, `compare` and `demo`."""
 
 import os
 import pkgutil
@@ -6,47 +6,54 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from math import isnan
 from pathlib import Path
 
 import click
 
+from cutlass_backend import settings
 from cutlass_backend.bench import plot, results
-from cutlass_backend.bench.report import Options, Report
-from cutlass_backend.bench.shapes import SUITE
-from cutlass_backend.cli.display import progress, show_table
-from cutlass_backend.cli.gpu import require_gpu
-from cutlass_backend.cli.kernel import dtype_option
-from cutlass_backend.cli.params import Shape
-from cutlass_backend.errors import CutlassBackendError, FormatError
-from cutlass_backend.spec import DType, Problem
+from cutlass_backend.bench.report import DEMO_LINEARS, DEMO_TOKENS, DEMO_WIDTH, SUITE, Options, Report
+from cutlass_backend.cli.common import Shape, dtype_option, progress, require_gpu, show_table
+from cutlass_backend.errors import CutlassBackendError, FormatError, LaunchError, UnsupportedError
+from cutlass_backend.kernels import Kernel, registry
+from cutlass_backend.spec import DType, Epilogue, GemmSpec, Gpu, Problem
 
 _OUTPUT = click.Path(dir_okay=False, path_type=Path)
-_SECTIONS = {
-    "kernels": "kernels:run",
-    "int4": "mixed:int4",
-    "int8": "mixed:int8",
-    "fp8": "mixed:fp8",
-    "sparse": "sparse:run",
-    "sparse-fp8": "sparse:fp8",
-    "sparse-fp8-fast": "sparse:fp8_fast",
-    "scaled-mm": "scaled:run",
-    "bmm": "batched:run",
-    "fusion": "fusion:run",
-    "gated": "gated:run",
-    "fp8-linear": "fp8_linear:run",
-    "families": "side_by_side:run",
+_SECTIONS = {  # each one's function in cutlass_backend.bench, which is imported only to run it, since it needs torch
+    "kernels": "kernels:dense",
+    "int4": "kernels:int4",
+    "int8": "kernels:int8",
+    "fp8": "kernels:fp8",
+    "sparse": "kernels:sparse",
+    "sparse-fp8": "kernels:sparse_fp8",
+    "sparse-fp8-fast": "kernels:sparse_fp8_fast",
+    "scaled-mm": "aten:scaled_mm",
+    "bmm": "aten:bmm",
+    "fusion": "fusion:epilogues",
+    "gated": "fusion:gated",
+    "fp8-linear": "fusion:fp8_linear",
+    "families": "kernels:families",
     "compiled": "compiled:against_eager",
     "dynamic": "compiled:symbolic_m",
     "dynamic-int4": "compiled:symbolic_m_int4",
-    "untuned": "untuned:run",
-    "host": "host:run",
-    "startup": "startup:run",
-    "model": "model:run",
-    "models": "models.speed:run",
-    "models-startup": "models.startup:run",
-    "repro": "standalone:run",
+    "untuned": "kernels:untuned",
+    "host": "compiled:host_time",
+    "startup": "startup:compile_time",
+    "model": "compiled:bert",
+    "models": "models:step_time",
+    "models-startup": "models:compile_time",
+    "repro": "kernels:repro",
 }
 _WITHOUT_M = {"host", "startup", "model", "models", "models-startup", "repro"}
+_INPUT = click.Path(exists=True, dir_okay=False, path_type=Path)
+_STORED = Epilogue.acc().apply("to_bf16")
+_DEMO_EPILOGUES = {
+    "qkv": Epilogue.acc(),
+    "out": Epilogue.acc(),  # Inductor folds its residual into the next norm
+    "up": _STORED.apply("gelu"),
+    "down": _STORED + Epilogue.input(0, "full", DType.BF16),
+}
 
 
 @click.command()
@@ -72,18 +79,18 @@ def bench(
 
     \b
     kernels          our dense kernels against cuBLAS (the default)
-    int4, int8, fp8  those for quantised weights, against dense cuBLAS
-    sparse           those for 2:4 weights, against dense cuBLAS
+    int4, int8, fp8  W4A16 and W8A16 kernels, against dense cuBLAS
+    sparse           kernels for 2:4 weights, against dense cuBLAS
     sparse-fp8       the same in FP8; sparse-fp8-fast with fast accumulation
     scaled-mm        our FP8 kernels against torch._scaled_mm
     bmm              batched, TF32 and int8 kernels against ATen
     fusion           compiled bias + GELU, and bias + residual
     gated            compiled gate and up, and q, k and v, against Inductor
-    fp8-linear       a compiled layer with FP8 activations, against cuBLAS
+    fp8-linear       a compiled W8A8 layer in FP8, against cuBLAS
     families         lean and stock kernels side by side; builds for minutes
     compiled         max-autotune with all three backends, against eager
     dynamic          a graph with symbolic M, against a static one
-    dynamic-int4     the same with int4 weights
+    dynamic-int4     the same for W4A16
     untuned          an eager call's untimed choice, against the tuned winner
     host             host time per GEMM, against ATen
     startup          build time, and cold and warm compile time
@@ -92,20 +99,22 @@ def bench(
     models-startup   Llama's cold compile, as the layers grow tenfold
     repro            standalone programs' times, against the sections above
     """
-    names = list(_SECTIONS) if "all" in sections else list(sections) or ["kernels"]
+    names = list(_SECTIONS) if "all" in sections else list(dict.fromkeys(sections)) or ["kernels"]
     _check_outputs(names, json_file, plot_file)
     click.echo(f"{(gpu := require_gpu())}, {dtype}")
-    paths = {name: f"cutlass_backend.bench.{_SECTIONS[name]}" for name in names}
+
+    from cutlass_backend.bench import harness
+    from cutlass_backend.bench.warm import warm as warm_up
+
     options = partial(Options, shapes or SUITE, dtype, rounds, peers=peers)
     if warm:
         with progress() as announce:
-            modules = [path.partition(":")[0] for path in paths.values()]
-            pkgutil.resolve_name("cutlass_backend.bench.warm:warm")(modules, options(announce))
+            warm_up(names, options(announce))
 
-    environment = pkgutil.resolve_name("cutlass_backend.bench.environment:describe")(gpu, rounds)
+    environment = harness.environment(gpu, rounds)
     failed, figures = [], []
-    for name, path in paths.items():
-        report = _run(path, options, is_alone=len(paths) == 1)
+    for name in names:
+        report = _run_section(name, options, is_alone=len(names) == 1)
         _show(name, report)
         failed += [name] * bool(report.failures)
         figures += (own := [replace(figure, section=name, environment=environment) for figure in report.figures])
@@ -134,10 +143,11 @@ def _check_outputs(names: list[str], json_file: Path | None, plot_file: Path | N
             raise click.UsageError(f"there is no M to plot against in {', '.join(names)}")
 
 
-def _run(path: str, options: Callable[[Callable[[str], None]], Options], is_alone: bool) -> Report:
+def _run_section(name: str, options: Callable[[Callable[[str], None]], Options], is_alone: bool) -> Report:
+    """Where there are several sections, an error in one is only reported, so that the others still run."""
     try:
         with progress() as announce:
-            report: Report = pkgutil.resolve_name(path)(options(announce))
+            report: Report = pkgutil.resolve_name(f"cutlass_backend.bench.{_SECTIONS[name]}")(options(announce))
             return report
     except (CutlassBackendError, RuntimeError) as error:  # the latter are torch's
         if is_alone:
@@ -160,3 +170,114 @@ def _writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise CutlassBackendError(f"{path} cannot be written: {error.strerror}") from None
+
+
+@click.command()
+@click.argument("old", type=_INPUT)
+@click.argument("new", type=_INPUT)
+@click.option(
+    "--tolerance",
+    type=click.FloatRange(0, 100),
+    default=3,
+    show_default=True,
+    help="The least slowdown that counts, in per cent. Noisy figures are allowed more.",
+)
+def compare(old: Path, new: Path, tolerance: float) -> None:
+    """Compare two files from `bench --json`.
+
+    Exits with 1 if a speed-up fell by more than noise explains, or a dtype changed.
+    """
+    if isnan(tolerance):
+        raise click.BadParameter("nan is not a number", param_hint="'--tolerance'")
+    try:
+        before, after = results.read(old), results.read(new)
+    except FormatError as error:
+        raise click.UsageError(str(error)) from None
+    found = list(results.changes_between(before, after, tolerance / 100))
+    if not (shared := sum(bool(change.old and change.new) for change in found)):
+        raise click.UsageError(f"{old} and {new} have no work in common; run the same sections and shapes")
+
+    if rows := [_change_row(change) for change in found if change.findings]:
+        show_table("Changes", ["section", "op", "work", "old speed-up", "new speed-up", "finding"], rows)
+    for line in results.environment_changes(before, after):
+        click.echo(f"The environment differs in {line}")
+    if regressions := sum(change.is_regression for change in found):
+        raise CutlassBackendError(f"{regressions} of {shared} figures regressed")
+    click.echo(f"None of {shared} figures regressed")
+
+
+def _change_row(change: results.Change) -> list[str]:
+    figure = change.new or change.old
+    assert figure
+    speedups = (f"{each.speedup:.3f}" if each else "" for each in (change.old, change.new))
+    return [figure.section, figure.op, figure.work, *speedups, "; ".join(change.findings)]
+
+
+@click.command()
+def demo() -> None:
+    """Compile a transformer block, and show how each GEMM was autotuned.
+
+    Without a GPU, build the kernels for Hopper and run nothing.
+    """
+    click.echo(f"A transformer block of width {DEMO_WIDTH}, on {DEMO_TOKENS} tokens, in bf16.")
+    try:
+        click.echo(f"GPU: {require_gpu()}")
+    except UnsupportedError as reason:
+        _build_only()
+        click.echo(f"\nNothing was run: {reason}.")
+    else:
+        _run_demo()
+
+
+def block_kernels(gpu: Gpu) -> dict[str, list[Kernel]]:
+    specs = {name: GemmSpec(DType.BF16, epilogue=epilogue) for name, epilogue in _DEMO_EPILOGUES.items()}
+    return {name: registry.candidates(specs[name], problem, gpu) for name, problem in DEMO_LINEARS.items()}
+
+
+def _build_block(gpu: Gpu) -> dict[str, list[Kernel]]:
+    layers = block_kernels(gpu)
+    builds = registry.start_builds(kernel for kernels in layers.values() for kernel in kernels)
+    with progress() as announce:
+        for done, (kernel, library) in enumerate(builds.items()):
+            announce(f"building {done + 1} of {len(builds)}: {kernel.name}")
+            library.result()
+    return layers
+
+
+def _build_only() -> None:
+    for name, kernels in _build_block(Gpu()).items():
+        rows = [[kernel.name, registry.build(kernel).parent.name] for kernel in kernels]
+        show_table(f"{name}, {DEMO_LINEARS[name]}", ["candidate", "cache entry"], rows)
+    click.echo(f"\nEvery candidate was rendered and built; sources and libraries are under {settings.cache_dir()}.")
+
+
+def _is_cublas(choice: str) -> bool:
+    """Every choice of ours, fused or not, has "plugin_" in its name."""
+    return "plugin_" not in choice
+
+
+def _run_demo() -> None:
+    from cutlass_backend.bench import compiled, harness
+    from cutlass_backend.runtime.device import gpu_of
+
+    _build_block(gpu_of(harness.DEVICE))
+    with progress() as announce:
+        announce("compiling the block, and timing the candidates")
+        outcome = compiled.compile_demo_block()
+
+    for name, problem in DEMO_LINEARS.items():
+        if problem not in outcome.timings:
+            raise LaunchError(f"our kernels did not compete for {name}; CUTLASS_BACKEND_VERBOSE=1 shows why")
+        ranked = sorted(outcome.timings[problem].items(), key=lambda row: row[1])
+        cublas_us = min(us for choice, us in ranked if _is_cublas(choice))
+        rows = [
+            [f"{choice} (cuBLAS)" if _is_cublas(choice) else choice, f"{us:.2f}", f"{cublas_us / us:.2f}x"]
+            for choice, us in ranked
+        ]
+        show_table(f"{name}, {problem}", ["candidate", "us", "speed-up"], rows)
+        click.echo(f" Winner: {rows[0][0]}, at {rows[0][2]} the speed of cuBLAS")
+    click.echo(
+        f"\nThe block matches eager: its error against float64 is {outcome.our_error:.1e}, "
+        f"and eager's is {outcome.eager_error:.1e}.\n"
+        f"The profiler saw our kernels on {len(outcome.launches)} of its {len(DEMO_LINEARS)} GEMMs."
+    )

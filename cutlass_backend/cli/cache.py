@@ -1,4 +1,4 @@
-"""`cache`."""
+"""The `cache` command and its subcommands."""
 
 import os
 import re
@@ -9,10 +9,10 @@ from decimal import Decimal
 from pathlib import Path
 
 import click
-from rich.filesize import decimal as spelt
+from rich.filesize import decimal as format_size
 
 from cutlass_backend import settings
-from cutlass_backend.cli.display import show_table
+from cutlass_backend.cli.common import show_table
 from cutlass_backend.jit import archive, inventory
 from cutlass_backend.jit.cache import is_read_only
 from cutlass_backend.jit.inventory import Item
@@ -51,7 +51,7 @@ def list_(kernels: bool) -> None:
         rows = [(inventory.kernel_name(x), _size([x]), _last_use(x)) for x in reversed(groups[inventory.KERNELS])]
         show_table("Kernels", ["kernel", "size", "last used"], rows)
     if failed := [_failure(item) for item in items if item.is_validation_failure]:
-        show_table("Failed verdicts", ["kernel", "GPU", "driver", "problem", "cause"], failed)
+        show_table("Validation failures", ["kernel", "GPU", "driver", "problem", "cause"], failed)
 
 
 @cache.command()
@@ -60,10 +60,10 @@ def list_(kernels: bool) -> None:
     "--forget",
     type=click.Choice([inventory.TUNING, inventory.VERDICTS], case_sensitive=False),
     multiple=True,
-    help="Remove all of these records, failed verdicts included.",
+    help="Remove all tuning records, or all validation results (verdicts), failures included.",
 )
 def prune(max_size: int | None, forget: Sequence[str]) -> None:
-    """Remove dead drafts, then the least recently used. Running jobs keep what they use."""
+    """Remove unfinished builds, then the least recently used entries. Running jobs keep what they use."""
     drafts = inventory.clear_drafts()
     forgotten = [item for section in forget for item in inventory.forget(section)]
     outcome = inventory.Outcome() if max_size is None else inventory.shrink(max_size)
@@ -95,7 +95,7 @@ def import_(file: Path) -> None:
 
 
 def _size(items: Sequence[Item]) -> str:
-    return spelt(sum(item.size for item in items))
+    return format_size(sum(item.size for item in items))
 
 
 def _last_use(item: Item) -> str:
@@ -110,9 +110,9 @@ def _summary(counts: Counter[str]) -> str:
 
 
 def _failure(item: Item) -> list[str]:
-    verdict = item.record or {}
-    failure = verdict["failure"] if isinstance(verdict["failure"], dict) else {}
+    result = item.record or {}
+    failure = result["failure"] if isinstance(result["failure"], dict) else {}
     return [
-        *(str(verdict.get(x)) for x in ("kernel", "gpu", "driver")),
+        *(str(result.get(x)) for x in ("kernel", "gpu", "driver")),
         *(str(failure.get(x)) for x in ("problem", "cause")),
     ]

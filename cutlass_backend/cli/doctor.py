@@ -1,4 +1,4 @@
-"""`doctor`."""
+"""The `doctor` command, which checks each thing that the package needs and prints a table."""
 
 import shlex
 from collections.abc import Callable
@@ -8,8 +8,7 @@ from functools import partial
 import click
 
 from cutlass_backend import __version__, settings
-from cutlass_backend.cli.display import progress, show_table
-from cutlass_backend.cli.gpu import require_gpu
+from cutlass_backend.cli.common import progress, require_gpu, show_table
 from cutlass_backend.errors import CacheError, CutlassBackendError, ToolchainError, UnsupportedError
 from cutlass_backend.inductor import compat
 from cutlass_backend.jit import cache, inventory, locate
@@ -25,8 +24,8 @@ _PROBLEM = Problem(200, 264, 328)
 def doctor() -> None:
     """Check the toolchain, the cache, the hooks into torch and the GPU.
 
-    Exits with 1 if something is broken. A machine without a GPU or nvcc is not, nor is one that runs from a
-    read-only cache without compilers.
+    Exits with 1 if something is broken. A missing GPU or nvcc does not count, and neither do missing compilers
+    on a machine that runs from a read-only cache.
     """
     rows: list[tuple[str, str, str]] = []
 
@@ -67,6 +66,7 @@ def doctor() -> None:
 
 
 def _optional(probe: Callable[[], object]) -> object:
+    """Runs the probe of a part that may be missing, so that it is reported as absent rather than failed."""
     try:
         return probe()
     except ToolchainError as error:
@@ -78,7 +78,7 @@ def _optional(probe: Callable[[], object]) -> object:
 
 
 def _is_deployed() -> bool:
-    """Whether nothing can be built, and nothing may need to be."""
+    """True for a read-only cache that holds kernels: nothing can be built, and nothing may need to be."""
     with suppress(CutlassBackendError):
         return cache.is_read_only() and bool(inventory.items(inventory.KERNELS))
     return False
@@ -113,5 +113,5 @@ def _run_probe() -> str:
 
 
 def _probe(gpu: Gpu) -> Kernel:
-    """One that each arch has, and that needs no nvcc."""
+    """A kernel to test with. Every arch has a lean W8A16 kernel, which needs no nvcc."""
     return registry.candidates(usual_spec("int8", DType.BF16), _PROBLEM, gpu, family=Family.LEAN)[0]

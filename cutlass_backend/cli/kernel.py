@@ -4,23 +4,23 @@ from collections.abc import Callable
 from typing import Any
 
 import click
-from click.core import ParameterSource
 
 from cutlass_backend import reproduce
-from cutlass_backend.cli.display import progress
-from cutlass_backend.cli.params import Shape, TagChoice
-from cutlass_backend.kernels import Kernel, registry
-from cutlass_backend.spec import Arch, DType, Family, Gpu, Problem, WeightType
-from cutlass_backend.spec.ops import Op, usual_spec
-
-dtype_option = click.option("--dtype", type=TagChoice(DType.BF16, DType.FP16), default="bf16", show_default=True)
-op_option = click.option("--op", type=TagChoice(*Op), default="dense", show_default=True)
-arch_option = click.option("--arch", type=TagChoice(*Arch), default="sm90", show_default=True)
-bias_option = click.option("--bias", is_flag=True, help="Add a bias of N elements.")
-family_option = click.option("--family", type=TagChoice(*Family), help="Default: lean, where it has a kernel.")
-activations_option = click.option(
-    "--activations", type=TagChoice(WeightType.INT8, WeightType.FP8), help="Quantise activations, for 8-bit weights."
+from cutlass_backend.cli.common import (
+    Shape,
+    activations_option,
+    arch_option,
+    bias_option,
+    dtype_option,
+    family_option,
+    is_given,
+    op_option,
+    progress,
 )
+from cutlass_backend.kernels import Kernel, registry
+from cutlass_backend.spec import Arch, DType, Family, Gpu, Problem
+from cutlass_backend.spec.ops import usual_spec
+
 _shape_option = click.option(
     "--shape", type=Shape(takes_batches=True), help="The size of x[M,K] @ w[N,K].T to pick a kernel for."
 )
@@ -36,7 +36,7 @@ def _kernel_options(command: Callable[..., None]) -> Callable[..., None]:
 def _top_kernel(
     op: str, shape: Problem | None, dtype: DType, arch: Arch, bias: bool, family: Family | None, activations: str | None
 ) -> Kernel:
-    """The one that the cost model ranks first."""
+    """The kernel that the cost model ranks first."""
     if shape is None:
         raise click.UsageError("Missing option '--shape'.")
     if shape.batches > 1:
@@ -77,8 +77,7 @@ def repro(out: str, name: str | None, seed: int, force: bool, **options: Any) ->
     With --kernel, the shape is the one that it was tuned at, unless --shape gives another.
     For a batched kernel that may be MxNxKxBATCHES.
     """
-    source_of = click.get_current_context().get_parameter_source
-    given = [option for option in options if option != "shape" and source_of(option) is not ParameterSource.DEFAULT]
+    given = [option for option in options if option != "shape" and is_given(option)]
     if name is not None and given:
         raise click.UsageError(f"--kernel already says what --{given[0]} would; give one or the other.")
     kernel = _top_kernel(**options) if name is None else name

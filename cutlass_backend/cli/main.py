@@ -7,11 +7,9 @@ from typing import NoReturn
 import click
 
 from cutlass_backend import __version__
-from cutlass_backend.cli.bench import bench
+from cutlass_backend.cli.bench import bench, compare, demo
 from cutlass_backend.cli.cache import cache
-from cutlass_backend.cli.compare import compare
-from cutlass_backend.cli.demo import demo
-from cutlass_backend.cli.display import configure_output
+from cutlass_backend.cli.common import configure_output
 from cutlass_backend.cli.doctor import doctor
 from cutlass_backend.cli.kernel import build, render, repro
 from cutlass_backend.cli.warm import warm

@@ -1,4 +1,4 @@
-"""`warm`, which builds, checks and tunes ahead of time."""
+"""`warm`, which builds, validates and tunes ahead of time."""
 
 from __future__ import annotations
 
@@ -8,13 +8,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
-from click.core import ParameterSource
 
 from cutlass_backend import log, settings
 from cutlass_backend.autotune import pins
-from cutlass_backend.cli.display import progress, show_table
-from cutlass_backend.cli.gpu import require_gpu
-from cutlass_backend.cli.kernel import activations_option, arch_option, bias_option, dtype_option, op_option
+from cutlass_backend.cli.common import (
+    activations_option,
+    arch_option,
+    bias_option,
+    dtype_option,
+    is_given,
+    op_option,
+    progress,
+    require_gpu,
+    show_table,
+)
 from cutlass_backend.errors import BuildError, SpecError, ToolchainError, TuningError, UnsupportedError
 from cutlass_backend.jit import cache
 from cutlass_backend.jit.inventory import TUNING
@@ -58,13 +65,13 @@ def _parse_shapes(_context: click.Context, _option: click.Parameter, texts: Sequ
 @arch_option
 @click.option("--write-pins", type=click.Path(dir_okay=False, path_type=Path), help="Pin the winners in a new file.")
 def warm(runs: Sequence[Path], shapes: Sequence[pins.Shapes], arch: Arch, write_pins: Path | None, **op: Any) -> None:
-    """Build, check and tune kernels ahead of time.
+    """Build, validate and tune kernels ahead of time.
 
     A RUN is a file that a program wrote under CUTLASS_BACKEND_RECORD. Without a GPU of --arch, this only builds.
     """
     if not (runs or shapes):
         raise click.UsageError(f"Give a --shape, or a file that was written under {settings.record.variable}.")
-    if not shapes and (given := next(filter(_is_given, op), None)):
+    if not shapes and (given := next(filter(is_given, op), None)):
         raise click.UsageError(f"--{given} describes a --shape, and a recorded run describes its own GEMMs.")
     if write_pins and (write_pins.exists() or not write_pins.parent.is_dir()):
         raise click.UsageError(f"--write-pins needs a new file in a folder that exists, and {write_pins} is not one.")
@@ -96,10 +103,6 @@ def warm(runs: Sequence[Path], shapes: Sequence[pins.Shapes], arch: Arch, write_
         click.echo(f"Set {settings.pins.variable}={write_pins} to keep these winners.")
 
 
-def _is_given(option: str) -> bool:
-    return click.get_current_context().get_parameter_source(option) is not ParameterSource.DEFAULT
-
-
 def _jobs(
     runs: Sequence[Path], shapes: Sequence[pins.Shapes], spec: GemmSpec, arch: Arch, is_deterministic: bool
 ) -> list[Job]:
@@ -123,13 +126,13 @@ def _target(arch: Arch) -> tuple[Gpu, str | None]:
     except UnsupportedError as reason:
         return Gpu.typical(arch), str(reason)
     gpu = gpu_of(torch.device("cuda"))
-    if _is_given("arch") and gpu.arch is not arch:
+    if is_given("arch") and gpu.arch is not arch:
         return Gpu.typical(arch), f"this GPU runs {gpu.arch} kernels"
     return gpu, None
 
 
 def _build(jobs: Sequence[Job], gpu: Gpu, announce: Announce) -> list[Kernel]:
-    """One failure is reported once the others have been built."""
+    """Builds every kernel that the jobs need. A failure is raised only after the others have been built."""
     from cutlass_backend.autotune import warming
 
     announce("ranking kernels")
@@ -137,7 +140,7 @@ def _build(jobs: Sequence[Job], gpu: Gpu, announce: Announce) -> list[Kernel]:
     builds = {future: kernel for kernel, future in registry.start_builds(kernels).items()}
     if settings.worker():
         try:
-            runner.build_worker()  # which checks them, wherever they first run
+            runner.build_worker()  # which validates the kernels on the machine where they first run
         except (BuildError, ToolchainError) as error:
             log.warn_once(f"the worker was not built: {error}")
     failures = []
@@ -153,7 +156,7 @@ def _build(jobs: Sequence[Job], gpu: Gpu, announce: Announce) -> list[Kernel]:
 
 
 def _tune(jobs: Sequence[Job], kernels: Sequence[Kernel], announce: Announce) -> list[Winner]:
-    """A kernel that fails its check leaves the races that it has already run, so those are then held again."""
+    """Tunes every job, and starts again if a kernel failed validation, since it may have won an earlier job."""
     import torch
 
     from cutlass_backend.autotune import warming

@@ -5,7 +5,7 @@ import torch
 
 from cutlass_backend import settings
 from cutlass_backend.autotune import on_demand
-from cutlass_backend.cli.gpu import require_gpu
+from cutlass_backend.cli.common import require_gpu
 from cutlass_backend.eager import matmul
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.kernels import registry, stock

@@ -1,34 +1,22 @@
-"""The benchmarks' own logic, on the CPU: the reference stands in for our kernels, and every contender takes 2 us."""
+"""The benchmarks' own logic, on the CPU: the reference stands in for our kernels, and everything timed takes 2 us."""
 
 import json
 import os
+import pkgutil
 import re
 import sys
 from concurrent.futures import Future
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
 from cutlass_backend.autotune import timer
-from cutlass_backend.bench import (
-    batched,
-    comparison,
-    compressed,
-    fp8_linear,
-    fusion,
-    gated,
-    harness,
-    kernels,
-    results,
-    scaled,
-    side_by_side,
-    warm,
-)
-from cutlass_backend.bench.models import speed
-from cutlass_backend.bench.models.runner import Compiled
-from cutlass_backend.bench.report import Options
-from cutlass_backend.bench.shapes import SUITE
+from cutlass_backend.bench import aten, compiled, fusion, harness, kernels, models, results, startup, warm
+from cutlass_backend.bench.model_process import Compiled
+from cutlass_backend.bench.report import SUITE, Options
+from cutlass_backend.cli.bench import _SECTIONS
 from cutlass_backend.cli.main import main
 from cutlass_backend.errors import MismatchError
 from cutlass_backend.kernels import registry
@@ -42,11 +30,11 @@ SMALL = Options([Problem(32, 96, 128)], DType.BF16, rounds=7, announce=print)
 def bench(cpu, monkeypatch, capsys):
     """Runs the command, and gives its status, stdout and stderr."""
 
-    def race(entrants, rounds):
-        for contender, copies in entrants:
+    def time_all(timed, rounds):
+        for function, copies in timed:
             for weight in copies:
-                contender(*weight)
-        return [[2.0] * rounds for _ in entrants]
+                function(*weight)
+        return [[2.0] * rounds for _ in timed]
 
     def our_launches(work):
         cpu.launches.clear()
@@ -57,12 +45,14 @@ def bench(cpu, monkeypatch, capsys):
             fakes = {"DEVICE": torch.device("cpu"), "gpu_of": lambda _: cpu.gpu, "index_of": lambda _: 0}
             for key in fakes.keys() & vars(module).keys():
                 monkeypatch.setattr(module, key, fakes[key])
-    monkeypatch.setattr(kernels, "Launcher", lambda kernel, device, pdl: cpu.launcher(kernel, device))
-    monkeypatch.setattr(comparison, "our_launches", our_launches)
-    monkeypatch.setattr(timer, "race", race)
+    monkeypatch.setattr(harness, "Launcher", lambda kernel, device, pdl: cpu.launcher(kernel, device))
+    for module in (fusion, compiled):
+        monkeypatch.setattr(module, "our_launches", our_launches)
+    monkeypatch.setattr(kernels, "_copy_bytes_per_us", lambda _: 1)
+    monkeypatch.setattr(timer, "race", time_all)
     monkeypatch.setattr("cutlass_backend.cli.bench.require_gpu", lambda: "CPU")
-    for module in (fusion, gated):  # Inductor's own autotuning is for GPUs
-        monkeypatch.setattr(module, "compiled", lambda function, _: function)
+    for module in (fusion, compiled, harness):  # Inductor's own autotuning is for GPUs
+        monkeypatch.setattr(module, "max_autotune", lambda function, *_: function)
 
     def run(line):
         with pytest.raises(SystemExit) as stop:
@@ -70,6 +60,33 @@ def bench(cpu, monkeypatch, capsys):
         return stop.value.code, *capsys.readouterr()
 
     return run
+
+
+def test_every_section_has_a_function():
+    assert all(callable(pkgutil.resolve_name(f"cutlass_backend.bench.{path}")) for path in _SECTIONS.values())
+
+
+@pytest.mark.parametrize(
+    ("line", "rows", "cells"),
+    [
+        ("kernels", 1, r"\S+ +2.0 +2.0( +1.000){3}"),
+        ("int4 --no-peers", 1, r"\S+ +2.0 +2.0( +1.000){3} +[\d.]+"),
+        ("fp8", 1, r"\S+ +2.0 +2.0( +1.000){4} +[\d.]+"),
+        ("untuned", 5, r"\S+ +\S+ +2.0 +2.0 +1.000"),
+        ("compiled", 1, "ATen or Triton +2.0 +2.0 +1.000"),
+    ],
+)
+def test_a_section_prints_its_rows(bench, line, rows, cells):
+    status, out, _ = bench(f"{line} --shape 32x96x128")
+    assert status == 0
+    assert len(re.findall(f"32x96x128 +{cells} *$", out, re.MULTILINE)) == rows, out
+
+
+def test_the_cost_of_a_compile_counts_its_autotuning_runs(bench):
+    options, before = replace(SMALL, announce=lambda _: None), dict(vars(timer))
+    cost = startup.cost_of(lambda: [harness.median_us({"nothing": (int, [[]])}, options) for _ in range(2)])
+    assert (cost.built, cost.timed) == (0, 2)
+    assert vars(timer) == before
 
 
 def test_scaled_mm_times_every_variant_that_torch_takes(bench, monkeypatch):
@@ -106,9 +123,9 @@ def test_each_compiled_row_is_one_launch(bench, section, rows):
 
 
 def test_a_wrong_result_stops_its_section_and_no_other(bench, monkeypatch):
-    monkeypatch.setattr(fp8_linear, "with_our_backend", lambda function: lambda *x: function(*x).roll(1, 1))
+    monkeypatch.setattr(fusion, "with_our_backend", lambda function: lambda *x: function(*x).roll(1, 1))
     with pytest.raises(MismatchError, match="ours has a relative error"):
-        fp8_linear.run(SMALL)
+        fusion.fp8_linear(SMALL)
     status, out, err = bench("fp8-linear bmm --shape 32x96x128")
     assert status == 1
     assert "these sections failed: fp8-linear" in err
@@ -117,7 +134,6 @@ def test_a_wrong_result_stops_its_section_and_no_other(bench, monkeypatch):
 
 def test_results_are_added_to_a_file_and_drawn(bench, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(compressed, "_copy_bytes_per_us", lambda _: 1)
     shapes = "--shape 16x96x128 --shape 32x96x128 --no-peers --json out.jsonl"
     assert bench(f"kernels int8 {shapes} --plot plot.svg")[0] == bench(f"sparse {shapes} --dtype fp16")[0] == 0
     figures = results.read(tmp_path / "out.jsonl")
@@ -132,7 +148,7 @@ def test_results_are_added_to_a_file_and_drawn(bench, tmp_path, monkeypatch):
 
 
 def test_lean_and_stock_kernels_are_side_by_side(bench):
-    report = side_by_side.run(SMALL)
+    report = kernels.families(SMALL)
     assert [x.op for x in report.figures if "_stock_" in x.kernel] == ["dense, stock", "int8, stock", "sparse, stock"]
     assert len(report.figures) == 2 * len(report.rows)
 
@@ -156,29 +172,29 @@ def test_outputs_are_checked_before_anything_is_measured(bench, cpu, tmp_path, m
     assert cause in err
 
 
-def test_a_contender_that_fails_costs_only_its_own_rows(monkeypatch):
+def test_a_configuration_that_fails_costs_only_its_own_rows(monkeypatch):
     class Runner:
-        def __init__(self, contender, *_):
-            self.contender, self.loaded = contender, Future()
+        def __init__(self, config, *_):
+            self.config, self.loaded = config, Future()
             self.loaded.set_result(None)
 
         def compile(self, _):
             result = Future()
-            if self.contender.weights == "int8":
+            if self.config.weights == "int8":
                 result.set_exception(MismatchError("it is wrong"))
             else:
                 result.set_result(Compiled(None, 0.01, ["cutlass_plugin_ours"] * 2, ["bf16 x bf16"]))
             return result
 
         def lap_us(self, _):
-            return {"default": 12, "max-autotune": 11, "cutlass": 10}[self.contender.compiler]
+            return {"default": 12, "max-autotune": 11, "cutlass": 10}[self.config.compiler]
 
         def close(self):
             pass
 
-    monkeypatch.setattr(speed, "Runner", Runner)
-    monkeypatch.setattr(speed, "library", lambda _: None)
-    report = speed.run(SMALL)
+    monkeypatch.setattr(models, "Runner", Runner)
+    monkeypatch.setattr(models, "library", lambda _: None)
+    report = models.step_time(SMALL)
     assert len(report.failures) == 2
     assert len(report.figures) == 9
     assert {(x.baseline, x.speedup, x.kernel) for x in report.figures} == {("max-autotune", 1.1, "ours")}
@@ -186,8 +202,8 @@ def test_a_contender_that_fails_costs_only_its_own_rows(monkeypatch):
 
 def test_the_usual_sizes_all_have_kernels(bench):
     options = Options(SUITE, DType.BF16, rounds=7, announce=print)
-    assert [len(module.entrants(options)) for module in (scaled, batched)] == [48, 9]
-    assert [len(module.comparisons(options)) for module in (fusion, gated, fp8_linear)] == [3, 6, 4]
+    assert [len(each(options)) for each in (aten.scaled_mm_candidates, aten.bmm_candidates)] == [48, 9]
+    assert [len(rows(options)) for rows in fusion.COMPARISONS.values()] == [3, 6, 4]
 
 
 def test_warming_shares_binaries_and_no_choices(bench, monkeypatch, empty_cache):
@@ -203,10 +219,10 @@ def test_warming_shares_binaries_and_no_choices(bench, monkeypatch, empty_cache)
 
     monkeypatch.setattr(warm, "output_of", child)
     monkeypatch.setattr(registry, "start_builds", lambda kernels: started.extend(kernels) or {})
-    warm.warm([module.__name__ for module in (fp8_linear, batched, harness)], SMALL)
+    warm.warm(["fp8-linear", "bmm", "host"], SMALL)
     assert len(started) == 6
 
-    monkeypatch.setattr(fp8_linear, "with_our_backend", lambda _: lambda x, weight: shapes.append(weight.shape))
+    monkeypatch.setattr(fusion, "with_our_backend", lambda _: lambda x, weight: shapes.append(weight.shape))
     (arguments,) = children
     warm.compile_row(*arguments)
     assert shapes == [(96, 128)]

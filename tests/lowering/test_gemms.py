@@ -7,9 +7,9 @@ import torch
 
 from cutlass_backend import CutlassBackendWarning, Epilogue, GemmSpec
 from cutlass_backend.autotune import tuner
-from cutlass_backend.bench.block import Block
-from cutlass_backend.bench.shapes import DEMO_TOKENS, DEMO_WIDTH
-from cutlass_backend.cli.demo import block_kernels
+from cutlass_backend.bench.compiled import Block
+from cutlass_backend.bench.report import DEMO_TOKENS, DEMO_WIDTH
+from cutlass_backend.cli.bench import block_kernels
 from cutlass_backend.spec import Gpu
 from tests.lowering.test_selection import ALL_THREE, ALONE
 

@@ -13,10 +13,9 @@ from torch._dynamo.utils import counters
 from torch._inductor import config
 
 from cutlass_backend import report
-from cutlass_backend.bench.accuracy import check_model
-from cutlass_backend.bench.models import speed
-from cutlass_backend.bench.models.runner import COMPILERS, OURS, Contender
-from cutlass_backend.bench.models.workloads import DECODES, PREFILL
+from cutlass_backend.bench.harness import check_model
+from cutlass_backend.bench.model_process import COMPILERS, DECODES, OURS, PREFILL, Configuration
+from cutlass_backend.bench.models import step_time
 from cutlass_backend.bench.report import Options
 from cutlass_backend.runtime.device import our_launches
 from cutlass_backend.spec import DType
@@ -135,9 +134,9 @@ def test_the_example_generates_and_reports(tmp_path, monkeypatch, capsys):
 
 def test_the_benchmark_races_contenders_that_each_have_a_process():
     small, works = partial(models.llama, "cuda"), [DECODES[1], PREFILL._replace(size=64)]
-    field = [(Contender(small, compiler), works) for compiler in COMPILERS]
-    field.append((Contender(small, OURS, "fp8 x fp8"), works[1:]))
-    found = speed.run(Options([], DType.BF16, rounds=7, announce=print), field)
+    configurations = [(Configuration(small, compiler), works) for compiler in COMPILERS]
+    configurations.append((Configuration(small, OURS, "fp8 x fp8"), works[1:]))
+    found = step_time(Options([], DType.BF16, rounds=7, announce=print), configurations)
     assert not found.failures
     assert ["fp8 x fp8" in x.dtype for x in found.figures] == [False, False, True]
     assert all(x.kernel and 0.2 < x.speedup < 5 for x in found.figures)

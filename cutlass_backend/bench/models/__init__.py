@@ -1,1 +1,0 @@
-"""Benchmarks of whole models from transformers and timm, at full width and with random weights."""
