@@ -19,7 +19,6 @@ from cutlass_backend.kernels import registry
 from cutlass_backend.standalone import manifest, runner
 from cutlass_backend.standalone.manifest import Case, Tensor
 
-_WORKERS_OWN = ("worker", "examination")  # sources that a folder does not need
 _MAX_NAME = 200  # leaves room for the shape in a file name
 _LICENCE_NAMES = ("LICENSE*", "License*", "EULA.txt")
 _CCCL_TERMS = "Apache-2.0 with the LLVM exception (https://llvm.org/LICENSE.txt)"
@@ -43,7 +42,7 @@ def write(case: Case, directory: Path, *, force: bool = False) -> Path:
 
     files: dict[str, Path | bytes] = {
         **{name: text.encode() for name, text in sources.files.items()},
-        **{f"runner/{path.name}": path for path in runner.SOURCES.iterdir() if path.stem not in _WORKERS_OWN},
+        **{f"runner/{path.name}": path for path in runner.SOURCES.iterdir() if path != runner.WORKER_MAIN},
         **_header_files(sources),
         **_project_files(case, sources, bool(case.tensors[0].write) or (directory / case.tensors[0].file).exists()),
         manifest.FILE: manifest.dumps(manifest.describe(case, sources)).encode(),

@@ -1,31 +1,31 @@
-// The epilogue's functions in float64, and in interval arithmetic: a comparison or a quotient turns the least error in
-// a sum into any error at all, so each step carries every value that a correct fp32 evaluation may hold.
+// The epilogue in float64 and in interval arithmetic. A comparison or a quotient can turn the least error in an
+// accumulator into any error at all, so each step carries every value that a correct fp32 evaluation may hold.
 #pragma once
 
 #include <cfloat>
 
-#include "element.h"
+#include "tensor.h"
 
 namespace repro {
 
-// Where only NaN is right, `low` and `high` are NaN.
-struct Estimate {
+// An exact value, and the range in which a correct result lies. Where only NaN is right, `low` and `high` are NaN.
+struct Interval {
   double value, low = NAN, high = NAN;
   bool may_be_nan = false;
 
-  static Estimate near(double value, double error = 0) {
-    Estimate estimate{value};
-    estimate.admit(value, error);
-    return estimate;
+  static Interval near(double value, double error = 0) {
+    Interval interval{value};
+    interval.include(value, error);
+    return interval;
   }
 
-  void admit(double x, double error) {
+  void include(double x, double error) {
     if (!std::isfinite(x)) error = 0;
     low = std::fmin(low, x - error), high = std::fmax(high, x + error), may_be_nan |= std::isnan(x);
   }
 
   // Rounding outwards keeps exact values exact, and allows for fused multiply-adds.
-  Estimate in_fp32() const { return {value, round_down(low), -round_down(-high), may_be_nan}; }
+  Interval in_fp32() const { return {value, round_down(low), -round_down(-high), may_be_nan}; }
 
  private:
   static double round_down(double x) {
@@ -46,36 +46,37 @@ struct Function {
   size_t arity;
   double (*evaluate)(const double* x);
   Error error = {};
-  std::vector<double> turns = {};  // between these it is monotonic in each operand
+  std::vector<double> turning_points = {};  // between these, the function is monotonic in each operand
 
   // Tries every combination of the points at which the result can be least, greatest or NaN.
-  Estimate operator()(const Estimate* operands) const {
+  Interval operator()(const Interval* operands) const {
     double x[kMaxArity];
     for (size_t i = 0; i < arity; i++) x[i] = operands[i].value;
-    Estimate result{evaluate(x)};
+    Interval result{evaluate(x)};
     explore(operands, 0, x, result);
     return result.in_fp32();
   }
 
  private:
-  void explore(const Estimate* operands, size_t index, double* x, Estimate& result) const {
+  void explore(const Interval* operands, size_t index, double* x, Interval& result) const {
     if (index == arity) {
       const double y = evaluate(x), from_operand = error.of_operand ? error.of_operand * std::abs(*x) : 0;
-      return result.admit(y, error.of_result * std::abs(y) + error.constant + from_operand);
+      return result.include(y, error.of_result * std::abs(y) + error.constant + from_operand);
     }
-    const Estimate& own = operands[index];
+    const Interval& own = operands[index];
     const auto visit = [&](double point) { x[index] = point, explore(operands, index + 1, x, result); };
     const auto visit_inside = [&](double point) { own.low <= point && point <= own.high ? visit(point) : void(); };
     visit(own.low);
     if (own.high > own.low) visit(own.high);
     if (own.may_be_nan) visit(NAN);
-    for (double turn : turns) visit_inside(turn);
+    for (double point : turning_points) visit_inside(point);
     if (arity == 2) visit_inside(operands[1 - index].low);  // where the two may be equal
   }
 };
 
 constexpr Function::Error kExact{}, kClose{0x1p-15}, kCloseNearZero{0x1p-15, 0x1p-21}, kCloseInItsTail{0x1p-15, 0, 0x1p-18};
 
+// Written independently of cutlass_backend/spec/functions.py. A test holds both to the same names and arities.
 #define OF_X(expression) [](const double* x) -> double { return expression; }
 inline const Function kFunctions[] = {
     {"add", 2, OF_X(x[0] + x[1])},
@@ -106,5 +107,63 @@ inline const Function kFunctions[] = {
     {"to_fp16", 1, OF_X(Element::find("fp16")->cast(*x))},
 };
 #undef OF_X
+
+constexpr int kMaxStores = 2;
+
+struct Position {
+  int64_t batch, row, col;
+};
+
+// The epilogue's inputs and results at one position of the output.
+struct Evaluation {
+  Position position;  // while the epilogue runs, the column is within its part
+  Interval accumulators[2];
+  Interval results[1 + kMaxStores];  // the output, then the intermediates that the epilogue stores
+};
+
+class Expression {
+ public:
+  // A node is "acc", "acc1", a number, "inf", "-inf", ["input", index, ...], ["store", index, type, operand]
+  // or [function, operands...].
+  Expression(const Json& node, const std::vector<const Tensor*>& inputs, int accumulators, int stores) {
+    if (node.is_number()) {
+      constant_ = node.number();
+    } else if (node.is_text()) {
+      if (node.text() == "inf" || node.text() == "-inf") constant_ = std::stod(node.text());
+      else if (node.text() == "acc" || (node.text() == "acc1" && accumulators > 1)) accumulator_ = node.text() == "acc1";
+      else node.refuse("must be an accumulator, a number or a list");
+    } else if (node.at(0).text() == "input") {
+      input_ = inputs[node.at(1).integer(0, int64_t(inputs.size()) - 1)];
+    } else if (node.at(0).text() == "store") {
+      store_ = node.at(1).integer(0, stores - 1);
+      operands_.emplace_back(node.at(3), inputs, accumulators, stores);
+    } else {
+      for (size_t i = 1; i < node.items().size(); i++) operands_.emplace_back(node.at(i), inputs, accumulators, stores);
+      for (const Function& function : kFunctions)
+        if (function.name == node.at(0).text() && function.arity == operands_.size()) function_ = &function;
+      if (!function_) node.refuse("is not a known function");
+    }
+  }
+
+  Interval operator()(Evaluation& at) const {
+    if (accumulator_ >= 0) return at.accumulators[accumulator_];
+    if (store_ >= 0) return at.results[1 + store_] = operands_[0](at);
+    if (!function_) return Interval::near(input_ ? read(*input_, at.position) : constant_).in_fp32();
+    Interval operands[kMaxArity];
+    for (size_t i = 0; i < operands_.size(); i++) operands[i] = operands_[i](at);
+    return (*function_)(operands);
+  }
+
+ private:
+  static double read(const Tensor& input, Position position) {
+    return input(input.rows > 1 ? position.row : 0, input.cols > 1 ? position.col : 0, position.batch);
+  }
+
+  int accumulator_ = -1, store_ = -1;
+  double constant_ = 0;
+  const Tensor* input_ = nullptr;
+  const Function* function_ = nullptr;
+  std::vector<Expression> operands_;
+};
 
 }  // namespace repro

@@ -7,7 +7,7 @@
 #include <chrono>
 #include <thread>
 
-#include "failure.h"
+#include "support.h"
 
 namespace repro {
 
@@ -45,13 +45,13 @@ class Gpu {
   const int ordinal;
   CUstream stream;
 
-  Gpu(int ordinal, double patience_seconds) : ordinal(ordinal), patience_(patience_seconds) {
+  Gpu(int ordinal, double timeout_seconds) : ordinal(ordinal), timeout_(timeout_seconds) {
     check_cuda(DRIVER(cuInit)(0), "cuInit", Exit::no_gpu);
     check_cuda(DRIVER(cuDeviceGet)(&device_, ordinal), format("GPU %d", ordinal).c_str(), Exit::no_gpu);
     CUcontext context;
     CUDA(cuDevicePrimaryCtxRetain, &context, device_);
     CUDA(cuCtxSetCurrent, context);
-    CUDA(cuStreamCreate, &stream, CU_STREAM_DEFAULT);  // which is ordered with the copies
+    CUDA(cuStreamCreate, &stream, CU_STREAM_DEFAULT);  // a blocking stream, so it is ordered with cuMemcpy
   }
 
   std::string name() const {
@@ -77,15 +77,15 @@ class Gpu {
     return format("%d.%d", version / 1000, version % 1000 / 10);
   }
 
-  void set_patience(double seconds) { patience_ = std::chrono::duration<double>(seconds); }
+  void set_timeout(double seconds) { timeout_ = std::chrono::duration<double>(seconds); }
 
-  // Polls, because the driver's own wait never returns from a kernel that hangs.
+  // Waits for the stream. It polls, because the driver's own wait never returns from a kernel that hangs.
   void finish() const {
     const auto start = std::chrono::steady_clock::now();
     CUresult state;
     while ((state = DRIVER(cuStreamQuery)(stream)) == CUDA_ERROR_NOT_READY) {
-      if (std::chrono::steady_clock::now() - start > patience_)
-        throw Failure{Exit::cuda_error, format("the kernel is still running after %g s", patience_.count())};
+      if (std::chrono::steady_clock::now() - start > timeout_)
+        throw Failure{Exit::cuda_error, format("the kernel is still running after %g s", timeout_.count())};
       std::this_thread::sleep_for(std::chrono::microseconds(50));
     }
     check_cuda(state, "running the kernel");
@@ -93,10 +93,10 @@ class Gpu {
 
  private:
   CUdevice device_;
-  std::chrono::duration<double> patience_;
+  std::chrono::duration<double> timeout_;
 };
 
-// No destructor frees it, since that would wait for a kernel that hangs.
+// Device memory. It has no destructor, since freeing it would wait for a kernel that hangs.
 inline uint8_t* allocate(size_t bytes) {
   CUdeviceptr pointer;
   check_cuda(DRIVER(cuMemAlloc)(&pointer, bytes), format("allocating %zu bytes", bytes).c_str());

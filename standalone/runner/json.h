@@ -6,7 +6,7 @@
 #include <cstring>
 #include <vector>
 
-#include "failure.h"
+#include "support.h"
 
 namespace repro {
 
@@ -35,7 +35,7 @@ class Json {
     return number();
   }
 
-  // Null counts as absent.
+  // A member of this object, or nullptr if it is absent or null.
   const Json* find(const char* key) const {
     for (const Json& member : expect(Kind::object, "an object").items_)
       if (member.key_ == key && member.kind_ != Kind::null) return &member;
@@ -52,7 +52,7 @@ class Json {
     return items_[index];
   }
 
-  [[noreturn]] void refuse(const std::string& flaw) const { throw Failure{Exit::bad_input, name_ + " " + flaw}; }
+  [[noreturn]] void refuse(const std::string& error) const { throw Failure{Exit::bad_input, name_ + " " + error}; }
 
  private:
   enum class Kind { null, flag, number, text, list, object };

@@ -1,10 +1,120 @@
 // Runs one GEMM kernel on the problem in manifest.json, checks the result, and times it.
-#include "check.h"
-#include "options.h"
-#include "report.h"
+#include <getopt.h>
+
+#include <cstdlib>
+#include <cstring>
+#include <optional>
+
+#include "json.h"
+#include "reference.h"
+#include "support.h"
 #include "timer.h"
 
 namespace repro {
+
+constexpr const char* kHelp = R"(Usage: repro [OPTIONS]
+
+Runs the kernel in this program's folder on the problem in manifest.json, checks
+the result against float64, and times it.
+
+  --json         Print one JSON object instead of text.
+  --all          Check every value, even of a large problem.
+  --seed N       Use random operands from this seed, even if some were captured.
+  --rounds N     Rounds in the median time. 0 launches once, for a debugger or a
+                 profiler. Default: 31.
+  --no-pdl       Launch without programmatic dependent launch.
+  --device N     The GPU's index. Default: 0.
+  --timeout N    Seconds to wait for the GPU before giving up. Default: 60.
+  --save FOLDER  Write the operands and the output there, as NAME.bin.
+  -h, --help     Show this text.
+
+Exit status: 0 passed, 1 mismatch, 2 wrong usage or a damaged folder,
+3 CUDA error or a kernel that hangs, 4 no GPU that can run the kernel.
+)";
+
+// The command line.
+struct Options {
+  bool wants_help = false, prints_json = false, checks_all = false, allows_pdl = true;
+  int rounds = 31, device = 0, timeout_seconds = 60;
+  std::optional<uint32_t> seed;
+  std::optional<std::string> save_folder;
+
+  void parse(int count, char** words) {
+    const option known[] = {{"json", no_argument, nullptr, 'j'},          {"all", no_argument, nullptr, 'a'},
+                            {"seed", required_argument, nullptr, 's'},    {"rounds", required_argument, nullptr, 'r'},
+                            {"no-pdl", no_argument, nullptr, 'p'},        {"device", required_argument, nullptr, 'd'},
+                            {"timeout", required_argument, nullptr, 't'}, {"save", required_argument, nullptr, 'o'},
+                            {"help", no_argument, nullptr, 'h'},          {}};
+    for (int word = 1, letter; (letter = getopt_long(count, words, "+:h", known, nullptr)) != -1; word = optind) {
+      switch (letter) {
+        case 'h': wants_help = true; break;
+        case 'j': prints_json = true; break;
+        case 'a': checks_all = true; break;
+        case 'p': allows_pdl = false; break;
+        case 's': seed = whole_number("--seed", 0, UINT32_MAX); break;
+        case 'r': rounds = whole_number("--rounds", 0, 1000); break;
+        case 'd': device = whole_number("--device", 0, 63); break;
+        case 't': timeout_seconds = whole_number("--timeout", 1, 1000000); break;
+        case 'o': save_folder = optarg; break;
+        case ':': throw Failure{Exit::bad_input, format("%s needs a value", words[word])};
+        default: throw Failure{Exit::bad_input, format("there is no option %s; see --help", words[word])};
+      }
+    }
+    if (save_folder == "") throw Failure{Exit::bad_input, "--save needs a folder"};
+    if (optind < count) throw Failure{Exit::bad_input, format("there is no option %s; see --help", words[optind])};
+  }
+
+ private:
+  static int64_t whole_number(const char* option, int64_t least, int64_t most) {
+    char* end;
+    const int64_t value = strtoll(optarg, &end, 10);
+    if (end == optarg || *end || value < least || value > most)
+      throw Failure{Exit::bad_input, format("%s takes a whole number from %ld to %ld, not '%s'", option, least, most, optarg)};
+    return value;
+  }
+};
+
+// Prints text as it goes, so that a crash loses nothing, or one JSON object at the end.
+class Report {
+ public:
+  explicit Report(const bool& is_json) : is_json_(is_json) {}
+
+  void line(const char* label, const std::string& text) const {
+    if (is_json_) return;
+    printf("%-9s %s\n", label, text.c_str());
+    fflush(stdout);
+  }
+
+  template <class Value>
+  void field(const char* key, const Value& value) {
+    fields_ += format(", \"%s\": ", key) + to_json(value);
+  }
+
+  // Reports a count that is zero unless the kernel is wrong.
+  void fault(const char* key, int64_t count, const std::string& what) {
+    field(key, count);
+    if (count) line("MISMATCH", format("%ld %s", count, what.c_str()));
+    has_faults_ |= count != 0;
+  }
+
+  Exit exit_status() const { return has_faults_ ? Exit::mismatch : Exit::passed; }
+
+  void finish(Exit exit, const std::string& error) {
+    if (!error.empty()) {
+      fprintf(stderr, "repro: %s: %s\n", name_of(exit), error.c_str());
+      field("error", error);
+    } else {
+      line("result", name_of(exit));
+    }
+    if (is_json_) printf("{\"version\": 1, \"result\": \"%s\"%s}\n", name_of(exit), fields_.c_str());
+    fflush(stdout);
+  }
+
+ private:
+  const bool& is_json_;
+  bool has_faults_ = false;
+  std::string fields_;
+};
 
 // Code for sm80 comes with PTX, which any later GPU runs. Code for sm90 uses instructions that only it has.
 void require_arch(const Gpu& gpu, const std::string& arch) {
@@ -29,12 +139,12 @@ void report_accuracy(const Problem& problem, const Outputs& outputs, const Accur
   report.field("checked_values", accuracy.checked);
   if (!accuracy.wrong) return report.field("wrong_values", 0);
 
-  const Place& place = accuracy.first_wrong.place;
+  const Position& position = accuracy.first_wrong.position;
   report.fault("wrong_values", accuracy.wrong, "values are wrong; the first is " + accuracy.describe_first_wrong(outputs));
   report.field("first_wrong_matrix", outputs[accuracy.first_wrong.output].name);
-  report.field("first_wrong_batch", place.batch);
-  report.field("first_wrong_row", place.row);
-  report.field("first_wrong_column", place.col);
+  report.field("first_wrong_batch", position.batch);
+  report.field("first_wrong_row", position.row);
+  report.field("first_wrong_column", position.col);
 }
 
 void compare_with_capture(const Problem& problem, const std::string& folder, const Outputs& outputs, Report& report) {
@@ -80,11 +190,11 @@ void reproduce(const Options& options, Report& report) {
   report.field("problem", problem.shape());
   if (!is_captured) report.field("seed", seed);
 
-  const Resident resident(problem, gpu, options.allows_pdl && manifest["pdl"].flag());
-  const Launch launch(resident, kernel);
+  const DeviceTensors tensors(problem, gpu, options.allows_pdl && manifest["pdl"].flag());
+  const Launch launch(tensors, kernel);
   launch.run();
-  Outputs outputs = resident.blanks;
-  resident.read_outputs(outputs);
+  Outputs outputs = tensors.blanks;
+  tensors.read_outputs(outputs);
   if (options.save_folder) save(*options.save_folder, problem, outputs);
 
   report_accuracy(problem, outputs, check_values(problem, outputs, options.checks_all, Random(seed)), report);
@@ -93,10 +203,10 @@ void reproduce(const Options& options, Report& report) {
   if (is_captured && manifest["out"].find("file")) compare_with_capture(problem, folder, outputs, report);
 
   if (!options.rounds) return;
-  resident.poison_outputs();
+  tensors.poison_outputs();
   report_times(problem, Timer(launch).measure(options.rounds), report);
-  Outputs last = resident.blanks;
-  resident.read_outputs(last);
+  Outputs last = tensors.blanks;
+  tensors.read_outputs(last);
   report.fault("unrepeatable_values", count_differences(outputs, last), "values changed from one launch to another");
   report.fault("stray_bytes_after_timing", count_stray_bytes(last) + launch.count_damaged_bytes(),
                "bytes outside the output were written by then");
@@ -113,7 +223,7 @@ int main(int count, char** words) {
     options.parse(count, words);
     if (options.wants_help) return fputs(kHelp, stdout), 0;
     reproduce(options, report);
-    outcome.exit = report.verdict();
+    outcome.exit = report.exit_status();
   } catch (const Failure& failure) {
     outcome = failure;
   } catch (const std::bad_alloc&) {

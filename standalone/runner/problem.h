@@ -1,12 +1,114 @@
-// What the manifest describes: out[M, N] = epilogue(a[M, K] x weight[K, N], inputs...), for each batch and each part.
+// The GEMM that the manifest describes: out[M, N] = epilogue(a[M, K] x weight[K, N], inputs...), for each batch.
 #pragma once
 
 #include <numeric>
+#include <optional>
 
-#include "part.h"
-#include "seeded.h"
+#include "bounds.h"
+#include "support.h"
+#include "tensor.h"
 
 namespace repro {
+
+inline void require_shape(const Tensor& tensor, int64_t rows, int64_t cols) {
+  if (tensor.rows != rows || tensor.cols != cols)
+    throw Failure{Exit::bad_input, format("%s is %ldx%ld in the manifest, and the problem needs %ldx%ld",
+                                          tensor.name.c_str(), tensor.rows, tensor.cols, rows, cols)};
+}
+
+// The [K, N] matrix that `b` and its scales, zero points or 2:4 metadata stand for.
+class Weight {
+ public:
+  std::vector<const Tensor*> tensors;  // b first
+
+  Weight(const Json& spec, const Tensor* b, const Tensor* end, int64_t n, int64_t k) : tensors{b}, b_(b) {
+    const auto take = [&](const char* kind) { return b + 1 != end && b[1].is(kind) ? tensors.emplace_back(++b) : nullptr; };
+    scales_ = take("scales"), zeros_ = scales_ ? take("zeros") : nullptr, metadata_ = take("metadata");
+    is_int4_ = b_->element.name == "int4";
+    const Json* group_size = scales_ ? spec["weights"].find("group_size") : nullptr;
+    group_size_ = group_size ? group_size->integer(1) : k;
+    has_offsets_ = zeros_ && spec["weights"]["zeros"].text() == "offset";
+    is_semi_structured_ = metadata_ && spec.find("semi_structured");
+    may_be_rounded_ = group_size || has_offsets_;
+
+    require_shape(*b_, is_int4_ ? ceil_div(k, 32) * 16 : metadata_ ? ceil_div(k, 4) * 2 : k, n);
+    if (scales_) require_shape(*scales_, ceil_div(k, group_size_), n);
+    if (zeros_) require_shape(*zeros_, ceil_div(k, group_size_), n);
+    if (is_semi_structured_) require_shape(*metadata_, ceil_div(k, 32), ceil_div(n, 32) * 32 * 4);
+    else if (metadata_) require_shape(*metadata_, ceil_div(k, 128), ceil_div(n, 64) * 64 * 16);
+  }
+
+  bool is_sparse() const { return metadata_; }
+
+  // Whether a kernel may round each dequantised weight to the activations' type. It has no need to with one scale
+  // for all of K, which it can apply to the accumulators.
+  bool may_be_rounded() const { return may_be_rounded_; }
+
+  double operator()(int64_t k, int64_t n, int64_t batch) const {
+    if (metadata_) return kept_value(k, n);
+    const double code = is_int4_ ? int4_code(k, n) : (*b_)(k, n, batch);
+    if (!scales_) return code;
+    const double scale = (*scales_)(k / group_size_, n), zero = zeros_ ? (*zeros_)(k / group_size_, n) : 0;
+    return has_offsets_ ? code * scale + zero : (code - zero) * scale;
+  }
+
+ private:
+  // Of 32 consecutive codes, number 8p + 2t + h is stored plus 8, at bit 16h + 4p of 32-bit word t.
+  int int4_code(int64_t k, int64_t n) const {
+    const int p = k / 8 % 4, t = k / 2 % 4, h = k % 2, bit = 32 * t + 16 * h + 4 * p;
+    return int(b_->bits(k / 32 * 16 + bit / 8, n) >> bit % 8 & 15) - 8;
+  }
+
+  double kept_value(int64_t k, int64_t n) const {
+    const uint32_t indices = (is_semi_structured_ ? semi_structured_byte(k, n) : metadata_byte(k, n)) >> (k / 4 % 2 * 4), position = k % 4;
+    return indices % 4 == position ? (*b_)(k / 4 * 2, n) : indices / 4 % 4 == position ? (*b_)(k / 4 * 2 + 1, n) : 0;
+  }
+
+  // A row of the metadata covers 128 of K, with 16 bytes for each channel. With 16-bit values, those of
+  // 16 channels are interleaved in the order in which a warp hands them to its MMAs.
+  uint32_t metadata_byte(int64_t k, int64_t n) const {
+    const int byte = k / 8 % 16, mma = byte / 4, half = byte / 2 % 2;
+    const int64_t interleaved = n / 16 * 256 + half * 128 + n % 8 * 16 + mma * 4 + n / 8 % 2 * 2 + byte % 2;
+    return metadata_->bits(k / 128, b_->element.bytes == 1 ? n * 16 + byte : interleaved);
+  }
+
+  // In the metadata layout of CUTLASS 2.x, a row covers 32 of K, and 32 channels are interleaved.
+  uint32_t semi_structured_byte(int64_t k, int64_t n) const {
+    return metadata_->bits(k / 32, n / 32 * 128 + n % 8 * 16 + n / 16 % 2 * 8 + k / 16 % 2 * 4 + n / 8 % 2 * 2 + k / 8 % 2);
+  }
+
+  const Tensor *b_, *scales_, *zeros_, *metadata_;
+  int64_t group_size_;
+  bool is_int4_, is_semi_structured_, has_offsets_, may_be_rounded_;
+};
+
+// The weights and epilogue behind a range of output columns. A horizontally fused GEMM has several, and others one.
+class Part {
+ public:
+  const int64_t first_col, n;
+  std::vector<Weight> weights;  // two for a gated GEMM
+
+  // Consumes its operands from `next` onwards.
+  Part(const Json& spec, const Tensor*& next, const Tensor* end, int64_t first_col, int64_t m, int64_t n, int64_t k)
+      : first_col(first_col), n(n) {
+    const size_t most_weights = spec.find("parts") ? 1 : 2;
+    for (; next != end && next->is("b") && weights.size() < most_weights; next += weights.back().tensors.size())
+      weights.emplace_back(spec, next, end, n, k);
+    if (weights.empty()) throw Failure{Exit::bad_input, "the manifest has no operand b"};
+
+    std::vector<const Tensor*> inputs;
+    for (; next != end && next->is("input"); inputs.push_back(next++))
+      require_shape(*next, next->rows > 1 ? m : 1, next->cols > 1 ? n : 1);
+    int stores = 0;
+    for (; next != end && next->is("store") && stores < kMaxStores; stores++) require_shape(*next++, m, n);
+    epilogue_.emplace(spec["epilogue"], inputs, weights.size(), stores);
+  }
+
+  void evaluate(Evaluation& at) const { at.results[0] = (*epilogue_)(at); }
+
+ private:
+  std::optional<Expression> epilogue_;
+};
 
 constexpr int kManifestVersion = 1;
 
@@ -25,7 +127,7 @@ class Problem {
   const std::vector<Tensor> operands;  // in the order of abi.h, with blanks for what is stored
   const std::vector<Part> parts;
 
-  // Without a folder, even captured operands give way to seeded ones.
+  // Captured operands are loaded from `folder`. If that is null, all operands are drawn from the seed.
   Problem(const Json& manifest, const std::string* folder, uint64_t seed)
       : manifest(manifest), m(extent("m")), n(extent("n")), k(extent("k")),
         batches(manifest["problem"].find("batches") ? extent("batches") : 1), operands(make_operands(folder, seed)),
@@ -39,7 +141,7 @@ class Problem {
 
   std::string shape() const { return format("%ldx%ldx%ld", m, n, k) + (batches > 1 ? format("x%ld", batches) : ""); }
 
-  // In the order of Outputs.
+  // The manifest's entry for each output, in the order of Outputs.
   std::vector<const Json*> output_descriptions() const {
     std::vector<const Json*> found{&manifest["out"]};
     for (size_t i = 0; i < operands.size(); i++)
@@ -61,7 +163,7 @@ class Problem {
 
   double flops() const { return 2. * m * n * k * batches * parts[0].weights.size(); }
 
-  // Each operand and each output, once.
+  // The bytes moved if each operand is read once and each output is written once.
   double bytes() const {
     double sum = double(m) * n * batches * Element::named(manifest["out"]["type"]).bytes;
     for (const Tensor& operand : operands) sum += operand.value_bytes();

@@ -1,11 +1,14 @@
-// The product in float64 on the host, and how far a correct kernel may be from it.
+// Computes the GEMM in float64 on the host, with how far a correct kernel may be from it, and checks outputs against it.
 #pragma once
+
+#include <mutex>
+#include <tuple>
 
 #include "problem.h"
 
 namespace repro {
 
-// Any rows by any columns of one batch.
+// Up to kRows rows by kCols columns of one batch, which need not be adjacent.
 struct Block {
   static constexpr int kRows = 128, kCols = 64;
 
@@ -14,9 +17,10 @@ struct Block {
   int height, width;
 };
 
-class ReferenceSums {
+// The exact accumulators of a block, and the error that a correct kernel may have in each.
+class ReferenceAccumulators {
  public:
-  ReferenceSums(const Problem& problem, const Weight& weight, const Block& block)
+  ReferenceAccumulators(const Problem& problem, const Weight& weight, const Block& block)
       : is_sparse_(weight.is_sparse()), sum_roundoff_(accumulation_roundoff(problem)), sums_(4 * kRows * kCols) {
     const bool is_tf32 = problem.spec().find("tf32");
     const Element& type = is_tf32 ? *Element::find("tf32") : problem.a().element;
@@ -44,7 +48,7 @@ class ReferenceSums {
     }
   }
 
-  Estimate operator()(int i, int j) const {
+  Interval operator()(int i, int j) const {
     const double* sums = &sums_[i * kCols + j];
     const double exact = sums[kExact], norm = std::sqrt(sums[kSquares]);
     // A sparse kernel never multiplies by its zeros, and the order of a sum can turn infinity into NaN.
@@ -53,7 +57,7 @@ class ReferenceSums {
     const double largest_partial_sum = sums[kPeak] + 3 * norm;  // a kernel may add in another order
     // Rounding the operands moves the sum by a known amount, give or take the few that lie near a tie.
     const double rounding = operand_roundoff_ ? std::abs(sums[kRounded] - exact) + 2 * operand_roundoff_ * norm : 0;
-    return Estimate::near(exact, sum_roundoff_ * largest_partial_sum + rounding);
+    return Interval::near(exact, sum_roundoff_ * largest_partial_sum + rounding);
   }
 
  private:
@@ -92,16 +96,16 @@ class ReferenceSums {
 };
 
 inline std::vector<Evaluation> evaluate_block(const Problem& problem, const Part& part, const Block& block) {
-  std::vector<ReferenceSums> sums;
+  std::vector<ReferenceAccumulators> sums;
   for (const Weight& weight : part.weights) sums.emplace_back(problem, weight, block);
   std::vector<Evaluation> found(block.height * block.width);
   for (int i = 0; i < block.height; i++)
     for (int j = 0; j < block.width; j++) {
       Evaluation& at = found[i * block.width + j];
-      at.place = {block.batch, block.rows[i], block.cols[j]};
-      for (size_t weight = 0; weight < sums.size(); weight++) at.sums[weight] = sums[weight](i, j);
+      at.position = {block.batch, block.rows[i], block.cols[j]};
+      for (size_t weight = 0; weight < sums.size(); weight++) at.accumulators[weight] = sums[weight](i, j);
       part.evaluate(at);
-      at.place.col += part.first_col;
+      at.position.col += part.first_col;
     }
   return found;
 }
@@ -115,10 +119,10 @@ inline Indices all_below(int64_t extent) {
 }
 
 struct Grid {
-  Indices batches, rows, cols;  // the columns are a part's own
+  Indices batches, rows, cols;  // the columns count from the start of a part
 };
 
-// Hands over a block at a time, from many threads at once.
+// Evaluates the reference on a grid, and calls `take` with each block, from many threads at once.
 inline void evaluate_grid(const Problem& problem, const Part& part, const Grid& grid,
                           const std::function<void(const std::vector<Evaluation>&)>& take) {
   const int64_t down = ceil_div(grid.rows.size(), Block::kRows), across = ceil_div(grid.cols.size(), Block::kCols);
@@ -128,6 +132,135 @@ inline void evaluate_grid(const Problem& problem, const Part& part, const Grid& 
     const int width = std::min<size_t>(Block::kCols, grid.cols.size() - left);
     take(evaluate_block(problem, part, {grid.batches[index / across / down], &grid.rows[top], &grid.cols[left], height, width}));
   });
+}
+
+struct Accuracy {
+  int64_t checked = 0, wrong = 0;
+  double error_squared = 0, size_squared = 0;
+  double worst_share = 0;  // the largest error, as a share of its tolerance
+  struct {
+    size_t output = SIZE_MAX;
+    Position position;
+    double got, low, high;
+
+    auto order() const { return std::tuple(output, position.batch, position.row, position.col); }
+  } first_wrong = {};
+
+  double relative_error() const { return error_squared ? std::sqrt(error_squared / size_squared) : 0; }
+
+  std::string describe_first_wrong(const Outputs& outputs) const {
+    const auto& [output, position, got, low, high] = first_wrong;
+    const std::string batch = outputs[output].batches > 1 ? format("%ld, ", position.batch) : "";
+    return format("%s[%s%ld, %ld] = %.10g, and should be %.10g to %.10g", outputs[output].name.c_str(), batch.c_str(),
+                  position.row, position.col, got, low, high);
+  }
+
+  void merge(const Accuracy& other) {
+    checked += other.checked, wrong += other.wrong;
+    error_squared += other.error_squared, size_squared += other.size_squared;
+    worst_share = std::max(worst_share, other.worst_share);
+    if (other.first_wrong.order() < first_wrong.order()) first_wrong = other.first_wrong;
+  }
+};
+
+// The greatest value that rounding to a type can make of `x`, or a little more.
+inline double rounded_up(const Element& type, double x) {
+  if (!type.is_float() || std::isinf(x)) return x;
+  const double most = x + type.roundoff() * std::max(std::abs(x), type.least_normal());
+  return most > type.largest() ? INFINITY : most;
+}
+
+inline Accuracy compare(const Outputs& outputs, size_t output, Position position, const Interval& expected) {
+  const Tensor& out = outputs[output];
+  const double got = out(position.row, position.col, position.batch), error = got - expected.value;
+  const double low = -rounded_up(out.element, -expected.low), high = rounded_up(out.element, expected.high);
+  Accuracy result{1, std::isnan(got) ? !expected.may_be_nan : !(low <= got && got <= high)};
+  if (std::isfinite(error)) {
+    result.error_squared = error * error, result.size_squared = expected.value * expected.value;
+    if (error) result.worst_share = std::abs(error / ((error < 0 ? low : high) - expected.value));
+  }
+  if (result.wrong) result.first_wrong = {output, position, got, low, high};
+  return result;
+}
+
+inline Accuracy compare(const Outputs& outputs, const std::vector<Evaluation>& expected) {
+  Accuracy accuracy;
+  for (const Evaluation& at : expected)
+    for (size_t output = 0; output < outputs.size(); output++) accuracy.merge(compare(outputs, output, at.position, at.results[output]));
+  return accuracy;
+}
+
+inline Accuracy check_grid(const Problem& problem, const Part& part, const Outputs& outputs, const Grid& grid) {
+  Accuracy total;
+  std::mutex lock;
+  evaluate_grid(problem, part, grid, [&](const std::vector<Evaluation>& expected) {
+    const Accuracy own = compare(outputs, expected);
+    const std::lock_guard guard(lock);
+    total.merge(own);
+  });
+  return total;
+}
+
+// A large problem is only sampled: its last row of tiles, each part's last column of tiles, its first row, and a random
+// row from every group of rows. No group crosses the edge of a tile, so every tile is sampled.
+inline Accuracy check_values(const Problem& problem, const Outputs& outputs, bool checks_all, Random random) {
+  constexpr double kSmallFlops = 0x1p33;
+  constexpr int64_t kLeastGroups = 64;
+  const int64_t tile_m = problem.manifest["tile"]["m"].integer(1), tile_n = problem.manifest["tile"]["n"].integer(1);
+  const int64_t group = checks_all || problem.flops() <= kSmallFlops ? 1 : std::min(tile_m, ceil_div(problem.m, kLeastGroups));
+
+  Indices whole_rows, other_rows;
+  for (int64_t row = 0, sampled = 0; row < problem.m; row++) {
+    if (row && row % tile_m % group == 0) sampled = row + random.next() % std::min(group, tile_m - row % tile_m);
+    (row == sampled || row >= problem.m - tile_m ? whole_rows : other_rows).push_back(row);
+  }
+  Accuracy accuracy;
+  for (const Part& part : problem.parts) {
+    const Indices batches = all_below(problem.batches), cols = all_below(part.n);
+    accuracy.merge(check_grid(problem, part, outputs, {batches, whole_rows, cols}));
+    accuracy.merge(check_grid(problem, part, outputs, {batches, other_rows, {cols.end() - std::min(tile_n, part.n), cols.end()}}));
+  }
+  return accuracy;
+}
+
+template <class Predicate>
+int64_t count_elements(const Tensor& tensor, Predicate holds) {
+  std::atomic<int64_t> total{0};
+  parallel_for(tensor.batches * tensor.rows, [&](int64_t index) {
+    const int64_t batch = index / tensor.rows, row = index % tensor.rows;
+    int64_t count = 0;
+    for (int64_t col = 0; col < tensor.cols; col++) count += holds(row, col, batch);
+    total += count;
+  });
+  return total;
+}
+
+inline int64_t count_unwritten(const Outputs& outputs) {
+  int64_t count = 0;
+  for (const Tensor& out : outputs) count += count_elements(out, [&](auto... position) { return out.bits(position...) == out.blank_bits(); });
+  return count;
+}
+
+inline int64_t count_differences(const Outputs& some, const Outputs& others) {
+  int64_t count = 0;
+  for (size_t i = 0; i < some.size(); i++)
+    count += count_elements(some[i], [&](auto... position) { return some[i].bits(position...) != others[i].bits(position...); });
+  return count;
+}
+
+inline int64_t count_written_bytes(const uint8_t* first, size_t bytes) { return bytes - std::count(first, first + bytes, kPoison); }
+
+// The bytes that were written in the outputs' guard bands, or in the padding between their rows or columns.
+inline int64_t count_stray_bytes(const Outputs& outputs) {
+  int64_t count = 0;
+  for (const Tensor& out : outputs) {
+    const uint8_t* first = &out.image[out.start];
+    count += count_written_bytes(out.image.data(), out.start) + count_written_bytes(first + out.span_bytes(), kGuardBytes);
+    if (out.span_bytes() == out.value_bytes()) continue;
+    count += count_written_bytes(first, out.span_bytes());
+    for (int64_t slice = 0; slice < out.slices(); slice++) count -= count_written_bytes(out.slice(slice).data(), out.width() * out.element.bytes);
+  }
+  return count;
 }
 
 }  // namespace repro

@@ -1,21 +1,112 @@
-// A matrix or a batch of them on the host, laid out byte for byte as it will be on the GPU.
+// Matrices on the host: their element types, their layout, and the random values that fill them.
 #pragma once
 
-#include "element.h"
-#include "file.h"
+#include <algorithm>
+#include <string_view>
+
+#include "json.h"
+#include "support.h"
 
 namespace repro {
 
-// Whatever is not an element holds this: the guard bands, and the gaps between lines. It is NaN in each float type.
+template <class To, class From>
+To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+// Element types are written out from their definitions, so that the reference shares no code with CUDA.
+class Element {
+ public:
+  const std::string name;
+  const int bytes, exponent_bits, fraction_bits;
+
+  // Tensors of int4 codes and of 2:4 metadata are described as bytes. tf32 is only rounded to, and no tensor has it.
+  static const Element* find(std::string_view name) {
+    static const Element all[] = {{"bf16", 2, 8, 7}, {"fp16", 2, 5, 10}, {"fp32", 4, 8, 23}, {"tf32", 4, 8, 10},
+                                  {"fp8", 1, 4, 3},  {"e5m2", 1, 5, 2},  {"int32", 4},       {"int8", 1},
+                                  {"bool", 1},       {"int4", 1},        {"metadata", 1}};
+    for (const Element& element : all)
+      if (element.name == name) return &element;
+    return nullptr;
+  }
+
+  static const Element& named(const Json& name) {
+    if (!find(name.text())) name.refuse("is not a known type");
+    return *find(name.text());
+  }
+
+  bool is_float() const { return exponent_bits; }
+
+  // The most that rounding changes a normal number by, as a share of it.
+  double roundoff() const { return 0.5 / (1 << fraction_bits); }
+  double least_normal() const { return least_normal_; }
+  double largest() const { return decode(special_bits() - 1); }
+
+  double decode(uint32_t bits) const {
+    return bytes < 4 ? values_[bits] : is_float() ? double(bit_cast<float>(bits)) : int32_t(bits);
+  }
+
+  // Rounds to nearest even, with no overflow. Adding a large number pushes the extra bits out of a double.
+  double round(double value) const {
+    const double binade = std::max(bit_cast<double>(bit_cast<uint64_t>(value) & 0x7ffull << 52), least_normal_);
+    const double large = binade * roundoff() * 0x3p52;
+    return value + large - large;
+  }
+
+  // Rounds to nearest even, and overflows to infinity.
+  double cast(double value) const {
+    const double size = std::abs(value) < 2 * largest() ? round(std::abs(value)) : std::abs(value);
+    return std::copysign(size > largest() ? INFINITY : size, value);
+  }
+
+  uint32_t encode(double value) const {
+    const double size = round(std::min(std::abs(value), largest()));
+    const int exponent = std::ilogb(std::max(size, least_normal_));
+    const uint32_t fraction = std::ldexp(size, fraction_bits - exponent);  // its leading one raises the exponent
+    return uint32_t(value < 0) << (8 * bytes - 1) | (((exponent + bias() - 1) << fraction_bits) + fraction);
+  }
+
+ private:
+  Element(const char* name, int bytes, int exponent_bits = 0, int fraction_bits = 0)
+      : name(name), bytes(bytes), exponent_bits(exponent_bits), fraction_bits(fraction_bits),
+        least_normal_(std::ldexp(1, 1 - bias())) {
+    for (uint32_t bits = 0; bytes < 4 && bits < 1u << 8 * bytes; bits++)
+      values_.push_back(is_float() ? float_value(bits) : int8_t(bits));
+  }
+
+  int bias() const { return (1 << exponent_bits) / 2 - 1; }
+
+  // The smallest bit pattern that is not finite. e4m3 has no infinity, and one NaN.
+  uint32_t special_bits() const { return exponent_bits == 4 ? 0x7f : ((1u << exponent_bits) - 1) << fraction_bits; }
+
+  double float_value(uint32_t bits) const {
+    const uint32_t sign = 1u << (8 * bytes - 1), rest = bits % sign, one = 1u << fraction_bits;
+    const int exponent = std::max(rest / one, 1u) - bias();
+    const double size = rest < special_bits() ? std::ldexp(rest % one + (rest >= one) * one, exponent - fraction_bits)
+                        : rest % one          ? NAN
+                                              : INFINITY;
+    return bits & sign ? -size : size;
+  }
+
+  double least_normal_;
+  std::vector<float> values_;
+};
+
+// Every byte that is not an element holds this: the guard bands, and padding between rows or columns. It is NaN in
+// every float type.
 constexpr uint8_t kPoison = 0xff;
 constexpr size_t kGuardBytes = 256 << 10;
 
+// A matrix or a batch of them, laid out byte for byte as it will be on the GPU.
 class Tensor {
  public:
   const std::string name;
   const Element& element;
   const int64_t rows, cols, row_stride, col_stride;
-  const int64_t batches, batch_stride;  // one that all batches share has a stride of zero
+  const int64_t batches, batch_stride;  // the stride is zero for a matrix that all batches share
   const size_t start;          // of the first element in the image
   std::vector<uint8_t> image;  // a guard band, the elements, and another guard band
 
@@ -33,7 +124,7 @@ class Tensor {
     image.assign(start + span_bytes() + kGuardBytes, kPoison);
   }
 
-  // Whether it is of a kind, such as "b" or "input". Numbers follow in its name.
+  // Whether its name, without any number at the end, is `kind`, such as "b" or "input".
   bool is(const std::string& kind) const { return name.substr(0, name.find_first_of("_0123456789")) == kind; }
 
   size_t span_bytes() const { return offset(rows - 1, cols - 1, batches - 1) - start + element.bytes; }
@@ -53,21 +144,21 @@ class Tensor {
 
   void make_blank() {
     const std::vector<uint32_t> values(width(), blank_bits() * (element.bytes == 2 ? 0x10001 : 1));
-    for (int64_t index = 0; index < lines(); index++) set_line(index, reinterpret_cast<const uint8_t*>(values.data()));
+    for (int64_t index = 0; index < slices(); index++) set_slice(index, reinterpret_cast<const uint8_t*>(values.data()));
   }
 
-  // A line is a column if the rows are closer together, and otherwise a row. Files hold line after line, with no gaps.
+  // A slice is a column of a column-major matrix, or a row of a row-major one. Files hold slices in order, unpadded.
   bool is_column_major() const { return row_stride < col_stride; }
-  int64_t lines() const { return batches * (is_column_major() ? cols : rows); }
+  int64_t slices() const { return batches * (is_column_major() ? cols : rows); }
   int64_t width() const { return is_column_major() ? rows : cols; }
 
-  void set_line(int64_t line, const uint8_t* values) {
-    for_each_run(line, [&](size_t here, size_t there, size_t bytes) { memcpy(&image[here], values + there, bytes); });
+  void set_slice(int64_t slice, const uint8_t* values) {
+    for_each_run(slice, [&](size_t here, size_t there, size_t bytes) { memcpy(&image[here], values + there, bytes); });
   }
 
-  std::vector<uint8_t> line(int64_t line) const {
+  std::vector<uint8_t> slice(int64_t slice) const {
     std::vector<uint8_t> values(width() * element.bytes);
-    for_each_run(line, [&](size_t here, size_t there, size_t bytes) { memcpy(&values[there], &image[here], bytes); });
+    for_each_run(slice, [&](size_t here, size_t there, size_t bytes) { memcpy(&values[there], &image[here], bytes); });
     return values;
   }
 
@@ -76,15 +167,15 @@ class Tensor {
     if (file.size() != value_bytes())
       throw Failure{Exit::bad_input, format("%s has %zu bytes, and should have %zu", path.c_str(), file.size(), value_bytes())};
     std::vector<uint8_t> values(width() * element.bytes);
-    for (int64_t index = 0; index < lines(); index++) {
+    for (int64_t index = 0; index < slices(); index++) {
       file.read(values.data(), values.size());
-      set_line(index, values.data());
+      set_slice(index, values.data());
     }
   }
 
   void save(const std::string& path) const {
     File file(path, "wb");
-    for (int64_t index = 0; index < lines(); index++) file.write(line(index).data(), width() * element.bytes);
+    for (int64_t index = 0; index < slices(); index++) file.write(slice(index).data(), width() * element.bytes);
     file.flush();
   }
 
@@ -93,14 +184,70 @@ class Tensor {
     return start + (batch * batch_stride + row * row_stride + col * col_stride) * element.bytes;
   }
 
-  // Gives the place of each run of adjacent elements in the image, its place in the line, and its size.
+  // Calls `copy` for each contiguous run of a slice, with its offset in the image, its offset in the slice, and its size.
   template <class Copy>
-  void for_each_run(int64_t line, Copy copy) const {
+  void for_each_run(int64_t slice, Copy copy) const {
     const int64_t run = std::min(row_stride, col_stride) == 1 ? width() : 1;
-    const int64_t batch = line / (lines() / batches), own = line % (lines() / batches);
+    const int64_t batch = slice / (slices() / batches), own = slice % (slices() / batches);
     for (int64_t index = 0; index < width(); index += run)
       copy(is_column_major() ? offset(index, own, batch) : offset(own, index, batch), index * element.bytes, run * element.bytes);
   }
 };
+
+// Random operands are distributed as the autotuner's are, since a GPU's clock depends on the bits that it moves.
+// They are the same on every host, whatever its C library and its number of cores.
+
+// SplitMix64, by Steele, Lea and Flood.
+class Random {
+ public:
+  explicit Random(uint64_t seed) : state_(seed) {}
+
+  Random fork(uint64_t index) const { return Random(Random(Random(*this).next() + index).next()); }
+
+  uint64_t next() {
+    uint64_t bits = state_ += 0x9e3779b97f4a7c15;
+    bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
+    bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
+    return bits ^ bits >> 31;
+  }
+
+  // A sum of twelve uniform numbers is close enough.
+  double normal() {
+    double sum = -6;
+    for (int i = 0; i < 12; i++) sum += (next() >> 32) * 0x1p-32;
+    return sum;
+  }
+
+ private:
+  uint64_t state_;
+};
+
+inline uint32_t draw(const Element& element, double spread, double whole_up_to, Random& random) {
+  if (element.is_float()) {
+    const double value = spread * random.normal();
+    return element.encode(whole_up_to ? std::clamp(std::nearbyint(value), -whole_up_to, whole_up_to) : value);
+  }
+  if (element.name == "bool") return random.next() & 1;
+  if (element.name != "metadata") return random.next() & 0xff;
+  // A nibble of 2:4 metadata holds two indices out of four, in ascending order. Any other value is illegal.
+  const uint32_t pairs[] = {0b0100, 0b1000, 0b1100, 0b1001, 0b1101, 0b1110};
+  const uint32_t low = pairs[random.next() % 6];
+  return low | pairs[random.next() % 6] << 4;
+}
+
+// Picks from a pool of random values, which is many times faster than drawing each of billions of elements.
+inline void fill(Tensor& tensor, const Json& description, Random random) {
+  const double spread = description["spread"].number(), whole_up_to = description["whole_up_to"].integer();
+  std::vector<uint32_t> pool(1 << 16);
+  for (uint32_t& bits : pool) bits = draw(tensor.element, spread, whole_up_to, random);
+
+  parallel_for(tensor.slices(), [&](int64_t slice) {
+    Random own = random.fork(slice);
+    const int64_t width = tensor.width(), bytes = tensor.element.bytes;
+    std::vector<uint8_t> values(width * bytes + sizeof(uint32_t));
+    for (int64_t i = 0; i < width; i++) memcpy(&values[i * bytes], &pool[own.next() % (1 << 16)], sizeof(uint32_t));
+    tensor.set_slice(slice, values.data());
+  });
+}
 
 }  // namespace repro

@@ -1,4 +1,4 @@
-// The tuner's method: replay a CUDA graph whose calls rotate through more copies of the weights than L2 holds.
+// Times a kernel as the autotuner does: by replaying a CUDA graph whose calls rotate through more copies of the weights than L2 holds.
 #pragma once
 
 #include "launch.h"
@@ -7,19 +7,19 @@ namespace repro {
 
 struct Times {
   double back_to_back_us;  // as `cutlass-backend bench` reports
-  double spaced_us;        // as the tuner ranks, with a tiny kernel before every second call
+  double spaced_us;        // as the autotuner measures, with a tiny kernel before every second call
 };
 
 class Timer {
  public:
-  explicit Timer(const Launch& launch) : launch_(launch), stream_(launch.resident.gpu.stream), method_(launch.resident.problem.manifest["timing"]) {
+  explicit Timer(const Launch& launch) : launch_(launch), stream_(launch.tensors.gpu.stream), method_(launch.tensors.problem.manifest["timing"]) {
     copy_weight();
     CUmodule module;
     CUDA(cuModuleLoadData, &module, kHelpers);
     CUDA(cuModuleGetFunction, &spacer_, module, "spacer");
     CUDA(cuModuleGetFunction, &reader_, module, "reader");
-    rival_bytes_ = overflowing_bytes(kRivalL2Multiple);
-    rival_data_ = allocate(rival_bytes_);
+    flush_bytes_ = overflowing_bytes(kFlushL2Multiple);
+    flush_data_ = allocate(flush_bytes_);
   }
 
   Times measure(int rounds) const {
@@ -29,13 +29,13 @@ class Timer {
                                std::ceil(method_["max_replay_us"].integer(1) / rough_us));
     const CUgraphExec back_to_back = capture(calls, false), spaced = capture(calls, true);
     const auto replay = [&](CUgraphExec graph) { return [this, graph] { CUDA(cuGraphLaunch, graph, stream_); }; };
-    // An idle GPU starts at a clock that its power limit will not let it keep. In a race, the other contenders use that up.
+    // An idle GPU starts at a clock that its power limit will not let it keep. In bench, the other kernels absorb that.
     const int warm_up = std::ceil(method_["warm_up_us"].integer() / median_us(replay(back_to_back), 1, 1));
-    return {median_us(replay(back_to_back), warm_up, rounds, /*has_rivals*/ true) / calls, median_us(replay(spaced), 1, rounds) / calls};
+    return {median_us(replay(back_to_back), warm_up, rounds, /*flushes_l2*/ true) / calls, median_us(replay(spaced), 1, rounds) / calls};
   }
 
  private:
-  static constexpr int kRivalL2Multiple = 4, kReaderThreads = 256;
+  static constexpr int kFlushL2Multiple = 4, kReaderThreads = 256;
   static constexpr const char* kHelpers = R"(
     .version 7.0
     .target sm_80
@@ -59,22 +59,23 @@ class Timer {
       ret;
     })";
 
-  // Within a quarter of the free memory.
+  // A multiple of the size of L2, but at most a quarter of the free memory.
   size_t overflowing_bytes(size_t l2_multiple) const {
     size_t free, total;
     CUDA(cuMemGetInfo, &free, &total);
-    return std::min(l2_multiple * launch_.resident.gpu.attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE), free / 4);
+    return std::min(l2_multiple * launch_.tensors.gpu.attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE), free / 4);
   }
 
-  // In bench, rivals run between a graph's laps. Undisturbed, launches that overlap by PDL settle at another pace.
-  void stand_in_for_rivals() const {
-    void* data = rival_data_;
+  // Reads enough memory to flush L2, as the other kernels in bench do between two replays of a graph. Without such a
+  // gap, launches that overlap by PDL settle at a different pace.
+  void flush_l2() const {
+    void* data = flush_data_;
     void* parameters[] = {&data};
-    CUDA(cuLaunchKernel, reader_, rival_bytes_ / (16 * kReaderThreads), 1, 1, kReaderThreads, 1, 1, 0, stream_, parameters, nullptr);
+    CUDA(cuLaunchKernel, reader_, flush_bytes_ / (16 * kReaderThreads), 1, 1, kReaderThreads, 1, 1, 0, stream_, parameters, nullptr);
   }
 
   void copy_weight() {
-    const Problem& problem = launch_.resident.problem;
+    const Problem& problem = launch_.tensors.problem;
     std::vector<const Tensor*> weight;
     for (const Part& part : problem.parts)
       for (const Weight& each : part.weights) weight.insert(weight.end(), each.tensors.begin(), each.tensors.end());
@@ -109,17 +110,17 @@ class Timer {
   }
 
   // All rounds are queued before any is read, so the GPU never waits for the host.
-  double median_us(const std::function<void()>& enqueue, int warm_up, int rounds, bool has_rivals = false) const {
+  double median_us(const std::function<void()>& enqueue, int warm_up, int rounds, bool flushes_l2 = false) const {
     std::vector<CUevent> marks(2 * rounds);
     for (CUevent& mark : marks) CUDA(cuEventCreate, &mark, CU_EVENT_DEFAULT);
     for (int round = 0; round < warm_up; round++) enqueue();
     for (int round = 0; round < rounds; round++) {
-      if (has_rivals) stand_in_for_rivals();
+      if (flushes_l2) flush_l2();
       CUDA(cuEventRecord, marks[2 * round], stream_);
       enqueue();
       CUDA(cuEventRecord, marks[2 * round + 1], stream_);
     }
-    launch_.resident.gpu.finish();
+    launch_.tensors.gpu.finish();
     std::vector<float> ms(rounds);
     for (int round = 0; round < rounds; round++) CUDA(cuEventElapsedTime, &ms[round], marks[2 * round], marks[2 * round + 1]);
     std::nth_element(ms.begin(), ms.begin() + rounds / 2, ms.end());
@@ -131,8 +132,8 @@ class Timer {
   const Json& method_;
   std::vector<CutlassPluginArgs> copies_;
   CUfunction spacer_, reader_;
-  uint8_t* rival_data_;
-  size_t rival_bytes_;
+  uint8_t* flush_data_;
+  size_t flush_bytes_;
 };
 
 }  // namespace repro

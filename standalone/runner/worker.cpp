@@ -1,4 +1,5 @@
-// The process in which each kernel first runs, so that its faults cannot reach the user's. screening/worker.py drives it.
+// The validation worker: each kernel first runs here, so that its faults cannot reach the user's process.
+// standalone/worker.py drives it.
 //
 //   worker DEVICE IDLE_SECONDS
 //
@@ -17,9 +18,81 @@
 #include <poll.h>
 #include <sys/resource.h>
 
-#include "examination.h"
+#include "launch.h"
+#include "reference.h"
 
 namespace repro {
+
+// Thrown when a kernel could not be loaded or launched.
+struct Refusal {
+  std::string reason;
+};
+
+// At most `most` indices: the first, the last, and a random one from each of the equal groups between them.
+inline Indices sample(int64_t extent, int64_t most, Random& random) {
+  if (extent <= most) return all_below(extent);
+  Indices indices{0};
+  for (int64_t group = 1; group + 1 < most; group++) indices.push_back(group * extent / most + random.next() % (extent / most));
+  indices.push_back(extent - 1);
+  return indices;
+}
+
+// Validates any number of kernels on one problem, whose operands and reference are made once.
+class Validator {
+ public:
+  Validator(const std::string& manifest, Gpu& gpu)
+      : manifest_(Json::parse(manifest, "the problem")), problem_(manifest_, nullptr, manifest_["seed"].integer()),
+        tensors_(problem_, gpu, manifest_["pdl"].flag()), outputs_(tensors_.blanks) {
+    gpu.set_timeout(manifest_["stall_seconds"].number());
+    Random random(manifest_["seed"].integer());
+    std::mutex lock;
+    for (const Part& part : problem_.parts) {
+      const Grid grid{sample(problem_.batches, kBatches, random), sample(problem_.m, kRows, random), sample(part.n, kCols, random)};
+      evaluate_grid(problem_, part, grid, [&](const std::vector<Evaluation>& block) {
+        const std::lock_guard guard(lock);
+        expected_.insert(expected_.end(), block.begin(), block.end());
+      });
+    }
+  }
+
+  // What is wrong with the kernel's output, or an empty string. Throws a Refusal if nothing ran, and a Failure if the
+  // kernel faults or stalls.
+  std::string find_error(const std::string& library) {
+    std::optional<KernelLibrary> kernel;
+    std::optional<Launch> launch;
+    try {
+      tensors_.poison_outputs();
+      launch.emplace(tensors_, kernel.emplace(library));
+      kernel->launch(launch->args);
+    } catch (const Failure& failure) {
+      tensors_.gpu.finish();  // a launch that was under way may be what failed
+      if (launch) launch->release();
+      throw Refusal{failure.message};
+    }
+    launch->run();  // once more, right behind itself and over a used workspace, as in autotuning
+
+    tensors_.read_outputs(outputs_);
+    if (const int64_t bytes = count_stray_bytes(outputs_) + launch->count_damaged_bytes())
+      return format("%ld bytes outside the output were written", bytes);
+    if (const int64_t values = count_unwritten(outputs_)) return format("%ld values were never written", values);
+    if (const Accuracy accuracy = compare(outputs_, expected_); accuracy.wrong)
+      return format("%ld of %ld checked values are wrong; the first is ", accuracy.wrong, accuracy.checked) +
+             accuracy.describe_first_wrong(outputs_);
+    launch->release();
+    return "";
+  }
+
+  void release() const { tensors_.release(); }
+
+ private:
+  static constexpr int64_t kBatches = 2, kRows = 64, kCols = 256;
+
+  const Json manifest_;
+  const Problem problem_;
+  const DeviceTensors tensors_;
+  Outputs outputs_;
+  std::vector<Evaluation> expected_;
+};
 
 void reply(const char* word, std::string text = "") {
   std::replace(text.begin(), text.end(), '\n', ' ');
@@ -27,18 +100,18 @@ void reply(const char* word, std::string text = "") {
   fflush(stdout);
 }
 
-// Without the driver's clean-up, which may wait for a kernel.
+// Exits without the driver's clean-up, which may wait for a kernel that hangs.
 [[noreturn]] void reply_and_end(const char* word, const std::string& text) {
   reply(word, text);
   _exit(0);
 }
 
-// Empty once the other end has closed, or has been silent for long enough. Requests come one at a time.
-std::string next_request(int patience_ms) {
+// Returns an empty string once the other end has closed, or has been silent for too long. Requests come singly.
+std::string next_request(int timeout_ms) {
   std::string request;
   char piece[4096];
   for (pollfd input{STDIN_FILENO, POLLIN, 0}; request.empty() || request.back();) {
-    const ssize_t bytes = poll(&input, 1, patience_ms) > 0 ? read(STDIN_FILENO, piece, sizeof piece) : 0;
+    const ssize_t bytes = poll(&input, 1, timeout_ms) > 0 ? read(STDIN_FILENO, piece, sizeof piece) : 0;
     if (bytes <= 0) return "";
     request.append(piece, bytes);
   }
@@ -46,14 +119,14 @@ std::string next_request(int patience_ms) {
   return request;
 }
 
-// Ours and the libraries' messages end alike. Zero if it names none.
+// The code at the end of a message from this program or a kernel's library, or zero if there is none.
 int cuda_error_in(const std::string& message) {
   const std::string lead = "(CUDA error ";
   const size_t at = message.rfind(lead);
   return at == message.npos ? 0 : atoi(&message[at + lead.size()]);
 }
 
-// A verdict reaches every machine that shares the cache, so a sick GPU must not condemn a kernel.
+// A validation failure reaches every machine that shares the cache, so a faulty GPU must not be blamed on a kernel.
 bool is_the_kernels_fault(const Failure& failure) {
   switch (cuda_error_in(failure.message)) {
     case CUDA_SUCCESS:  // a stall
@@ -72,10 +145,10 @@ bool is_the_kernels_fault(const Failure& failure) {
   }
 }
 
-void examine(Examination& examination, const std::string& library) {
+void validate(Validator& validator, const std::string& library) {
   try {
-    const std::string flaw = examination.find_flaw(library);
-    flaw.empty() ? reply("ok") : reply_and_end("failed", flaw);
+    const std::string error = validator.find_error(library);
+    error.empty() ? reply("ok") : reply_and_end("failed", error);
   } catch (const Refusal& refusal) {
     if (cuda_error_in(refusal.reason) == CUDA_ERROR_OUT_OF_MEMORY) reply_and_end("unable", refusal.reason);
     reply("refused", refusal.reason);
@@ -93,16 +166,16 @@ bool is_gpu_nearly_full() {
 void serve(int device, int idle_seconds) {
   Gpu gpu(device, idle_seconds);
   reply("ok", gpu.name());
-  std::optional<Examination> examination;
+  std::optional<Validator> validator;
   for (std::string request; !(request = next_request(1000 * idle_seconds)).empty();) {
     const size_t space = request.find(' ');
     const std::string word = request.substr(0, space), argument = request.substr(space + 1);
-    if (word == "kernel" && examination) {
-      examine(*examination, argument);
+    if (word == "kernel" && validator) {
+      validate(*validator, argument);
       continue;
     }
-    if (examination) examination->release(), examination.reset();
-    if (word == "problem") examination.emplace(argument, gpu);
+    if (validator) validator->release(), validator.reset();
+    if (word == "problem") validator.emplace(argument, gpu);
     else if (word != "release") throw Failure{Exit::bad_input, "there is no request " + word};
     else if (is_gpu_nearly_full()) reply_and_end("done", "");
     reply("ok");

@@ -1,6 +1,7 @@
 """The program's operands, reference, checks and reports, without a GPU."""
 
 import json
+import re
 import subprocess
 
 import pytest
@@ -10,7 +11,9 @@ from cutlass_backend.runtime.evaluation import dense_weight, evaluate
 from cutlass_backend.runtime.operands import RandomOperands, torch_dtype
 from cutlass_backend.runtime.recorder import Capture
 from cutlass_backend.spec import Family, Problem
+from cutlass_backend.spec.functions import FUNCTIONS
 from cutlass_backend.spec.tensors import tensors_of
+from cutlass_backend.standalone import runner
 from cutlass_backend.standalone.manifest import Case
 from tests.gpu.checks import exact
 from tests.kernels import FEATURE_KERNELS, KERNELS, MIXED_KERNELS, SPARSE_KERNELS
@@ -47,6 +50,11 @@ def capture(fake_gpu, kernel, operands, out=None):
     captured = Capture(kernel, operands, right if out is None else out, with_values=True)
     fake_gpu.install(captured.case)
     return captured, right
+
+
+def test_the_cxx_reference_has_the_same_epilogue_functions_as_the_spec():
+    table = re.findall(r'^ *\{"(\w+)", (\d+), OF_X', (runner.SOURCES / "bounds.h").read_text(), re.MULTILINE)
+    assert sorted(table) == sorted((name, str(function.arity)) for name, function in FUNCTIONS.items())
 
 
 @each_spec_of(SUPPORTED + LISTED)
@@ -154,7 +162,7 @@ def test_a_large_problem_is_checked_at_its_edges_and_in_every_tile(fake_gpu):
     assert wrong_values(slice(-128, None), 5) == 128
     assert wrong_values(slice(None), -256) == problem.m
     every_third_tile = torch.arange(problem.m) // 128 % 3 == 0
-    assert wrong_values(every_third_tile, 300) == 2 * 19  # bands of 112 and 16 rows
+    assert wrong_values(every_third_tile, 300) == 2 * 19  # groups of 112 and 16 rows
     assert wrong_values(4321, 300, "--all") == 1
 
 
