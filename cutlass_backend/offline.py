@@ -11,7 +11,7 @@ from cutlass_backend.spec.shapes import as_problem
 def candidates(
     spec: GemmSpec, m: int, n: int, k: int, *, arch: str = "sm90", family: str | None = None
 ) -> list[Kernel]:
-    """The kernels that the autotuner would race at this size on an H100, or one family's, best first.
+    """The kernels that the autotuner would time at this size on an H100, or one family's, best first.
 
     Those for "sm80" are ranked for an A100, among the kernels that also fit sm86 and sm89.
     """

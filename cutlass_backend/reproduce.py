@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from cutlass_backend.errors import FolderError, SpecError, UnsupportedError, require_type
 from cutlass_backend.kernels import Kernel, registry
-from cutlass_backend.kernels.names import kernel_named
+from cutlass_backend.kernels.kernel import kernel_named
 from cutlass_backend.spec import Problem
 from cutlass_backend.spec.shapes import as_problem
 from cutlass_backend.spec.tags import as_path, quoted, word

@@ -2,7 +2,7 @@
 
 from cutlass_backend import Epilogue, GemmSpec, Kernel, LeanConfig, WeightFormat
 from cutlass_backend.kernels import DecodeConfig, MixedConfig, SparseConfig
-from cutlass_backend.kernels.kernel import config_kind
+from cutlass_backend.kernels.kernel import config_types_for
 
 ACC = Epilogue.acc()
 
@@ -74,7 +74,7 @@ MIXED_KERNELS = [
 
 def _sparse(*tile, dtype="bf16", epilogue=ACC, operands=None, fast=False, **options):
     spec = GemmSpec(dtype, epilogue=epilogue, sparse=True, operands=operands, fast_accumulation=fast)
-    return Kernel(spec, SparseConfig(*tile, **options, **config_kind(spec)[1]))
+    return Kernel(spec, SparseConfig(*tile, **options, **SparseConfig.spec_fields(spec)))
 
 
 SCALED = ACC * _input("row", "fp32") * _input("column", "fp32", index=1)
@@ -93,8 +93,8 @@ SPARSE_KERNELS = [
 def _featured(*tile, dtype="bf16", layouts="rc", spec=None, **options):
     a_layout, b_layout = ({"r": "row", "c": "column"}[letter] for letter in layouts)
     spec = GemmSpec(dtype, a_layout=a_layout, b_layout=b_layout, **spec)
-    kind, fixed = config_kind(spec)
-    return Kernel(spec, DecodeConfig(*tile) if options.pop("decode", False) else kind(*tile, **options, **fixed))
+    kind = DecodeConfig if options.pop("decode", False) else config_types_for(spec)[0]
+    return Kernel(spec, kind(*tile, **options, **kind.spec_fields(spec)))
 
 
 UP = Epilogue.acc(1)

@@ -15,7 +15,7 @@ import torch
 
 from cutlass_backend.cli.common import require_gpu
 from cutlass_backend.errors import CutlassBackendError
-from cutlass_backend.kernels import Kernel, registry, stock
+from cutlass_backend.kernels import Kernel, registry
 from cutlass_backend.kernels.kernel import NAME_PREFIX
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.runtime.launcher import Launcher
@@ -131,7 +131,7 @@ def runnable_kernels() -> list[Kernel]:
     require_gpu()
     gpu = gpu_of(torch.device("cuda"))
     kernels = [x for x in KERNELS.values() if x.arch in (Arch.SM80, gpu.arch)]
-    return [x for x in kernels if x.family is Family.LEAN or stock.suits(x, ROUND, gpu)]
+    return [x for x in kernels if x.can_run(ROUND, gpu)]
 
 
 @click.command()

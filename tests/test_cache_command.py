@@ -16,7 +16,7 @@ import pytest
 from cutlass_backend import settings
 from cutlass_backend.cli.main import main
 from cutlass_backend.jit import archive, cache, inventory
-from cutlass_backend.kernels.stock import built
+from cutlass_backend.kernels import registry
 from cutlass_backend.standalone.validation import Failure, ResultFile
 from tests.caches import make_read_only, python
 from tests.stock_sm80_kernels import STOCK_SM80_KERNELS
@@ -78,7 +78,7 @@ def test_an_absent_cache_is_listed_and_pruned_without_being_made(cli, empty_cach
 
 
 def test_the_records_that_the_package_writes_are_known_as_ours(empty_cache):
-    built.remember(kernel := STOCK_SM80_KERNELS[0])
+    registry.index_stock_kernel(kernel := STOCK_SM80_KERNELS[0])
     ResultFile(kernel, empty_cache / A / "kernel.so", "H100").add_failure(Failure(**FAILURE))
     assert {x.section: x.is_validation_failure for x in inventory.items()} == {"stock": False, "verdicts": True}
 

@@ -28,7 +28,7 @@ from cutlass_backend.cli.main import main
 from cutlass_backend.eager import kernels
 from cutlass_backend.errors import SettingError, SpecError
 from cutlass_backend.kernels import Plan
-from cutlass_backend.kernels.names import kernel_named, kernel_of
+from cutlass_backend.kernels.kernel import kernel_named, kernel_of
 from cutlass_backend.spec import Arch, Call, Constant, Input, Problem, Store
 from cutlass_backend.spec.epilogue import MAX_DEPTH, MAX_NODES
 from cutlass_backend.spec.shapes import parse_shape

@@ -8,7 +8,7 @@ import cutlass_backend
 from cutlass_backend import GemmSpec, Kernel, WeightFormat
 from cutlass_backend.errors import SettingError, SpecError, UnsupportedError
 from cutlass_backend.kernels import AmpereConfig, DecodeConfig, registry
-from cutlass_backend.kernels.names import kernel_named
+from cutlass_backend.kernels.kernel import kernel_named
 from cutlass_backend.spec import Arch, Family, Gpu, Problem
 from tests.kernels import ACC, BIAS, FEATURE_KERNELS, GATED
 
@@ -60,7 +60,7 @@ def test_every_sparse_problem_has_candidates_that_render(m, n, k, kind):
 
 @settings(deadline=None, derandomize=True, max_examples=60)
 @given(extents, extents, extents, st.sampled_from([kernel.spec for kernel in FEATURE_KERNELS]))
-def test_every_form_has_candidates_that_render_and_are_stored_whole(m, share, k, spec):
+def test_every_feature_has_candidates_that_render_and_are_stored_whole(m, share, k, spec):
     kernels = cutlass_backend.candidates(spec, m, share * sum(spec.parts or [1]), k, family="lean")
     assert 2 <= len({kernel.name for kernel in kernels}) == len(kernels)
     for kernel in kernels:
@@ -85,7 +85,7 @@ def test_a_heavy_epilogue_is_overlapped_with_the_next_tile():
         (GemmSpec("bf16", epilogue=GATED, weights=WeightFormat("int8")), "sm80", "take a second weight"),
     ],
 )
-def test_forms_without_kernels_are_refused_by_name(spec, arch, reason):
+def test_features_without_kernels_are_refused_by_name(spec, arch, reason):
     with pytest.raises(UnsupportedError, match=reason):
         cutlass_backend.candidates(spec, 64, 512, 512, arch=arch)
 
@@ -95,7 +95,7 @@ SPARSE = GemmSpec("fp16", sparse=True)
 
 
 @pytest.mark.parametrize(("spec", "arch"), [(INT4, "sm80"), (INT4, "sm90"), (GemmSpec("bf16"), "sm90")])
-def test_both_kernels_race_for_a_few_tokens(spec, arch):
+def test_both_kernels_are_candidates_for_a_few_tokens(spec, arch):
     def decodes(m):
         kernels = cutlass_backend.candidates(spec, m, 5120, 5120, arch=arch, family="lean")
         return {isinstance(kernel.config, DecodeConfig) for kernel in kernels}
@@ -152,7 +152,7 @@ def test_invalid_sm80_configs_are_refused(fields, reason):
         AmpereConfig(*fields)
 
 
-def test_a_ring_that_no_sm80_gpu_can_hold_is_refused():
+def test_a_pipeline_that_no_sm80_gpu_can_hold_is_refused():
     with pytest.raises(UnsupportedError, match="bytes of shared memory"):
         cutlass_backend.render(Kernel(SPARSE, AmpereConfig(256, 128, 256, 4, 4, 2, 1), "sm80"))
 

@@ -1,4 +1,4 @@
-"""When stock kernels compete, how nvcc is found and rationed, and what CUTLASS 2.x is offered. nvcc is a stand-in."""
+"""When stock kernels are autotuned, how nvcc is found and rationed, and what CUTLASS 2.x is offered. nvcc is faked."""
 
 import shutil
 import sys
@@ -12,8 +12,7 @@ from cutlass_backend import GemmSpec, Kernel, WeightFormat
 from cutlass_backend.errors import CutlassBackendWarning, SettingError, SpecError, ToolchainError, UnsupportedError
 from cutlass_backend.jit import build, command, locate
 from cutlass_backend.kernels import StockSm80Config, registry
-from cutlass_backend.kernels.names import kernel_named
-from cutlass_backend.kernels.stock.sm80 import space
+from cutlass_backend.kernels.kernel import kernel_named
 from cutlass_backend.spec import Arch, Family, Gpu, Problem
 from tests.stock_sm80_kernels import SEMI, STOCK_SM80_KERNELS
 
@@ -39,38 +38,38 @@ def fake_nvcc(tmp_path, monkeypatch, empty_cache):
     return path
 
 
-def stock_entrants(spec, arch, shape=SHAPE):
+def stock_choices(spec, arch, shape=SHAPE):
     return [x for x in cutlass_backend.candidates(spec, *shape, arch=arch) if x.family is Family.STOCK]
 
 
-def test_on_sm90_they_compete_when_asked_and_once_cached(monkeypatch, tmp_path):
-    assert not stock_entrants(DENSE, "sm90")
+def test_on_sm90_they_are_choices_when_asked_and_once_cached(monkeypatch, tmp_path):
+    assert not stock_choices(DENSE, "sm90")
     monkeypatch.setenv("CUTLASS_BACKEND_STOCK", "1")
-    asked = stock_entrants(DENSE, "sm90")
+    asked = stock_choices(DENSE, "sm90")
     assert len(asked) == 4
     assert cutlass_backend.candidates(DENSE, *SHAPE)[0].family is Family.LEAN
     library = cutlass_backend.build(asked[1])
 
     monkeypatch.delenv("CUTLASS_BACKEND_STOCK")
-    assert stock_entrants(DENSE, "sm90") == stock_entrants(DENSE, "sm90", (2048, 512, 4096)) == [asked[1]]
-    assert not stock_entrants(GemmSpec("fp16"), "sm90")
-    assert not stock_entrants(DENSE, "sm90", (512, 1023, 1024))
+    assert stock_choices(DENSE, "sm90") == stock_choices(DENSE, "sm90", (2048, 512, 4096)) == [asked[1]]
+    assert not stock_choices(GemmSpec("fp16"), "sm90")
+    assert not stock_choices(DENSE, "sm90", (512, 1023, 1024))
     monkeypatch.setenv("CUTLASS_BACKEND_NVCC", "no-such-nvcc")  # as in a runtime image
-    assert stock_entrants(DENSE, "sm90") == [asked[1]]
+    assert stock_choices(DENSE, "sm90") == [asked[1]]
     assert cutlass_backend.build(asked[1]) == library
     with monkeypatch.context() as patch:
         patch.setenv("CUTLASS_BACKEND_STOCK", "0")
-        assert not stock_entrants(DENSE, "sm90")
+        assert not stock_choices(DENSE, "sm90")
     library.write_text("damaged")  # which must not start a build of minutes
-    assert not stock_entrants(DENSE, "sm90")
+    assert not stock_choices(DENSE, "sm90")
 
 
-def test_on_sm80_they_compete_unless_switched_off(monkeypatch):
-    assert (len(stock_entrants(DENSE, "sm80")), len(stock_entrants(INT8, "sm80"))) == (8, 4)
+def test_on_sm80_they_are_choices_unless_switched_off(monkeypatch):
+    assert (len(stock_choices(DENSE, "sm80")), len(stock_choices(INT8, "sm80"))) == (8, 4)
     monkeypatch.setenv("CUTLASS_BACKEND_STOCK", "0")
-    assert not stock_entrants(INT8, "sm80")
+    assert not stock_choices(INT8, "sm80")
     with pytest.raises(UnsupportedError, match="CUTLASS_BACKEND_STOCK=1"):
-        stock_entrants(DENSE, "sm80")
+        stock_choices(DENSE, "sm80")
 
 
 def test_without_nvcc_one_warning_says_so_and_the_rest_carries_on(monkeypatch):
@@ -83,16 +82,16 @@ def test_without_nvcc_one_warning_says_so_and_the_rest_carries_on(monkeypatch):
     assert cutlass_backend.render(cutlass_backend.candidates(DENSE, *SHAPE, arch="sm80", family="stock")[0])
 
 
-def test_the_entrants_do_not_change_as_the_cache_fills():
-    before = stock_entrants(DENSE, "sm80", (8, 4096, 4096))
-    cutlass_backend.build(next(x for x in stock_entrants(DENSE, "sm80", (8192, 4096, 4096)) if x not in before))
-    assert stock_entrants(DENSE, "sm80", (8, 4096, 4096)) == before
+def test_the_choices_do_not_change_as_the_cache_fills():
+    before = stock_choices(DENSE, "sm80", (8, 4096, 4096))
+    cutlass_backend.build(next(x for x in stock_choices(DENSE, "sm80", (8192, 4096, 4096)) if x not in before))
+    assert stock_choices(DENSE, "sm80", (8, 4096, 4096)) == before
 
 
 def test_an_nvcc_that_is_too_new_for_the_driver_builds_nothing(monkeypatch):
     monkeypatch.setattr(locate, "cuda_major", lambda: 12)
     with pytest.warns(CutlassBackendWarning, match="supports only CUDA 12. Upgrade the driver"):
-        assert not stock_entrants(INT8, "sm80")
+        assert not stock_choices(INT8, "sm80")
 
 
 def test_nvcc_gets_the_cxx_compiler_and_its_flags(monkeypatch):
@@ -163,7 +162,7 @@ def test_candidates_fit_the_shared_memory_of_sm86(spec):
         for kernel in registry.candidates(
             spec, Problem(m, n, 4160), Gpu(Arch.SM80, 84, 7e5, 101_376), family=Family.STOCK
         ):
-            assert space.shared_bytes(spec, kernel.config) <= 101_376
+            assert kernel.config.shared_bytes(spec) <= 101_376
             assert not spec.sparse or kernel.config.tile_k == 64
 
 
@@ -178,11 +177,11 @@ def test_candidates_fit_the_shared_memory_of_sm86(spec):
     ],
 )
 def test_loads_are_as_wide_as_alignment_and_extents_allow(options, shape, vector):
-    assert {x.config.vector for x in stock_entrants(GemmSpec("bf16", **options), "sm80", shape)} == {vector}
+    assert {x.config.vector for x in stock_choices(GemmSpec("bf16", **options), "sm80", shape)} == {vector}
 
 
 def test_tiles_grow_with_the_problem():
-    small, large = (stock_entrants(DENSE, "sm80", (m, 4096, 4096))[0].config for m in (16, 4096))
+    small, large = (stock_choices(DENSE, "sm80", (m, 4096, 4096))[0].config for m in (16, 4096))
     assert small.tile_m == 64
     assert large.tile_m * large.tile_n >= 128 * 128
 

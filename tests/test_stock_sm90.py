@@ -9,8 +9,7 @@ from cutlass_backend import Epilogue, GemmSpec, Kernel, WeightFormat
 from cutlass_backend.errors import SpecError, UnsupportedError
 from cutlass_backend.kernels import StockSm90Config as Config
 from cutlass_backend.kernels import registry
-from cutlass_backend.kernels.names import kernel_named
-from cutlass_backend.kernels.stock import sm90
+from cutlass_backend.kernels.kernel import kernel_named
 from cutlass_backend.spec import DType, Family, Gpu, Problem
 from cutlass_backend.spec.epilogue import linear_epilogue
 from tests.stock_sm90_kernels import STOCK_SM90_KERNELS
@@ -71,7 +70,7 @@ def test_refuses_an_op_with_the_reason(spec, problem, reason):
 def test_refuses_a_config_before_compiling_it(spec, config, reason):
     with pytest.raises(UnsupportedError, match=reason):
         registry.render(Kernel(spec, config))
-    assert not sm90.suits(spec, config, CUBE, Gpu())
+    assert not Kernel(spec, config).can_run(CUBE, Gpu())
 
 
 @pytest.mark.parametrize("change", [{"tile_m": 64}, {"pingpong": True}, {"cluster_m": 2}])
@@ -121,5 +120,5 @@ def test_names_spell_kernels_out(spec):
 
 @pytest.mark.parametrize("kernel", STOCK_SM90_KERNELS, ids=lambda kernel: kernel.name)
 def test_listed_kernels_are_valid_and_survive_json(kernel):
-    assert sm90.suits(kernel.spec, kernel.config, CUBE, Gpu())
+    assert kernel.can_run(CUBE, Gpu())
     assert Kernel.from_json(json.loads(json.dumps(kernel.to_json()))) == kernel

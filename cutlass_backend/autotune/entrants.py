@@ -12,7 +12,7 @@ import torch
 from cutlass_backend import settings
 from cutlass_backend.autotune import pins
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.kernels import Kernel, registry, stock
+from cutlass_backend.kernels import Kernel, registry
 from cutlass_backend.runtime import validation
 from cutlass_backend.spec import Family, GemmSpec, Gpu, Problem
 
@@ -84,7 +84,7 @@ class Entrants:
             return Settled(None)
         try:
             registry.serving(self.spec, self.size, self.gpu.arch, kernel.family)
-            is_unsuited = kernel.family is Family.STOCK and not stock.suits(kernel, self.size, self.gpu)
+            is_unsuited = not kernel.can_run(self.size, self.gpu)
             if is_unsuited or kernel.family not in self.able:
                 raise UnsupportedError("its kernel cannot run this size on this GPU")
             if not validation.admitted([kernel], self.size, device):

@@ -12,8 +12,7 @@ from typing import NamedTuple
 from cutlass_backend import log, settings
 from cutlass_backend.errors import SettingError, SpecError
 from cutlass_backend.kernels import Kernel
-from cutlass_backend.kernels.kernel import NAME_PREFIX, name_of
-from cutlass_backend.kernels.names import kernel_named, kernel_of
+from cutlass_backend.kernels.kernel import NAME_PREFIX, kernel_named, kernel_of, name_of
 from cutlass_backend.spec import Arch, GemmSpec, Problem
 from cutlass_backend.spec.gemm import spellings
 from cutlass_backend.spec.shapes import MAX_EXTENT, parse_shape

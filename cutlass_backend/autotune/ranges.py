@@ -13,7 +13,7 @@ import torch
 from cutlass_backend import settings
 from cutlass_backend.autotune import pins, tuner
 from cutlass_backend.autotune.entrants import Entrants, Settled, admitted, trusted
-from cutlass_backend.kernels import Kernel, Plan, Range, registry, stock
+from cutlass_backend.kernels import Kernel, Plan, Range, registry
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.spec import Family, GemmSpec, Gpu, Problem
 
@@ -82,7 +82,7 @@ class Lineup:
 
     def racers(self, problem: Problem) -> list[Kernel]:
         own = [kernel for kernel in registry.candidates(self.spec, problem, self.gpu) if kernel in self.pool]
-        able = [x for x in self.pool if x.family is Family.LEAN or stock.suits(x, problem, self.gpu)]
+        able = [x for x in self.pool if x.can_run(problem, self.gpu)]
         ranked = sorted(able, key=lambda kernel: registry.estimate_us(kernel, problem, self.gpu))
         # Each family has its own cost model, and so its own places.
         best = ([kernel for kernel in ranked if kernel.family is family][:_ENTRANTS_PER_RANGE] for family in Family)

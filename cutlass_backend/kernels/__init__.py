@@ -1,15 +1,18 @@
-"""The kernels: their configs, what each supports, their cost models and their source."""
+"""The kernels. Each has one file with its config, support rules, search space, cost model and rendering.
 
-from cutlass_backend.kernels.ampere_config import AmpereConfig
-from cutlass_backend.kernels.config import LeanConfig
-from cutlass_backend.kernels.decode_config import DecodeConfig
-from cutlass_backend.kernels.kernel import Config, Kernel
-from cutlass_backend.kernels.mixed_config import MixedConfig
-from cutlass_backend.kernels.plan import Plan, Range
-from cutlass_backend.kernels.sparse_config import SparseConfig
-from cutlass_backend.kernels.stock_sm80_config import StockSm80Config
-from cutlass_backend.kernels.stock_sm90_config import StockSm90Config
-from cutlass_backend.kernels.typed_config import TypedConfig
+"Lean" kernels are our own mainloops over CUTLASS's atoms, which NVRTC builds in seconds. "Stock" kernels are CUTLASS's
+own GEMMs, which nvcc builds in up to a minute. To add one, subclass `Config` and list it in `kernel.CONFIG_TYPES`.
+"""
+
+from cutlass_backend.kernels.config import Config
+from cutlass_backend.kernels.kernel import Kernel, Plan, Range
+from cutlass_backend.kernels.sm80.decode import DecodeConfig
+from cutlass_backend.kernels.sm80.mma import AmpereConfig
+from cutlass_backend.kernels.sm80.stock import StockSm80Config
+from cutlass_backend.kernels.sm90.dense import LeanConfig
+from cutlass_backend.kernels.sm90.mixed import MixedConfig
+from cutlass_backend.kernels.sm90.sparse import SparseConfig
+from cutlass_backend.kernels.sm90.stock import StockSm90Config
 
 __all__ = [
     "AmpereConfig",
@@ -23,5 +26,4 @@ __all__ = [
     "SparseConfig",
     "StockSm80Config",
     "StockSm90Config",
-    "TypedConfig",
 ]

@@ -1,106 +1,142 @@
-"""How a lean sm90 kernel divides its work, what that costs in resources, and which choices are valid."""
+"""The interface that every kernel implements."""
 
-from dataclasses import dataclass
-from math import ceil
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar
 
-from cutlass_backend.kernels.tiling import Tiling
-from cutlass_backend.spec.gemm import MAX_SHARED_BYTES
+from cutlass_backend.errors import SpecError
+from cutlass_backend.jit.build import Sources
+from cutlass_backend.spec import Arch, Call, Epilogue, Family, GemmSpec, Gpu, Problem
+from cutlass_backend.spec.functions import FUNCTIONS, Function
+from cutlass_backend.spec.tags import quoted
 
-HALF_SM_SHARED_BYTES = 115_712  # the most at which two CTAs share an SM
-MAX_STAGES = 32
-MAX_HELD_FLOATS = 208
+TARGETS = {Arch.SM80: "sm_80", Arch.SM90: "sm_90a"}
+_MAX_FIELD = 1024  # each kernel has lower limits of its own
+_FIELD = re.compile(r"\{(\w+)\}")
 
 
 @dataclass(frozen=True)
-class LeanConfig(Tiling):
-    """Tile and cluster extents are in the MMA's frame: with `swap`, `tile_m` runs along N."""
+class Config(ABC):
+    """A subclass is a kernel, and an instance is one choice of its tile sizes and schedule.
 
-    tile_k: int
-    stages: int
-    cluster_m: int = 1
-    cluster_n: int = 1
-    split_k: int = 1
-    pingpong: bool = False
-    swap: bool = False
+    Tile extents are in the MMA's frame: when the operands are swapped, `tile_m` runs along N and `tile_n` along M.
+    """
 
-    PARTS = ("{tile_m}x{tile_n}x{tile_k}_s{stages}", "c{cluster_m}x{cluster_n}", "k{split_k}", "pingpong", "swap")
+    tile_m: int
+    tile_n: int
 
-    def _flaw(self) -> str | None:
-        if self.tile_m not in (64, 128, 256):
-            return "tile_m must be 64, 128 or 256"
-        if self.tile_k not in self.depths:
-            return f"tile_k must be one of {self.depths}"
-        if self.tile_n % 16 or self.tile_n > 256:
-            return "tile_n must be a multiple of 16, up to 256"
-        if not 2 <= self.stages <= MAX_STAGES:
-            return f"stages must be from 2 to {MAX_STAGES}"
-        if self.cluster_size > 8:
-            return "a cluster holds at most 8 CTAs, splits of K included"
-        if self.pingpong and self.split_k > 1:
-            return "ping-pong needs several tiles for each CTA, and split-K has one"
-        if self.held_floats > MAX_HELD_FLOATS:
-            return f"{self.held_floats} accumulators for each thread would spill"
-        if self.shared_bytes > MAX_SHARED_BYTES:
-            return f"it needs {self.shared_bytes} bytes of shared memory, and an SM has {MAX_SHARED_BYTES}"
-        return None
+    FAMILY: ClassVar[Family]
+    ARCHS: ClassVar[tuple[Arch, ...]]
+    JSON_KEY: ClassVar[str]  # kernels that accept different specs may share one
+    # The pieces of the config's name. Each is a format of integer fields or the name of a bool field, and is left out
+    # while its fields have their defaults.
+    NAME_FORMAT: ClassVar[tuple[str, ...]]
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if field.type is int and not (type(value) is int and 1 <= value <= _MAX_FIELD):
+                raise SpecError(f"{field.name} must be a positive integer, up to {_MAX_FIELD}, not {quoted(value)}")
+            if field.type is bool and type(value) is not bool:
+                raise SpecError(f"{field.name} must be True or False, not {quoted(value)}")
+        if reason := self.why_invalid():
+            raise SpecError(f"invalid config {self}: {reason}")
+
+    @abstractmethod
+    def why_invalid(self) -> str | None:
+        """Why these fields describe no kernel, whatever the spec."""
 
     @property
-    def depths(self) -> tuple[int, ...]:
-        return 64, 128, 256
+    def output_tile(self) -> tuple[int, int]:
+        """The tile's extents along M and N. A kernel with no `swap` field always swaps its operands."""
+        return (self.tile_n, self.tile_m) if getattr(self, "swap", True) else (self.tile_m, self.tile_n)
 
-    @property
-    def cluster_size(self) -> int:
-        return self.cluster_m * self.cluster_n * self.split_k
+    def result_tile(self, spec: GemmSpec) -> tuple[int, int]:
+        """How much of the result one tile writes, along M and N."""
+        return self.output_tile
 
-    @property
-    def consumers(self) -> int:
-        """Warpgroups that issue MMAs."""
-        return 2 if self.pingpong or self.tile_m > 64 else 1
+    # Support
 
-    @property
-    def accumulators(self) -> int:
-        """For each consumer thread."""
-        return self.tile_m * self.tile_n // (128 if self.pingpong else 128 * self.consumers)
+    @classmethod
+    def accepts(cls, spec: GemmSpec) -> bool:
+        """Whether the kernel is meant for this sort of operands. `check_spec` has the finer rules."""
+        return True
 
-    @property
-    def blocks(self) -> int:
-        """Of 64 rows, for each consumer."""
-        return 2 * self.accumulators // self.tile_n
+    @classmethod
+    def spec_fields(cls, spec: GemmSpec) -> dict[str, Any]:
+        """The fields whose values follow from the spec. They are left out of names and JSON."""
+        return {}
 
-    @property
-    def held_floats(self) -> int:
-        """What each consumer thread holds through the mainloop."""
-        return self.accumulators
+    @classmethod
+    @abstractmethod
+    def check_spec(cls, spec: GemmSpec, arch: Arch) -> None:
+        """Raises UnsupportedError if no config of this kernel can run the spec."""
 
-    @property
-    def threads(self) -> int:
-        """The producer is one warp, or a whole warpgroup when the consumers need its registers."""
-        return 128 * self.consumers + (128 if self.consumers == 2 and self.held_floats > 96 else 32)
+    @classmethod
+    def check_problem(cls, spec: GemmSpec, problem: Problem) -> None:
+        """Raises UnsupportedError if no config of this kernel can run this size."""
+        return
 
-    @property
-    def stage_bytes(self) -> int:
-        return (self.tile_m + self.tile_n) * self.tile_k * 2
+    @abstractmethod
+    def why_unsupported(self, spec: GemmSpec) -> str | None:
+        """Why this config cannot be built for a spec that passes `check_spec`."""
 
-    @property
-    def store_buffers(self) -> int:
-        """A warp with several slabs to store gets a second buffer, if the stages leave room."""
-        room = HALF_SM_SHARED_BYTES if self.ctas_per_sm == 2 else MAX_SHARED_BYTES
-        return 2 if self.accumulators > 32 and self._shared_bytes(2) <= room else 1
+    def can_run(self, spec: GemmSpec, problem: Problem, gpu: Gpu) -> bool:
+        """Whether a config that was chosen for another size or GPU can run a problem that passes `check_problem`."""
+        return True
 
-    @property
-    def shared_bytes(self) -> int:
-        """The size of `Gemm::Shared`, which each kernel asserts."""
-        return self._shared_bytes(self.store_buffers)
+    # Search
 
-    def _shared_bytes(self, store_buffers: int) -> int:
-        warps = 4 * self.consumers
-        inbox = ceil(warps / self.split_k) * (self.split_k - 1) * self.accumulators * 128
-        staging = warps * store_buffers * 32 * min(64, self.tile_n)
-        barriers = 1024
-        return max(self.stages * self.stage_bytes, inbox) + staging + barriers
+    @classmethod
+    @abstractmethod
+    def search_space(cls, spec: GemmSpec, problem: Problem, gpu: Gpu) -> Iterable["Config"]:
+        """The configs that are worth ranking for this problem."""
 
-    @property
-    def ctas_per_sm(self) -> int:
-        """A second slot lets the next kernel start its prologue beside this one."""
-        few_registers = self.held_floats <= (48 if self.consumers == 2 else 128)
-        return 2 if few_registers and self._shared_bytes(1) <= HALF_SM_SHARED_BYTES else 1
+    @abstractmethod
+    def estimate_us(self, spec: GemmSpec, problem: Problem, gpu: Gpu) -> float:
+        """The cost model. It only has to be good enough to pick the few configs that are built and timed."""
+
+    @abstractmethod
+    def similarity_penalty(self, spec: GemmSpec, chosen: Any) -> float:
+        """A factor on the estimate for resembling `chosen`, of the same kernel, since the model errs alike on both."""
+
+    # Rendering
+
+    @abstractmethod
+    def render(self, spec: GemmSpec, arch: Arch, name: str) -> Sources:
+        """The source of a library whose `__global__` function has this name."""
+
+    # Names
+
+    def __str__(self) -> str:
+        values = vars(self)
+        changed = {field.name for field in fields(self) if values[field.name] != field.default}
+        shown = (piece for piece in self.NAME_FORMAT if changed & set(_FIELD.findall(piece) or [piece]))
+        return "_".join(_spelling(piece).format(**values) for piece in shown)
+
+    @classmethod
+    def parse_fields(cls, name: str) -> dict[str, Any] | None:
+        """The fields that a config's name gives, or None if the name is not in this kernel's format."""
+        patterns = (
+            _FIELD.sub(r"(?P<\1>[0-9]{1,4})", piece) if "{" in piece else f"(?P<{piece}>{_spelling(piece)})"
+            for piece in cls.NAME_FORMAT
+        )
+        match = re.fullmatch(next(patterns) + "".join(f"(?:_{pattern})?" for pattern in patterns), name)
+        return match and {key: int(x) if x.isdigit() else True for key, x in match.groupdict().items() if x}
+
+
+def _spelling(piece: str) -> str:
+    return piece if "{" in piece else piece.replace("_", "")
+
+
+def bottleneck(sharpness: int, *times: float) -> float:
+    """A soft maximum for the cost models: work overlaps, but never perfectly."""
+    return float(sum(time**sharpness for time in times) ** (1 / sharpness))
+
+
+def functions_in(epilogue: Epilogue) -> dict[str, Function]:
+    """The functions that a rendered kernel must define, in a fixed order."""
+    called = {node.function for node in epilogue.nodes() if isinstance(node, Call)}
+    return {name: function for name, function in FUNCTIONS.items() if name in called}

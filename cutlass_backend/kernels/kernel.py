@@ -1,53 +1,62 @@
-"""A kernel's whole identity. Sizes are not part of it: one build serves every M, N and K."""
+"""The list of kernels, a kernel's identity and name, and plans that say which kernel serves each range of M."""
 
 from __future__ import annotations
 
 import hashlib
 import json
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from cutlass_backend.errors import SpecError, require_type
-from cutlass_backend.kernels.ampere_config import AmpereConfig
-from cutlass_backend.kernels.config import LeanConfig
-from cutlass_backend.kernels.decode_config import DecodeConfig
-from cutlass_backend.kernels.mixed_config import MixedConfig
-from cutlass_backend.kernels.sparse_config import SparseConfig
-from cutlass_backend.kernels.stock_sm80_config import StockSm80Config
-from cutlass_backend.kernels.stock_sm90_config import StockSm90Config
-from cutlass_backend.kernels.tiling import Tiling
-from cutlass_backend.kernels.typed_config import TypedConfig
+from cutlass_backend.kernels.config import Config
+from cutlass_backend.kernels.sm80.decode import DecodeConfig
+from cutlass_backend.kernels.sm80.mma import AmpereConfig
+from cutlass_backend.kernels.sm80.stock import StockSm80Config
+from cutlass_backend.kernels.sm90.dense import LeanConfig
+from cutlass_backend.kernels.sm90.mixed import MixedConfig
+from cutlass_backend.kernels.sm90.sparse import SparseConfig
+from cutlass_backend.kernels.sm90.stock import StockSm90Config
 from cutlass_backend.spec.epilogue import Accumulator, Call, Epilogue, Input
-from cutlass_backend.spec.gemm import ALIGNMENT_BYTES, GemmSpec
-from cutlass_backend.spec.tags import Arch, Broadcast, DType, Family, WeightType, reading
+from cutlass_backend.spec.formats import WeightFormat
+from cutlass_backend.spec.functions import UNARY
+from cutlass_backend.spec.gemm import ALIGNMENT_BYTES, GemmSpec, Gpu, Problem
+from cutlass_backend.spec.tags import Arch, Broadcast, DType, Family, Layout, WeightType, Zeros, quoted, reading
 
+# Every kernel. An earlier one wins a tie in the search, and gives the reason when a whole family refuses a problem.
+CONFIG_TYPES: tuple[type[Config], ...] = (
+    LeanConfig,
+    MixedConfig,
+    SparseConfig,
+    AmpereConfig,
+    DecodeConfig,
+    StockSm90Config,
+    StockSm80Config,
+)
 NAME_PREFIX = "cutlass_plugin_"
-Config = Tiling
-# By their keys in stored kernels. The spec decides which subclass of LeanConfig a "lean" one is.
-CONFIG_KINDS: dict[str, type[Config]] = {
-    "lean": LeanConfig,
-    "decode": DecodeConfig,
-    "ampere": AmpereConfig,
-    "stock_sm80": StockSm80Config,
-    "stock_sm90": StockSm90Config,
-}
+_PLAN_VERSION = 1  # plans are stored in Inductor's cached wrappers
 
 
 @dataclass(frozen=True)
 class Kernel:
+    """What to build. Sizes are not part of it: one build serves every M, N and K."""
+
     spec: GemmSpec
     config: Config
     arch: Arch = Arch.SM90
 
     def __post_init__(self) -> None:
-        require_type("spec", self.spec, GemmSpec)
-        if not isinstance(self.config, tuple(CONFIG_KINDS.values())):
-            require_type("config", self.config, LeanConfig)
+        spec, config = self.spec, self.config
+        require_type("spec", spec, GemmSpec)
+        if not isinstance(config, CONFIG_TYPES):
+            require_type("config", config, LeanConfig)  # the one that the manual shows
         vars(self).update(arch=Arch(self.arch))
-        if not _suits(self.spec, self.config):
-            raise SpecError(f"config {self.config} is not for {_op_name(self.spec)} weights; see `candidates`")
-        if self.config.ARCH not in (None, self.arch):
-            raise SpecError(f"config {self.config} is for {self.config.ARCH}, not {self.arch}")
+        if not (config.accepts(spec) and config.spec_fields(spec).items() <= vars(config).items()):
+            raise SpecError(f"config {config} is not for {op_name(spec)} weights; see `candidates`")
+        if self.arch not in config.ARCHS:
+            raise SpecError(f"config {config} is for {' and '.join(config.ARCHS)}, not {self.arch}")
 
     @property
     def family(self) -> Family:
@@ -55,67 +64,98 @@ class Kernel:
 
     @property
     def output_tile(self) -> tuple[int, int]:
-        """Along M and N. Half of a gated kernel's tile comes from each weight, unless it divides its warps instead."""
-        tile_m, tile_n = self.config.output_tile
-        return tile_m, tile_n // (1 + (self.spec.gated and not isinstance(self.config, DecodeConfig)))
+        """How much of the result one tile writes, along M and N."""
+        return self.config.result_tile(self.spec)
 
     @property
     def name(self) -> str:
         """Distinct for distinct kernels; shown by the autotuner and the profiler."""
         return name_of(self.spec, self.arch, str(self.config))
 
+    def can_run(self, problem: Problem, gpu: Gpu) -> bool:
+        """Whether a kernel that was chosen for another size or GPU can run a problem that its family supports."""
+        return self.config.can_run(self.spec, problem, gpu)
+
     def to_json(self) -> dict[str, Any]:
-        key = next(key for key, kind in CONFIG_KINDS.items() if isinstance(self.config, kind))
-        _, fixed = config_kind(self.spec)
-        config = {name: value for name, value in vars(self.config).items() if name not in fixed}
-        return {"arch": self.arch, "spec": self.spec.to_json(), key: config}
+        implied = self.config.spec_fields(self.spec)
+        fields = {name: value for name, value in vars(self.config).items() if name not in implied}
+        return {"arch": self.arch, "spec": self.spec.to_json(), self.config.JSON_KEY: fields}
 
     @staticmethod
     @reading("description of a kernel")
     def from_json(data: dict[str, Any]) -> Kernel:
         spec = GemmSpec.from_json(data["spec"])
-        for key in CONFIG_KINDS.keys() & data.keys():
-            return Kernel(spec, make_config(spec, key, data[key]), data["arch"])
+        for kind in config_types_for(spec):
+            if kind.JSON_KEY in data:
+                return Kernel(spec, kind(**data[kind.JSON_KEY], **kind.spec_fields(spec)), data["arch"])
         raise SpecError("this kernel has a kind of config that is not known; upgrade cutlass_backend to run it")
 
 
-def make_config(spec: GemmSpec, key: str, fields: dict[str, Any]) -> Config:
-    kind, fixed = config_kind(spec) if key == "lean" else (CONFIG_KINDS[key], {})
-    return kind(**fields, **fixed)
+def config_types_for(spec: GemmSpec) -> list[type[Config]]:
+    """Every kernel, with those that accept the spec first, since several may share a JSON key or a name format."""
+    return sorted(CONFIG_TYPES, key=lambda kind: not kind.accepts(spec))
 
 
-def _suits(spec: GemmSpec, config: Config) -> bool:
-    if isinstance(config, LeanConfig):
-        kind, fixed = config_kind(spec)
-        return type(config) is kind and fixed.items() <= vars(config).items()
-    if isinstance(config, DecodeConfig):
-        return takes_decode_configs(spec)
-    return not isinstance(config, AmpereConfig) or spec.weights is not None or spec.sparse
+class Range(NamedTuple):
+    max_m: int  # the last range of a plan also serves everything above it
+    kernel: Kernel | None  # None stands for ATen
 
 
-def takes_decode_configs(spec: GemmSpec) -> bool:
-    return not (spec.sparse or spec.operands or spec.tf32 or spec.batched)
+@dataclass(frozen=True)
+class Plan:
+    """The outcome of autotuning: which kernel serves each range of M."""
+
+    spec: GemmSpec
+    ranges: tuple[Range, ...]
+
+    @staticmethod
+    def single(kernel: Kernel) -> Plan:
+        return Plan(kernel.spec, (Range(1, kernel),))
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return list(dict.fromkeys(kernel for _, kernel in self.ranges if kernel))
+
+    def __str__(self) -> str:
+        bounds = [*(f"M<={max_m}" for max_m, _ in self.ranges[:-1]), "else"]
+        names = [kernel.config if kernel else "aten" for _, kernel in self.ranges]
+        return ", ".join(f"{bound}: {name}" for bound, name in zip(bounds, names, strict=True))
+
+    def kernel_for(self, m: int) -> Kernel | None:
+        return next((each for each in self.ranges if m <= each.max_m), self.ranges[-1]).kernel
+
+    def to_json(self) -> dict[str, Any]:
+        ranges = [[max_m, kernel and kernel.to_json()] for max_m, kernel in self.ranges]
+        return {"version": _PLAN_VERSION, "spec": self.spec.to_json(), "ranges": ranges}
+
+    @staticmethod
+    @reading("plan")
+    def from_json(data: dict[str, Any]) -> Plan:
+        if data["version"] != _PLAN_VERSION:
+            raise SpecError(f"this plan has format {quoted(data['version'])}; upgrade cutlass_backend to run it")
+        ranges = [Range(max_m, None if x is None else Kernel.from_json(x)) for max_m, x in data["ranges"]]
+        if {type(max_m) for max_m, _ in ranges} != {int}:
+            raise SpecError("a plan needs one range or more, each ending at a whole number")
+        return Plan(GemmSpec.from_json(data["spec"]), tuple(ranges))
+
+    def dumps(self) -> str:
+        return json.dumps(self.to_json())
+
+    @staticmethod
+    @reading("plan")
+    def loads(text: str) -> Plan:
+        return Plan.from_json(json.loads(text))
 
 
-def config_kind(spec: GemmSpec) -> tuple[type[LeanConfig], dict[str, Any]]:
-    """The class of a spec's WGMMA configs, and those of their fields that the spec decides."""
-    if spec.weights:
-        return MixedConfig, {"weights": spec.weights}
-    if spec.sparse or spec.operands or spec.tf32:
-        promotes = spec.operands is WeightType.FP8 and not spec.fast_accumulation
-        return SparseConfig if spec.sparse else TypedConfig, {"element_bytes": spec.operand_bytes, "promotes": promotes}
-    return LeanConfig, {}
-
-
-def name_of(spec: GemmSpec, arch: Arch, tile: str) -> str:
+def name_of(spec: GemmSpec, arch: Arch, config: str) -> str:
     layouts = spec.a_layout.value[0] + spec.b_layout.value[0]
     alignment = [f"align{spec.alignment}"] if spec.alignment < ALIGNMENT_BYTES else []
     types = ["tf32" if spec.tf32 else spec.dtype, *[f"to{spec.out_dtype}"] * (spec.out_dtype is not spec.dtype)]
-    parts = [arch, _op_name(spec), *types, layouts, *alignment, tile, *_describe(spec.epilogue, spec.dtype)]
-    return NAME_PREFIX + "_".join(parts)
+    pieces = [arch, op_name(spec), *types, layouts, *alignment, config, *_describe(spec.epilogue, spec.dtype)]
+    return NAME_PREFIX + "_".join(pieces)
 
 
-def _op_name(spec: GemmSpec) -> str:
+def op_name(spec: GemmSpec) -> str:
     op = "sparse" if spec.sparse else str(spec.weights or "dense")
     types = [spec.operands, spec.e5m2 and f"e5m2{spec.e5m2}", "fast" * spec.fast_accumulation]
     parts = "parts" * bool(spec.parts) + "x".join(map(str, spec.parts))
@@ -124,7 +164,7 @@ def _op_name(spec: GemmSpec) -> str:
 
 
 def _describe(epilogue: Epilogue, dtype: DType) -> list[str]:
-    """Spells out the everyday epilogues. Others get their functions and a digest."""
+    """The end of a name. It spells out a bias and activations, and gives other epilogues' functions and a digest."""
     match epilogue:
         case Accumulator(0):
             return []
@@ -136,3 +176,91 @@ def _describe(epilogue: Epilogue, dtype: DType) -> list[str]:
             return ["bias" if broadcast is Broadcast.ROW else f"{broadcast}bias"]
     functions = dict.fromkeys(node.function for node in epilogue.nodes() if isinstance(node, Call))
     return [*functions, hashlib.sha256(json.dumps(epilogue.to_json()).encode()).hexdigest()[:8]]
+
+
+def _any_of(words: Iterable[str]) -> str:
+    return "|".join(sorted(words, key=len, reverse=True))
+
+
+_MAX_NAME_LENGTH = 2048  # more than any name has; matching takes quadratic time
+_NUMBER = "[0-9]{1,4}"
+_ACTIVATION = _any_of(UNARY)
+_LAYOUTS = {layout.value[0]: layout for layout in Layout}
+_NAME = re.compile(
+    rf"""{NAME_PREFIX} (?P<arch>{_any_of(Arch)})
+    _(?: (?P<kind>dense|sparse) (?P<semi>_semi)? (?:_(?P<operands>{_any_of(WeightType)}))?
+         (?:_e5m2(?P<e5m2>[ab]))? (?P<fast>_fast)?
+       | (?P<codes>{_any_of(WeightType)}) (?:_(?:ch|g(?P<group>{_NUMBER})) (?P<scales>{_any_of(DType)}))?
+         (?:_(?P<zeros>{_any_of(Zeros)}))? )
+    (?:_parts(?P<parts>[0-9]{{1,9}}(?:x[0-9]{{1,9}})+))? (?P<batched>_batched)?
+    _(?P<dtype>{_any_of([*DType, "tf32"])}) (?:_to(?P<out>{_any_of([*DType, "int32"])}))? _(?P<a>[rc])(?P<b>[rc])
+    (?:_align(?P<alignment>[248]))? _(?P<config>[a-z0-9_]+?)
+    (?P<bias>_(?P<broadcast>{_any_of(Broadcast)})?bias)? (?P<activations>(?:_(?:{_ACTIVATION}))*)""",
+    re.VERBOSE,
+)
+
+
+def kernel_named(name: str) -> Kernel | None:
+    """The kernel with this name, or None if the name does not spell one out, as with an unusual epilogue."""
+    if len(name) > _MAX_NAME_LENGTH or not (match := _NAME.fullmatch(name)):
+        return None
+    with _naming(name):
+        spec = _parse_spec(match)
+    return kernel_of(spec, Arch(match["arch"]), name)
+
+
+def kernel_of(spec: GemmSpec, arch: Arch, name: str) -> Kernel | None:
+    """The kernel for this spec that has this name, if there is one. This works for any epilogue."""
+    before, after = name_of(spec, arch, "*").split("*")
+    if not (name.startswith(before) and name.endswith(after)):
+        return None
+    with _naming(name):
+        config = _parse_config(spec, name.removeprefix(before).removesuffix(after))
+        kernel = config and Kernel(spec, config, arch)
+    return kernel if kernel and kernel.name == name else None
+
+
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except SpecError as error:
+        raise SpecError(f"{quoted(name)} names no kernel: {error}") from None
+
+
+def _parse_spec(match: re.Match[str]) -> GemmSpec:
+    epilogue, is_tf32 = Epilogue.acc(), match["dtype"] == "tf32"
+    dtype = DType.FP32 if is_tf32 else match["dtype"]
+    if match["bias"]:
+        epilogue += Epilogue.input(0, match["broadcast"] or Broadcast.ROW, dtype)
+    for activation in re.findall(_ACTIVATION, match["activations"]):
+        epilogue = epilogue.apply(activation)
+    weights = None
+    if match["codes"]:
+        group_size = int(match["group"]) if match["group"] else None
+        zeros = match["zeros"] or Zeros.NONE
+        weights = WeightFormat(match["codes"], scale_dtype=match["scales"], group_size=group_size, zeros=zeros)
+    return GemmSpec(
+        dtype,
+        a_layout=_LAYOUTS[match["a"]],
+        b_layout=_LAYOUTS[match["b"]],
+        epilogue=epilogue,
+        weights=weights,
+        sparse=match["kind"] == "sparse",
+        operands=match["operands"],
+        fast_accumulation=bool(match["fast"]),
+        semi_structured=bool(match["semi"]),
+        alignment=int(match["alignment"] or ALIGNMENT_BYTES),
+        e5m2=match["e5m2"],
+        tf32=is_tf32,
+        out_dtype=match["out"],
+        batched=bool(match["batched"]),
+        parts=[int(part) for part in match["parts"].split("x")] if match["parts"] else (),
+    )
+
+
+def _parse_config(spec: GemmSpec, name: str) -> Config | None:
+    for kind in config_types_for(spec):
+        if fields := kind.parse_fields(name):
+            return kind(**fields, **kind.spec_fields(spec))
+    return None

@@ -1,10 +1,10 @@
-"""From a description to a library: what fits, in which order to try it, and how it is built.
+"""From a spec to a library: which kernels can run it, which of them to autotune, and their source and builds."""
 
-A family is a package with `check`, `candidates`, `estimate_us` and `render`.
-"""
-
+import functools
+import json
+import os
 from collections.abc import Iterable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -12,11 +12,12 @@ from itertools import islice
 from pathlib import Path
 
 from cutlass_backend import log, settings
-from cutlass_backend.errors import CutlassBackendError, ToolchainError, UnsupportedError
+from cutlass_backend.errors import CacheError, CutlassBackendError, ToolchainError, UnsupportedError
 from cutlass_backend.jit import build as toolchain
-from cutlass_backend.kernels import builders, lean, stock
+from cutlass_backend.jit import cache
+from cutlass_backend.jit.inventory import STOCK
+from cutlass_backend.kernels import search
 from cutlass_backend.kernels.kernel import Kernel
-from cutlass_backend.kernels.stock import built
 from cutlass_backend.spec import Arch, Family, GemmSpec, Gpu, Problem
 from cutlass_backend.spec.gemm import spellings
 from cutlass_backend.spec.shapes import flaw_in_size
@@ -24,7 +25,7 @@ from cutlass_backend.spec.shapes import flaw_in_size
 _WIDEST_SEARCH = 512
 _NEEDS_STOCK = "it needs a stock kernel, and {}"
 _ASK_FOR_STOCK = f"{settings.stock.variable}=1 builds those"
-_PACKAGES = {Family.LEAN: lean, Family.STOCK: stock}
+_STOCK_INDEX_VERSION = 1
 
 
 def serving(spec: GemmSpec, problem: Problem, arch: Arch, family: Family | None = None) -> list[Family]:
@@ -34,15 +35,15 @@ def serving(spec: GemmSpec, problem: Problem, arch: Arch, family: Family | None 
     able = []
     for each in [family] if family else Family:
         with suppress(UnsupportedError):  # kept in a variable, its traceback would keep our callers' tensors alive
-            _PACKAGES[each].check(spec, problem, arch)
+            search.supporting(each, spec, problem, arch)
             able.append(each)
     if not able:
-        _PACKAGES[family or _usual_family(spec, arch)].check(spec, problem, arch)  # which raises
+        search.supporting(family or _usual_family(spec, arch), spec, problem, arch)  # which raises
     return able
 
 
 def check(spec: GemmSpec, problem: Problem, gpu: Gpu) -> None:
-    """Raises UnsupportedError, with the reason, unless some kernel would compete for this op at this size."""
+    """Raises UnsupportedError, with the reason, unless `candidates` has a kernel for this op at this size."""
     if serving(spec, problem, gpu.arch) == [Family.STOCK] or settings.deny():
         candidates(spec, problem, gpu)
 
@@ -58,19 +59,19 @@ def candidates(
     if family:
         return _ranked(family, spec, problem, gpu, count)
 
-    def entrants(each: Family, count: int) -> list[Kernel]:
+    def choices(each: Family, count: int) -> list[Kernel]:
         is_lean = each is Family.LEAN
-        return _ranked(each, spec, problem, gpu, count) if is_lean else _stock_entrants(spec, problem, gpu, count)
+        return _ranked(each, spec, problem, gpu, count) if is_lean else _stock_choices(spec, problem, gpu, count)
 
     kernels: list[Kernel] = []
     for each in able:
         with suppress(UnsupportedError):
-            kernels += entrants(each, stock_share(count) if kernels else count)
-    return kernels or entrants(able[0], count)  # which raises
+            kernels += choices(each, stock_share(count) if kernels else count)
+    return kernels or choices(able[0], count)  # which raises
 
 
 def ranked_without_cache(spec: GemmSpec, problem: Problem, gpu: Gpu) -> list[Kernel]:
-    """`candidates` also offers the stock kernels that happen to be cached. Raises UnsupportedError."""
+    """The first family's candidates, whichever stock kernels happen to be cached. Raises UnsupportedError."""
     family = serving(spec, problem, gpu.arch)[0]
     if family is Family.STOCK and not _builds_stock(gpu.arch):
         raise UnsupportedError(_NEEDS_STOCK.format(_ASK_FOR_STOCK))
@@ -91,20 +92,22 @@ def stock_share(count: int | None = None) -> int:
 
 
 def estimate_us(kernel: Kernel, problem: Problem, gpu: Gpu) -> float:
-    return float(_PACKAGES[kernel.family].estimate_us(kernel.spec, kernel.config, problem, gpu))
+    return kernel.config.estimate_us(kernel.spec, problem, gpu)
 
 
 def render(kernel: Kernel) -> toolchain.Sources:
-    """Raises UnsupportedError."""
-    sources: toolchain.Sources = _PACKAGES[kernel.family].render(kernel)
-    return sources
+    """The kernel's source files. Raises UnsupportedError."""
+    kernel.config.check_spec(kernel.spec, kernel.arch)
+    if reason := kernel.config.why_unsupported(kernel.spec):
+        raise UnsupportedError(f"{kernel.name}: {reason}")
+    return kernel.config.render(kernel.spec, kernel.arch, kernel.name)
 
 
 def build(kernel: Kernel) -> Path:
     """The kernel's shared library. Raises UnsupportedError, ToolchainError, CacheError or BuildError."""
     library = toolchain.build(render(kernel))
     if kernel.family is Family.STOCK:
-        built.remember(kernel)
+        index_stock_kernel(kernel)
     return library
 
 
@@ -117,26 +120,25 @@ def find(kernel: Kernel) -> Path | None:
 
 def start_builds(kernels: Iterable[Kernel]) -> dict[Kernel, Future[Path]]:
     """Builds in the background. Callers may ignore the futures: a later `build` waits on the cache's lock."""
-    return {kernel: builders.of(kernel.family).start(kernel, build) for kernel in dict.fromkeys(kernels)}
+    return {kernel: _build_pool(kernel.family).start(kernel) for kernel in dict.fromkeys(kernels)}
 
 
 def cancel_builds() -> None:
-    """Drops those that have not started. Python would otherwise finish them before it exits."""
+    """Drops the builds that have not started. Python would otherwise finish them before it exits."""
     for family in Family:
-        builders.of(family).cancel()
+        _build_pool(family).cancel()
 
 
 def _usual_family(spec: GemmSpec, arch: Arch) -> Family:
-    """The one whose refusal says most."""
-    is_dense = not (spec.weights or spec.sparse)
-    return Family.STOCK if arch is Arch.SM80 and (is_dense or spec.semi_structured) else Family.LEAN
+    """The family that normally runs such a spec, and so has the most useful reason for refusing it."""
+    return Family.STOCK if arch is Arch.SM80 and (not spec.is_compressed or spec.semi_structured) else Family.LEAN
 
 
 def _ranked(family: Family, spec: GemmSpec, problem: Problem, gpu: Gpu, count: int) -> list[Kernel]:
-    """The next best take the places of denied ones."""
+    """The family's best kernels. The search widens until it finds enough that the settings do not deny."""
     width = count
     while True:
-        kernels = [Kernel(spec, config, gpu.arch) for config in _PACKAGES[family].candidates(spec, problem, gpu, width)]
+        kernels = [Kernel(spec, config, gpu.arch) for config in search.best_configs(family, spec, problem, gpu, width)]
         allowed = [kernel for kernel in kernels if not is_denied(kernel)]
         if len(allowed) >= count or len(kernels) < width or width >= _WIDEST_SEARCH:
             break
@@ -153,10 +155,10 @@ def _builds_stock(arch: Arch) -> bool:
     return arch is Arch.SM80 if setting is None else setting
 
 
-def _stock_entrants(spec: GemmSpec, problem: Problem, gpu: Gpu, count: int) -> list[Kernel]:
-    """The best there are if they are asked for, as on sm80 by default, and otherwise the best in the cache.
+def _stock_choices(spec: GemmSpec, problem: Problem, gpu: Gpu, count: int) -> list[Kernel]:
+    """The best stock kernels if they are asked for, as on sm80 by default, and otherwise the best in the cache.
 
-    Never both: a race whose entrants changed as the cache filled could not be remembered.
+    Never both: if the choices changed as the cache filled, a tuning record for them would not be found again.
     """
     setting, missing = settings.stock(), None
     if _builds_stock(gpu.arch):
@@ -168,9 +170,60 @@ def _stock_entrants(spec: GemmSpec, problem: Problem, gpu: Gpu, count: int) -> l
                 return best
             log.warn_once(f"no stock kernels can be built. {error}")
             missing = ToolchainError(str(error))  # without the traceback
-    known = [] if setting is False else [x for x in built.recall(spec, gpu.arch) if stock.suits(x, problem, gpu)]
+    known = [] if setting is False else [x for x in indexed_stock_kernels(spec, gpu.arch) if x.can_run(problem, gpu)]
     known.sort(key=lambda kernel: estimate_us(kernel, problem, gpu))
     if cached := list(islice((x for x in known if not is_denied(x) and find(x)), count)):
         return cached
     remedy = "a suitable nvcc is missing" if missing else _ASK_FOR_STOCK
     raise UnsupportedError(_NEEDS_STOCK.format(remedy)) from missing
+
+
+# The cache keeps an index of its stock kernels. They are slow to build but free to reuse, so cached ones are autotuned
+# even when stock kernels were not asked for.
+
+
+def index_stock_kernel(kernel: Kernel) -> None:
+    name = f"{cache.digest(kernel.spec.to_json(), kernel.arch)}-{cache.digest(kernel.name)}.json"
+    text = json.dumps({"version": _STOCK_INDEX_VERSION, "kernel": kernel.to_json()})
+    if cache.read_file(STOCK, name) != text.encode():
+        with suppress(CacheError):  # a read-only cache still serves the kernel
+            cache.write_file(STOCK, name, text)
+
+
+def indexed_stock_kernels(spec: GemmSpec, arch: Arch) -> list[Kernel]:
+    """The stock kernels that have been built for this spec. Their libraries may have gone stale since."""
+    kernels = []
+    for text in cache.read_files(STOCK, f"{cache.digest(spec.to_json(), arch)}-*.json"):
+        with suppress(ValueError, LookupError, TypeError, AttributeError):
+            if (entry := json.loads(text))["version"] == _STOCK_INDEX_VERSION:
+                kernels.append(Kernel.from_json(entry["kernel"]))
+    return sorted((x for x in kernels if (x.spec, x.arch) == (spec, arch)), key=lambda kernel: kernel.name)
+
+
+class _BuildPool:
+    """Runs builds in the background. Each thread only waits for a compiler process."""
+
+    def __init__(self, jobs: int) -> None:
+        self._threads = ThreadPoolExecutor(jobs, thread_name_prefix="cutlass_backend")
+        self._latest: dict[Kernel, Future[Path]] = {}
+
+    def start(self, kernel: Kernel) -> Future[Path]:
+        """Joins a build that is under way, since a second would idle a thread on the cache's lock."""
+        if kernel not in self._latest or self._latest[kernel].done():
+            self._latest[kernel] = self._threads.submit(build, kernel)
+        return self._latest[kernel]
+
+    def cancel(self) -> None:
+        for future in list(self._latest.values()):
+            future.cancel()
+
+
+def _build_pool(family: Family) -> _BuildPool:
+    """Each family has its own pool, so that a build of seconds never queues behind builds of minutes."""
+    return _cached_build_pool(family, settings.build_jobs(), os.getpid())
+
+
+@functools.cache
+def _cached_build_pool(family: Family, jobs: int, _pid: int) -> _BuildPool:
+    """Threads do not survive a fork, hence the pid. Builds wait in the pool's queue, where they can be cancelled."""
+    return _BuildPool(toolchain.nvcc_jobs() if family is Family.STOCK else jobs)

@@ -32,6 +32,7 @@ struct Coord {
   int row, col, batch;
 };
 
+// The parameters of each horizontally fused GEMM. A CTA works on one of them.
 template <class Params>
 struct Parts {
   Params all[kParts];
@@ -43,7 +44,7 @@ struct Parts {
   }
 };
 
-// Within its part.
+// Among the CTAs that work on the same GEMM.
 template <class Params>
 LEAN_INLINE unsigned cta_index(const Params& params) { return kParts > 1 ? blockIdx.x - params.first_cta : blockIdx.x; }
 

@@ -1,15 +1,116 @@
-// The entry points that all lean kernels share. Each kind of kernel supplies `launch_in_context`.
+// The entry points that all lean kernels share. They check the operands, and call the kernel's own `launch_in_context`.
 #pragma once
 
-#include "lean/operands.h"
+#include "lean/module.h"
+
+enum { ALIGNMENT = 16, INT4_CHUNK = 32 };
+enum { ATOM_ROWS = 64, ATOM_DEPTH = 128, ATOM_ROW_BYTES = 16 };  // of a sparse weight's metadata
+
+// A matrix in the order of its memory: `height` rows that are `pitch` elements apart, each of `width` elements that are `step` apart.
+typedef struct {
+  void* data;
+  int64_t width, height, step, pitch;
+  int element_bytes;
+  int64_t batch_pitch;
+} Pitched;
+
+typedef struct {
+  Pitched b, aux_views[LEAN_MAX_AUX];  // aux_views only for those that vary along K
+  LeanMatrix aux[LEAN_MAX_AUX];
+} Weight;
+
+// The operands of one GEMM, among those that are fused horizontally.
+typedef struct {
+  int64_t n;
+  Pitched a;
+  Weight weights[kWeights];
+  LeanMatrix inputs[LEAN_MAX_INPUTS], outs[kOutputs];
+} Operands;
+
+static int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+static Pitched pitched_view(LeanMatrix x, int64_t rows, int64_t cols, bool row_major, int element_bytes) {
+  Pitched view = row_major ? (Pitched){x.data, cols, rows, x.col_stride, x.row_stride, element_bytes, x.batch_stride}
+                         : (Pitched){x.data, rows, cols, x.row_stride, x.col_stride, element_bytes, x.batch_stride};
+  // The stride along an extent of one is arbitrary.
+  if (view.width == 1) view.step = 1;
+  if (view.height == 1) view.pitch = ceil_div(view.width, ALIGNMENT) * ALIGNMENT;
+  return view;
+}
+
+// Why TMA and 16-byte loads cannot read a matrix, or NULL if they can.
+static const char* why_unreadable(Pitched view) {
+  if (view.step != 1) return "does not have the layout that the kernel was built for";
+  if ((uintptr_t)view.data % ALIGNMENT) return "does not start on a 16-byte boundary";
+  if ((view.pitch | view.batch_pitch) * view.element_bytes % ALIGNMENT) return "has a stride that is not a multiple of 16 bytes";
+  if (view.pitch < view.width) return "overlaps itself";
+  return NULL;
+}
+
+static CutlassPluginStatus check_readable(const char* name, Pitched view) {
+  return why_unreadable(view) ? fail(CUTLASS_PLUGIN_UNSUPPORTED, "%s %s", name, why_unreadable(view)) : CUTLASS_PLUGIN_OK;
+}
+
+static LeanMatrix with_batch_stride(const CutlassPluginArgs* args, CutlassPluginMatrix x, const int64_t* stride) {
+  return (LeanMatrix){x.data, x.row_stride, x.col_stride, kIsBatched && args->batches > 1 ? *stride : 0};
+}
+
+static LeanMatrix operand(const CutlassPluginArgs* args, int index) {
+  return with_batch_stride(args, args->operands[index], &args->batch_strides[index]);
+}
+
+static CutlassPluginStatus read_weight(const CutlassPluginArgs* args, int index, int64_t n, Weight* weight) {
+  const int64_t b_rows = kernel.is_sparse     ? ceil_div(args->k, 4) * 2
+                         : kernel.b_bits == 4 ? ceil_div(args->k, INT4_CHUNK) * INT4_CHUNK / 2
+                                              : args->k;
+  weight->b = pitched_view(operand(args, index), b_rows, n, !kernel.b_is_k_major, ceil_div(kernel.b_bits, 8));
+  TRY(check_readable("b", weight->b));
+  for (int i = 0; i < kernel.aux_count; i++) weight->aux[i] = operand(args, index + 1 + i);
+  if (kernel.is_sparse) {
+    const int64_t width = ceil_div(n, ATOM_ROWS) * ATOM_ROWS * ATOM_ROW_BYTES;
+    weight->aux_views[0] = pitched_view(weight->aux[0], ceil_div(args->k, ATOM_DEPTH), width, true, 1);
+    TRY(check_readable("the metadata", weight->aux_views[0]));
+  }
+  for (int i = 0; kernel.group_size && i < kernel.aux_count; i++) {
+    weight->aux_views[i] = pitched_view(weight->aux[i], ceil_div(args->k, kernel.group_size), n, true, kernel.scale_bytes);
+    TRY(check_readable(i ? "the matrix of zeros" : "the matrix of scales", weight->aux_views[i]));
+  }
+  return CUTLASS_PLUGIN_OK;
+}
+
+static CutlassPluginStatus read_operands(const CutlassPluginArgs* args, Operands* parts) {
+  int64_t shares = 0;
+  for (int p = 0; p < kParts; p++) shares += kernel.parts[p];
+  if (args->n % shares) return fail(CUTLASS_PLUGIN_UNSUPPORTED, "N is not a multiple of %lld, the sum of the parts", (long long)shares);
+  const Pitched a = pitched_view(operand(args, 0), args->m, args->k, kernel.a_is_k_major, kernel.a_bytes);
+  TRY(check_readable("a", a));
+
+  LeanMatrix out = with_batch_stride(args, args->out, &args->out_batch_stride);
+  for (int p = 0, index = 1; p < kParts; p++) {
+    Operands* part = &parts[p];
+    part->n = args->n / shares * kernel.parts[p], part->a = a, part->outs[0] = out;
+    for (int i = 0; i < kWeights; i++, index += 1 + kernel.aux_count) TRY(read_weight(args, index, part->n, &part->weights[i]));
+    for (int i = 0; i < kernel.inputs; i++) part->inputs[i] = operand(args, index++);
+    for (int i = 1; i < kOutputs; i++) part->outs[i] = operand(args, index++);
+    out.data = (char*)out.data + part->n * out.col_stride * kernel.out_bytes[0];
+  }
+  return CUTLASS_PLUGIN_OK;
+}
+
+static void copy_to_mma_frame(LeanMatrix* to, const LeanMatrix* from, int count) {
+  for (int i = 0; i < count; i++) {
+    to[i] = from[i];
+    if (kernel.swapped) to[i].row_stride = from[i].col_stride, to[i].col_stride = from[i].row_stride;
+  }
+}
 
 static CutlassPluginStatus launch_in_context(const CutlassPluginArgs* args, const Operands* parts, const Module* module);
 
-// In tiles. A wave of `clusters` reads the fewest bytes when it covers a square of the output.
-static inline int band_height(int tiles_down, int clusters, int height, int width) {
-  int band = 1;
-  while (band < tiles_down && (int64_t)band * band * height < (int64_t)clusters * width) band++;
-  return ceil_div(tiles_down, (tiles_down + band / 2) / band);
+// The height of a raster group, in tiles. A wave of `clusters` reads the fewest bytes when it covers a square of the output.
+static inline int raster_group_height(int tiles_down, int clusters, int height, int width) {
+  int raster_group = 1;
+  while (raster_group < tiles_down && (int64_t)raster_group * raster_group * height < (int64_t)clusters * width) raster_group++;
+  return ceil_div(tiles_down, (tiles_down + raster_group / 2) / raster_group);
 }
 
 static CutlassPluginStatus enqueue(const CutlassPluginArgs* args, const Module* module, int clusters, void* params) {

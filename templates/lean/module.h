@@ -10,9 +10,9 @@
 #include "driver.h"
 #include "lean/params.h"
 
-// The piece of a matrix that one TMA instruction moves: `lines` runs of `width` adjacent elements.
+// The piece of a matrix that one TMA instruction moves: `height` rows of `width` contiguous elements.
 typedef struct {
-  int width, lines;
+  int width, height;
 } LeanBox;
 
 typedef struct {
@@ -23,10 +23,10 @@ typedef struct {
   int tile_rows, tile_cols, tile_depth;
   int cluster_rows, cluster_cols, splits;
   int inputs, out_bytes[kOutputs];
-  int parts[kParts];  // their shares of N
-  int a_bytes, b_bits, sides, side_bytes, group_size;
+  int parts[kParts];  // each horizontally fused GEMM's share of N
+  int a_bytes, b_bits, aux_count, scale_bytes, group_size;
   bool swapped, is_sparse, a_is_k_major, b_is_k_major;
-  LeanBox a_box, b_box, side_box, delivered_box, out_boxes[kOutputs];
+  LeanBox a_box, b_box, scale_box, residual_box, out_boxes[kOutputs];
 } LeanKernel;
 
 #define EMBED(symbol, file)                                                                                  \
@@ -63,7 +63,7 @@ static CutlassPluginStatus load_in_context(Module* module) {
   if (loaded == CUDA_ERROR_NO_BINARY_FOR_GPU && kernel.ptx) loaded = driver.cuModuleLoadData(&image, kernel.ptx);
   TRY(check_driver(loaded, "cuModuleLoadData"));
   TRY_DRIVER(cuModuleGetFunction, &module->function, image, kernel.name);
-  if (!kernel.shared_bytes) return CUTLASS_PLUGIN_OK;  // it is not persistent, and wants its L1
+  if (!kernel.shared_bytes) return CUTLASS_PLUGIN_OK;  // the decode kernel is not persistent, and wants its L1
 
   int available;
   TRY_DRIVER(cuDeviceGetAttribute, &available, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, module->device);
@@ -105,7 +105,7 @@ static CutlassPluginStatus load_locked(Module* module, int ordinal) {
   return status;
 }
 
-// For the current context, which is on the same device as `primary`.
+// Finds or loads the module for the current context, which is on the same device as `primary`.
 static CutlassPluginStatus find_locked(Module* primary, CUcontext context, const Module** found) {
   unsigned long long id;
   TRY_DRIVER(cuCtxGetId, context, &id);
@@ -121,7 +121,7 @@ static CutlassPluginStatus find_locked(Module* primary, CUcontext context, const
   return status;
 }
 
-// For the context of the caller's stream, such as a green one. The primary context stands in for one on another device.
+// The module for the context of the caller's stream, such as a green one. The primary context stands in for one on another device.
 static CutlassPluginStatus module_for(const CutlassPluginArgs* args, const Module** found) {
   Module* primary = &modules[args->device];
   CUcontext context = context_of(args->stream), popped;

@@ -4,11 +4,15 @@
 // a x b, or its transpose when the operands are swapped. Everything here is in that frame.
 #pragma once
 
-// A gated kernel has two weights. Its outputs are the result, then what the epilogue stores. A kernel in parts
-// takes one set of parameters for each, and deals its CTAs among them. kDelivered is the input that sm90/delivery.cuh
-// brings, or -1.
-enum { LEAN_FORM };
-enum { LEAN_MAX_INPUTS = 8, LEAN_MAX_SIDES = 2 };  // a quantised weight's sides are its scales and zeros, and a sparse one's its metadata
+// The rendered source defines these constants:
+//   kWeights    2 for a gated kernel, and otherwise 1
+//   kOutputs    the result, plus the intermediates that the epilogue stores
+//   kParts      how many GEMMs are fused horizontally; each has its own parameters and its share of the CTAs
+//   kIsBatched
+//   kResidual   the epilogue input that TMA loads through the mainloop's pipeline, or -1
+enum { LEAN_CONSTANTS };
+// A weight's auxiliary ("aux") operands are its scales and zero points, or its 2:4 metadata.
+enum { LEAN_MAX_INPUTS = 8, LEAN_MAX_AUX = 2 };
 
 typedef struct {
   alignas(64) char opaque[128];
@@ -20,29 +24,29 @@ typedef struct {
 } LeanMatrix;
 
 typedef struct {
-  LeanTensorMap a_map, b_maps[kWeights], out_maps[kOutputs], side_maps[kWeights][LEAN_MAX_SIDES];
+  LeanTensorMap a_map, b_maps[kWeights], out_maps[kOutputs], aux_maps[kWeights][LEAN_MAX_AUX];
   int rows, cols;
   int last_row, last_col;        // no tile starts beyond these
-  int steps;                     // tiles along the depth; at least one for each split
+  int k_tiles;                   // tiles along K; at least one for each split
   int tiles_down, tiles_across;  // a cluster's tiles count as one
-  int band;                      // see scheduler.cuh
-  int stage_bytes;               // what TMA delivers for each step
-  int streams_weight;            // whether each part of b is read once
+  int raster_group;              // its height in tiles; see sm90/scheduler.cuh
+  int stage_bytes;               // what TMA loads into each stage
+  int streams_weight;            // whether each element of b is read only once
   int is_memory_bound;           // whether M is also so small that the MMAs mostly wait
-  int out_is_mapped[kOutputs];   // whether TMA can address it
-  int inputs_are_aligned;        // a bit for each that can be read 16 bytes at a time
+  int out_is_mapped[kOutputs];   // whether TMA can address the output
+  int inputs_are_aligned;        // a bit for each input that can be read 16 bytes at a time
   int batches;
-  int a_varies, b_varies;        // by batch
-  int first_cta, ctas;           // of this part
+  int a_varies, b_varies;        // whether the operand differs between batches
+  int first_cta, ctas;           // of this GEMM, among those that are fused horizontally
   int last_atom, atom_bytes;     // of a sparse weight's metadata: along the depth, and for one tile's rows
-  LeanMatrix outs[kOutputs], sides[kWeights][LEAN_MAX_SIDES], inputs[LEAN_MAX_INPUTS];
-  int delivered_is_mapped, delivered_varies;
-  LeanTensorMap delivered_map;
+  LeanMatrix outs[kOutputs], aux[kWeights][LEAN_MAX_AUX], inputs[LEAN_MAX_INPUTS];
+  int residual_is_mapped, residual_varies;
+  LeanTensorMap residual_map;
 } LeanParams;
 
 typedef struct {
-  unsigned side_pitches[LEAN_MAX_SIDES];  // in bytes, from one group to the next
-  LeanMatrix codes, sides[LEAN_MAX_SIDES];
+  unsigned scale_pitches[LEAN_MAX_AUX];  // in bytes, from one group to the next
+  LeanMatrix codes, aux[LEAN_MAX_AUX];
 } LeanDecodeWeight;
 
 typedef struct {
@@ -51,18 +55,18 @@ typedef struct {
   LeanMatrix activations, outs[kOutputs], inputs[LEAN_MAX_INPUTS];
 } LeanDecodeParams;
 
-// `lines` runs of `width` elements, each starting on 16 bytes. Metadata may be too wide for `width`, and does not use it.
+// `height` rows of `width` contiguous elements, each starting on 16 bytes. Metadata may be too wide for `width`, and does not use it.
 typedef struct {
   const char* data;
   long long pitch;  // in bytes
-  int width, lines;
-} LeanLines;
+  int width, height;
+} LeanPitched;
 
 typedef struct {
-  int rows, cols, steps;
-  int tiles_down, tiles_across, band;  // see sm80/tile.cuh
-  int out_is_aligned;                  // whether it can take 16-byte stores
-  LeanLines weight, activations, side_lines[LEAN_MAX_SIDES];  // sides only when they vary along K
+  int rows, cols, k_tiles;
+  int tiles_down, tiles_across, raster_group;  // see sm80/tile.cuh
+  int out_is_aligned;                          // whether the output can take 16-byte stores
+  LeanPitched weight, activations, aux_views[LEAN_MAX_AUX];  // aux_views only for those that vary along K
   LeanMatrix out;
-  LeanMatrix sides[LEAN_MAX_SIDES], inputs[LEAN_MAX_INPUTS];
+  LeanMatrix aux[LEAN_MAX_AUX], inputs[LEAN_MAX_INPUTS];
 } LeanAsyncParams;

@@ -1,4 +1,4 @@
-// Turns a quantised weight's codes into MMA operands, in registers. spec/weights.py says what the codes mean.
+// Turns a quantised weight's codes into MMA operands, in registers. cutlass_backend/spec/formats.py says what the codes mean.
 #pragma once
 
 #include "lean/pairs.cuh"
@@ -16,15 +16,15 @@ struct WeightFormat {
 
   static constexpr bool kIsDense = kCode == Code::dense, kIsFloat = kIsDense || kCode == Code::fp8, kIsGrouped = GroupSize > 0;
   static constexpr int kBits = kIsDense ? 16 : kCode == Code::int4 ? 4 : 8, kGroupSize = GroupSize;
-  static constexpr int kSides = cute::is_void_v<Scale_> ? 0 : kZeros == Zeros::none ? 1 : 2;
+  static constexpr int kScaleOperands = cute::is_void_v<Scale_> ? 0 : kZeros == Zeros::none ? 1 : 2;
   // Whether the FMA that removes an integer code's bias can scale it too. Its two constants are powers of two,
   // so they take the scale without rounding it.
   static constexpr bool kScaleIsFree = !kIsFloat && kZeros == Zeros::none && cute::is_same_v<Element, bf16> && cute::is_same_v<Scale, bf16>;
-  // Otherwise a scale had better wait for an fp32 sum, which is cheaper and rounds nothing. A row's only scale does.
-  static constexpr bool kScaleCanWait = kSides && kZeros != Zeros::offset;
-  static constexpr bool kScalesSums = kScaleCanWait && !GroupSize;
+  // Otherwise a scale is best applied to the fp32 accumulators, which is cheaper and rounds nothing. A per-channel one always is.
+  static constexpr bool kScaleCanWait = kScaleOperands && kZeros != Zeros::offset;
+  static constexpr bool kScalesAccumulators = kScaleCanWait && !GroupSize;
 
-  // In a step of this depth. A row's only group is seen as one for each step.
+  // For a tile of this depth. A per-channel scale counts as one group in each tile.
   static constexpr __device__ int group_size(int depth) { return kIsGrouped ? GroupSize : depth; }
   static constexpr __device__ int groups_in(int depth) { return (depth + group_size(depth) - 1) / group_size(depth); }
 
@@ -37,27 +37,27 @@ struct WeightFormat {
   static constexpr int kShrink = P::kIsBf16 && !kIsFloat ? 48 : 0;
   static constexpr float kUnshrink = 1ull << kShrink;
 
-  struct Sides {
+  struct ScaleAndZero {
     Scale scale, zero;
   };
 
-  // A row's only scale and zero. Grouped ones are read along with their codes.
-  static LEAN_INLINE Sides read_sides(const LeanMatrix* sides, int row) {
-    Sides read = {};
-    if constexpr (!GroupSize && kSides > 0) read.scale = element_of<Scale>(sides[0], row, 0);
-    if constexpr (!GroupSize && kSides > 1) read.zero = element_of<Scale>(sides[1], row, 0);
+  // A per-channel scale and zero point. Grouped ones are read along with their codes.
+  static LEAN_INLINE ScaleAndZero read_scales(const LeanMatrix* scales, int row) {
+    ScaleAndZero read = {};
+    if constexpr (!GroupSize && kScaleOperands > 0) read.scale = element_of<Scale>(scales[0], row, 0);
+    if constexpr (!GroupSize && kScaleOperands > 1) read.zero = element_of<Scale>(scales[1], row, 0);
     return read;
   }
 
-  // What a sum of products must still be multiplied by.
-  static LEAN_INLINE float sum_factor(Sides row) { return (kScalesSums ? float(row.scale) : 1.f) * kUnshrink; }
+  // What an accumulator must still be multiplied by.
+  static LEAN_INLINE float accumulator_scale(ScaleAndZero row) { return (kScalesAccumulators ? float(row.scale) : 1.f) * kUnshrink; }
 
   // Dequantises the codes of one row in one group. Each weight is rounded once, and never passes through a
   // value that is larger than both itself and its code, so fp16 overflows only where the weight would.
-  template <bool Scales = kSides && !kScalesSums>
+  template <bool Scales = kScaleOperands && !kScalesAccumulators>
   class Dequantizer {
    public:
-    LEAN_INLINE Dequantizer(Sides sides) : sides_(sides) {}
+    LEAN_INLINE Dequantizer(ScaleAndZero scales) : scales_(scales) {}
 
     // Nibbles `index` and `index + 4`, as `pack_int4` pairs them. Odd ones stay where they are, worth 16 times more.
     LEAN_INLINE uint32_t nibbles(uint32_t word, int index) const {
@@ -76,7 +76,7 @@ struct WeightFormat {
       const uint32_t unit = P::power_of_two((P::kIsBf16 ? 133 : 0) - place - kShrink);
       uint32_t shift = P::power_of_two(kBits - 1 - kShrink) | P::kMinusZero;
       if constexpr (!P::kIsBf16) shift = (P::power_of_two(10 - place) | P::kMinusZero) + (0x00010001 << (kBits - 1 + place));
-      if constexpr (kZeros == Zeros::point) shift = P::fma(P::twice(sides_.zero), P::power_of_two(-kShrink) | P::kMinusZero, shift);
+      if constexpr (kZeros == Zeros::point) shift = P::fma(P::twice(scales_.zero), P::power_of_two(-kShrink) | P::kMinusZero, shift);
       return kScaleIsFree ? P::fma(carried, scaled(unit), scaled(shift)) : scaled(P::fma(carried, unit, shift));
     }
 
@@ -85,20 +85,20 @@ struct WeightFormat {
       if constexpr (!Scales) {
         return codes;
       } else if constexpr (cute::is_same_v<Scale, Element>) {
-        const uint32_t offset = kHasOffset ? P::mul(P::twice(sides_.zero), P::power_of_two(-kShrink)) : P::kMinusZero;
-        return P::fma(codes, P::twice(sides_.scale), offset);
+        const uint32_t offset = kHasOffset ? P::mul(P::twice(scales_.zero), P::power_of_two(-kShrink)) : P::kMinusZero;
+        return P::fma(codes, P::twice(scales_.scale), offset);
       } else if constexpr (P::kIsBf16 && !kHasOffset) {
         // Two bf16 hold 16 bits of a wider scale, for one more instruction. fp16 lacks the range for this.
-        const uint32_t head = P::twice(sides_.scale), tail = P::twice(float(sides_.scale) - P::widen(head).x);
-        return P::fma(codes, head, P::mul(codes, tail));
+        const uint32_t high = P::twice(scales_.scale), low = P::twice(float(scales_.scale) - P::widen(high).x);
+        return P::fma(codes, high, P::mul(codes, low));
       } else {
         const float2 wide = P::widen(codes);
-        const float scale = float(sides_.scale), offset = kHasOffset ? float(sides_.zero) / kUnshrink : -0.f;
+        const float scale = float(scales_.scale), offset = kHasOffset ? float(scales_.zero) / kUnshrink : -0.f;
         return round_pair<Element>(fmaf(wide.x, scale, offset), fmaf(wide.y, scale, offset));
       }
     }
 
-    Sides sides_;
+    ScaleAndZero scales_;
   };
 };
 

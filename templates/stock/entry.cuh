@@ -39,12 +39,12 @@ struct Launch {
   unsigned attribute_count = 0;
 };
 
-// A matrix as CUTLASS takes it: contiguous lines, `pitch` elements apart.
-struct Lines {
+// A matrix as CUTLASS takes it: contiguous rows or columns, `pitch` elements apart.
+struct Pitched {
   void* data;
   int64_t width, count, step, pitch;
 
-  Lines(CutlassPluginMatrix matrix, int64_t rows, int64_t cols, bool is_row_major)
+  Pitched(CutlassPluginMatrix matrix, int64_t rows, int64_t cols, bool is_row_major)
       : data(matrix.data), width(is_row_major ? cols : rows), count(is_row_major ? rows : cols),
         step(is_row_major ? matrix.col_stride : matrix.row_stride), pitch(is_row_major ? matrix.row_stride : matrix.col_stride) {
     // The stride along an extent of one is arbitrary.
@@ -57,7 +57,7 @@ struct Lines {
     if (step != 1) return refuse("does not have the layout that the kernel was built for");
     if (pitch < width) return refuse("overlaps itself");
     if (uintptr_t(data) % alignment_bytes || pitch * element_bytes % alignment_bytes)
-      return fail(CUTLASS_PLUGIN_UNSUPPORTED, "%s has a line that does not start on a %d-byte boundary", name, alignment_bytes);
+      return fail(CUTLASS_PLUGIN_UNSUPPORTED, "%s has a row or column that does not start on a %d-byte boundary", name, alignment_bytes);
     return CUTLASS_PLUGIN_OK;
   }
 };

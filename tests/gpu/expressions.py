@@ -3,7 +3,8 @@
 import random
 from math import inf
 
-from cutlass_backend.kernels import DecodeConfig, Kernel, LeanConfig, registry
+from cutlass_backend.kernels import DecodeConfig, Kernel, registry
+from cutlass_backend.kernels.sm90.wgmma import WgmmaConfig
 from cutlass_backend.spec import (
     Accumulator,
     Broadcast,
@@ -65,4 +66,4 @@ def random_kernel(seed):
     if kind == "decode":
         return Kernel(spec, DecodeConfig(16, 8, 8, 2))
     ranked = registry.candidates(spec, Problem(chance.choice([48, 2048]), 2048, 1024), Gpu())
-    return next(kernel for kernel in ranked if isinstance(kernel.config, LeanConfig))
+    return next(kernel for kernel in ranked if isinstance(kernel.config, WgmmaConfig))

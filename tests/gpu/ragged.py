@@ -1,7 +1,7 @@
 """Runs one kernel on awkward sizes, with NaN in the operands' padding and all around what it writes."""
 
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.kernels import registry, stock
+from cutlass_backend.kernels import registry
 from cutlass_backend.runtime.device import our_launches
 from cutlass_backend.runtime.launcher import Launcher
 from cutlass_backend.runtime.operands import empty_output
@@ -76,4 +76,4 @@ def would_be_offered(kernel, problem):
         registry.serving(kernel.spec, problem, kernel.arch, kernel.family)
     except UnsupportedError:
         return False
-    return kernel.family is Family.LEAN or stock.suits(kernel, problem, Gpu.typical(kernel.arch))
+    return kernel.can_run(problem, Gpu.typical(kernel.arch))

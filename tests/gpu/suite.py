@@ -8,8 +8,7 @@ from cutlass_backend.autotune import on_demand
 from cutlass_backend.cli.common import require_gpu
 from cutlass_backend.eager import matmul
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.kernels import registry, stock
-from cutlass_backend.kernels.stock import built
+from cutlass_backend.kernels import registry
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.spec import Arch, Family, Gpu, Problem
 from cutlass_backend.weights import launching
@@ -51,7 +50,7 @@ def enter(arch, request, monkeypatch):
     monkeypatch.setenv(settings.arch.variable, "sm80" if arch is Arch.SM80 else "")
     monkeypatch.setenv(settings.stock.variable, "")
     monkeypatch.setenv(settings.candidates.variable, "2")  # enough for a race
-    monkeypatch.setattr(built, "recall", lambda *_: [])  # or a stock kernel that another test built would compete
+    monkeypatch.setattr(registry, "indexed_stock_kernels", lambda *_: [])  # other tests may have built some
     try:
         require_gpu()
     except UnsupportedError as reason:
@@ -60,7 +59,7 @@ def enter(arch, request, monkeypatch):
     if gpu.arch is not arch:
         pytest.skip(f"needs an {arch} GPU")
     kernel = request.node.callspec.params.get("kernel") if hasattr(request.node, "callspec") else None
-    if kernel in STOCK and gpu.shared_bytes < Gpu.typical(arch).shared_bytes and not stock.suits(kernel, ROUND, gpu):
+    if kernel in STOCK and gpu.shared_bytes < Gpu.typical(arch).shared_bytes and not kernel.can_run(ROUND, gpu):
         pytest.skip("needs more shared memory")
     torch.manual_seed(0)
     forget_eager_winners()
@@ -86,7 +85,7 @@ def race_only(family, monkeypatch):
     def of_one_family(spec, problem, gpu):
         if family is Family.LEAN:
             return candidates(spec, problem, gpu, family=family)
-        listed = [x for x in STOCK if (x.spec, x.arch) == (spec, gpu.arch) and stock.suits(x, problem, gpu)]
+        listed = [x for x in STOCK if (x.spec, x.arch) == (spec, gpu.arch) and x.can_run(problem, gpu)]
         return listed[:1] or candidates(spec, problem, gpu, 1, family=family)
 
     monkeypatch.setattr(registry, "candidates", of_one_family)

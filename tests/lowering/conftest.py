@@ -22,7 +22,6 @@ from cutlass_backend.autotune import tuner
 from cutlass_backend.inductor import timing
 from cutlass_backend.jit import locate
 from cutlass_backend.kernels import Plan, registry
-from cutlass_backend.kernels.stock import built
 from cutlass_backend.runtime import device
 from tests.lowering.on_cpu import Gate, pretend
 
@@ -91,7 +90,7 @@ class Lowering:
 def _nvcc_and_no_cached_stock_kernels(monkeypatch):
     """Nothing is built here, so neither this machine's compilers nor what other tests have built should matter."""
     monkeypatch.setattr(locate, "nvcc_version", lambda: "13.0.0")
-    monkeypatch.setattr(built, "recall", lambda *_: [])
+    monkeypatch.setattr(registry, "indexed_stock_kernels", lambda *_: [])
 
 
 @pytest.fixture

@@ -19,7 +19,6 @@ from cutlass_backend.eager import matmul
 from cutlass_backend.errors import LaunchError
 from cutlass_backend.inductor import timing
 from cutlass_backend.kernels import registry
-from cutlass_backend.kernels.stock import built
 from cutlass_backend.runtime import device, dispatch
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.spec import Family, Problem
@@ -280,7 +279,7 @@ def test_deterministic_mode_ignores_times_and_records(lowering, monkeypatch):
 def test_in_deterministic_mode_a_faulty_kernel_gives_way_to_the_next_and_no_cached_one_steps_in(lowering, monkeypatch):
     first, second, _ = ranked(DENSE, 16)
     stock = registry.candidates(DENSE, Problem(16, N, K), gpu_of(DEVICE), 1, family=Family.STOCK)
-    monkeypatch.setattr(built, "recall", lambda *_: stock)
+    monkeypatch.setattr(registry, "indexed_stock_kernels", lambda *_: stock)
     monkeypatch.setattr(registry, "find", lambda _: True)
     assert stock[0] in ranked(DENSE, 16)
     torch.use_deterministic_algorithms(True)

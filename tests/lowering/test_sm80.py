@@ -10,7 +10,7 @@ from cutlass_backend import CutlassBackendWarning, GemmSpec, WeightFormat
 from cutlass_backend.autotune import on_demand, ranges, tuner
 from cutlass_backend.errors import ToolchainError, UnsupportedError
 from cutlass_backend.jit import locate
-from cutlass_backend.kernels import registry, stock
+from cutlass_backend.kernels import registry
 from cutlass_backend.runtime.operands import Strided, dense_spec
 from cutlass_backend.spec import Arch, DType, Epilogue, Family, Gpu, Problem
 from tests.lowering.on_cpu import run
@@ -138,8 +138,8 @@ def test_a_kernel_enters_only_the_ranges_that_it_suits(a100, raced):
     spec, problems = GemmSpec("bf16", a_layout="column"), [Problem(m, 512, 512) for m in (62, 64)]
     tuning = ranges.RangeTuning(spec, problems, DEVICE, with_aten=False)
     assert tuning.is_whole
-    assert not all(stock.suits(kernel, problems[0], Gpu.typical(Arch.SM80)) for kernel in tuning.lineup.pool)
-    assert all(stock.suits(kernel, each, Gpu.typical(Arch.SM80)) for each in problems for kernel in raced[each])
+    assert not all(kernel.can_run(problems[0], Gpu.typical(Arch.SM80)) for kernel in tuning.lineup.pool)
+    assert all(kernel.can_run(each, Gpu.typical(Arch.SM80)) for each in problems for kernel in raced[each])
 
 
 def test_eager_leaves_out_a_family_that_takes_only_the_rounded_size(monkeypatch):

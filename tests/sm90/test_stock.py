@@ -2,8 +2,8 @@
 
 import torch
 
-from cutlass_backend.kernels.stock import built
-from cutlass_backend.kernels.stock.built import recall
+from cutlass_backend.kernels import registry
+from cutlass_backend.kernels.registry import indexed_stock_kernels
 from tests.gpu.checks import check, ours_alone, randn, timed_rows
 from tests.gpu.layers import K, M, N
 
@@ -14,7 +14,7 @@ def linear(x, w, bias):
 
 def test_they_race_when_asked_for_and_then_because_they_are_cached(monkeypatch, capfd, fresh_inductor):
     monkeypatch.setenv("CUTLASS_BACKEND_CANDIDATES", "1")
-    monkeypatch.setattr(built, "recall", recall)
+    monkeypatch.setattr(registry, "indexed_stock_kernels", indexed_stock_kernels)
     for setting in ("1", ""):
         monkeypatch.setenv("CUTLASS_BACKEND_STOCK", setting)
         torch.compiler.reset()

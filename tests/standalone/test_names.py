@@ -9,7 +9,7 @@ import cutlass_backend
 from cutlass_backend.autotune.records import Record
 from cutlass_backend.errors import SpecError
 from cutlass_backend.kernels import Plan, Range
-from cutlass_backend.kernels.names import kernel_named
+from cutlass_backend.kernels.kernel import kernel_named
 from cutlass_backend.spec import Problem
 from cutlass_backend.standalone import folder
 from tests.kernels import KERNELS, MIXED_KERNELS, SPARSE_KERNELS

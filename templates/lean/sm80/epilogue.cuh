@@ -1,4 +1,4 @@
-// The end of the cp.async kernel. Sums pass through shared memory in fp32, which adds up the splits of K in a
+// The epilogue of the cp.async kernel. Accumulators pass through shared memory in fp32, which adds up the splits of K in a
 // fixed order, and leaves each thread with a run of rows: 16 adjacent bytes of the output.
 #pragma once
 
@@ -40,26 +40,26 @@ struct PerRow {
 
 template <class Tile, class Weight, class Expression, class... Inputs>
 class Epilogue : Inputs... {
-  // All of a tile's sums would not fit, so each warp stages a slab of its columns at a time.
-  static constexpr int kSlabCols = Tile::kWarpCols % 32 == 0 ? 32 : Tile::kWarpCols % 16 == 0 ? 16 : 8;
-  static constexpr int kLines = Tile::kWarpsAcross * kSlabCols, kRuns = Tile::kRows / kRunRows;
+  // All of a tile's accumulators would not fit, so each warp stages a subtile of its columns at a time.
+  static constexpr int kSubtileCols = Tile::kWarpCols % 32 == 0 ? 32 : Tile::kWarpCols % 16 == 0 ? 16 : 8;
+  static constexpr int kStagedCols = Tile::kWarpsAcross * kSubtileCols, kRuns = Tile::kRows / kRunRows;
 
  public:
-  using Staging = float[Tile::kSplits][kLines][Tile::kRows + 4];  // the padding spreads a quad's columns over the banks
+  using Staging = float[Tile::kSplits][kStagedCols][Tile::kRows + 4];  // the padding spreads a quad's columns over the banks
 
   LEAN_INLINE Epilogue(const LeanAsyncParams& params, Coord origin)
       : Inputs(params, origin.row + row_of_run())..., params_(params), row_(origin.row + row_of_run()), col_(origin.col) {
-    LEAN_UNROLL for (int i = 0; i < kRunRows; i++) factors_[i] = Weight::sum_factor(params, min(row_ + i, params.rows - 1));
+    LEAN_UNROLL for (int i = 0; i < kRunRows; i++) factors_[i] = Weight::accumulator_scale(params, min(row_ + i, params.rows - 1));
   }
 
   LEAN_INLINE void finish(const typename Tile::Accumulators& acc, Staging& staging) const {
-    LEAN_UNROLL for (int first = 0; first < Tile::kWarpCols; first += kSlabCols) {
+    LEAN_UNROLL for (int first = 0; first < Tile::kWarpCols; first += kSubtileCols) {
       if (first) __syncthreads();
       stage(acc, first, staging);
       __syncthreads();
-      _Pragma("unroll 1") for (unsigned line = threadIdx.x / kRuns; line < kLines; line += Tile::kThreads / kRuns) {
-        const int col = col_ + line / kSlabCols * Tile::kWarpCols + first + line % kSlabCols;
-        if (col < params_.cols && row_ < params_.rows) finish_run(staging, line, col);
+      _Pragma("unroll 1") for (unsigned staged_col = threadIdx.x / kRuns; staged_col < kStagedCols; staged_col += Tile::kThreads / kRuns) {
+        const int col = col_ + staged_col / kSubtileCols * Tile::kWarpCols + first + staged_col % kSubtileCols;
+        if (col < params_.cols && row_ < params_.rows) finish_run(staging, staged_col, col);
       }
     }
   }
@@ -72,23 +72,23 @@ class Epilogue : Inputs... {
 
   static LEAN_INLINE void stage(const typename Tile::Accumulators& acc, int first_col, Staging& staging) {
     const WarpOrigin warp = Tile::origin_of_warp();
-    auto* lines = staging[warp.k / Tile::kWarpDepth] + warp.col / Tile::kWarpCols * kSlabCols + lane_index() % 4 * 2;
+    auto* staged_cols = staging[warp.k / Tile::kWarpDepth] + warp.col / Tile::kWarpCols * kSubtileCols + lane_index() % 4 * 2;
     LEAN_UNROLL for (int block = 0; block < Tile::kBlocks; block++)
-      LEAN_UNROLL for (int col = 0; col < kSlabCols; col += 8)
+      LEAN_UNROLL for (int col = 0; col < kSubtileCols; col += 8)
         LEAN_UNROLL for (int i = 0; i < 4; i++)
-          lines[col + i % 2][place_of(warp.row + 16 * block + i / 2 * 8 + lane_index() / 4)] = acc[block][(first_col + col) / 8][i];
+          staged_cols[col + i % 2][place_of(warp.row + 16 * block + i / 2 * 8 + lane_index() / 4)] = acc[block][(first_col + col) / 8][i];
   }
 
-  LEAN_INLINE void finish_run(const Staging& staging, int line, int col) const {
+  LEAN_INLINE void finish_run(const Staging& staging, int staged_col, int col) const {
     uint32_t pairs[kRunRows / 2];
     LEAN_UNROLL for (int i = 0; i < kRunRows; i += 4) {
-      const auto part = [&](int split) { return *reinterpret_cast<const float4*>(&staging[split][line][place_of(row_of_run() + i)]); };
-      float4 sums = part(0);
+      const auto part = [&](int split) { return *reinterpret_cast<const float4*>(&staging[split][staged_col][place_of(row_of_run() + i)]); };
+      float4 total = part(0);
       LEAN_UNROLL for (int split = 1; split < Tile::kSplits; split++) {
         const float4 more = part(split);
-        sums = {sums.x + more.x, sums.y + more.y, sums.z + more.z, sums.w + more.w};
+        total = {total.x + more.x, total.y + more.y, total.z + more.z, total.w + more.w};
       }
-      pairs[i / 2] = evaluate(sums.x, sums.y, i, col), pairs[i / 2 + 1] = evaluate(sums.z, sums.w, i + 2, col);
+      pairs[i / 2] = evaluate(total.x, total.y, i, col), pairs[i / 2 + 1] = evaluate(total.z, total.w, i + 2, col);
     }
     write(pairs, col);
   }

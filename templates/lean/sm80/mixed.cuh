@@ -2,8 +2,7 @@
 // and each warp dequantises the rows that it multiplies.
 #pragma once
 
-#include "lean/sm80/mma.cuh"
-#include "lean/sm80/operand.cuh"
+#include "lean/sm80/tile.cuh"
 #include "lean/weight_format.cuh"
 
 namespace lean {
@@ -14,19 +13,19 @@ class MixedWeight {
   using Codes = SwizzledTile<Tile::kRows, Tile::kDepth * Format::kBits / 8, 1, Tile::kThreads>;
 
   static constexpr bool kIsGrouped = Format::kIsGrouped;
-  static constexpr int kGroupSize = Format::group_size(Tile::kDepth), kGroupsPerStep = Format::groups_in(Tile::kDepth);
+  static constexpr int kGroupSize = Format::group_size(Tile::kDepth), kGroupsPerStage = Format::groups_in(Tile::kDepth);
   static constexpr int kChunkBytes = kChunkDepth * Format::kBits / 8;
 
   struct CodesOnly {
     Codes codes;
   };
-  struct CodesAndSides : CodesOnly {
-    Scale sides[kIsGrouped ? Format::kSides : 1][kGroupsPerStep][Tile::kRows];
+  struct CodesAndScales : CodesOnly {
+    Scale scales[kIsGrouped ? Format::kScaleOperands : 1][kGroupsPerStage][Tile::kRows];
   };
 
  public:
   using Element = typename Format::Element;
-  using Stage = cute::conditional_t<kIsGrouped, CodesAndSides, CodesOnly>;
+  using Stage = cute::conditional_t<kIsGrouped, CodesAndScales, CodesOnly>;
 
   // int4 is packed in the MMA's order of K. Plain bytes are not, so the activations follow theirs.
   static constexpr bool kIsInMmaOrder = Format::kBits == 4;
@@ -39,23 +38,23 @@ class MixedWeight {
     LEAN_INLINE Loader(const LeanAsyncParams& params, int row) : params_(params), codes_(params.weight, row), row_(row) {}
 
     template <bool Ragged>
-    LEAN_INLINE void load(Stage& stage, int step, bool is_wanted) const {
-      codes_.template load<Ragged>(stage.codes, step, is_wanted);
+    LEAN_INLINE void load(Stage& stage, int k_tile, bool is_wanted) const {
+      codes_.template load<Ragged>(stage.codes, k_tile, is_wanted);
       if constexpr (kIsGrouped)
-        LEAN_UNROLL for (int first = 0; first < kGroupsPerStep; first += Tile::kThreads / kPieces) {
-          const int slot = first + threadIdx.x / kPieces, group = unsigned(step) * Tile::kDepth / kGroupSize + slot;
+        LEAN_UNROLL for (int first = 0; first < kGroupsPerStage; first += Tile::kThreads / kPieces) {
+          const int slot = first + threadIdx.x / kPieces, group = unsigned(k_tile) * Tile::kDepth / kGroupSize + slot;
           // Groups past K get zeros, since a stale scale might be NaN.
-          const bool exists = !Ragged || group < params_.side_lines[0].lines;
-          load_sides(stage, slot, group, exists, is_wanted && slot < kGroupsPerStep);
+          const bool exists = !Ragged || group < params_.aux_views[0].height;
+          load_scales(stage, slot, group, exists, is_wanted && slot < kGroupsPerStage);
         }
     }
 
    private:
-    LEAN_INLINE void load_sides(Stage& stage, int slot, unsigned group, bool exists, bool is_wanted) const {
+    LEAN_INLINE void load_scales(Stage& stage, int slot, unsigned group, bool exists, bool is_wanted) const {
       const int row = threadIdx.x % kPieces * kPieceRows, rows = exists ? min(max(params_.rows - row_ - row, 0), kPieceRows) : 0;
-      LEAN_UNROLL for (int i = 0; i < Format::kSides; i++) {
-        const char* from = params_.side_lines[i].data + (row_ + row) * sizeof(Scale) + group * params_.side_lines[i].pitch;
-        copy_async(&stage.sides[i][slot][row], from, rows * sizeof(Scale), is_wanted);
+      LEAN_UNROLL for (int i = 0; i < Format::kScaleOperands; i++) {
+        const char* from = params_.aux_views[i].data + (row_ + row) * sizeof(Scale) + group * params_.aux_views[i].pitch;
+        copy_async(&stage.scales[i][slot][row], from, rows * sizeof(Scale), is_wanted);
       }
     }
 
@@ -77,7 +76,7 @@ class MixedWeight {
       const int byte = warp.k * Format::kBits / 8;
       start_ = kIsInMmaOrder ? Codes::offset(warp.row + lane_index() % 16, byte) : Codes::offset(row_, byte + lane_index() % 4 * 8);
       LEAN_UNROLL for (int i = 0; i < 2 * Tile::kBlocks; i++)
-        sides_[i / 2][i % 2] = Format::read_sides(params.sides, min(row + row_ + 8 * i, params.rows - 1));
+        scales_[i / 2][i % 2] = Format::read_scales(params.aux, min(row + row_ + 8 * i, params.rows - 1));
     }
 
     LEAN_INLINE void read(Stage& stage, int block, int chunk) {
@@ -89,14 +88,14 @@ class MixedWeight {
         if constexpr (!kIsInMmaOrder) codes[half] = stage.codes.template at<uint2>(start_, down, chunk * kChunkBytes);
         if constexpr (kIsGrouped)
           if (const int k = chunk * kChunkDepth, group = group_ + k / kGroupSize; k % kGroupSize == 0)
-            sides_[block][half] = {stage.sides[0][group][row_ + down], stage.sides[Format::kSides - 1][group][row_ + down]};
+            scales_[block][half] = {stage.scales[0][group][row_ + down], stage.scales[Format::kScaleOperands - 1][group][row_ + down]};
       }
     }
 
     LEAN_INLINE Fragment fragment(int block) const {
       Fragment result;
       LEAN_UNROLL for (int half = 0; half < 2; half++) {
-        const typename Format::template Dequantizer<> dequantize(sides_[block][half]);
+        const typename Format::template Dequantizer<> dequantize(scales_[block][half]);
         const uint2& codes = codes_[block][half];
         LEAN_UNROLL for (int i = 0; i < 4; i++)
           if constexpr (kIsInMmaOrder) result.pairs[i][half] = dequantize.nibbles(codes.x, i);
@@ -107,7 +106,7 @@ class MixedWeight {
 
    private:
     uint2 codes_[Tile::kBlocks][2];  // int4 needs only x
-    typename Format::Sides sides_[Tile::kBlocks][2];
+    typename Format::ScaleAndZero scales_[Tile::kBlocks][2];
     unsigned start_;
     int row_, group_;
   };
@@ -119,8 +118,8 @@ class MixedWeight {
              index ? tokens.w : tokens.y, acc[0], acc[1], acc[2], acc[3]);
   }
 
-  static LEAN_INLINE float sum_factor(const LeanAsyncParams& params, int row) {
-    return Format::sum_factor(Format::read_sides(params.sides, row));
+  static LEAN_INLINE float accumulator_scale(const LeanAsyncParams& params, int row) {
+    return Format::accumulator_scale(Format::read_scales(params.aux, row));
   }
 };
 

@@ -1,7 +1,7 @@
-// How the cp.async kernel divides the output among CTAs, and a tile among warps.
+// How the cp.async kernel divides the output among CTAs and warps, and how its operands lie in shared memory.
 #pragma once
 
-#include "lean/common.cuh"
+#include "lean/sm80/atoms.cuh"
 
 namespace lean {
 
@@ -22,11 +22,11 @@ struct WarpTiling {
 
   using Accumulators = float[kBlocks][kGroups][4];
 
-  // Tiles are numbered down each column of a band, so those that run together share operands in L2.
+  // Tiles are numbered down each column of a raster group, so those that run together share operands in L2.
   static LEAN_INLINE Coord origin_of_cta(const LeanAsyncParams& params) {
-    const unsigned per_band = params.band * params.tiles_across;
-    const unsigned top = blockIdx.x / per_band * params.band, within = blockIdx.x % per_band;
-    const unsigned height = min(params.band, params.tiles_down - top);
+    const unsigned tiles_per_group = params.raster_group * params.tiles_across;
+    const unsigned top = blockIdx.x / tiles_per_group * params.raster_group, within = blockIdx.x % tiles_per_group;
+    const unsigned height = min(params.raster_group, params.tiles_down - top);
     return {int((top + within % height) * Rows), int(within / height * Cols)};
   }
 
@@ -36,6 +36,84 @@ struct WarpTiling {
     return {int(warp % WarpsDown * kWarpRows), int(warp / WarpsDown % WarpsAcross * kWarpCols),
             int(warp / (WarpsDown * WarpsAcross) % Splits * kWarpDepth)};
   }
+};
+
+// A K-major operand's tile in shared memory: rows of Width elements, whose 16-byte pieces are swizzled.
+template <int Rows, int Width, int ElementBytes, int Threads>
+class SwizzledTile {
+  static constexpr int kRowBytes = Width * ElementBytes, kPieces = kRowBytes / 16, kPieceWidth = 16 / ElementBytes;
+  static constexpr int kRowsPerPass = Threads / kPieces;
+
+ public:
+  static LEAN_INLINE unsigned offset(unsigned row, unsigned byte) { return row * kRowBytes + (byte ^ swizzle(row)); }
+
+  // What lies `rows` and `bytes` on from an `offset`. They are constants, and adding them must not carry
+  // within a row or within eight rows.
+  template <class T>
+  LEAN_INLINE T& at(unsigned start, int rows, int bytes) {
+    return *reinterpret_cast<T*>(bytes_ + (start ^ swizzle(rows) ^ bytes % 128) + (rows * kRowBytes + bytes / 128 * 128));
+  }
+
+  // A thread copies the same piece of several rows. It skips rows past the edge, since whatever shared memory
+  // holds there reaches only outputs that do not exist.
+  class Loader {
+   public:
+    LEAN_INLINE Loader(const LeanPitched& source, int first_row) : source_(source) {
+      const int row = threadIdx.x / kPieces;
+      from_ = source.data + (first_row + row) * source.pitch + 16 * piece();
+      to_ = offset(row, 16 * piece());
+      rows_left_ = min(source.height - first_row, Rows) - row;
+    }
+
+    // Only a Ragged k_tile may reach past K, where it gets zeros.
+    template <bool Ragged>
+    LEAN_INLINE void load(SwizzledTile& tile, int k_tile, bool is_wanted) const {
+      const int width = Ragged ? min(max(source_.width - k_tile * Width - piece() * kPieceWidth, 0), kPieceWidth) : kPieceWidth;
+      const int rows = is_wanted ? rows_left_ : 0;
+      const char* from = from_ + size_t(unsigned(k_tile)) * kRowBytes;
+      LEAN_UNROLL for (int row = 0; row < Rows; row += kRowsPerPass, from += kRowsPerPass * source_.pitch)
+        copy_async(&tile.template at<char>(to_, row, 0), from, width * ElementBytes, row < rows);
+    }
+
+   private:
+    static LEAN_INLINE int piece() { return threadIdx.x % kPieces; }
+
+    const LeanPitched& source_;
+    const char* from_;
+    unsigned to_;
+    int rows_left_;
+  };
+
+ private:
+  // The row's low three bits, reversed. That spreads over all banks 16 bytes of eight rows, as ldmatrix
+  // reads them, and also 32 bytes of four or 64 of two, as plain loads do.
+  static LEAN_INLINE unsigned swizzle(unsigned row) { return ((row & 1) << 6 | (row & 2) << 4 | (row & 4) << 2) % kRowBytes; }
+
+  alignas(128) char bytes_[Rows * kRowBytes];
+};
+
+// A thread's share of 8 tokens by a chunk of K, in pairs. In the MMA's own order, lane t of a quad has the pairs
+// at k = 2t + 8i. Any order will do if the weight has the same one, and the other gives it k = 8t + 2i.
+template <class Tile, bool InMmaOrder>
+class Activations {
+ public:
+  using Stage = SwizzledTile<Tile::kCols, Tile::kDepth, 2, Tile::kThreads>;
+
+  LEAN_INLINE Activations(WarpOrigin warp) {
+    const int lane = lane_index(), token = InMmaOrder ? lane % 8 : lane / 4, piece = InMmaOrder ? lane / 8 : lane % 4;
+    start_ = Stage::offset(warp.col + token, 2 * warp.k + 16 * piece);
+  }
+
+  LEAN_INLINE uint4 read(Stage& stage, int group, int chunk) const {
+    const int row = 8 * group, byte = 2 * kChunkDepth * chunk;
+    if constexpr (!InMmaOrder) return stage.template at<uint4>(start_, row, byte);
+    uint4 pairs;
+    cute::SM75_U32x4_LDSM_N::copy(stage.template at<cute::uint128_t>(start_, row, byte), pairs.x, pairs.y, pairs.z, pairs.w);
+    return pairs;
+  }
+
+ private:
+  unsigned start_;
 };
 
 }  // namespace lean

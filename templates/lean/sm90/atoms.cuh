@@ -33,9 +33,9 @@ LEAN_INLINE void define_accumulators(float (&acc)[Count]) {
 #endif
 }
 
-// Where TMA's swizzle puts the byte that a box with lines of this width would have at `plain`.
-template <int LineBytes>
-LEAN_INLINE unsigned swizzled(unsigned plain) { return plain ^ (plain / 128 % (LineBytes / 16) * 16); }
+// Where TMA's swizzle puts the byte that a box with rows of this width would have at `plain`.
+template <int RowBytes>
+LEAN_INLINE unsigned swizzled(unsigned plain) { return plain ^ (plain / 128 % (RowBytes / 16) * 16); }
 
 using CacheHint = cute::TMA::CacheHintSm90;
 
@@ -46,10 +46,10 @@ LEAN_INLINE CacheHint weight_hint(const LeanParams& params) {
 
 // A batched kernel's tensor maps have a third dimension. With `Multicasts`, the box lands in each CTA of the mask.
 template <bool Multicasts>
-LEAN_INLINE void load_box(void* to, const LeanTensorMap* map, int x, int y, int batch, uint16_t mask, CacheHint hint, uint64_t* landed) {
+LEAN_INLINE void load_box(void* to, const LeanTensorMap* map, int x, int y, int batch, uint16_t mask, CacheHint hint, uint64_t* barrier) {
   const auto load = [&](auto... at) {
-    if constexpr (Multicasts) cute::SM90_TMA_LOAD_MULTICAST::copy(map, landed, mask, uint64_t(hint), to, at...);
-    else cute::SM90_TMA_LOAD::copy(map, landed, uint64_t(hint), to, at...);
+    if constexpr (Multicasts) cute::SM90_TMA_LOAD_MULTICAST::copy(map, barrier, mask, uint64_t(hint), to, at...);
+    else cute::SM90_TMA_LOAD::copy(map, barrier, uint64_t(hint), to, at...);
   };
   if constexpr (kIsBatched) load(x, y, batch);
   else load(x, y);
@@ -66,9 +66,9 @@ LEAN_INLINE void prefetch_box(const LeanTensorMap* map, int x, int y, CacheHint 
 }
 
 // TMA without a tensor map, for one run of bytes.
-LEAN_INLINE void load_bytes(void* to, const void* from, int count, CacheHint hint, uint64_t* landed) {
+LEAN_INLINE void load_bytes(void* to, const void* from, int count, CacheHint hint, uint64_t* barrier) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
-               "r"(cute::cast_smem_ptr_to_uint(to)), "l"(from), "r"(count), "r"(cute::cast_smem_ptr_to_uint(landed)),
+               "r"(cute::cast_smem_ptr_to_uint(to)), "l"(from), "r"(count), "r"(cute::cast_smem_ptr_to_uint(barrier)),
                "l"(uint64_t(hint)) : "memory");
 }
 

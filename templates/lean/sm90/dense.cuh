@@ -2,19 +2,20 @@
 // Gemm needs only this struct's members, so another weight format is another such struct.
 #pragma once
 
-#include "lean/sm90/consuming.cuh"
 #include "lean/sm90/operand.cuh"
+#include "lean/sm90/promotion.cuh"
 
 namespace lean {
 
-// FP8 sums may be promoted to fp32 as they grow. Integers are exact, and are converted unless they are the result.
-enum class Sums { plain, promoted, overlapped, converted, integers };
+// FP8 partial sums may be `promoted` to fp32 as they grow, or `overlapped`, which promotes them under the next MMAs.
+// Integer accumulators are exact, and are `converted` to fp32 unless they are the result.
+enum class Accumulation { plain, promoted, overlapped, converted, integers };
 
-template <class Tile, class Cluster, class Mma, Major LhsOrder, Major RhsOrder, int Bytes, Sums kSums>
+template <class Tile, class Cluster, class Mma, Major LhsOrder, Major RhsOrder, int Bytes, Accumulation kAccumulation>
 struct DenseMainloop {
   using Lhs = OperandTile<Tile::kRows, Tile::kDepth, LhsOrder, Cluster::kCols, Bytes, Tile::kRowsPerOutput, (Tile::kRowsPerOutput > 1)>;
   using Rhs = OperandTile<Tile::kCols, Tile::kDepth, RhsOrder, Cluster::kRows, Bytes, Tile::kColsPerOutput>;
-  using Ring = Pipeline<Tile, Cluster>;
+  using MainloopPipeline = Pipeline<Tile, Cluster>;
   using Accumulators = typename Tile::Accumulators;
 
   struct Stage {
@@ -22,8 +23,8 @@ struct DenseMainloop {
     Rhs rhs;
   };
 
-  static constexpr int kSideMaps = 0;
-  static constexpr int kWeightBytesPerStep = Tile::kSwapped ? sizeof(Lhs) : sizeof(Rhs);
+  static constexpr int kScaleMaps = 0;
+  static constexpr int kWeightBytesPerStage = Tile::kSwapped ? sizeof(Lhs) : sizeof(Rhs);
 
   struct Loader {
     typename Lhs::Source lhs;
@@ -35,21 +36,21 @@ struct DenseMainloop {
 
     template <class Operand>
     static LEAN_INLINE typename Operand::Source source(const LeanParams& params, bool is_weight, int origin, int slice,
-                                                       uint16_t sharers, int batch) {
-      if (is_weight) return {params.b_maps, origin, slice, sharers, weight_hint(params), batch * params.b_varies};
-      return {&params.a_map, origin, slice, sharers, CacheHint::EVICT_NORMAL, batch * params.a_varies};
+                                                       uint16_t multicast_mask, int batch) {
+      if (is_weight) return {params.b_maps, origin, slice, multicast_mask, weight_hint(params), batch * params.b_varies};
+      return {&params.a_map, origin, slice, multicast_mask, CacheHint::EVICT_NORMAL, batch * params.a_varies};
     }
 
-    LEAN_INLINE void load(Stage& stage, int step, uint64_t* landed) const {
-      stage.lhs.load(lhs, step, landed);
-      stage.rhs.load(rhs, step, landed);
+    LEAN_INLINE void load(Stage& stage, int k_tile, uint64_t* barrier) const {
+      stage.lhs.load(lhs, k_tile, barrier);
+      stage.rhs.load(rhs, k_tile, barrier);
     }
 
-    LEAN_INLINE void prefetch_weight(int step) const {
+    LEAN_INLINE void prefetch_weight(int k_tile) const {
       if constexpr (Tile::kSwapped)
-        Lhs::prefetch_to_l2(lhs, step);
+        Lhs::prefetch_to_l2(lhs, k_tile);
       else
-        Rhs::prefetch_to_l2(rhs, step);
+        Rhs::prefetch_to_l2(rhs, k_tile);
     }
   };
 
@@ -59,55 +60,55 @@ struct DenseMainloop {
     LEAN_INLINE Multiplier(const LeanParams& params, Coord, int warp) : params_(params), row_(Tile::first_row_of_warpgroup(warp)) {}
 
     // Returns the stage that has yet to be released.
-    LEAN_INLINE int issue(const Stage* stages, Ring& ring, typename Ring::Cursor& cursor, int steps, Accumulators& acc) const {
-      if constexpr (kSums == Sums::promoted) {
-        return multiply_and_promote<Tile, Tile::kDepth / kRunDepth>(ring, cursor, steps, acc, [&](int stage, int, int run, int block, auto& sums) {
-          multiply<1, kRunDepth>(stages[stage], block, run * kRunDepth, &sums, false);
+    LEAN_INLINE int issue(const Stage* stages, MainloopPipeline& pipeline, typename MainloopPipeline::State& state, int k_tiles, Accumulators& acc) const {
+      if constexpr (kAccumulation == Accumulation::promoted) {
+        return multiply_and_promote<Tile, Tile::kDepth / kRunDepth>(pipeline, state, k_tiles, acc, [&](int stage, int, int run, int block, auto& partial) {
+          multiply<1, kRunDepth>(stages[stage], block, run * kRunDepth, &partial, false);
         });
-      } else if constexpr (kSums == Sums::overlapped) {
-        return overlap_and_promote<Tile>(ring, cursor, steps, acc, [&](int stage, auto& sums) {
-          multiply<1, kRunDepth>(stages[stage], 0, 0, &sums, false);
+      } else if constexpr (kAccumulation == Accumulation::overlapped) {
+        return overlap_and_promote<Tile>(pipeline, state, k_tiles, acc, [&](int stage, auto& partial) {
+          multiply<1, kRunDepth>(stages[stage], 0, 0, &partial, false);
         });
       } else {
-        return issue_ahead(stages, ring, cursor, steps, acc);
+        return issue_ahead(stages, pipeline, state, k_tiles, acc);
       }
     }
 
     LEAN_INLINE void finish(Accumulators& acc) const {
-      if constexpr (kSums == Sums::converted) Tile::each(acc, [](float& sum) { sum = __float_as_int(sum); });
+      if constexpr (kAccumulation == Accumulation::converted) Tile::each(acc, [](float& sum) { sum = __float_as_int(sum); });
     }
 
    private:
     static constexpr int kMmaDepth = 32 / Bytes, kRunDepth = 4 * kMmaDepth;  // CUTLASS promotes as often
-    using Sum = cute::conditional_t<kSums == Sums::converted || kSums == Sums::integers, uint32_t, float>;
+    using Register = cute::conditional_t<kAccumulation == Accumulation::converted || kAccumulation == Accumulation::integers, uint32_t, float>;
 
-    LEAN_INLINE int issue_ahead(const Stage* stages, Ring& ring, typename Ring::Cursor& cursor, int steps, Accumulators& acc) const {
-      int previous = 0, step = 0;
+    LEAN_INLINE int issue_ahead(const Stage* stages, MainloopPipeline& pipeline, typename MainloopPipeline::State& state, int k_tiles, Accumulators& acc) const {
+      int previous = 0, k_tile = 0;
       _Pragma("unroll 1") do {
-        const bool holding = wait_for_stage(params_, ring, cursor, previous, step);
-        multiply<Tile::kBlocks, Tile::kDepth>(stages[cursor.stage], 0, 0, acc, step > 0);
+        const bool holding = wait_for_stage(params_, pipeline, state, previous, k_tile);
+        multiply<Tile::kBlocks, Tile::kDepth>(stages[state.stage], 0, 0, acc, k_tile > 0);
         cute::warpgroup_wait<1>();
-        if (holding) ring.release(previous);
-        previous = cursor.stage;
-        cursor.advance();
-      } while (++step < steps);
+        if (holding) pipeline.release(previous);
+        previous = state.stage;
+        state.advance();
+      } while (++k_tile < k_tiles);
       return previous;
     }
 
     template <int Blocks, int Depth>
-    LEAN_INLINE void multiply(const Stage& stage, int first_block, int first_k, float (*sums)[Tile::kCols / 2], bool accumulate) const {
+    LEAN_INLINE void multiply(const Stage& stage, int first_block, int first_k, float (*acc)[Tile::kCols / 2], bool accumulate) const {
       const uint64_t lhs = stage.lhs.descriptor() + Lhs::offset(row_, 0), rhs = stage.rhs.descriptor();
       cute::warpgroup_arrive();
       LEAN_UNROLL for (int k = 0; k < Depth; k += kMmaDepth)
         LEAN_UNROLL for (int block = 0; block < Blocks; block++)
-          mma(lhs + Lhs::offset(64 * (first_block + block), first_k + k), rhs + Rhs::offset(0, first_k + k), sums[block], accumulate || k,
+          mma(lhs + Lhs::offset(64 * (first_block + block), first_k + k), rhs + Rhs::offset(0, first_k + k), acc[block], accumulate || k,
               cute::make_index_sequence<Tile::kCols / 2>{});
       cute::warpgroup_commit_batch();
     }
 
     template <size_t... I>
-    static LEAN_INLINE void mma(uint64_t lhs, uint64_t rhs, float* sums, bool accumulate, cute::index_sequence<I...>) {
-      Mma::fma(lhs, rhs, reinterpret_cast<Sum&>(sums[I])..., cute::SM90::GMMA::ScaleOut(accumulate));
+    static LEAN_INLINE void mma(uint64_t lhs, uint64_t rhs, float* acc, bool accumulate, cute::index_sequence<I...>) {
+      Mma::fma(lhs, rhs, reinterpret_cast<Register&>(acc[I])..., cute::SM90::GMMA::ScaleOut(accumulate));
     }
 
     const LeanParams& params_;

@@ -1,8 +1,7 @@
 // Evaluates the epilogue's expression on a warp's accumulators, in fp32, and rounds once.
 #pragma once
 
-#include "lean/sm90/matrix_inputs.cuh"
-#include "lean/sm90/store.cuh"
+#include "lean/sm90/inputs.cuh"
 #include "pointwise.cuh"
 
 namespace lean {
@@ -10,41 +9,41 @@ namespace lean {
 template <class Tile, class Expression, class Outputs, class... Inputs>
 class Epilogue;
 
-// Each of `Slabs` holds the piece of one output that the warp is working on.
-template <class Tile, class Expression, class... Slabs, class... Inputs>
-class Epilogue<Tile, Expression, Types<Slabs...>, Inputs...> : Inputs... {
-  // From the first weight's sum for an output to the second's.
-  static constexpr int kSumsApart = kWeights == 1 ? 0 : Tile::kSwapped ? 2 : Tile::kCols / 4;
+// Each of `Subtiles` holds the piece of one output that the warp is working on.
+template <class Tile, class Expression, class... Subtiles, class... Inputs>
+class Epilogue<Tile, Expression, Types<Subtiles...>, Inputs...> : Inputs... {
+  // From the first weight's accumulator for an output to the second's.
+  static constexpr int kSecondWeightOffset = kWeights == 1 ? 0 : Tile::kSwapped ? 2 : Tile::kCols / 4;
 
-  struct Results : Slabs... {};
+  struct Results : Subtiles... {};
 
  public:
-  using Writer = SlabWriter<Tile>;
+  using Writer = SubtileWriter<Tile>;
 
   LEAN_INLINE Epilogue(const LeanParams& params, Coord warp_origin) : Inputs(params, warp_origin)..., origin_(warp_origin) {}
 
-  // Inputs that are not delivered are fetched one slab ahead of their use, and the first under the last MMAs.
+  // Inputs other than the TMA residual are fetched one subtile ahead of their use, and the first under the last MMAs.
   LEAN_INLINE void start() { (Inputs::fetch(0), ...); }
 
-  // Recursion rather than loops: the compiler declines to unroll a long one, and then keeps the sums in memory.
-  template <int Slab = 0, class Delivery>
-  LEAN_INLINE void finish(const typename Tile::Accumulators& acc, Delivery delivery, Writer& writer) {
-    constexpr int kRow = Tile::row_of_slab(Slab), kCol = Tile::col_of_slab(Slab), kCols = Tile::cols_in_slab(Slab);
-    constexpr bool kIsLast = Slab + 1 == Tile::kSlabs;
+  // Recursion rather than loops: the compiler declines to unroll a long one, and then keeps the accumulators in memory.
+  template <int Subtile = 0, class ResidualLoader>
+  LEAN_INLINE void finish(const typename Tile::Accumulators& acc, ResidualLoader residual_loader, Writer& writer) {
+    constexpr int kRow = Tile::row_of_subtile(Subtile), kCol = Tile::col_of_subtile(Subtile), kCols = Tile::cols_in_subtile(Subtile);
+    constexpr bool kIsLast = Subtile + 1 == Tile::kSubtiles;
     const Coord origin = {origin_.row + kRow, origin_.col + kCol, origin_.batch};
-    const auto delivered = delivery.open(Slab, origin);
-    (Inputs::advance(Slab, delivered), ...);
-    if constexpr (!kIsLast) (Inputs::fetch(Slab + 1), ...);
+    const auto residual = residual_loader.open(Subtile, origin);
+    (Inputs::advance(Subtile, residual), ...);
+    if constexpr (!kIsLast) (Inputs::fetch(Subtile + 1), ...);
     Results results;
-    evaluate_slab(results, acc[kRow / 64], kRow / 64, kCol / 8, cute::make_index_sequence<kCols / 8>{});
-    (writer.write(static_cast<Slabs&>(results), kCols, origin), ...);
-    delivery.close(Slab);
-    if constexpr (!kIsLast) finish<Slab + 1>(acc, delivery, writer);
+    evaluate_subtile(results, acc[kRow / 64], kRow / 64, kCol / 8, cute::make_index_sequence<kCols / 8>{});
+    (writer.write(static_cast<Subtiles&>(results), kCols, origin), ...);
+    residual_loader.close(Subtile);
+    if constexpr (!kIsLast) finish<Subtile + 1>(acc, residual_loader, writer);
   }
 
  private:
   template <size_t... I>
-  LEAN_INLINE void evaluate_slab(Results& results, const float* acc, int block, int first_group, cute::index_sequence<I...>) const {
+  LEAN_INLINE void evaluate_subtile(Results& results, const float* acc, int block, int first_group, cute::index_sequence<I...>) const {
     (read_and_evaluate(results, 2 * I, acc, block, first_group + I), ...);
   }
 
@@ -55,15 +54,15 @@ class Epilogue<Tile, Expression, Types<Slabs...>, Inputs...> : Inputs... {
   template <class... Float4>
   static LEAN_INLINE void evaluate_group(Results& results, int first_pair, const float* acc, Float4... in) {
     evaluate_pair(results, first_pair, acc, float2{in.x, in.y}...);
-    if constexpr (Tile::kSlabRows == 16) evaluate_pair(results, first_pair + 1, acc + 2, float2{in.z, in.w}...);
+    if constexpr (Tile::kSubtileRows == 16) evaluate_pair(results, first_pair + 1, acc + 2, float2{in.z, in.w}...);
   }
 
   template <class... Float2>
   static LEAN_INLINE void evaluate_pair(Results& results, int pair, const float* acc, Float2... in) {
     float left[kOutputs], right[kOutputs];
-    Expression::evaluate(left, acc[0], acc[kSumsApart], in.x...);
-    Expression::evaluate(right, acc[1], acc[kSumsApart + 1], in.y...);
-    (static_cast<Slabs&>(results).put(pair, left[Slabs::kIndex], right[Slabs::kIndex]), ...);
+    Expression::evaluate(left, acc[0], acc[kSecondWeightOffset], in.x...);
+    Expression::evaluate(right, acc[1], acc[kSecondWeightOffset + 1], in.y...);
+    (static_cast<Subtiles&>(results).put(pair, left[Subtiles::kIndex], right[Subtiles::kIndex]), ...);
   }
 
   Coord origin_;

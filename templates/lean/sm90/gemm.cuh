@@ -1,7 +1,6 @@
 // The warp-specialised kernel: one producer thread feeds one or two consumer warpgroups.
 #pragma once
 
-#include "lean/sm90/delivery.cuh"
 #include "lean/sm90/epilogue.cuh"
 #include "lean/sm90/pipeline.cuh"
 #include "lean/sm90/scheduler.cuh"
@@ -11,21 +10,21 @@ namespace lean {
 
 template <class Tile, class Cluster, class Mainloop, class Output, int Threads>
 class Gemm {
-  using Ring = Pipeline<Tile, Cluster>;
-  using Cursor = typename Ring::Cursor;
+  using MainloopPipeline = Pipeline<Tile, Cluster>;
+  using State = typename MainloopPipeline::State;
   using Schedule = Scheduler<Tile, Cluster>;
   using Reduction = SplitK<Tile, Cluster>;
   using Stage = typename Mainloop::Stage;
-  using InputDelivery = Delivery<Tile, Ring, Stage>;
+  using Residual = ResidualLoader<Tile, MainloopPipeline, Stage>;
   using Writer = typename Output::Writer;
 
   static constexpr bool kSplit = Cluster::kSplits > 1;
   // A whole producer warpgroup is there only to give its registers to the consumers.
   static constexpr bool kDonatesRegisters = Threads == 32 * Tile::kConsumerWarps + 128;
   // About 32 KB. TMA works in order, so much more would hold up the first real loads.
-  static constexpr int kPrefetchedSteps = (32 * 1024 + Mainloop::kWeightBytesPerStep / 2) / Mainloop::kWeightBytesPerStep;
+  static constexpr int kPrefetchedKTiles = (32 * 1024 + Mainloop::kWeightBytesPerStage / 2) / Mainloop::kWeightBytesPerStage;
   static_assert(!(kSplit && Tile::kPingPong), "a split-K cluster has a single tile");
-  static_assert(!kSplit || kDelivered < 0, "the stages become the inbox");
+  static_assert(!kSplit || kResidual < 0, "the stages become the inbox");
 
  public:
   struct Shared {
@@ -34,7 +33,7 @@ class Gemm {
       cute::conditional_t<kSplit, typename Reduction::Inbox, char> inbox;
     };
     typename Writer::Staging staging;
-    Ring ring;
+    MainloopPipeline pipeline;
     Reduction reduction;
   };
 
@@ -44,7 +43,7 @@ class Gemm {
     const int warp = warp_index();
 
     if (warp == 0) {
-      shared.ring.init(lane_index());
+      shared.pipeline.init(lane_index());
       shared.reduction.init(lane_index());
       cutlass::arch::fence_barrier_init();
     } else if (warp == 1) {
@@ -66,14 +65,14 @@ class Gemm {
   }
 
  private:
-  // A lane for each, in the order of LeanParams.
+  // One lane for each tensor map, in the order of LeanParams.
   static LEAN_INLINE void prefetch_maps(const LeanParams& params) {
-    const int out = lane_index() - 1 - kWeights, side = out - kOutputs;
-    bool is_used = out < 0 || (side >= 0 && side < kWeights * LEAN_MAX_SIDES && side % LEAN_MAX_SIDES < Mainloop::kSideMaps);
+    const int out = lane_index() - 1 - kWeights, aux = out - kOutputs;
+    bool is_used = out < 0 || (aux >= 0 && aux < kWeights * LEAN_MAX_AUX && aux % LEAN_MAX_AUX < Mainloop::kScaleMaps);
     LEAN_UNROLL for (int i = 0; i < kOutputs; i++) is_used |= out == i && params.out_is_mapped[i];
     if (is_used) cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(&params.a_map + lane_index()));
-    if (kDelivered >= 0 && params.delivered_is_mapped && lane_index() == 0)
-      cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(&params.delivered_map));
+    if (kResidual >= 0 && params.residual_is_mapped && lane_index() == 0)
+      cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(&params.residual_map));
   }
 
   static LEAN_INLINE void produce(const LeanParams& params, Shared& shared) {
@@ -85,30 +84,30 @@ class Gemm {
     // Keep DRAM busy while the previous kernel finishes. This is safe even if that kernel is still
     // writing the weight: a prefetch delivers no value, and L2 is where its writes land.
     if (params.streams_weight)
-      for (int step = first; step < min(end, first + kPrefetchedSteps); step++) loader.prefetch_weight(step);
+      for (int k_tile = first; k_tile < min(end, first + kPrefetchedKTiles); k_tile++) loader.prefetch_weight(k_tile);
     wait_for_previous_kernel();
 
-    Cursor cursor;
+    State state;
     for (int tile = schedule.first();;) {
-      _Pragma("unroll 1") for (int step = first; step < end; step++, cursor.advance())
-        loader.load(shared.stages[cursor.stage], step, shared.ring.acquire(cursor, params.stage_bytes));
-      InputDelivery(params, shared.stages, shared.ring, cursor).load(origin);
+      _Pragma("unroll 1") for (int k_tile = first; k_tile < end; k_tile++, state.advance())
+        loader.load(shared.stages[state.stage], k_tile, shared.pipeline.acquire(state, params.stage_bytes));
+      Residual(params, shared.stages, shared.pipeline, state).load(origin);
       if ((tile += schedule.stride()) >= schedule.count()) break;
       origin = schedule.origin(tile);
       loader = {params, origin};
     }
     // Any earlier, and the next kernel's prefetch would compete with our loads instead of following them.
     let_next_kernel_start();
-    shared.ring.drain(cursor);
+    shared.pipeline.drain(state);
   }
 
   static LEAN_INLINE void consume(const LeanParams& params, Shared& shared, int warp) {
     const Schedule schedule{params};
-    const int steps = schedule.end_step() - schedule.first_step();
+    const int k_tiles = schedule.end_step() - schedule.first_step();
     const int turn = Tile::kPingPong ? warp / 4 : 0;
     Writer writer(params, shared.staging, warp);
-    Cursor cursor;
-    cursor.skip(turn * steps);
+    State state;
+    state.skip(turn * k_tiles);
     wait_for_previous_kernel();
 
     for (int tile = schedule.first() + turn * schedule.stride(); tile < schedule.count();
@@ -119,26 +118,26 @@ class Gemm {
       typename Tile::Accumulators acc;
       LEAN_UNROLL for (int block = 0; block < Tile::kBlocks; block++) define_accumulators(acc[block]);
 
-      // Taking turns also keeps a consumer from mistaking the other's lap of the ring for its own.
+      // Taking turns also keeps a consumer from mistaking the other's phase of the pipeline for its own.
       if (Tile::kPingPong && tile != schedule.first()) cutlass::arch::NamedBarrier::sync(256, turn);
-      const int last_stage = multiplier.issue(shared.stages, shared.ring, cursor, steps, acc);
+      const int last_stage = multiplier.issue(shared.stages, shared.pipeline, state, k_tiles, acc);
       if constexpr (Tile::kPingPong) {
         if (tile + schedule.stride() < schedule.count()) cutlass::arch::NamedBarrier::arrive(256, turn ^ 1);
-        cursor.skip(steps);
+        state.skip(k_tiles);
       }
       output.start();
       cute::warpgroup_wait<0>();
       Tile::each(acc, [](float& sum) { cute::warpgroup_fence_operand(sum); });  // or reads of it could move above the wait
-      shared.ring.release(last_stage);
+      shared.pipeline.release(last_stage);
       multiplier.finish(acc);
 
-      const InputDelivery delivery(params, shared.stages, shared.ring, cursor);
+      const Residual residual_loader(params, shared.stages, shared.pipeline, state);
       if constexpr (kSplit) {
         sync_cluster();  // every split has finished with its stages, which now become the inbox
-        if (shared.reduction.reduce(shared.inbox, warp, acc)) output.finish(acc, delivery, writer);
+        if (shared.reduction.reduce(shared.inbox, warp, acc)) output.finish(acc, residual_loader, writer);
         break;
       } else {
-        output.finish(acc, delivery, writer);
+        output.finish(acc, residual_loader, writer);
       }
     }
     writer.drain();

@@ -1,4 +1,4 @@
-// The ring of shared-memory stages between the producer and the consumers.
+// The pipeline of shared-memory stages between the producer and the consumers.
 #pragma once
 
 #include "lean/sm90/shapes.cuh"
@@ -7,15 +7,15 @@ namespace lean {
 
 template <class Tile, class Cluster>
 struct Pipeline {
-  struct Cursor {
+  struct State {
     int stage = 0, phase = 0;
 
     LEAN_INLINE void advance() {
       if (++stage == Tile::kStages) stage = 0, phase ^= 1;
     }
-    LEAN_INLINE void skip(int steps) {
-      phase ^= (stage + steps) / Tile::kStages % 2;
-      stage = (stage + steps) % Tile::kStages;
+    LEAN_INLINE void skip(int k_tiles) {
+      phase ^= (stage + k_tiles) / Tile::kStages % 2;
+      stage = (stage + k_tiles) % Tile::kStages;
     }
   };
 
@@ -26,33 +26,48 @@ struct Pipeline {
     static_assert(Tile::kStages <= 32);
     if (lane >= Tile::kStages) return;
     full[lane].init(1);
-    // A multicast overwrites the stage in the whole team, so the whole team must have left it.
-    empty[lane].init(Tile::kWarpsPerTile * Cluster::kTeamSize);
+    // A multicast overwrites the stage in every CTA of the multicast group, so all must have released it.
+    empty[lane].init(Tile::kWarpsPerTile * Cluster::kMulticastSize);
   }
 
   // Producer: waits for a free stage, and returns the barrier on which its bytes must land.
-  LEAN_INLINE uint64_t* acquire(Cursor at, int bytes) {
+  LEAN_INLINE uint64_t* acquire(State at, int bytes) {
     empty[at.stage].wait(at.phase ^ 1);
     full[at.stage].arrive_and_expect_tx(bytes);
     return reinterpret_cast<uint64_t*>(&full[at.stage]);
   }
 
-  // Producer: waits until the team has left every stage, so that no peer signals a CTA that has exited.
-  LEAN_INLINE void drain(Cursor at) {
-    if constexpr (Cluster::kTeamSize > 1)
+  // Producer: waits until the multicast group has released every stage, so that no peer signals a CTA that has exited.
+  LEAN_INLINE void drain(State at) {
+    if constexpr (Cluster::kMulticastSize > 1)
       _Pragma("unroll 1") for (int i = 0; i < Tile::kStages; i++, at.advance()) empty[at.stage].wait(at.phase ^ 1);
   }
 
-  LEAN_INLINE void wait(Cursor at) { full[at.stage].wait(at.phase); }
+  LEAN_INLINE void wait(State at) { full[at.stage].wait(at.phase); }
 
-  // Consumer warp: lane i tells CTA i of the team.
+  // Consumer warp: lane i tells CTA i of the multicast group.
   LEAN_INLINE void release(int stage) {
     const int lane = lane_index();
-    if constexpr (Cluster::kTeamSize > 1)
-      empty[stage].arrive(Cluster::rank_of(0, 0, Cluster::split()) + lane, lane < Cluster::kTeamSize);
+    if constexpr (Cluster::kMulticastSize > 1)
+      empty[stage].arrive(Cluster::rank_of(0, 0, Cluster::split()) + lane, lane < Cluster::kMulticastSize);
     else if (lane == 0)
       empty[stage].arrive();
   }
 };
+
+// For a loop that keeps one stage's MMAs in flight behind the next. Returns whether it still holds the previous stage.
+template <class MainloopPipeline>
+LEAN_INLINE bool wait_for_stage(const LeanParams& params, MainloopPipeline& pipeline, typename MainloopPipeline::State state, int previous, int k_tile) {
+  bool holding = k_tile > 0;
+  if (params.is_memory_bound && holding) {
+    // The next stage is likely still in flight, so let the producer refill the last one meanwhile.
+    // Testing its barrier instead could split the warpgroup, which WGMMA's waits do not allow.
+    cute::warpgroup_wait<0>();
+    pipeline.release(previous);
+    holding = false;
+  }
+  pipeline.wait(state);
+  return holding;
+}
 
 }  // namespace lean

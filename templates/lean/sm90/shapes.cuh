@@ -16,18 +16,18 @@ struct TileShape {
   // One WGMMA covers a block of 64 rows, 16 for each warp.
   static constexpr int kBlocks = Rows / (16 * kWarpsPerTile);
 
-  // Half of a gated tile comes from each weight, such that a thread holds both sums of an output: half a tile
+  // Half of a gated tile comes from each weight, such that a thread holds both accumulators of an output: half a tile
   // apart when the weights are on the right, and eight rows apart when they are on the left.
   static constexpr int kRowsPerOutput = Swapped ? kWeights : 1, kColsPerOutput = Swapped ? 1 : kWeights;
   static constexpr int kOutRows = Rows / kRowsPerOutput, kOutCols = Cols / kColsPerOutput;
   static_assert(kRowsPerOutput == 1 || kBlocks == 1);
 
-  // A warp finishes its outputs in slabs.
-  static constexpr int kSlabRows = 16 / kRowsPerOutput, kSlabCols = kOutCols < 64 ? kOutCols : 64;
-  static constexpr int kSlabsAcross = (kOutCols + kSlabCols - 1) / kSlabCols, kSlabs = kBlocks * kSlabsAcross;
-  static constexpr int row_of_slab(int slab) { return slab / kSlabsAcross * 64; }
-  static constexpr int col_of_slab(int slab) { return slab % kSlabsAcross * kSlabCols; }
-  static constexpr int cols_in_slab(int slab) { return slab % kSlabsAcross + 1 < kSlabsAcross ? kSlabCols : kOutCols - col_of_slab(slab); }
+  // The epilogue works on one subtile of a warp's outputs at a time.
+  static constexpr int kSubtileRows = 16 / kRowsPerOutput, kSubtileCols = kOutCols < 64 ? kOutCols : 64;
+  static constexpr int kSubtilesAcross = (kOutCols + kSubtileCols - 1) / kSubtileCols, kSubtiles = kBlocks * kSubtilesAcross;
+  static constexpr int row_of_subtile(int subtile) { return subtile / kSubtilesAcross * 64; }
+  static constexpr int col_of_subtile(int subtile) { return subtile % kSubtilesAcross * kSubtileCols; }
+  static constexpr int cols_in_subtile(int subtile) { return subtile % kSubtilesAcross + 1 < kSubtilesAcross ? kSubtileCols : kOutCols - col_of_subtile(subtile); }
 
   // For each group of eight columns a thread holds four values: columns 2 * (lane % 4) and the next,
   // in row lane / 4 of its warp's sixteen, then the same columns eight rows down.
@@ -43,18 +43,18 @@ struct TileShape {
   static LEAN_INLINE int first_row_of_warp(int warp) { return (first_row_of_warpgroup(warp) + warp % 4 * 16) / kRowsPerOutput; }
 };
 
-// A cluster is `Splits` teams, each with its own range of K. A team is a Rows x Cols grid of CTAs
-// that share operand tiles by multicast.
+// A cluster has one multicast group for each split of K. A multicast group is a Rows x Cols grid of CTAs
+// that share operand tiles.
 template <int Rows, int Cols, int Splits>
 struct ClusterShape {
   static constexpr int kRows = Rows, kCols = Cols, kSplits = Splits;
-  static constexpr int kTeamSize = Rows * Cols, kSize = kTeamSize * Splits;
+  static constexpr int kMulticastSize = Rows * Cols, kSize = kMulticastSize * Splits;
 
   static LEAN_INLINE int rank() { return kSize > 1 ? cute::block_rank_in_cluster() : 0; }
   static LEAN_INLINE int row() { return rank() % Rows; }
   static LEAN_INLINE int col() { return rank() / Rows % Cols; }
-  static LEAN_INLINE int split() { return Splits > 1 ? rank() / kTeamSize : 0; }
-  static LEAN_INLINE int rank_of(int row, int col, int split) { return row + Rows * col + kTeamSize * split; }
+  static LEAN_INLINE int split() { return Splits > 1 ? rank() / kMulticastSize : 0; }
+  static LEAN_INLINE int rank_of(int row, int col, int split) { return row + Rows * col + kMulticastSize * split; }
 
   static LEAN_INLINE uint16_t same_row_mask() {
     uint16_t mask = 0;

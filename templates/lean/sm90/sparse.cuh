@@ -1,9 +1,9 @@
 // The 2:4 mainloop. The weight is the MMA's left operand, and WGMMA reads its kept values from shared memory.
-// Their places come from registers, as metadata in CUTLASS's layout: see runtime/sparse.py.
+// Their positions come from registers, as metadata in the layout of CUTLASS's Sm90GemmSparseConfig.
 #pragma once
 
-#include "lean/sm90/consuming.cuh"
 #include "lean/sm90/operand.cuh"
+#include "lean/sm90/promotion.cuh"
 #include "lean/sm90/scheduler.cuh"
 
 #include <cute/arch/mma_sm90_gmma_sparse.hpp>
@@ -18,19 +18,19 @@ struct MetadataTile {
 
   char atoms[kAtoms][Rows * kRowBytes];
 
-  // Past K, the last atom serves again: the values there are zeros, and any places will do.
-  static LEAN_INLINE const char* source(const LeanParams& params, int row, int step, int atom) {
-    const LeanMatrix& metadata = params.sides[0][0];
-    const int depth = min(unsigned(step) * Depth / kAtomDepth + atom, params.last_atom);
+  // Past K, the last atom serves again: the values there are zeros, and any positions will do.
+  static LEAN_INLINE const char* source(const LeanParams& params, int row, int k_tile, int atom) {
+    const LeanMatrix& metadata = params.aux[0][0];
+    const int depth = min(unsigned(k_tile) * Depth / kAtomDepth + atom, params.last_atom);
     return static_cast<const char*>(metadata.data) + depth * metadata.col_stride + row * size_t(kRowBytes);
   }
 
-  LEAN_INLINE void load(const LeanParams& params, int row, int step, CacheHint hint, uint64_t* landed) {
-    LEAN_UNROLL for (int i = 0; i < kAtoms; i++) load_bytes(atoms[i], source(params, row, step, i), params.atom_bytes, hint, landed);
+  LEAN_INLINE void load(const LeanParams& params, int row, int k_tile, CacheHint hint, uint64_t* barrier) {
+    LEAN_UNROLL for (int i = 0; i < kAtoms; i++) load_bytes(atoms[i], source(params, row, k_tile, i), params.atom_bytes, hint, barrier);
   }
 
-  static LEAN_INLINE void prefetch_to_l2(const LeanParams& params, int row, int step, CacheHint hint) {
-    LEAN_UNROLL for (int i = 0; i < kAtoms; i++) prefetch_bytes(source(params, row, step, i), params.atom_bytes, hint);
+  static LEAN_INLINE void prefetch_to_l2(const LeanParams& params, int row, int k_tile, CacheHint hint) {
+    LEAN_UNROLL for (int i = 0; i < kAtoms; i++) prefetch_bytes(source(params, row, k_tile, i), params.atom_bytes, hint);
   }
 
   // Where a thread's first word is, for the warp whose rows start at `row`. With 16-bit values, two lanes of each
@@ -56,7 +56,7 @@ struct SparseMainloop {
   using Values = OperandTile<Tile::kRows, Tile::kDepth / 2, Major::K, Cluster::kCols, Bytes>;
   using Rhs = OperandTile<Tile::kCols, Tile::kDepth, Major::K, Cluster::kRows, Bytes>;
   using Metadata = MetadataTile<Tile::kRows, Tile::kDepth, Bytes>;
-  using Ring = Pipeline<Tile, Cluster>;
+  using MainloopPipeline = Pipeline<Tile, Cluster>;
   using Accumulators = typename Tile::Accumulators;
 
   struct Stage {
@@ -65,8 +65,8 @@ struct SparseMainloop {
     Metadata metadata;
   };
 
-  static constexpr int kSideMaps = 0;
-  static constexpr int kWeightBytesPerStep = sizeof(Values) + sizeof(Metadata);
+  static constexpr int kScaleMaps = 0;
+  static constexpr int kWeightBytesPerStage = sizeof(Values) + sizeof(Metadata);
 
   struct Loader {
     const LeanParams* params;
@@ -78,36 +78,36 @@ struct SparseMainloop {
           values{params.b_maps, origin.row, Cluster::col(), Cluster::same_row_mask(), weight_hint(params)},
           rhs{&params.a_map, origin.col, Cluster::row(), Cluster::same_col_mask(), CacheHint::EVICT_NORMAL} {}
 
-    LEAN_INLINE void load(Stage& stage, int step, uint64_t* landed) const {
-      stage.values.load(values, step, landed);
-      stage.metadata.load(*params, values.origin, step, values.hint, landed);
-      stage.rhs.load(rhs, step, landed);
+    LEAN_INLINE void load(Stage& stage, int k_tile, uint64_t* barrier) const {
+      stage.values.load(values, k_tile, barrier);
+      stage.metadata.load(*params, values.origin, k_tile, values.hint, barrier);
+      stage.rhs.load(rhs, k_tile, barrier);
     }
 
-    LEAN_INLINE void prefetch_weight(int step) const {
-      Values::prefetch_to_l2(values, step);
-      Metadata::prefetch_to_l2(*params, values.origin, step, values.hint);
+    LEAN_INLINE void prefetch_weight(int k_tile) const {
+      Values::prefetch_to_l2(values, k_tile);
+      Metadata::prefetch_to_l2(*params, values.origin, k_tile, values.hint);
     }
   };
 
   // One warp's part in one tile. An MMA owns its metadata until it ends.
   class Multiplier {
     static constexpr int kHalfDepth = Tile::kDepth / 2, kMmas = kHalfDepth / Metadata::kMmaDepth;
-    using Cursor = typename Ring::Cursor;
+    using State = typename MainloopPipeline::State;
 
    public:
     LEAN_INLINE Multiplier(const LeanParams& params, Coord, int warp)
         : params_(params), row_(Tile::first_row_of_warpgroup(warp)), start_(Metadata::start_of_thread(Tile::first_row_of_warp(warp))) {}
 
     // Returns the stage that has yet to be released.
-    LEAN_INLINE int issue(const Stage* stages, Ring& ring, Cursor& cursor, int steps, Accumulators& acc) const {
+    LEAN_INLINE int issue(const Stage* stages, MainloopPipeline& pipeline, State& state, int k_tiles, Accumulators& acc) const {
       if constexpr (Promotes) {
-        return multiply_and_promote<Tile, 1>(ring, cursor, steps, acc, [&](int stage, int step, int, int block, auto& sums) {
+        return multiply_and_promote<Tile, 1>(pipeline, state, k_tiles, acc, [&](int stage, int k_tile, int, int block, auto& partial) {
           uint32_t words[2][1][kMmas];
-          LEAN_UNROLL for (int half = 0; half < 2; half++) multiply_half(stages[stage], step, half, block, words[half], &sums, half);
+          LEAN_UNROLL for (int half = 0; half < 2; half++) multiply_half(stages[stage], k_tile, half, block, words[half], &partial, half);
         });
       } else {
-        return issue_ahead(stages, ring, cursor, steps, acc);
+        return issue_ahead(stages, pipeline, state, k_tiles, acc);
       }
     }
 
@@ -115,27 +115,27 @@ struct SparseMainloop {
 
    private:
     // A stage is issued in two halves, and the metadata of one is read while the other runs.
-    LEAN_INLINE int issue_ahead(const Stage* stages, Ring& ring, Cursor& cursor, int steps, Accumulators& acc) const {
+    LEAN_INLINE int issue_ahead(const Stage* stages, MainloopPipeline& pipeline, State& state, int k_tiles, Accumulators& acc) const {
       uint32_t words[2][Tile::kBlocks][kMmas];
-      int previous = 0, step = 0;
+      int previous = 0, k_tile = 0;
       _Pragma("unroll 1") do {
-        const bool holding = wait_for_stage(params_, ring, cursor, previous, step);
+        const bool holding = wait_for_stage(params_, pipeline, state, previous, k_tile);
         LEAN_UNROLL for (int half = 0; half < 2; half++) {
-          multiply_half(stages[cursor.stage], step, half, 0, words[half], acc, half || step > 0);
+          multiply_half(stages[state.stage], k_tile, half, 0, words[half], acc, half || k_tile > 0);
           cute::warpgroup_wait<1>();
-          if (half == 0 && holding) ring.release(previous);
+          if (half == 0 && holding) pipeline.release(previous);
         }
-        previous = cursor.stage;
-        cursor.advance();
-      } while (++step < steps);
+        previous = state.stage;
+        state.advance();
+      } while (++k_tile < k_tiles);
       return previous;
     }
 
     template <int Blocks>
-    LEAN_INLINE void multiply_half(const Stage& stage, int step, int half, int first_block, uint32_t (&words)[Blocks][kMmas],
-                                   float (*sums)[Tile::kCols / 2], bool accumulate) const {
+    LEAN_INLINE void multiply_half(const Stage& stage, int k_tile, int half, int first_block, uint32_t (&words)[Blocks][kMmas],
+                                   float (*acc)[Tile::kCols / 2], bool accumulate) const {
       const int first_step = Scheduler<Tile, Cluster>{params_}.first_step();
-      const int atom_k = Tile::kDepth < Metadata::kAtomDepth ? (first_step + step) % 2 * Tile::kDepth : 0;
+      const int atom_k = Tile::kDepth < Metadata::kAtomDepth ? (first_step + k_tile) % 2 * Tile::kDepth : 0;
       LEAN_UNROLL for (int block = 0; block < Blocks; block++)
         stage.metadata.read(start_, 64 * (first_block + block), atom_k + half * kHalfDepth, words[block]);
       const uint64_t values = stage.values.descriptor() + Values::offset(row_, 0), rhs = stage.rhs.descriptor();
@@ -145,7 +145,7 @@ struct SparseMainloop {
       LEAN_UNROLL for (int i = 0; i < kMmas; i++)
         LEAN_UNROLL for (int block = 0; block < Blocks; block++) {
           const int k = half * kHalfDepth + i * Metadata::kMmaDepth;
-          mma(values + Values::offset(64 * (first_block + block), k / 2), rhs + Rhs::offset(0, k), words[block][i], sums[block],
+          mma(values + Values::offset(64 * (first_block + block), k / 2), rhs + Rhs::offset(0, k), words[block][i], acc[block],
               accumulate || i, cute::make_index_sequence<Tile::kCols / 2>{});
         }
       cute::warpgroup_commit_batch();

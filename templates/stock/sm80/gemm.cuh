@@ -17,14 +17,14 @@ struct Operand {
   using Layout = Layout_;
   static constexpr int kVector = kVector_;
 
-  static Lines lines(CutlassPluginMatrix matrix, int64_t rows, int64_t cols) {
+  static Pitched view(CutlassPluginMatrix matrix, int64_t rows, int64_t cols) {
     return {matrix, rows, cols, std::is_same_v<Layout, cutlass::layout::RowMajor>};
   }
 
-  static CutlassPluginStatus check(const char* name, Lines lines) {
-    TRY(lines.check(name, sizeof(Element), sizeof(Element) * kVector));
-    if (lines.width % kVector == 0) return CUTLASS_PLUGIN_OK;
-    return fail(CUTLASS_PLUGIN_UNSUPPORTED, "the lines of %s are not a multiple of %d elements long", name, kVector);
+  static CutlassPluginStatus check(const char* name, Pitched view) {
+    TRY(view.check(name, sizeof(Element), sizeof(Element) * kVector));
+    if (view.width % kVector == 0) return CUTLASS_PLUGIN_OK;
+    return fail(CUTLASS_PLUGIN_UNSUPPORTED, "the rows or columns of %s are not a multiple of %d elements long", name, kVector);
   }
 };
 
@@ -63,8 +63,8 @@ struct Gemm {
   }
 
  private:
-  static Lines a(const CutlassPluginArgs& args) { return A::lines(args.operands[0], args.m, args.k); }
-  static Lines b(const CutlassPluginArgs& args) { return B::lines(args.operands[1], args.k, args.n); }
+  static Pitched a(const CutlassPluginArgs& args) { return A::view(args.operands[0], args.m, args.k); }
+  static Pitched b(const CutlassPluginArgs& args) { return B::view(args.operands[1], args.k, args.n); }
 
   static Params make_params(const CutlassPluginArgs& args, const Device& device) {
     typename Kernel::Arguments arguments;

@@ -111,14 +111,14 @@ struct Output {
       for (int across = 0; across < kRunsAcross; across++) read</*kByRow=*/false>(across, 0);
     }
 
-    __device__ void visit(int step, int down, int across, int, const cutlass::Array<float, kRun>& sums) {
+    __device__ void visit(int step, int down, int across, int, const cutlass::Array<float, kRun>& acc) {
       const int row_in_tile = origin.row() + step * ThreadMap::Shape::kRow + down * ThreadMap::Delta::kRow;
       const int row = corner.row() + row_in_tile, col = corner.column() + col_in_tile(across);
       if (row >= rows() || col >= cols()) return;
       read</*kByRow=*/true>(across, row);
       cutlass::Array<float, kRun> values;
       CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < kRun; i++) values[i] = Expression::evaluate(sums[i], Reader<Inputs>::value(across, i)...);
+      for (int i = 0; i < kRun; i++) values[i] = Expression::evaluate(acc[i], Reader<Inputs>::value(across, i)...);
       Run<Element> run;
       static_cast<cutlass::Array<Element, kRun>&>(run) = cutlass::NumericArrayConverter<Element, float, kRun>()(values);
 
@@ -135,9 +135,9 @@ struct Output {
       if constexpr (kIsTransposed) {
         __syncthreads();
         for (int index = threadIdx.x; index < Tile::kN * kRunsDown; index += ThreadMap::kThreads) {
-          const int line = index / kRunsDown, run = index % kRunsDown;
-          const int m = corner.column() + line, n = corner.row() + run * kRun;
-          if (m < params.m && n < params.n) RunAt<Element>(params.out, m, n, params.n).store(staged(line, run));
+          const int out_row = index / kRunsDown, run = index % kRunsDown;
+          const int m = corner.column() + out_row, n = corner.row() + run * kRun;
+          if (m < params.m && n < params.n) RunAt<Element>(params.out, m, n, params.n).store(staged(out_row, run));
         }
       }
     }
@@ -153,8 +153,8 @@ struct Output {
       ((Inputs::kByRow == kByRow ? Reader<Inputs>::read(params, across, row, col, cols()) : void()), ...);
     }
 
-    // Neighbouring threads write lines that are kRun apart, so the swizzle follows that index.
-    __device__ Run<Element>& staged(int line, int run) const { return shared.tile[line][run ^ line / kRun % 8]; }
+    // Neighbouring threads write rows that are kRun apart, so the swizzle follows that index.
+    __device__ Run<Element>& staged(int out_row, int run) const { return shared.tile[out_row][run ^ out_row / kRun % 8]; }
   };
 
   __device__ Output(const Params& params, SharedStorage& shared) : params_(params), shared_(shared) {}

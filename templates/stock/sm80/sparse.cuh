@@ -37,7 +37,7 @@ struct SparseGemm {
   static size_t workspace_bytes(const CutlassPluginArgs&, const Device&) { return 0; }
 
   static CutlassPluginStatus prepare(const CutlassPluginArgs& args, const Device&, Params* params, Launch* launch) {
-    const Lines a = activations(args), b = values(args), e = metadata(args);
+    const Pitched a = activations(args), b = values(args), e = metadata(args);
     *params = Params(size(args), tiles(args), {static_cast<Element*>(b.data), b.pitch}, {static_cast<Element*>(a.data), a.pitch},
                      {static_cast<uint16_t*>(e.data), e.pitch / 2}, Output::arguments(args, /*first input*/ 3));
     launch->grid = Swizzle::get_grid_shape(tiles(args));
@@ -50,9 +50,9 @@ struct SparseGemm {
   static Coord size(const CutlassPluginArgs& args) { return {int(args.n), int(args.m), int(args.k)}; }
   static Coord tiles(const CutlassPluginArgs& args) { return Swizzle::get_tiled_shape(size(args), Tile::toCoord(), 1); }
 
-  static Lines activations(const CutlassPluginArgs& args) { return {args.operands[0], args.m, args.k, true}; }
-  static Lines values(const CutlassPluginArgs& args) { return {args.operands[1], args.k / 2, args.n, false}; }
-  static Lines metadata(const CutlassPluginArgs& args) { return {args.operands[2], args.k / kMetadataDepth, args.n * 4, true}; }
+  static Pitched activations(const CutlassPluginArgs& args) { return {args.operands[0], args.m, args.k, true}; }
+  static Pitched values(const CutlassPluginArgs& args) { return {args.operands[1], args.k / 2, args.n, false}; }
+  static Pitched metadata(const CutlassPluginArgs& args) { return {args.operands[2], args.k / kMetadataDepth, args.n * 4, true}; }
 };
 
 }  // namespace stock

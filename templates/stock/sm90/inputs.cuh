@@ -31,7 +31,7 @@ struct VectorInput {
       fusion::Sm90ColBroadcast<0, Tile, Element, float, cute::Stride<cute::_1, cute::_0, cute::_0>, 1, /*nullable*/ false>>;
 
   static CutlassPluginStatus check(CutlassPluginMatrix matrix, const CutlassPluginArgs& args) {
-    if (Lines(matrix, args.m, args.n, kRunsAlongN).step == 1) return CUTLASS_PLUGIN_OK;
+    if (Pitched(matrix, args.m, args.n, kRunsAlongN).step == 1) return CUTLASS_PLUGIN_OK;
     return fail(CUTLASS_PLUGIN_UNSUPPORTED, "a vector with a value for each %s is not contiguous", kRunsAlongN ? "column" : "row");
   }
 

@@ -12,7 +12,7 @@ struct Operand {
   using Element = Element_;
   static constexpr bool kIsKMajor = kIsKMajor_;
 
-  static const Element* data(const Lines& lines) { return static_cast<const Element*>(lines.data); }
+  static const Element* data(const Pitched& view) { return static_cast<const Element*>(view.data); }
 };
 
 // `A` and `B` are our `a` and `b`. Whichever is the MMA's left operand is `Lhs`.
@@ -37,16 +37,16 @@ class Mainloop {
       float, typename Output::Tile, typename Output::Cluster, Stages, Schedule>::CollectiveOp;
 
   static CutlassPluginStatus check(const CutlassPluginArgs& args) {
-    TRY(check_for_tma<typename A::Element>("a", a_lines(args)));
-    TRY(check_for_tma<typename B::Element>("b", b_lines(args)));
-    return kIsSparse ? check_for_tma<uint8_t>("the metadata", metadata_lines(args)) : CUTLASS_PLUGIN_OK;
+    TRY(check_for_tma<typename A::Element>("a", a_view(args)));
+    TRY(check_for_tma<typename B::Element>("b", b_view(args)));
+    return kIsSparse ? check_for_tma<uint8_t>("the metadata", metadata_view(args)) : CUTLASS_PLUGIN_OK;
   }
 
   static typename Collective::Arguments arguments(const CutlassPluginArgs& args) {
-    const Lines lhs = Output::kSwapped ? b_lines(args) : a_lines(args), rhs = Output::kSwapped ? a_lines(args) : b_lines(args);
+    const Pitched lhs = Output::kSwapped ? b_view(args) : a_view(args), rhs = Output::kSwapped ? a_view(args) : b_view(args);
     const auto rhs_stride = stride_of<typename Collective::StrideB>(rhs);
     if constexpr (kIsSparse) {
-      const Lines metadata = metadata_lines(args);
+      const Pitched metadata = metadata_view(args);
       const auto* positions = static_cast<const typename Collective::ElementE*>(metadata.data);
       return {Lhs::data(lhs), values_layout(lhs), Rhs::data(rhs), rhs_stride, positions, metadata_layout(metadata)};
     } else {
@@ -55,25 +55,25 @@ class Mainloop {
   }
 
  private:
-  static Lines a_lines(const CutlassPluginArgs& args) { return Lines(args.operands[0], args.m, args.k, A::kIsKMajor); }
+  static Pitched a_view(const CutlassPluginArgs& args) { return Pitched(args.operands[0], args.m, args.k, A::kIsKMajor); }
 
-  static Lines b_lines(const CutlassPluginArgs& args) {
-    return Lines(args.operands[1], kIsSparse ? cute::ceil_div(args.k, 4) * 2 : args.k, args.n, !B::kIsKMajor);
+  static Pitched b_view(const CutlassPluginArgs& args) {
+    return Pitched(args.operands[1], kIsSparse ? cute::ceil_div(args.k, 4) * 2 : args.k, args.n, !B::kIsKMajor);
   }
 
-  static Lines metadata_lines(const CutlassPluginArgs& args) {
-    return Lines(args.operands[2], cute::ceil_div(args.k, kAtomDepth), cute::ceil_div(args.n, kAtomChannels) * kAtomBytes, true);
+  static Pitched metadata_view(const CutlassPluginArgs& args) {
+    return Pitched(args.operands[2], cute::ceil_div(args.k, kAtomDepth), cute::ceil_div(args.n, kAtomChannels) * kAtomBytes, true);
   }
 
   // Sparse layouts count in the dense weight's elements: two for a kept value, and eight for a byte of metadata.
-  // CUTLASS's own `fill_layoutA` and `fill_layoutE` take no pitch, and the first has TMA read a line's padding.
-  static auto values_layout(const Lines& values) {
+  // CUTLASS's own `fill_layoutA` and `fill_layoutE` take no pitch, and the first has TMA read a row's padding.
+  static auto values_layout(const Pitched& values) {
     using namespace cute;
     return typename Collective::LayoutA(make_shape(int(values.count), make_shape(_2{}, int(values.width)), 1),
                                         make_stride(2 * values.pitch, make_stride(_1{}, _2{}), int64_t(0)));
   }
 
-  static auto metadata_layout(const Lines& metadata) {
+  static auto metadata_layout(const Pitched& metadata) {
     using namespace cute;
     using Atom = typename Collective::SparseConfig::TensorEAtom;
     static_assert(size<0>(Atom{}) == kAtomChannels && size<1>(Atom{}) == kAtomDepth, "CUTLASS's metadata layout is not ours");

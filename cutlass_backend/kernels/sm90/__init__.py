@@ -1,0 +1,1 @@
+"""Kernels for Hopper, which use TMA and WGMMA."""

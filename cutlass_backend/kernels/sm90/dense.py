@@ -1,0 +1,108 @@
+"""The lean sm90 GEMM for dense operands: bf16, fp16, TF32, or W8A8 in FP8 or int8.
+
+The cost model's constants are least-squares fits to H100 timings, on shapes outside the benchmark suite.
+"""
+
+from dataclasses import dataclass
+
+from cutlass_backend.errors import UnsupportedError
+from cutlass_backend.kernels.config import bottleneck
+from cutlass_backend.kernels.sm90.wgmma import IDLE_STAGES, SWIZZLE_BYTES, Grid, Latencies, OperandTile, WgmmaConfig
+from cutlass_backend.spec import Arch, GemmSpec, Gpu, Problem, SpecialType, WeightType
+
+# Rates, per microsecond.
+_FMAS_PER_SM = 3.3e6  # of 16-bit elements; in bytes of K, every type runs at one rate
+_SHARED_BYTES_PER_SM = 2.3e5
+_L2_BYTES = 12.4e6
+_L2_FILL_BYTES = 5.5e6  # L2 has two halves, and data that several SMs read is brought into both
+_DRAM_EFFICIENCY = 0.955
+
+# Latencies, in microseconds.
+_LOAD = 0.48
+_K_TILE = 0.082
+_MULTICAST_K_TILE = 0.038
+_PROMOTION_PER_BLOCK, _PROMOTION_PER_ACCUMULATOR = 0.05, 7e-4
+_PROMOTION_SLOWDOWN = 1.07  # even when two warpgroups cover each other's stalls
+
+
+@dataclass(frozen=True)
+class LeanConfig(WgmmaConfig):
+    """The tile, pipeline and cluster of a dense sm90 GEMM. With `swap`, `tile_m` and `cluster_m` run along N."""
+
+    MAINLOOP = "dense.cuh"
+    SEARCHED_STAGE_BYTES = range(16 * 1024, 56 * 1024 + 1)
+    LATENCIES = Latencies(
+        launch=1.23,
+        cluster_launch=0.1,
+        unhidden_prologue=0.34,
+        shared_sm=0.75,
+        epilogue=0.27,
+        epilogue_per_accumulator=0.0083,
+        reduction_per_element=1.9e-4,
+        next_split_wave=3.1,
+    )
+
+    @property
+    def overlaps_promotion(self) -> bool:
+        """Whether a second set of partial sums grows while the first is promoted. Narrower tiles are memory-bound."""
+        promotes_once_per_stage = (self.tile_m, self.tile_k, self.pingpong) == (128, 128, False)
+        return self.promotes and promotes_once_per_stage and 96 <= self.tile_n <= 128
+
+    @property
+    def live_floats(self) -> int:
+        return super().live_floats + self.overlaps_promotion * self.tile_n // 2
+
+    @property
+    def stage_bytes(self) -> int:
+        return (self.tile_m + self.tile_n) * self.tile_k * self.element_bytes
+
+    @classmethod
+    def accepts(cls, spec: GemmSpec) -> bool:
+        return not spec.is_compressed
+
+    @classmethod
+    def check_spec(cls, spec: GemmSpec, arch: Arch) -> None:
+        super().check_spec(spec, arch)
+        if spec.operand_bytes != 2 and not (spec.a_is_k_major and spec.b_is_k_major):
+            raise UnsupportedError("operands of 8 or 32 bits must both be contiguous along K")
+
+    def memory_us(self, problem: Problem, grid: Grid, gpu: Gpu) -> tuple[float, ...]:
+        row_bytes = self.element_bytes * problem.k * problem.batches
+        rows_per_cluster = self.tile_m * self.cluster_m + self.tile_n * self.cluster_n
+        return (
+            row_bytes * grid.down * grid.across * rows_per_cluster / _L2_BYTES,
+            row_bytes * (grid.rows * min(grid.across, 2) + grid.cols * min(grid.down, 2)) / _L2_FILL_BYTES,
+            row_bytes * problem.n / (gpu.peak_bytes_per_us * _DRAM_EFFICIENCY),
+        )
+
+    def k_tile_us(self, resident: int) -> float:
+        row_bytes = self.tile_k * self.element_bytes
+        read_bytes = self.tile_m // 64 * (64 + self.tile_n) * row_bytes  # each WGMMA reads both operands
+        mma_us = self.tile_m * self.tile_n * row_bytes / 2 / _FMAS_PER_SM
+        busy = bottleneck(
+            3,
+            max(mma_us, self._promoting_us(mma_us) / resident),
+            read_bytes / _SHARED_BYTES_PER_SM,
+            _LOAD / ((self.stages - IDLE_STAGES) * resident),
+            _K_TILE,
+        )
+        return busy + _MULTICAST_K_TILE * (self.cluster_m * self.cluster_n > 1)
+
+    def _promoting_us(self, mma_us: float) -> float:
+        """One warpgroup's time for a stage, if it stalls to promote each block after every 128 of K."""
+        if not self.promotes or self.overlaps_promotion:
+            return 0
+        stall = self.blocks * _PROMOTION_PER_BLOCK + self.accumulators * _PROMOTION_PER_ACCUMULATOR
+        return max(mma_us * self.blocks * 64 / self.tile_m + self.tile_k // 128 * stall, _PROMOTION_SLOWDOWN * mma_us)
+
+    def mainloop_type(self, spec: GemmSpec, lhs: OperandTile, rhs: OperandTile) -> str:
+        if spec.a.dtype is WeightType.INT8:
+            mode = "integers" if spec.out_dtype is SpecialType.INT32 else "converted"
+        else:
+            mode = "overlapped" if self.overlaps_promotion else "promoted" if self.promotes else "plain"
+        operands = f"{lhs.major}, {rhs.major}, /*element bytes*/ {self.element_bytes}"
+        return f"DenseMainloop<Tile, Cluster, Mma, {operands}, Accumulation::{mode}>"
+
+    def weight_boxes(self, spec: GemmSpec, b: OperandTile) -> dict[str, tuple[int, int]]:
+        is_interleaved = spec.gated and self.swap  # the two weights alternate, eight rows at a time
+        return {"b": (SWIZZLE_BYTES // self.element_bytes, 8 if is_interleaved else b.box_height)}
