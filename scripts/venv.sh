@@ -3,6 +3,8 @@
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 VENV=${VENV:-.venv${TORCH:+-$TORCH}}
+# Many tests start a process, and without cached bytecode each of those would spend 10 s compiling torch's sources.
+unset PYTHONDONTWRITEBYTECODE
 
 make_venv() {
   [ -x "$VENV/bin/pip" ] || "${PYTHON:-python3}" -m venv "$VENV"
@@ -13,9 +15,17 @@ uv_pip() {
   "$VENV/bin/uv" pip "$@" --python "$VENV/bin/python"
 }
 
-install_checkout() {  # takes pip's extras, as in "[test]"
-  local stamp="$VENV/installed${1:-}-${TORCH:-any}" newest
-  if ! cmp -s pyproject.toml "$stamp"; then
+stamp_of() {  # a copy of pyproject.toml as it was when this extra was installed
+  echo "$VENV/installed-$1-${TORCH:-any}"
+}
+
+install_checkout() {  # takes pip's extras, as in "[test,lint]"
+  local extras extra newest is_stale=
+  extras="base $(tr '[],' ' ' <<< "${1:-}")"
+  for extra in $extras; do
+    cmp -s pyproject.toml "$(stamp_of "$extra")" || is_stale=1
+  done
+  if [ "$is_stale" ]; then
     echo "Installing into $VENV; torch is a download of a few GB." >&2
     make_venv
     if [ "${TORCH:-}" = newest ]; then
@@ -25,6 +35,8 @@ install_checkout() {  # takes pip's extras, as in "[test]"
     else
       "$VENV/bin/pip" install --editable ".${1:-}" ${TORCH:+"torch==$TORCH"} >&2
     fi
-    cp pyproject.toml "$stamp"
+    for extra in $extras; do
+      cp pyproject.toml "$(stamp_of "$extra")"
+    done
   fi
 }

@@ -7,6 +7,10 @@ import pytest
 from cutlass_backend import log, settings
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all-kernels", action="store_true", help="build every listed kernel, not one of each kind")
+
+
 def pytest_configure(config):
     """Kernels are shared by the whole run, workers included, and never go into the user's cache."""
     if settings.cache_dir.variable not in os.environ:
@@ -15,6 +19,12 @@ def pytest_configure(config):
         os.environ[settings.cache_dir.variable] = directory.name
     if config.getoption("numprocesses", None):
         os.environ.setdefault("OMP_NUM_THREADS", "1")  # the workers already fill the cores
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("all_kernels"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("all_kernels")])
+        items[:] = [item for item in items if not item.get_closest_marker("all_kernels")]
 
 
 def pytest_collection_finish():

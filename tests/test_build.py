@@ -16,16 +16,12 @@ from cutlass_backend.errors import BuildError, ToolchainError, UnsupportedError
 from cutlass_backend.jit import build, keys, locate
 from cutlass_backend.kernels import registry
 from cutlass_backend.runtime.launcher import Library, Status, args_format
-from tests.ampere_kernels import AMPERE_KERNELS
-from tests.kernels import FEATURE_KERNELS, KERNELS, MIXED_KERNELS, SPARSE_KERNELS
+from tests.builds import LEAN_KERNELS, ONE_OF_EACH_KIND, each_of
+from tests.kernels import KERNELS, MIXED_KERNELS
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "kernel",
-    KERNELS + MIXED_KERNELS + SPARSE_KERNELS + FEATURE_KERNELS + AMPERE_KERNELS,
-    ids=lambda kernel: kernel.name,
-)
+@each_of(LEAN_KERNELS, by_default=ONE_OF_EACH_KIND)
 def test_kernels_build_with_unserialised_mmas_and_accumulators_in_registers(kernel):
     log = (cutlass_backend.build(kernel).parent / "build.log").read_text()
     assert f"Compiling entry function '{kernel.name}' for '{registry.render(kernel).target}'" in log

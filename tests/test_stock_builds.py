@@ -1,4 +1,4 @@
-"""Real builds by nvcc: one stock kernel of each kind, for both archs."""
+"""Real builds by nvcc: one stock kernel for each arch, and with `--all-kernels` one of each kind."""
 
 import re
 import subprocess
@@ -8,6 +8,7 @@ import pytest
 import cutlass_backend
 from cutlass_backend.runtime.launcher import Library, Status, args_format
 from cutlass_backend.spec import Family
+from tests.builds import each_of
 from tests.standalone.programs import dynamic_section, run
 from tests.stock import needs_nvcc
 from tests.stock_sm80_kernels import STOCK_SM80_KERNELS
@@ -15,6 +16,7 @@ from tests.stock_sm90_kernels import ONE_OF_EACH_KIND, STOCK_SM90_KERNELS
 from tests.supported import ALIGNED, op_kernels
 
 pytestmark = [needs_nvcc, pytest.mark.slow]
+REBUILT = STOCK_SM80_KERNELS[2]
 
 
 def test_the_listed_kernels_cover_every_op_that_the_family_has():
@@ -24,7 +26,7 @@ def test_the_listed_kernels_cover_every_op_that_the_family_has():
     assert kinds(op_kernels(Family.STOCK, ALIGNED)) <= kinds(STOCK_SM80_KERNELS + STOCK_SM90_KERNELS)
 
 
-@pytest.mark.parametrize("kernel", ONE_OF_EACH_KIND + STOCK_SM80_KERNELS[:3], ids=lambda kernel: kernel.name)
+@each_of(ONE_OF_EACH_KIND + STOCK_SM80_KERNELS[:3], by_default=[ONE_OF_EACH_KIND[0], REBUILT])
 def test_it_builds_cleanly_and_has_only_the_c_interface(kernel):
     path = cutlass_backend.build(kernel)
     log = (path.parent / "build.log").read_text()
@@ -43,7 +45,7 @@ def test_it_builds_cleanly_and_has_only_the_c_interface(kernel):
 
 
 def test_a_moved_folder_rebuilds_from_its_own_headers(tmp_path):
-    kernel = STOCK_SM80_KERNELS[2]
+    kernel = REBUILT
     folder = cutlass_backend.repro(kernel.name, tmp_path / "first", shape=ALIGNED).parent.rename(tmp_path / "a b,c'd")
     assert "Nothing to be done" in subprocess.check_output(["make"], cwd=folder, text=True)
     (folder / "kernel.so").unlink()

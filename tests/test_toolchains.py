@@ -8,19 +8,8 @@ import cutlass_backend
 from cutlass_backend import settings
 from cutlass_backend.jit import locate
 from tests.ampere_kernels import AMPERE_KERNELS
-from tests.kernels import FEATURE_KERNELS, KERNELS, MIXED_KERNELS, SPARSE_KERNELS
-
-
-def kind_of(kernel):
-    """What decides the code around its MMAs."""
-    spec, config = kernel.spec, kernel.config
-    operands = spec.sparse, bool(spec.weights), spec.operands, spec.fast_accumulation, spec.tf32
-    schedule = getattr(config, "split_k", 1) > 1, getattr(config, "pingpong", False)
-    return kernel.arch, type(config), operands, spec.gated, spec.batched, schedule
-
-
-LISTED = KERNELS + MIXED_KERNELS + SPARSE_KERNELS + FEATURE_KERNELS + AMPERE_KERNELS
-ONE_OF_EACH_KIND = list({kind_of(kernel): kernel for kernel in LISTED}.values())
+from tests.builds import ONE_OF_EACH_KIND, ONE_OF_EACH_MAINLOOP, each_of
+from tests.kernels import KERNELS
 
 
 def log_of(kernel):
@@ -28,7 +17,7 @@ def log_of(kernel):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kernel", ONE_OF_EACH_KIND, ids=lambda kernel: kernel.name)
+@each_of(ONE_OF_EACH_KIND, by_default=ONE_OF_EACH_MAINLOOP)
 def test_each_kind_builds_with_unserialised_wgmmas(kernel):
     log = log_of(kernel)
     assert f"Compiling entry function '{kernel.name}'" in log

@@ -15,6 +15,7 @@ from cutlass_backend.errors import BuildError, FolderError, SpecError, Toolchain
 from cutlass_backend.jit import command, locate
 from cutlass_backend.kernels import registry
 from cutlass_backend.standalone.manifest import Case
+from tests.builds import each_of, first_of_each
 from tests.kernels import KERNELS, MIXED_KERNELS
 from tests.standalone.programs import dynamic_section, manifest_of, run
 from tests.supported import OP_KERNELS, RAGGED
@@ -47,7 +48,7 @@ def machine_code(folder, kernel):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kernel", OP_KERNELS, ids=lambda kernel: kernel.name)
+@each_of(OP_KERNELS, by_default=first_of_each(lambda kernel: kernel.arch, OP_KERNELS))
 def test_a_moved_folder_rebuilds_the_same_machine_code_from_its_own_headers(tmp_path, kernel):
     folder = write(tmp_path / "first", kernel).parent.rename(tmp_path / AWKWARD)
     assert all((folder / name).read_text() == text for name, text in cutlass_backend.render(kernel).items())
@@ -60,7 +61,7 @@ def test_a_moved_folder_rebuilds_the_same_machine_code_from_its_own_headers(tmp_
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc on PATH")
-@pytest.mark.parametrize("kernel", [PLAIN, MIXED_KERNELS[-1]], ids=["sm90", "sm80"])
+@each_of([PLAIN, MIXED_KERNELS[-1]], by_default=[PLAIN])
 def test_nvcc_rebuilds_it_too(tmp_path, kernel):
     write(tmp_path, kernel)
     assert "nvcc kernel.cu" in subprocess.check_output(["make", "COMPILER=nvcc"], cwd=tmp_path, text=True)
