@@ -26,7 +26,7 @@ class FormatError(CutlassBackendError, RuntimeError):
 
 
 class UnsupportedError(CutlassBackendError):
-    """The request is well formed, but no kernel of ours can serve it."""
+    """The request is well formed, but none of our kernels can run it."""
 
 
 class ToolchainError(CutlassBackendError):
@@ -42,7 +42,7 @@ class CacheError(CutlassBackendError):
 
 
 class FolderError(CutlassBackendError):
-    """The folder for a standalone program is in use, or cannot be written."""
+    """The folder for a standalone program is not empty, or cannot be written."""
 
 
 class LaunchError(CutlassBackendError):

@@ -1,4 +1,4 @@
-"""How the package speaks: a log of what it declined, and warnings that appear once."""
+"""Logging, which explains what the package declined to do, and warnings that appear only once."""
 
 import logging
 import sys
@@ -18,7 +18,7 @@ def info(message: str) -> None:
 
 
 def warn_once(message: str, topic: object = None) -> None:
-    """Later messages on the same topic, which is the message itself by default, are dropped."""
+    """Warns, unless there has been a warning on this topic. The topic defaults to the message."""
     topic = topic or message
     if topic not in _warned:
         _warned.add(topic)

@@ -71,6 +71,7 @@ def repro(
 
 
 def _identify(kernel: Kernel | str, problem: Problem | None) -> tuple[Kernel, Problem]:
+    """Resolves a name, and checks that there is a problem size and that the kernel supports it."""
     if isinstance(kernel, str):
         kernel, problem = _look_up(word(kernel), problem)
     require_type("kernel", kernel, Kernel)
@@ -83,6 +84,7 @@ def _identify(kernel: Kernel | str, problem: Problem | None) -> tuple[Kernel, Pr
 
 
 def _look_up(name: str, problem: Problem | None) -> tuple[Kernel, Problem | None]:
+    """Parses a kernel's name or finds it in the tuning records, which also supply the size if none was given."""
     times = manifest.recorded_times(name)
     if times and problem is None:
         problem = times[0].problem

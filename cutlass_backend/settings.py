@@ -15,6 +15,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Setting(Generic[T]):
+    """Calling it gives the variable's parsed value, or the default if it is unset or blank. Raises SettingError."""
+
     variable: str
     parse: Callable[[str], T]
     default: Callable[[], T]

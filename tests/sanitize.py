@@ -27,19 +27,19 @@ from tests.gpu.suite import LISTED, ROUND
 from tests.kernels import MIXED_KERNELS, SCALED
 from tests.supported import fitted
 
-FP8_TAILS = Problem(8352, 1536, 4096)
+FP8_PARTIAL_TILES = Problem(8352, 1536, 4096)
 _TOP_FP8 = registry.candidates(
-    GemmSpec("bf16", operands="fp8", epilogue=SCALED), FP8_TAILS, Gpu(), 2, family=Family.LEAN
+    GemmSpec("bf16", operands="fp8", epilogue=SCALED), FP8_PARTIAL_TILES, Gpu(), 2, family=Family.LEAN
 )
 KERNELS = {kernel.name: kernel for kernel in LISTED + _TOP_FP8}
-CONTROL = MIXED_KERNELS[-1]  # any GPU runs it
+CONTROL = MIXED_KERNELS[-1]  # for the deliberate overrun; any GPU runs it
 _FINDING = 86
 _MOST_RACECHECKED_OUTPUTS = 2**17  # the tool follows every access to shared memory on the host
 _COMMON_FLAGS = [
     f"--kernel-name=kns={NAME_PREFIX}",
     f"--error-exitcode={_FINDING}",
     "--target-processes=application-only",
-    "--launch-timeout=0",  # importing torch can take longer than it would wait
+    "--launch-timeout=0",  # importing torch can take longer than the tool's default
     "--max-connections=128",
 ]
 _TOOL_FLAGS = {
@@ -52,12 +52,12 @@ _TOOL_FLAGS = {
 def problems_for(kernel: Kernel, tool: str) -> list[Problem]:
     spec, problems = kernel.spec, RAGGED + (IN_WHOLE_VECTORS if kernel.family is Family.STOCK else [])
     if tool == "racecheck":
-        # These copy metadata by `cp.async.bulk` without a tensor map, on which racecheck gives false reports.
+        # These kernels copy metadata by `cp.async.bulk` without a tensor map, on which racecheck gives false reports.
         if spec.sparse and (kernel.family, kernel.arch) == (Family.LEAN, Arch.SM90):
             return []
         problems = [x for x in problems if x.m * x.n <= _MOST_RACECHECKED_OUTPUTS]
     elif spec.operands is WeightType.FP8 and spec.epilogue.inputs:
-        problems = [*problems, FP8_TAILS]
+        problems = [*problems, FP8_PARTIAL_TILES]
     return [x for x in (fitted(spec, problem) for problem in problems) if would_be_offered(kernel, x)]
 
 
@@ -87,7 +87,7 @@ class Job(NamedTuple):
     title: str
     tool: str
     call: str
-    launches: int  # none for the control, which must be caught
+    launches: int  # zero for the control, a deliberate overrun that the tool must catch
 
     def run(self, logs: Path, seconds: int) -> str | None:
         """What went wrong, if anything did."""

@@ -59,7 +59,7 @@ def _weight_formats():
 
 
 def _epilogues():
-    """Each function, and each broadcast and type of input. Some leave little of the sum, so it is added again."""
+    """Each function, and each broadcast and type of input. Some hide the accumulator, so it is added again."""
     inputs = zip(cycle(Broadcast), cycle([*DType, SpecialType.BOOL, DType.BF16]), strict=False)
     for function, (arity, *_) in FUNCTIONS.items():
         operands = [Epilogue.input(index, *next(inputs)) for index in range(arity)]

@@ -48,9 +48,9 @@ def add_kernel(key, size=10_000, last_used=None):
     return entry
 
 
-def add_verdict(key, passed=(), failure=None):
-    verdict = {"version": 1, "kernel": f"cutlass_plugin_sm90_{key[0]}", "gpu": "H100", "driver": "580.1"}
-    cache.write_file("verdicts", f"{key}.json", json.dumps({**verdict, "passed": passed, "failure": failure}))
+def add_validation(key, passed=(), failure=None):
+    result = {"version": 1, "kernel": f"cutlass_plugin_sm90_{key[0]}", "gpu": "H100", "driver": "580.1"}
+    cache.write_file("verdicts", f"{key}.json", json.dumps({**result, "passed": passed, "failure": failure}))
 
 
 def add_one_of_each():
@@ -58,7 +58,7 @@ def add_one_of_each():
     cache.find_or_create("workers", A, lambda directory: (directory / "worker").touch(0o700))
     cache.write_file("stock", f"{A}-{B}.json", json.dumps({"version": 1, "kernel": {}}))
     cache.write_file("tuning", f"{A}.json", json.dumps(TUNING))
-    add_verdict(A, failure=FAILURE)
+    add_validation(A, failure=FAILURE)
     (folder := cache.section("failures") / "cutlass_plugin_sm90_a-8x8x8").mkdir()
     (folder / "manifest.json").write_text("{}")
 
@@ -118,8 +118,8 @@ def test_any_other_size_is_refused_in_one_line(cli, text):
 
 
 def test_the_least_recently_used_go_first_and_records_last(cli):
-    add_verdict(A, failure=FAILURE)
-    add_verdict(B, ["8x8x8"])
+    add_validation(A, failure=FAILURE)
+    add_validation(B, ["8x8x8"])
     for age, key in enumerate([A, B, C]):
         add_kernel(key, last_used=1e9 + age)
     cache.find("kernels", A)
@@ -182,10 +182,10 @@ with cache.locked("race-{A}"):
         assert "that running processes use" in out
         assert held() == ["a"]
         assert list(empty_cache.glob(f"kernels/{C}.draft-*"))
-        assert (race := cache.lock_file(f"race-{A}")).exists()
+        assert (lock := cache.lock_file(f"race-{A}")).exists()
         job.kill()
     assert cli("prune", "--max-size", "0")[1].startswith("Removed 1 kernel, 1 draft.")
-    assert (os.listdir(empty_cache / "kernels"), fresh.exists(), race.exists()) == ([], True, False)
+    assert (os.listdir(empty_cache / "kernels"), fresh.exists(), lock.exists()) == ([], True, False)
 
 
 def test_builders_always_get_a_whole_entry_beside_a_pruner(empty_cache):
@@ -248,7 +248,10 @@ def test_export_overwrites_only_a_file_and_only_when_forced(cli, tmp_path):
 
 
 def test_version_1_is_imported_with_programs_executable_and_again_changes_nothing(cli, empty_cache):
-    assert "Added 1 kernel, 1 stock description, 1 tuning record, 1 verdict, 1 worker" in cli("import", GOLDEN)[1]
+    assert (
+        "Added 1 kernel, 1 stock description, 1 tuning record, 1 validation result, 1 worker"
+        in cli("import", GOLDEN)[1]
+    )
     assert (cache.find("kernels", A) / "kernel.so").read_bytes() == bytes(10_000)
     assert os.access(cache.find("workers", A) / "worker", os.X_OK)
     assert stat.S_IMODE(empty_cache.stat().st_mode) == 0o700
@@ -260,18 +263,18 @@ def test_import_keeps_whole_entries_and_every_failure(cli, tmp_path, monkeypatch
         patch.setenv(settings.cache_dir.variable, str(tmp_path / "theirs"))
         for key, failure in [(A, None), (B, FAILURE), (C, None)]:
             add_kernel(key, 5)
-            add_verdict(key, ["1x1x1"], failure)
+            add_validation(key, ["1x1x1"], failure)
         cli("export", tmp_path / "out.zip")
     for key, failure in [(A, FAILURE), (B, None), (C, None)]:
-        add_verdict(key, ["2x2x2"], failure)
+        add_validation(key, ["2x2x2"], failure)
     in_use, damaged = (add_kernel(key, 7) / "kernel.so" for key in (A, B))
     damaged.write_text("")
     inode = in_use.stat().st_ino
-    assert cli("import", tmp_path / "out.zip")[1].startswith("Added 2 kernels, 2 verdicts")
+    assert cli("import", tmp_path / "out.zip")[1].startswith("Added 2 kernels, 2 validation results")
     assert (in_use.stat().st_ino, in_use.read_bytes(), damaged.read_bytes()) == (inode, bytes(7), bytes(5))
-    verdicts = [json.loads(cache.read_file("verdicts", f"{key}.json")) for key in (A, B, C)]
-    assert [verdict["failure"] for verdict in verdicts] == [FAILURE, FAILURE, None]
-    assert sorted(verdicts[2]["passed"]) == ["1x1x1", "2x2x2"]
+    results = [json.loads(cache.read_file("verdicts", f"{key}.json")) for key in (A, B, C)]
+    assert [result["failure"] for result in results] == [FAILURE, FAILURE, None]
+    assert sorted(results[2]["passed"]) == ["1x1x1", "2x2x2"]
 
 
 def write_archive(path, name=f"kernels/{B}/kernel.so", mode=stat.S_IFREG, listed=b"text", **header):

@@ -47,8 +47,8 @@ def test_an_error_spells_its_path(tmp_path):
 
 
 def test_the_cache_lists_a_failure_with_accents(empty_cache):
-    verdict = {"version": 1, "kernel": "k", "passed": [], "failure": {"problem": "8x8x8", "cause": "échec"}}
-    cache.write_file("verdicts", f"{'a' * 32}.json", json.dumps(verdict, ensure_ascii=False))
+    result = {"version": 1, "kernel": "k", "passed": [], "failure": {"problem": "8x8x8", "cause": "échec"}}
+    cache.write_file("verdicts", f"{'a' * 32}.json", json.dumps(result, ensure_ascii=False))
     assert "échec".encode() in command("cache").stdout
 
 

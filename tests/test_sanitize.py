@@ -56,7 +56,7 @@ def test_anything_else_fails(run_with, control, otherwise, options, cause):
     assert cause in output
 
 
-def test_both_tools_see_each_family_on_each_arch_and_memcheck_sees_the_fp8_tails():
+def test_both_tools_see_each_family_on_each_arch_and_memcheck_sees_partial_fp8_tiles():
     def checked(tool):
         return {
             (x.family, x.arch, problem) for x in sanitize.KERNELS.values() for problem in sanitize.problems_for(x, tool)
@@ -64,7 +64,7 @@ def test_both_tools_see_each_family_on_each_arch_and_memcheck_sees_the_fp8_tails
 
     assert all(len(sanitize.problems_for(kernel, "memcheck")) >= 4 for kernel in sanitize.KERNELS.values())
     assert [len({x[:2] for x in checked(tool)}) for tool in ("memcheck", "racecheck")] == [4, 4]
-    assert {x[0] for x in checked("memcheck") if x[2] == sanitize.FP8_TAILS} == {"lean", "stock"}
+    assert {x[0] for x in checked("memcheck") if x[2] == sanitize.FP8_PARTIAL_TILES} == {"lean", "stock"}
 
 
 def test_a_job_says_right_once_for_each_launch(monkeypatch, capsys):

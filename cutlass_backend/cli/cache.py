@@ -18,7 +18,12 @@ from cutlass_backend.jit.cache import is_read_only
 from cutlass_backend.jit.inventory import Item
 from cutlass_backend.spec.tags import quoted
 
-_NOUNS = {"stock": "stock description", inventory.TUNING: "tuning record", inventory.FAILURES: "failure folder"}
+_NOUNS = {
+    "stock": "stock description",
+    inventory.TUNING: "tuning record",
+    inventory.VERDICTS: "validation result",
+    inventory.FAILURES: "failure folder",
+}
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})\s*(?:([kmgt])(i)?)?(?:b|bytes?)?", re.ASCII)
 
 

@@ -57,7 +57,7 @@ def test_a_record_keeps_the_batch_size(record):
     assert cutlass_backend.repro(kernel.name, "unused").problem == Problem(16, 64, 64, 12)
 
 
-def test_a_row_for_a_symbolic_m_gives_the_winner_of_the_range(record):
+def test_a_choice_for_a_symbolic_m_gives_the_winner_of_the_range(record):
     small, large = (cutlass_backend.candidates(KERNELS[0].spec, m, 4096, 4096)[0] for m in (8, 4096))
     name = "cutlass_plugin_sm90_dense_bf16_rc_by_m_0123abcd"
     record(name, Plan(small.spec, (Range(8, small), Range(64, None), Range(128, large))), (5, 64, 64), 9)

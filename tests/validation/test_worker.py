@@ -68,7 +68,7 @@ def test_a_faulty_kernel_is_dropped_with_one_warning_and_a_repro(machine, fault)
         ("ecc error", "CUDA error 214"),
     ],
 )
-def test_a_kernel_that_is_not_to_blame_is_dropped_but_not_condemned(machine, fault, cause):
+def test_a_kernel_that_is_not_to_blame_is_dropped_but_no_failure_is_stored(machine, fault, cause):
     kernels = machine.kernels(fault, None)
     with pytest.warns(CutlassBackendWarning, match=f"was dropped: .*{cause}") as caught:
         assert admitted(kernels) == kernels[1:]
@@ -198,7 +198,7 @@ def test_the_worker_can_be_switched_off(machine, monkeypatch):
     assert {pid for pid, _ in machine.launches()} == {os.getpid()}
 
 
-def test_with_no_room_for_any_check_a_kernel_runs_with_a_warning_and_earns_no_verdict(machine, monkeypatch):
+def test_with_no_room_for_any_check_a_kernel_runs_with_a_warning_and_no_result_is_stored(machine, monkeypatch):
     def full(*_):
         raise torch.OutOfMemoryError
 

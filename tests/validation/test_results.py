@@ -1,4 +1,4 @@
-"""What is remembered of a kernel, what users deny, and what a cached plan may run."""
+"""Stored validation results, the kernels that users deny, and what a cached plan may run."""
 
 import json
 import os
@@ -58,7 +58,7 @@ def test_a_failure_at_one_size_holds_at_all_until_the_driver_changes(machine, mo
     assert admitted(kernels) == kernels
 
 
-def test_a_version_1_verdict_is_read_and_a_damaged_one_says_nothing(machine):
+def test_a_version_1_result_is_read_and_a_damaged_one_says_nothing(machine):
     (kernel,) = machine.kernels(None)
     admitted([kernel])
     (path,) = settings.cache_dir().glob("verdicts/*.json")
@@ -74,7 +74,7 @@ def test_a_version_1_verdict_is_read_and_a_damaged_one_says_nothing(machine):
         assert admitted([kernel]) == []
 
 
-def test_a_cache_that_takes_no_verdicts_leaves_them_to_the_process(machine, monkeypatch):
+def test_a_cache_that_cannot_store_results_leaves_them_in_the_process(machine, monkeypatch):
     def refuse(*_):
         raise CacheError("read-only")
 
