@@ -31,7 +31,7 @@ from cutlass_backend.bench.startup import COST_COLUMNS, Cost, private_caches
 from cutlass_backend.kernels.kernel import NAME_PREFIX
 
 _PEERS = [name for name in COMPILERS if name != OURS]
-_COMPILES_AT_ONCE = 3  # about, since tracing takes one core
+_COMPILES_AT_ONCE = 3  # roughly how many processes build kernels at a time, while the others trace
 _LLAMA_WORKS = (*DECODES, PREFILL)
 Configurations = Sequence[tuple[Configuration, Sequence[Workload]]]  # each gets a process
 CONFIGURATIONS: Configurations = [
@@ -42,7 +42,7 @@ CONFIGURATIONS: Configurations = [
     (Configuration(llama, OURS, "fp8 x fp8"), [PREFILL]),
     *((Configuration(vit, compiler), [CLASSIFY]) for compiler in COMPILERS),
 ]
-_WORK, _LAYERS = DECODES[-1], (1, 10)
+_WORK, _LAYERS = DECODES[-1], (1, 10)  # for the cold compile
 
 
 class _Entry(NamedTuple):

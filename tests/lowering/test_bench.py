@@ -6,14 +6,24 @@ import pkgutil
 import re
 import sys
 from concurrent.futures import Future
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
 from cutlass_backend.autotune import timer
-from cutlass_backend.bench import aten, compiled, fusion, harness, kernels, models, results, startup, warm
+from cutlass_backend.bench import (
+    aten,
+    compiled,
+    fusion,
+    harness,
+    kernels,
+    model_process,
+    models,
+    results,
+    startup,
+    warm,
+)
 from cutlass_backend.bench.model_process import Compiled
 from cutlass_backend.bench.report import SUITE, Options
 from cutlass_backend.cli.bench import _SECTIONS
@@ -74,19 +84,29 @@ def test_every_section_has_a_function():
         ("fp8", 1, r"\S+ +2.0 +2.0( +1.000){4} +[\d.]+"),
         ("untuned", 5, r"\S+ +\S+ +2.0 +2.0 +1.000"),
         ("compiled", 1, "ATen or Triton +2.0 +2.0 +1.000"),
+        ("dynamic dynamic-int4", 2, "2.0 +2.0 +1.000"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*computed by torch")
 def test_a_section_prints_its_rows(bench, line, rows, cells):
-    status, out, _ = bench(f"{line} --shape 32x96x128")
+    status, out, _ = bench(f"{line} --shape 8x96x128")
     assert status == 0
-    assert len(re.findall(f"32x96x128 +{cells} *$", out, re.MULTILINE)) == rows, out
+    assert len(re.findall(f"8x96x128 +{cells} *$", out, re.MULTILINE)) == rows, out
 
 
 def test_the_cost_of_a_compile_counts_its_autotuning_runs(bench):
-    options, before = replace(SMALL, announce=lambda _: None), dict(vars(timer))
-    cost = startup.cost_of(lambda: [harness.median_us({"nothing": (int, [[]])}, options) for _ in range(2)])
+    before = dict(vars(timer))
+    cost = startup.cost_of(lambda: [harness.median_us({"nothing": (int, [[]])}, SMALL) for _ in range(2)])
     assert (cost.built, cost.timed) == (0, 2)
     assert vars(timer) == before
+
+
+def test_what_a_model_process_replaces_is_put_back(monkeypatch):
+    layer = torch.nn.Identity()
+    monkeypatch.setenv("KEPT", "before")
+    with startup.replaced(layer, "forward", torch.neg), model_process._environment({"KEPT": "1", "ADDED": "2"}):
+        assert (layer(torch.ones(())), os.environ["KEPT"], os.environ["ADDED"]) == (-1, "1", "2")
+    assert ("forward" in vars(layer), os.environ["KEPT"], "ADDED" in os.environ) == (False, "before", False)
 
 
 def test_scaled_mm_times_every_variant_that_torch_takes(bench, monkeypatch):
