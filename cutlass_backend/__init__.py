@@ -13,12 +13,12 @@ from cutlass_backend.errors import CutlassBackendError, CutlassBackendWarning
 from cutlass_backend.spec import Epilogue, GemmSpec, WeightFormat
 
 if TYPE_CHECKING:
-    from cutlass_backend.eager.kernels import run
-    from cutlass_backend.eager.linear import linear
+    from cutlass_backend.eager import linear
     from cutlass_backend.kernels import Kernel, LeanConfig
     from cutlass_backend.offline import build, candidates, render
     from cutlass_backend.reporting import report
     from cutlass_backend.reproduce import repro
+    from cutlass_backend.runtime.single import run
     from cutlass_backend.weights.importers import load_quantized, repack_
     from cutlass_backend.weights.quantize import quantize_
     from cutlass_backend.weights.sparsify import sparsify_
@@ -53,8 +53,8 @@ _LAZY = {
     "render": "offline",
     "report": "reporting",
     "repro": "reproduce",
-    "run": "eager.kernels",
-    "linear": "eager.linear",
+    "run": "runtime.single",
+    "linear": "eager",
     "quantize_": "weights.quantize",
     "sparsify_": "weights.sparsify",
     "load_quantized": "weights.importers",

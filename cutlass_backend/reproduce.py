@@ -48,15 +48,15 @@ def repro(
     if shape is not None:
         raise SpecError("give a shape or operands, not both")
 
-    from cutlass_backend.eager import kernels
+    from cutlass_backend.runtime import single
     from cutlass_backend.runtime.launcher import Launcher
     from cutlass_backend.runtime.operands import problem_between
     from cutlass_backend.runtime.recorder import Capture
 
     if isinstance(kernel, str):
         is_batched = any(getattr(a, "ndim", 0) == 3 for a in operands[:1])
-        kernel, _ = _look_up(word(kernel), kernels.problem_of(operands, batched=is_batched))
-    operands, result = kernels.prepare(kernel, operands)
+        kernel, _ = _look_up(word(kernel), single.problem_of(operands, batched=is_batched))
+    operands, result = single.prepare(kernel, operands)
     registry.serving(kernel.spec, problem_between(operands[0], result), kernel.arch, kernel.family)
     capture = Capture(kernel, operands, result, with_values=True, seed=seed)
     program = capture.write(directory, force=force)

@@ -13,8 +13,8 @@ from torch.autograd import forward_ad
 import cutlass_backend
 from cutlass_backend import quantize_, sparsify_
 from cutlass_backend.errors import FormatError, SpecError, UnsupportedError, WeightError
-from cutlass_backend.weights import tokens
-from cutlass_backend.weights.scaled_op import scaled_mm
+from cutlass_backend.ops import scaled_mm
+from cutlass_backend.weights import activations
 from tests.test_quantize import through_safetensors, through_torch, with_header
 from tests.weights import (
     SCALED_KINDS,
@@ -72,12 +72,12 @@ def test_an_odd_token_affects_only_its_own_row(kind, value):
     assert torch.equal(out[[0, 1, 3, 4]], layer(X[0])[[0, 1, 3, 4]])
 
 
-@pytest.mark.parametrize("codes", tokens.LARGEST_CODES)
+@pytest.mark.parametrize("codes", activations.LARGEST_CODES)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_no_finite_value_overflows_its_code(codes, dtype):
     values = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
     values = values[values.isfinite(), None]
-    found, scales = tokens.quantize(values, codes)
+    found, scales = activations.quantize(values, codes)
     torch.testing.assert_close(found.double() * scales, values.double(), rtol=1e-6, atol=1e-36)
 
 
@@ -206,7 +206,7 @@ def test_it_saves_and_loads(kind, through, tmp_path):
         ),
         (lambda _: scale_(mlp(), "fp8").state_dict(), "the weight is fp8 2:4"),
         (lambda state: with_header(state, activations="int8"), "header is damaged.*activations 'int8'"),
-        (lambda state: with_header(state, version=1), "should be"),
+        (lambda state: with_header(state, version=1), "no format in version 1"),
         (lambda state: state | {"0.weight.metadata": state["0.weight.metadata"] * 0}, "do not ascend"),
     ],
 )
@@ -237,7 +237,7 @@ def test_files_of_format_version_2_still_open():
 def op_arguments(kind="int8", **changes):
     layer = scale_(nn.Linear(64, 24), kind)
     b, metadata, b_scales = layer.weight.operands()
-    a, a_scales = tokens.quantize(X[0], b.dtype)
+    a, a_scales = activations.quantize(X[0], b.dtype)
     given = {"a": a, "b": b, "metadata": metadata, "a_scales": a_scales, "b_scales": b_scales, "bias": layer.bias}
     return tuple((given | {"out_dtype": torch.bfloat16} | changes).values())
 

@@ -166,7 +166,7 @@ def test_prune_spares_what_a_live_process_uses_or_builds_and_clears_up_after_it(
     script = f"""
 from cutlass_backend.jit import cache
 cache.find("kernels", "{A}")
-with cache.locked("race-{A}"):
+with cache.locked("autotune-{A}"):
     cache.find_or_create("kernels", "{C}", lambda _: input("building\\n"))
 """
     add_kernel(A)
@@ -182,7 +182,7 @@ with cache.locked("race-{A}"):
         assert "that running processes use" in out
         assert held() == ["a"]
         assert list(empty_cache.glob(f"kernels/{C}.draft-*"))
-        assert (lock := cache.lock_file(f"race-{A}")).exists()
+        assert (lock := cache.lock_file(f"autotune-{A}")).exists()
         job.kill()
     assert cli("prune", "--max-size", "0")[1].startswith("Removed 1 kernel, 1 draft.")
     assert (os.listdir(empty_cache / "kernels"), fresh.exists(), lock.exists()) == ([], True, False)

@@ -25,10 +25,10 @@ from torch import nn
 import cutlass_backend
 from cutlass_backend import CutlassBackendError, Epilogue, GemmSpec, Kernel, LeanConfig, WeightFormat, settings
 from cutlass_backend.cli.main import main
-from cutlass_backend.eager import kernels
 from cutlass_backend.errors import SettingError, SpecError
 from cutlass_backend.kernels import Plan
 from cutlass_backend.kernels.kernel import kernel_named, kernel_of
+from cutlass_backend.runtime import single
 from cutlass_backend.spec import Arch, Call, Constant, Input, Problem, Store
 from cutlass_backend.spec.epilogue import MAX_DEPTH, MAX_NODES
 from cutlass_backend.spec.shapes import parse_shape
@@ -182,15 +182,15 @@ def test_a_spec_and_a_name_give_the_kernel():
 
 
 def test_a_store_may_lie_between_the_rows_of_an_operand_but_not_on_them(monkeypatch):
-    monkeypatch.setattr(kernels, "gpu_of", lambda _: None)
+    monkeypatch.setattr(single, "gpu_of", lambda _: None)
     kernel = Kernel(GemmSpec("bf16", epilogue=ACC.store(0, "bf16")), CONFIG)
     memory, b = torch.empty(16, 32, dtype=torch.bfloat16), torch.empty(16, 16, dtype=torch.bfloat16)
     a = memory[:8, :16]
     for store in (memory[:8, 16:], memory[8:, :16]):
-        assert kernels.prepare(kernel, [a, b, store])[0][2].data_ptr() == store.data_ptr()
+        assert single.prepare(kernel, [a, b, store])[0][2].data_ptr() == store.data_ptr()
     for store in (memory[:8, 8:24], memory[7:15, :16], memory.view(32, 16)[1:9]):
         with pytest.raises(SpecError, match="cannot share memory with a"):
-            kernels.prepare(kernel, [a, b, store])
+            single.prepare(kernel, [a, b, store])
 
 
 @pytest.mark.parametrize(

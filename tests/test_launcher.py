@@ -7,9 +7,8 @@ import pytest
 import torch
 
 from cutlass_backend import candidates
-from cutlass_backend.eager import kernels
 from cutlass_backend.errors import SpecError
-from cutlass_backend.runtime import launcher
+from cutlass_backend.runtime import launcher, single
 from cutlass_backend.runtime.launcher import Status
 from cutlass_backend.runtime.operands import RandomOperands
 from cutlass_backend.spec import Problem
@@ -37,11 +36,11 @@ def launch(monkeypatch):
     library = SimpleNamespace(load=lambda _: None, launch=lambda args: seen.append(Args.from_buffer_copy(args)))
     monkeypatch.setattr(launcher, "_open", lambda *_: library)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 0, raising=False)
-    monkeypatch.setattr(kernels, "gpu_of", lambda _: None)
+    monkeypatch.setattr(single, "gpu_of", lambda _: None)
 
     def run(form, edit=lambda *operands: operands):
         operands = edit(*RandomOperands(FORMS[form], torch.device("cpu"))(PROBLEM))
-        out = kernels.run(candidates(FORMS[form], *PROBLEM[:3])[0], *operands)
+        out = single.run(candidates(FORMS[form], *PROBLEM[:3])[0], *operands)
         assert [x[0] for x in seen[-1].matrices[: 1 + len(operands)]] == [x.data_ptr() for x in (out, *operands)]
         return out, seen[-1]
 

@@ -9,12 +9,11 @@ from hypothesis import given, settings, strategies
 
 import cutlass_backend
 from cutlass_backend import GemmSpec, Kernel, LeanConfig
-from cutlass_backend.eager import kernels
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.runtime import reference
+from cutlass_backend.ops import aligned as readable
+from cutlass_backend.runtime import reference, single
 from cutlass_backend.runtime.operands import Strided, dense_spec
 from cutlass_backend.spec import Arch, DType, Layout
-from cutlass_backend.weights.launching import readable
 from tests import host_side
 from tests.ampere_kernels import AMPERE_KERNELS
 from tests.gpu.random_problems import PROBLEMS_PER_KERNEL, check_random_problem, random_problem
@@ -34,7 +33,7 @@ OFFSETS = strategies.sampled_from([0, 0, 0, 8, 24, 1, 4])
 def _real_checks():
     with pytest.MonkeyPatch.context() as monkeypatch:
         host_side.install(monkeypatch)
-        monkeypatch.setattr(kernels, "gpu_of", lambda _: None)
+        monkeypatch.setattr(single, "gpu_of", lambda _: None)
         yield
 
 

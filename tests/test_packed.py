@@ -1,6 +1,7 @@
 """The packed weight and its op, where plain torch computes them."""
 
 import copy
+import io
 import pickle
 from functools import partial
 
@@ -12,9 +13,9 @@ from torch.nn import functional
 
 import cutlass_backend
 from cutlass_backend.errors import CutlassBackendWarning, FormatError, SpecError, UnsupportedError, WeightError
-from cutlass_backend.weights.op import mixed_mm
+from cutlass_backend.ops import mixed_mm
 from cutlass_backend.weights.packed import PackedWeight
-from tests.weights import dense_twin, quantized_mlp, random_weight
+from tests.weights import ALL_KINDS, convert_, dense_twin, quantized_mlp, random_weight
 
 N, K = 13, 70  # both need padding, and the last group is ragged
 X = torch.randn(2, 3, K, generator=torch.Generator().manual_seed(0))
@@ -163,7 +164,7 @@ def test_linear_takes_a_packed_weight(weight):
     linear = partial(cutlass_backend.linear, activation="silu")
     for run in (linear, torch.compile(linear, backend="aot_eager", fullgraph=True)):
         torch.testing.assert_close(run(X, weight, bias), expected)
-    assert "mixed_mm" in make_fx(lambda x: linear(x, weight, bias))(X).code
+    assert "cutlass_backend.gemm" in make_fx(lambda x: linear(x, weight, bias))(X).code
 
 
 def test_the_op_passes_torchs_own_checks(weight):
@@ -310,3 +311,69 @@ def test_a_weight_on_the_left_of_a_batch():
     weight, exact = random_weight(24, 64)
     x = torch.randn(3, 64, 5)
     torch.testing.assert_close(weight @ x, (exact @ x.double()).float())
+
+
+class Transposing(nn.Linear):
+    """As Falcon's layer."""
+
+    def forward(self, x):
+        return x.to(self.weight.dtype) @ self.weight.T
+
+
+class Doubling(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+@pytest.mark.parametrize("kind", ALL_KINDS)
+@pytest.mark.parametrize("base", [nn.Linear, Transposing, Doubling])
+def test_a_compiled_graph_has_no_subclass_among_its_inputs(kind, base):
+    layer, x, inputs = convert_(base(64, 32), kind), torch.randn(3, 64), []
+
+    def backend(graph, example_inputs):
+        inputs.extend(example_inputs)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, example_inputs)
+
+    torch.compiler.reset()
+    with torch.no_grad():
+        assert torch.equal(torch.compile(layer, backend=backend, fullgraph=True)(x), layer(x))
+    assert {type(x) for x in inputs} == {type(x) for x in [x, *layer.parameters()]} == {torch.Tensor, nn.Parameter}
+    assert isinstance(layer, base) and isinstance(layer.weight, PackedWeight)
+    torch.save(layer, file := io.BytesIO())
+    twin = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    assert type(twin) is type(layer) and torch.equal(twin(x), layer(x))
+
+
+def test_a_layer_follows_its_weight_and_turns_back_into_a_plain_one():
+    (layer, _, _), (other, _, _), x = quantized_mlp("int8"), quantized_mlp("int8"), torch.randn(3, 64)
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    assert layer.weight is layer.weight and layer.get_parameter("weight") is layer.weight
+    for change in (
+        lambda: setattr(layer.weight, "data", other.weight),
+        lambda: setattr(layer, "weight", quantized_mlp("int4", group_size=32)[0].weight),
+        lambda: setattr(layer, "weight", nn.Parameter(torch.randn(96, 64))),
+    ):
+        before = compiled(x)
+        change()
+        assert not torch.equal(compiled(x), before)
+        torch.testing.assert_close(compiled(x), functional.linear(x, layer.weight.to_dense(), layer.bias))
+    assert type(layer) is nn.Linear and list(layer.state_dict()) == ["weight", "bias"]
+
+
+def test_a_change_that_a_layer_cannot_follow_is_refused_and_loses_nothing():
+    layer = quantized_mlp("int8")[0]
+    dense = layer.weight.dequantize()
+    with pytest.raises(UnsupportedError, match="cannot be trained"):
+        layer.weight.requires_grad = True
+    with pytest.raises(UnsupportedError, match="format or dtype"):
+        layer.weight.data = layer.weight.half()
+    with pytest.raises(TypeError, match="Parameter"):
+        layer.weight = dense
+    assert torch.equal(layer.weight.dequantize(), dense)
+
+
+def test_a_dense_layer_that_was_given_a_packed_weight_can_be_cast():
+    layer, dense = quantized_mlp("int8")[0], nn.Linear(64, 96)
+    dense.weight = layer.weight
+    assert dense.half().weight.dtype == torch.float16
+    assert torch.equal(dense.weight.dequantize(torch.float32), layer.weight.dequantize())

@@ -12,9 +12,8 @@ from torch.nn import functional
 
 import cutlass_backend
 from cutlass_backend.errors import FormatError, SpecError, UnsupportedError
-from cutlass_backend.runtime import compressed
-from cutlass_backend.weights import sparse_matmul
-from cutlass_backend.weights.sparse_op import sparse_mm
+from cutlass_backend.ops import sparse_mm
+from cutlass_backend.runtime import compressed, fallback
 from tests.test_packed import CAUSAL, PADDING, USES, K, N, X
 from tests.weights import dense_twin, random_weight, sparse_layer, sparse_mlp, two_of_four
 
@@ -55,7 +54,7 @@ def test_other_ops_are_refused(weight, dense, mode):
         (lambda: weight.to(torch.int8), "cannot become torch.int8"),
         (lambda: weight.copy_(dense), "a dense tensor cannot be copied"),
         (lambda: weight @ quantised.t(), "cannot do"),
-        (lambda: setattr(weight, "data", quantised), "cannot make a quantised weight 2:4"),
+        (lambda: setattr(weight, "data", quantised), "cannot change a layer's format"),
     ]:
         with mode(), pytest.raises(UnsupportedError, match=cause):
             use()
@@ -81,7 +80,7 @@ def test_training_the_weight_is_refused(weight):
 
 
 def test_tracers_see_the_op(weight):
-    assert "sparse_mm" in make_fx(lambda x: cutlass_backend.linear(x, weight))(X).code
+    assert "cutlass_backend.gemm" in make_fx(lambda x: cutlass_backend.linear(x, weight))(X).code
     model, x = sparse_mlp(), torch.randn(3, 64)
     assert torch.equal(torch.export.export(model, (x,)).module()(x), model(x))
 
@@ -108,8 +107,10 @@ def test_the_op_checks_its_operands(weight):
 
 @eager_and_compiled
 def test_autocast_keeps_each_channel_on_16_bytes(weight, dense, prepare, monkeypatch):
-    strides, to_dense = [], sparse_matmul.to_dense
-    monkeypatch.setattr(sparse_matmul, "to_dense", lambda k, b, m: strides.append(b.stride()) or to_dense(k, b, m))
+    strides, compute = [], fallback.compute
+    monkeypatch.setattr(
+        fallback, "compute", lambda *args, **how: strides.append(args[2].stride()) or compute(*args, **how)
+    )
     bias, operands = torch.randn(N), weight.operands()
     with torch.autocast("cpu", torch.bfloat16):
         for product in (lambda x: functional.linear(x, weight, bias), lambda x: sparse_mm(x, *operands, bias)):

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from cutlass_backend import Epilogue, GemmSpec, candidates
-from cutlass_backend.autotune import ranges, records, timer, tuner
+from cutlass_backend.autotune import measurement, records, timer, tuner
 from cutlass_backend.autotune.records import Record
 from cutlass_backend.errors import CutlassBackendWarning, MismatchError, ToolchainError
 from cutlass_backend.jit import locate
@@ -42,26 +42,28 @@ def races(monkeypatch, empty_cache):
     """The outcomes that the next races will have."""
     outcomes = []
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "H100")
-    monkeypatch.setattr(tuner, "_race", lambda _s, _p, entrants, _d: dict(zip(entrants, outcomes.pop(0), strict=True)))
+    monkeypatch.setattr(
+        measurement, "time_kernels", lambda _s, _p, entrants, _d: dict(zip(entrants, outcomes.pop(0), strict=True))
+    )
     return outcomes
 
 
 def measure(entrants=(KERNELS[0], None), problem=PROBLEM):
-    return tuner.measure(KERNELS[0].spec, problem, entrants, DEVICE)
+    return measurement.measure(KERNELS[0].spec, problem, entrants, DEVICE)
 
 
 def test_a_race_is_remembered_until_the_gpu_or_a_setting_changes(races, monkeypatch):
     races += [1.0, 2.0], [4.0, 3.0], [5.0, 6.0]
     assert measure() == measure() == {KERNELS[0]: 1.0, None: 2.0}
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "H200")
-    assert tuner.winner(measure()) is None
+    assert measurement.winner(measure()) is None
     monkeypatch.setenv("CUTLASS_BACKEND_PDL", "off")
     assert measure()[None] == 6.0
 
 
 def test_a_failure_is_not_remembered(races):
     races += [inf, 2.0], [1.0, 2.0]
-    assert [tuner.winner(measure()) for _ in range(2)] == [None, KERNELS[0]]
+    assert [measurement.winner(measure()) for _ in range(2)] == [None, KERNELS[0]]
 
 
 def test_another_driver_or_toolchain_has_its_own_records_and_fingerprint(races, monkeypatch):
@@ -135,7 +137,7 @@ def test_a_version_2_record_is_readable_and_a_damaged_one_is_a_miss(races, empty
 def test_a_near_tie_goes_to_the_first_listed(races, times, place):
     entrants = [*KERNELS[:2], None]
     races.append(times)
-    assert tuner.winner(measure(entrants)) == entrants[place]
+    assert measurement.winner(measure(entrants)) == entrants[place]
 
 
 def test_a_kernel_that_fails_its_check_is_not_raced_and_the_rest_are_remembered(races, gate):
@@ -147,7 +149,7 @@ def test_a_kernel_that_fails_its_check_is_not_raced_and_the_rest_are_remembered(
 
 def test_a_race_with_aten_answers_for_one_without(races):
     races.append([2.0, 1.0])
-    assert (tuner.winner(measure()), measure(KERNELS[:1])) == (None, {KERNELS[0]: 2})
+    assert (measurement.winner(measure()), measure(KERNELS[:1])) == (None, {KERNELS[0]: 2})
 
 
 def test_a_cache_that_cannot_be_written_costs_one_race_and_one_warning(races, empty_cache):
@@ -167,7 +169,7 @@ def test_threads_race_each_problem_once_and_one_at_a_time(races, monkeypatch):
         inside.release()
         return dict.fromkeys(entrants, 1.0)
 
-    monkeypatch.setattr(tuner, "_race", race)
+    monkeypatch.setattr(measurement, "time_kernels", race)
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(lambda m: measure(problem=PROBLEM._replace(m=m)), [8, 16] * 3))
     assert sorted(raced) == [8, 16]
@@ -186,7 +188,7 @@ def test_ranks_race_once_and_agree_even_if_the_first_is_killed(races, monkeypatc
         return dict.fromkeys(entrants, float(os.getpid()))
 
     def start(how):
-        monkeypatch.setattr(tuner, "_race", how)
+        monkeypatch.setattr(measurement, "time_kernels", how)
         rank = FORK.Process(target=lambda: answers.put(measure()[None]), daemon=True)
         rank.start()
         return rank
@@ -240,7 +242,9 @@ def test_a_race_runs_on_the_strides_that_it_is_given(monkeypatch):
     monkeypatch.setattr(timer, "weight_copies", lambda weight, _m: [weight])
     monkeypatch.setattr(timer, "rank", lambda contenders, _: dict.fromkeys(contenders, 1.0))
     kernel = candidates(spec, *PROBLEM[:3])[0]
-    assert tuner._race(spec, PROBLEM._replace(batches=3), [kernel], torch.device("cpu"), *given) == {kernel: 1}
+    assert measurement.time_kernels(spec, PROBLEM._replace(batches=3), [kernel], torch.device("cpu"), *given) == {
+        kernel: 1
+    }
     assert seen == {given}
 
 
@@ -278,9 +282,9 @@ def test_a_race_admits_a_right_kernel_and_drops_one_that_writes_nothing(monkeypa
     monkeypatch.setattr(timer, "weight_copies", lambda weight, _m: [weight, [x.clone() for x in weight]])
     monkeypatch.setattr(timer, "rank", rank)
     with pytest.warns(CutlassBackendWarning, match="was dropped: it got"):
-        times = tuner._race(spec, problem, [right, idle, None], torch.device("cpu"))
-    assert times == {right: 1, idle: inf, None: 1}
+        times = measurement.time_kernels(spec, problem, [right, idle, None], torch.device("cpu"))
+    assert times == {right: 1, None: 1}
 
 
 def test_the_ranges_of_a_large_batch_stop_early():
-    assert [ranges.bounds(FORMS["bmm"], 1024, batches=batches)[-1] for batches in (1, 64, 4096)] == [8192, 1024, 256]
+    assert [tuner.bounds(FORMS["bmm"], 1024, batches=batches)[-1] for batches in (1, 64, 4096)] == [8192, 1024, 256]

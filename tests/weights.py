@@ -6,7 +6,6 @@ import torch
 from torch import nn
 
 import cutlass_backend
-from cutlass_backend.weights.base import CompressedWeight
 from cutlass_backend.weights.packed import PackedWeight
 
 
@@ -66,7 +65,7 @@ def sparse_mlp(dtype=torch.float32):
 def dense_twin(model):
     twin = copy.deepcopy(model)
     for layer in twin.modules():
-        if isinstance(getattr(layer, "weight", None), CompressedWeight):
+        if isinstance(getattr(layer, "weight", None), PackedWeight):
             layer.weight = nn.Parameter(layer.weight.to_dense())
     return twin
 

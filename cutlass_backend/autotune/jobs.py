@@ -22,14 +22,18 @@ _recorded: set[tuple[Path, Hashable]] = set()
 
 
 class Way(Tag):
+    """How a GEMM reached us."""
+
     EAGER = "eager"
     STATIC = "static"
     SYMBOLIC = "symbolic"
-    UNFUSED = "unfused"  # a product without its tail, as one row of a fused GEMM's race
+    UNFUSED = "unfused"  # a GEMM without its epilogue, which is one of a fused GEMM's choices
 
 
 @dataclass(frozen=True)
 class Job:
+    """One GEMM to tune."""
+
     way: Way
     spec: GemmSpec
     problems: tuple[Problem, ...]  # one, or for a symbolic M the upper end of each range

@@ -1,4 +1,4 @@
-"""Remembers the times of a race, as one JSON file in the cache."""
+"""A tuning record: the times of one GEMM's choices, as a JSON file in the cache."""
 
 import hashlib
 import json
@@ -20,7 +20,7 @@ from cutlass_backend.kernels import Plan
 from cutlass_backend.runtime.device import returning_memory
 from cutlass_backend.spec import Problem
 
-_unsaved: dict[tuple[Path, str], str] = {}  # what a read-only or full cache refused, so that this process races once
+_unsaved: dict[tuple[Path, str], str] = {}  # what a read-only or full cache refused, so that this process times it once
 
 
 def fingerprint() -> str:
@@ -48,10 +48,10 @@ def _toolchain(_cutlass_dir: Path | None) -> dict[str, str]:
 
 
 class Record:
-    """`contenders` are in the order that breaks ties. `operands` says what their names and the problem do not."""
+    """`choices` are in the order that breaks ties. `operands` says what their names and the problem do not."""
 
-    def __init__(self, problem: Problem, contenders: Sequence[str], device: torch.device, operands: str = "") -> None:
-        self._contenders, self._device = list(contenders), device
+    def __init__(self, problem: Problem, choices: Sequence[str], device: torch.device, operands: str = "") -> None:
+        self._choices, self._device = list(choices), device
         self._header: dict[str, Any] = {
             "version": TUNING_VERSION,
             "gpu": torch.cuda.get_device_name(device),
@@ -61,23 +61,23 @@ class Record:
             "problem": str(problem),
             "operands": operands,
         }
-        self._key = cache.digest(self._header, self._contenders)
+        self._key = cache.digest(self._header, self._choices)
         self._file = f"{self._key}.json"
 
     def load(self) -> list[float] | None:
-        """Microseconds for each contender, or inf for one that cannot run. A damaged record is a miss."""
+        """Microseconds for each choice, or inf for one that cannot run. A damaged record is a miss."""
         text = _unsaved.get((settings.cache_dir(), self._file)) or cache.read_file(TUNING, self._file)
         try:
             stored = json.loads(text or "")
-            times = [stored["us"][name] for name in self._contenders]
+            times = [stored["us"][name] for name in self._choices]
             is_sound = any(times) and all(time is None or 0 < time < 1e12 for time in times)
             return [float(time or inf) for time in times] if stored["version"] == TUNING_VERSION and is_sound else None
         except (ValueError, LookupError, TypeError, RecursionError):
             return None
 
     def save(self, times: Sequence[float], plans: Mapping[str, Plan]) -> None:
-        """`plans` says what our contenders' names stand for."""
-        us = dict(zip(self._contenders, times, strict=True))
+        """`plans` says what the names of our own choices stand for."""
+        us = dict(zip(self._choices, times, strict=True))
         record = {
             **self._header,
             "winner": timer.fastest(us),
@@ -92,16 +92,16 @@ class Record:
             log.warn_once(f"tuning results are not being saved: {error}")
 
     @contextmanager
-    def racing(self) -> Iterator[None]:
-        """Keeps other threads from every race, and other processes from this one. Look for the record again inside.
+    def locked(self) -> Iterator[None]:
+        """Keeps other threads from timing anything, and other processes from timing this. Load it again inside.
 
         Work in flight ends first: a collective in it could be waiting for a rank that waits for the lock.
-        The memory that the race takes is given back. Raises TuningError if there is too little.
+        The memory that timing takes is given back. Raises TuningError if there is too little.
         """
         if torch.cuda.is_initialized() and self._device.type == "cuda":
             torch.cuda.current_stream(self._device).synchronize()
         try:
-            with timer.alone(), cache.locked(f"race-{self._key}"), returning_memory():
+            with timer.alone(), cache.locked(f"autotune-{self._key}"), returning_memory():
                 yield
         except torch.OutOfMemoryError:
             raise TuningError("there is too little free GPU memory") from None

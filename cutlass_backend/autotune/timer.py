@@ -21,23 +21,23 @@ from cutlass_backend.runtime.operands import span_of
 from cutlass_backend.spec import method
 
 Weight = Sequence[torch.Tensor]  # every weight of a GEMM, each with its scales, zeros or metadata
-Contender = Callable[..., object]  # runs once on the current stream, given the tensors of one copy of the weight
-Entrant = tuple[Contender, Sequence[Weight]]  # with the copies that it rotates through
+Call = Callable[..., object]  # runs once on the current stream, given the tensors of one copy of the weight
+Timed = tuple[Call, Sequence[Weight]]  # a call, with the copies that it rotates through
 Key = TypeVar("Key")
 _CAPTURE_ATTEMPTS = 3
-_one_race_at_a_time = threading.RLock()
+_timing_lock = threading.RLock()
 TIE_MARGIN = 0.01
 
 
 def alone() -> AbstractContextManager[object]:
-    """While a thread is inside, no other is."""
-    return _one_race_at_a_time
+    """Lets one thread time at once."""
+    return _timing_lock
 
 
 def _renew_lock() -> None:
     """A forked child lacks the thread that may have held it."""
-    global _one_race_at_a_time
-    _one_race_at_a_time = threading.RLock()
+    global _timing_lock
+    _timing_lock = threading.RLock()
 
 
 os.register_at_fork(after_in_child=_renew_lock)
@@ -57,51 +57,51 @@ def weight_copies(weight: Weight, m: int) -> list[Weight]:
     return [weight, *(copy() for _ in range(count - 1))]
 
 
-def race(entrants: Sequence[Entrant], rounds: int = 7) -> list[list[float]]:
-    """For each entrant, its microseconds per call in each round. They alternate within a round. Raises TuningError."""
-    _, copies = entrants[0]
+def time_rounds(timed: Sequence[Timed], rounds: int = 7) -> list[list[float]]:
+    """For each call, its microseconds in each round. They alternate within a round. Raises TuningError."""
+    _, copies = timed[0]
     device = copies[0][0].device
     stream = _side_stream(device)
     with alone(), torch.cuda.device(device):
         torch.cuda.current_stream().synchronize()
         with torch.cuda.stream(stream):
-            graphs = _capture_all(entrants)
-            laps: list[list[Stopwatch]] = [[] for _ in graphs]
+            graphs = _capture_all(timed)
+            replays: list[list[Stopwatch]] = [[] for _ in graphs]
             for turn in range(rounds + 1):
                 for index in rotated(len(graphs), turn):
-                    laps[index].append(Stopwatch(graphs[index][0].replay))
+                    replays[index].append(Stopwatch(graphs[index][0].replay))
             stream.synchronize()
-    return [[lap.us() / calls for lap in own[1:]] for own, (_, calls) in zip(laps, graphs, strict=True)]
+    return [[watch.us() / calls for watch in own[1:]] for own, (_, calls) in zip(replays, graphs, strict=True)]
 
 
-def rank(contenders: Mapping[Key, Contender], weights: Sequence[Weight]) -> dict[Key, float]:
+def rank(calls: Mapping[Key, Call], weights: Sequence[Weight]) -> dict[Key, float]:
     """Microseconds per call, for choosing a winner."""
-    if not contenders:
+    if not calls:
         return {}
     spacer = torch.empty(1, device=weights[0][0].device).zero_
-    laps = race([(_as_in_a_model(contender, spacer), weights) for contender in contenders.values()])
-    return dict(zip(contenders, level(laps), strict=True))
+    replays = time_rounds([(_with_spacer(call, spacer), weights) for call in calls.values()])
+    return dict(zip(calls, level(replays), strict=True))
 
 
-def _as_in_a_model(contender: Contender, spacer: Callable[[], object]) -> Contender:
-    """Puts another kernel before every second call. Back to back, PDL would favour whichever leaves SMs idle."""
+def _with_spacer(call: Call, spacer: Callable[[], object]) -> Call:
+    """Runs another kernel before every second call. Back to back, PDL would favour kernels that leave SMs idle."""
     is_spaced = cycle([True, False])
 
-    def call(*weight: torch.Tensor) -> None:
+    def spaced(*weight: torch.Tensor) -> None:
         if next(is_spaced):
             spacer()
-        contender(*weight)
+        call(*weight)
 
-    return call
+    return spaced
 
 
-def level(laps: Sequence[Sequence[float]]) -> list[float]:
+def level(replays: Sequence[Sequence[float]]) -> list[float]:
     """Medians, after scaling each round to a common pace.
 
-    A GPU lowers its clock partway through a short race, and plain medians would fall on either side of that step.
+    A GPU lowers its clock partway through a measurement, and plain medians would fall on either side of that step.
     """
-    paces = [geometric_mean(times) for times in zip(*laps, strict=True)]
-    return [median(paces) * median(time / pace for time, pace in zip(own, paces, strict=True)) for own in laps]
+    paces = [geometric_mean(times) for times in zip(*replays, strict=True)]
+    return [median(paces) * median(time / pace for time, pace in zip(own, paces, strict=True)) for own in replays]
 
 
 class Stopwatch:
@@ -116,12 +116,12 @@ class Stopwatch:
         return 1000 * float(self._start.elapsed_time(self._end))
 
 
-def _capture_all(entrants: Sequence[Entrant]) -> list[tuple[torch.cuda.CUDAGraph, int]]:
+def _capture_all(timed: Sequence[Timed]) -> list[tuple[torch.cuda.CUDAGraph, int]]:
     """Any capture fails if another thread synchronises the device meanwhile, so it gets a few attempts."""
 
     def attempt() -> list[tuple[torch.cuda.CUDAGraph, int]]:
         pool = torch.cuda.graph_pool_handle()
-        return [_capture(contender, weights, pool) for contender, weights in entrants]
+        return [_capture(call, weights, pool) for call, weights in timed]
 
     for _ in range(_CAPTURE_ATTEMPTS - 1):
         with suppress(TuningError):
@@ -130,10 +130,10 @@ def _capture_all(entrants: Sequence[Entrant]) -> list[tuple[torch.cuda.CUDAGraph
 
 
 def _capture(
-    contender: Contender, weights: Sequence[Weight], pool: "torch.cuda._POOL_HANDLE"
+    call: Call, weights: Sequence[Weight], pool: "torch.cuda._POOL_HANDLE"
 ) -> tuple[torch.cuda.CUDAGraph, int]:
-    contender(*weights[0])  # lazy set-up must stay out of the capture
-    rough_us = min(Stopwatch(lambda: contender(*weights[0])).us() for _ in range(2))
+    call(*weights[0])  # lazy set-up must stay out of the capture
+    rough_us = min(Stopwatch(lambda: call(*weights[0])).us() for _ in range(2))
     calls = len(weights) * ceil(min(method.MAX_CALLS, method.REPLAY_US / max(rough_us, 1)) / len(weights))
     calls = min(calls, ceil(method.MAX_REPLAY_US / max(rough_us, 1)))
 
@@ -143,7 +143,7 @@ def _capture(
         with _generator_set_aside():
             graph.capture_begin(pool, capture_error_mode="thread_local")
         for weight in islice(cycle(weights), calls):
-            contender(*weight)
+            call(*weight)
     finally:
         _end_capture(graph, pool)
     return graph, calls
@@ -185,5 +185,6 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 def fastest(times: Mapping[Key, float]) -> Key:
+    """A near-tie goes to whichever is listed first, so that noise does not decide it."""
     limit = min(times.values()) * (1 + TIE_MARGIN)
     return next(key for key, time in times.items() if time <= limit)

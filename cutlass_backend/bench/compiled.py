@@ -27,10 +27,10 @@ from cutlass_backend.bench.results import Figure, Time
 from cutlass_backend.inductor.backend import backend
 from cutlass_backend.inductor.choices import Choice
 from cutlass_backend.inductor.tokens import KEY, TOKEN
+from cutlass_backend.ops import mixed_mm
 from cutlass_backend.runtime.device import our_launches
 from cutlass_backend.spec import GemmSpec, Problem, WeightFormat, WeightType
 from cutlass_backend.spec.formats import INT4_GROUP_SIZE, usual_format
-from cutlass_backend.weights.op import mixed_mm
 
 _ALL_BACKENDS = f"ATEN,TRITON,{TOKEN}"
 _FIRST_M, _LATER_M = 2048, 8

@@ -23,14 +23,14 @@ from cutlass_backend.bench.report import (
     Report,
 )
 from cutlass_backend.bench.results import Figure
-from cutlass_backend.eager.linear import linear
+from cutlass_backend.eager import linear
 from cutlass_backend.errors import MismatchError
 from cutlass_backend.kernels.kernel import NAME_PREFIX
 from cutlass_backend.runtime.device import our_launches
 from cutlass_backend.runtime.operands import TORCH_DTYPES
 from cutlass_backend.spec import Problem
 from cutlass_backend.spec.formats import INT4_GROUP_SIZE
-from cutlass_backend.weights.base import CompressedWeight
+from cutlass_backend.weights.packed import PackedWeight
 from cutlass_backend.weights.quantize import quantize_
 
 Function = Callable[..., torch.Tensor]
@@ -70,7 +70,7 @@ class Comparison:
         if self.weights:
             quantize_(layers, self.weights, activations=self.activations)
         rest = [
-            *layers.requires_grad_(False).parameters(),
+            *(_frozen(layer.get_parameter("weight").clone()) for layer in layers),
             *(_frozen(torch.randn(size, **like)) for size in self.others),
         ]
         for name, each in [*self.baselines.items(), ("ours", Implementation(with_our_backend(self.function)))]:
@@ -105,7 +105,7 @@ def _check(
     name: str, comparison: Comparison, tested: Implementation, x: torch.Tensor, rest: list[torch.Tensor]
 ) -> None:
     """Compares the norm of each row's error, since implementations round their intermediates in different places."""
-    wide = [each.to_dense(torch.float64) if isinstance(each, CompressedWeight) else each.double() for each in rest]
+    wide = [each.to_dense(torch.float64) if isinstance(each, PackedWeight) else each.double() for each in rest]
     exact = (tested.reference or comparison.function)(x.double(), *wide)
     tested.run(x, *rest)  # compiles
     harness.poison_next(exact.shape, x.dtype)
@@ -117,11 +117,11 @@ def _check(
 
 def _copies(tensors: list[torch.Tensor], m: int) -> list[timer.Weight]:
     """The timer's copies of these tensors. A quantised weight is copied as its plain tensors, and then rebuilt."""
-    plain = [part for x in tensors for part in (x.parts.values() if isinstance(x, CompressedWeight) else [x])]
+    plain = [part for x in tensors for part in (x.parts.values() if isinstance(x, PackedWeight) else [x])]
 
     def like(x: torch.Tensor, parts: Iterator[torch.Tensor]) -> torch.Tensor:
-        if isinstance(x, CompressedWeight):
-            return type(x)({name: next(parts) for name in x.parts}, x.packing, x.dtype)
+        if isinstance(x, PackedWeight):
+            return PackedWeight({name: next(parts) for name in x.parts}, x.packing, x.dtype)
         return next(parts)
 
     return [[_frozen(like(x, parts)) for x in tensors] for parts in map(iter, timer.weight_copies(plain, m))]

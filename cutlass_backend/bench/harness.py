@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 
 from cutlass_backend import settings
-from cutlass_backend.autotune import timer, tuner
+from cutlass_backend.autotune import measurement, timer
 from cutlass_backend.autotune.records import toolchain
 from cutlass_backend.bench.report import Options
 from cutlass_backend.bench.results import Figure, Time
@@ -30,7 +30,7 @@ from cutlass_backend.spec import GemmSpec, Problem
 
 T = TypeVar("T")
 Matmul = Callable[..., torch.Tensor]  # takes the activations, then the weight's tensors
-Timed = dict[str, timer.Entrant]  # by name, a function and the copies of the weight that it is called on in turn
+Timed = dict[str, timer.Timed]  # by name, a function and the copies of the weight that it is called on in turn
 Candidates = dict[tuple[Problem, T], list[Kernel]]  # the kernels to autotune among, by size and a section's own label
 
 DEVICE = torch.device("cuda")
@@ -84,7 +84,7 @@ def check_model(ours: torch.Tensor, eager: torch.Tensor, exact: torch.Tensor) ->
 
 
 def median_us(timed: Timed, options: Options) -> dict[str, Time]:
-    return dict(zip(timed, map(Time.of, timer.race(list(timed.values()), options.rounds)), strict=True))
+    return dict(zip(timed, map(Time.of, timer.time_rounds(list(timed.values()), options.rounds)), strict=True))
 
 
 # Our kernels, without torch.compile
@@ -117,7 +117,7 @@ def winners(spec: GemmSpec, options: Options) -> Iterator[tuple[Problem, Kernel]
 
 def winner(problem: Problem, kernels: Sequence[Kernel], options: Options) -> Kernel:
     options.announce(f"timing {problem}")
-    if best := tuner.winner(tuner.measure(kernels[0].spec, problem, kernels, DEVICE)):
+    if best := measurement.winner(measurement.measure(kernels[0].spec, problem, kernels, DEVICE)):
         return best
     raise UnsupportedError(f"none of our kernels ran at {problem}")
 

@@ -16,7 +16,8 @@ import torch
 from torch.nn import functional
 
 from cutlass_backend import reproduce, settings
-from cutlass_backend.autotune import on_demand
+from cutlass_backend.autotune.jobs import Job, Way
+from cutlass_backend.autotune.tuner import Tuner
 from cutlass_backend.bench import harness
 from cutlass_backend.bench.harness import (
     DEVICE,
@@ -267,7 +268,7 @@ def untuned(options: Options) -> Report:
     report, gpu = Report("The cost model's choice against the tuned winner", columns), gpu_of(DEVICE)
     for op in ("dense", "int4", "int8", "fp8", "sparse"):
         spec = usual_spec(op, options.dtype)
-        choices = {x: on_demand.entrants_of(spec, x, gpu, False).candidates()[0] for x in options.problems}
+        choices = {x: Tuner(Job(Way.EAGER, spec, (x,)), gpu).to_build[0] for x in options.problems}
         harness.build_all(list(choices.values()), options)
         for problem, tuned in winners(spec, options):
             guess = choices[problem]

@@ -28,7 +28,7 @@ from cutlass_backend.bench.startup import Cost, cost_of, replaced
 from cutlass_backend.errors import MismatchError
 from cutlass_backend.reporting import report
 from cutlass_backend.runtime.device import our_launches
-from cutlass_backend.weights.base import CompressedWeight
+from cutlass_backend.weights.packed import PackedWeight
 from cutlass_backend.weights.quantize import quantize_
 from cutlass_backend.weights.sparsify import sparsify_
 
@@ -195,7 +195,7 @@ class _Process:
         self._expected = {work: _reference(self._model, step) for work, step in self._steps.items()}
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
-        for owner, name in [(timer, "race"), (benchmarker, "benchmark_gpu")]:
+        for owner, name in [(timer, "time_rounds"), (benchmarker, "benchmark_gpu")]:
             wrapt.wrap_function_wrapper(owner, name, self._locked)
 
     @torch.no_grad()
@@ -247,7 +247,7 @@ def _reference(model: nn.Module, step: Step) -> torch.Tensor:
 
     with ExitStack() as stack:
         for layer in model.modules():
-            if isinstance(getattr(layer, "weight", None), CompressedWeight):
+            if isinstance(getattr(layer, "weight", None), PackedWeight):
                 stack.enter_context(replaced(layer, "forward", partial(dequantised, layer)))
         logits: torch.Tensor = step.function(model, *step.arguments)[0]
     step.rewind()

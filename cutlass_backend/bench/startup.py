@@ -56,7 +56,7 @@ class Cost(NamedTuple):
 
 
 def cost_of(work: Callable[[], object]) -> Cost:
-    with _counting(build, "_compile") as builds, _counting(timer, "race") as timings:
+    with _counting(build, "_compile") as builds, _counting(timer, "time_rounds") as timings:
         start = perf_counter()
         work()
         return Cost(perf_counter() - start, len(builds), len(timings))

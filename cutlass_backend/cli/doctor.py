@@ -101,10 +101,10 @@ def _usable_hook(hook: compat.Hook) -> str:
 def _run_probe() -> str:
     import torch
 
-    from cutlass_backend.eager.kernels import run
     from cutlass_backend.runtime.device import gpu_of
     from cutlass_backend.runtime.operands import RandomOperands
     from cutlass_backend.runtime.reference import Reference
+    from cutlass_backend.runtime.single import run
 
     kernel = _probe(gpu_of(device := torch.device("cuda")))
     operands = RandomOperands(kernel.spec, device)(_PROBLEM)

@@ -90,7 +90,7 @@ def warm(runs: Sequence[Path], shapes: Sequence[pins.Shapes], arch: Arch, write_
     if obstacle:
         click.echo(f"{ready}. They were only built, not checked or tuned, because {obstacle}.")
         return
-    if lost := list(dict.fromkeys(str(x.shapes) for x in winners if x.is_by_forfeit)):
+    if lost := list(dict.fromkeys(str(x.shapes) for x in winners if x.has_failed)):
         raise TuningError(f"none of our kernels finished at {', '.join(lost)}; the warnings above say why")
     rows = [(str(x.shapes), x.kernel.name if x.kernel else pins.aten_name(x.spec)) for x in winners]
     show_table("Winners", ["M x N x K", "kernel"], dict.fromkeys(rows))
@@ -133,10 +133,10 @@ def _target(arch: Arch) -> tuple[Gpu, str | None]:
 
 def _build(jobs: Sequence[Job], gpu: Gpu, announce: Announce) -> list[Kernel]:
     """Builds every kernel that the jobs need. A failure is raised only after the others have been built."""
-    from cutlass_backend.autotune import warming
+    from cutlass_backend.autotune.tuner import Tuner
 
     announce("ranking kernels")
-    kernels = list(dict.fromkeys(kernel for job in jobs for kernel in warming.to_build(job, gpu)))
+    kernels = list(dict.fromkeys(kernel for job in jobs for kernel in Tuner(job, gpu).to_build))
     builds = {future: kernel for kernel, future in registry.start_builds(kernels).items()}
     if settings.worker():
         try:
@@ -160,13 +160,15 @@ def _tune(jobs: Sequence[Job], kernels: Sequence[Kernel], announce: Announce) ->
     import torch
 
     from cutlass_backend.autotune import warming
+    from cutlass_backend.autotune.tuner import Tuner
     from cutlass_backend.runtime import validation
+    from cutlass_backend.runtime.device import gpu_of
 
     device = torch.device("cuda", torch.cuda.current_device())
     while True:
-        trusted, winners = validation.trusted(kernels, device), []
+        trusted, winners = validation.not_rejected(kernels, device), []
         for count, job in enumerate(jobs, start=1):
             announce(f"tuning {count} of {len(jobs)}: {job.problems[-1]}, {job.way}")
-            winners += warming.tune(job, device)
-        if validation.trusted(kernels, device) == trusted:
+            winners += warming.tune(Tuner(job, gpu_of(device)), device)
+        if validation.not_rejected(kernels, device) == trusted:
             return winners

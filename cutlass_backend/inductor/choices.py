@@ -1,6 +1,7 @@
 """Our rows in the AUTOTUNE table, and the code that a winner leaves in the wrapper."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 from math import isfinite
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -14,15 +15,15 @@ from torch._inductor.select_algorithm import ExternKernelCaller
 from torch._inductor.virtualized import V
 
 from cutlass_backend import log
-from cutlass_backend.autotune import jobs, ranges
-from cutlass_backend.autotune.entrants import Entrants, trusted
+from cutlass_backend.autotune import jobs
 from cutlass_backend.autotune.jobs import Job, Way
+from cutlass_backend.autotune.tuner import Tuner, Tuning
 from cutlass_backend.inductor import graph_cache, tokens
 from cutlass_backend.inductor.site import Site, is_deterministic
 from cutlass_backend.jit import cache
 from cutlass_backend.kernels import Kernel, Plan, registry
 from cutlass_backend.kernels.kernel import name_of
-from cutlass_backend.runtime import dispatch
+from cutlass_backend.runtime import dispatch, validation
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.runtime.operands import torch_dtype
 
@@ -103,17 +104,21 @@ class KernelChoice(Choice):
 class RangeChoice(Choice):
     """For a symbolic M: one row that stands for a winner in each range."""
 
-    def __init__(self, site: Site, tuning: ranges.RangeTuning) -> None:
-        identity = cache.digest(tuning.problems, tuning.with_aten, [kernel.name for kernel in tuning.lineup.to_build])
-        super().__init__(name_of(site.spec, tuning.lineup.gpu.arch, f"by_m_{identity[:8]}"), site)
-        self.tuning = tuning
+    def __init__(self, site: Site, tuner: Tuner) -> None:
+        identity = cache.digest(tuner.job.problems, tuner.job.with_aten, [kernel.name for kernel in tuner.to_build])
+        super().__init__(name_of(site.spec, tuner.gpu.arch, f"by_m_{identity[:8]}"), site)
+        self._tuner = tuner
+
+    @cached_property
+    def tuning(self) -> Tuning:
+        return self._tuner.tune(self.site.device)
 
     @property
     def plan(self) -> Plan:
         return self.tuning.plan
 
     def finished(self, time: float) -> bool:
-        return self.tuning.is_whole
+        return self.tuning.used_preferred_kernels
 
 
 class Entry(NamedTuple):
@@ -125,18 +130,23 @@ def enter(site: Site, with_aten: bool) -> Entry:
     """Starts their builds. `with_aten` lets ATen win ranges of a symbolic M."""
     if is_deterministic() and site.rests_on_hints:
         graph_cache.skip_this_graph()  # or it would serve a process whose own hints rank another kernel first
-    return _enter_static(site, with_aten) if site.max_m is None else _enter_symbolic(site, with_aten)
+    is_static = site.max_m is None
+    way, problems, strides = (
+        (Way.STATIC, [site.problem], site.strides) if is_static else (Way.SYMBOLIC, site.problems, ())
+    )
+    jobs.record(job := Job(way, site.spec, tuple(problems), with_aten, is_deterministic(), strides))
+    return (_enter_static if is_static else _enter_symbolic)(site, Tuner(job, gpu_of(site.device)))
 
 
-def _enter_static(site: Site, with_aten: bool) -> Entry:
-    jobs.record(Job(Way.STATIC, site.spec, (site.problem,), with_aten, is_deterministic(), site.strides))
-    entrants = Entrants.at(site.spec, site.problem, gpu_of(site.device), is_deterministic())
-    settled = entrants.settle(site.device)
-    if not entrants.went_as_wished(settled):
+def _enter_static(site: Site, tuner: Tuner) -> Entry:
+    """Unless a pin or deterministic mode decides, each kernel is a choice of its own, which Inductor has us time."""
+    (search,) = tuner.searches.values()
+    outcome = search.decide(site.device)
+    if not (outcome.used_preferred_kernel if outcome else search.needs_timing):
         graph_cache.skip_this_graph()
-    if settled:
-        return Entry([KernelChoice(site, settled.kernel)] if settled.kernel else [], is_final=True)
-    kernels = list(filter(None, trusted(entrants.candidates(), site.device)))
+    if outcome:
+        return Entry([KernelChoice(site, outcome.kernel)] if outcome.kernel else [], is_final=True)
+    kernels = validation.not_rejected(search.candidates(), site.device)
     _start_new_builds(kernels)
     return Entry([KernelChoice(site, kernel) for kernel in kernels])
 
@@ -148,12 +158,12 @@ def _start_new_builds(kernels: Sequence[Kernel]) -> None:
     started.update(kernels)
 
 
-def _enter_symbolic(site: Site, with_aten: bool) -> Entry:
-    jobs.record(Job(Way.SYMBOLIC, site.spec, tuple(site.problems), with_aten, is_deterministic()))
-    choice = RangeChoice(site, ranges.RangeTuning(site.spec, site.problems, site.device, with_aten, is_deterministic()))
-    if choice.tuning.is_contested:
+def _enter_symbolic(site: Site, tuner: Tuner) -> Entry:
+    tuner.start_builds()
+    choice = RangeChoice(site, tuner)
+    if tuner.needs_timing:
         return Entry([choice])
-    if not choice.tuning.is_whole:
+    if not choice.tuning.used_preferred_kernels:
         graph_cache.skip_this_graph()
     return Entry([choice] if choice.plan.kernels or not site.aten_takes_any_m else [], is_final=True)
 

@@ -1,6 +1,7 @@
 """Turns 1x1 and patch-embedding convolutions into GEMMs, where that is faster than cuDNN."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from enum import Enum
 from functools import partial
 from math import prod
@@ -17,6 +18,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, has_fre
 
 from cutlass_backend import log
 from cutlass_backend.autotune import pins, timer
+from cutlass_backend.autotune.measurement import Measurement
 from cutlass_backend.autotune.records import Record
 from cutlass_backend.errors import TuningError, UnsupportedError
 from cutlass_backend.inductor import graph_cache, notes, patches, precision, site, specs, traced
@@ -117,24 +119,33 @@ def _check_faster(form: Form, problem: Problem, x: torch.Tensor, weight: torch.T
         return
     if site.is_deterministic():
         raise UnsupportedError("deterministic mode times nothing, and only a race can tell if a GEMM is faster")
-    operands = "_".join(f"{list(each.shape)}{list(each.stride())}" for each in (x, weight))
-    record = Record(problem, [f"{way.value}_{x.dtype}_{operands}" for way in _Way], x.device)
     try:
-        times = record.load() or _race_once(record, partial(_race, form, x, weight, problem))
+        times = _ConvolutionMeasurement(problem, x.device, form, x, weight).run(list(_Way))
     except TuningError as reason:
         graph_cache.skip_this_graph()
         raise UnsupportedError(f"it cannot be timed, because {reason}") from None
-    verdict = f"cuDNN takes {times[0]:.1f} us, and a GEMM of {problem} takes {times[1]:.1f} with its copies"
-    if timer.fastest(dict(zip(_Way, times, strict=True))) is _Way.CUDNN:
+    verdict = (
+        f"cuDNN takes {times[_Way.CUDNN]:.1f} us, and a GEMM of {problem} takes {times[_Way.GEMM]:.1f} with its copies"
+    )
+    if timer.fastest(times) is _Way.CUDNN:
         raise UnsupportedError(verdict)
     log.info(f"a convolution becomes a GEMM: {verdict}")
 
 
-def _race_once(record: Record, race: Callable[[], list[float]]) -> list[float]:
-    with record.racing():
-        if not (times := record.load()):
-            record.save(times := race(), {})
-        return times
+@dataclass
+class _ConvolutionMeasurement(Measurement[_Way]):
+    problem: Problem
+    device: torch.device
+    form: Form
+    x: torch.Tensor
+    weight: torch.Tensor
+
+    def record(self, choices: Sequence[_Way]) -> Record:
+        operands = "_".join(f"{list(each.shape)}{list(each.stride())}" for each in (self.x, self.weight))
+        return Record(self.problem, [f"{way.value}_{self.x.dtype}_{operands}" for way in choices], self.device)
+
+    def time(self, choices: Sequence[_Way]) -> dict[_Way, float]:
+        return dict(zip(_Way, _race(self.form, self.x, self.weight, self.problem), strict=True))
 
 
 def _race(form: Form, x: torch.Tensor, weight: torch.Tensor, problem: Problem) -> list[float]:
@@ -146,7 +157,7 @@ def _race(form: Form, x: torch.Tensor, weight: torch.Tensor, problem: Problem) -
             each.new_empty(0).set_(each.untyped_storage()).normal_(generator=generator)
         window = list(weight.shape[2:])
         ones, zeros = [1] * len(window), [0] * len(window)
-        contenders: dict[_Way, timer.Contender] = {
+        contenders: dict[_Way, timer.Call] = {
             _Way.CUDNN: lambda weight: CONVOLUTION(x, weight, None, window, zeros, ones, False, zeros, 1),
             _Way.GEMM: partial(form, x),
         }

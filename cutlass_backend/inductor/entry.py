@@ -13,7 +13,7 @@ from typing import Any
 
 from cutlass_backend.inductor import compat
 
-_OPS_MODULE = "cutlass_backend.weights.registration"  # until it is loaded, no graph can hold an op of ours
+_OPS_MODULE = "cutlass_backend.ops"  # until it is loaded, no graph can hold an op of ours
 
 
 def install(_compile_fx_module: ModuleType) -> None:

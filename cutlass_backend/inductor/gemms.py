@@ -10,10 +10,9 @@ from torch.nn.functional import ScalingType
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor import site, specs, traced
 from cutlass_backend.inductor.views import View
+from cutlass_backend.ops import gemm, loads
 from cutlass_backend.runtime.device import gpu_of
-from cutlass_backend.runtime.operands import dtype_of, weight_type_of
-from cutlass_backend.spec import GemmSpec, Problem
-from cutlass_backend.weights.scaled_op import scaled_mm
+from cutlass_backend.spec import GemmSpec, Layout, Problem
 
 aten = torch.ops.aten
 Reading = tuple[GemmSpec, list[Node]]
@@ -38,6 +37,9 @@ def factors(node: Node) -> tuple[torch.Tensor, torch.Tensor]:
     """The traced `a` and `b`, whether or not we can multiply them. Raises UnsupportedError for any other op."""
     if node.target not in _READERS:
         raise UnsupportedError(f"{node.target} is not a plain product")
+    if node.target is gemm:
+        a, b = map(traced.value, _arguments(node)["tensors"][:2])
+        return a, b
     has_bias = node.target in (aten.addmm.default, aten.baddbmm.default)
     a, b = map(traced.value, list(_arguments(node).values())[has_bias : has_bias + 2])
     return a, b
@@ -78,19 +80,15 @@ def _read_scaled(node: Node, *scales: Node) -> Reading:
     return specs.scaled_product(*map(_matrix, operands), out_dtype=out_dtype, use_fast_accum=is_fast), operands
 
 
-def _read_packed(node: Node) -> Reading:
-    """The op's contract fixes the layouts."""
-    given = _arguments(node)
-    a, b = _matrix(given["a"]), _matrix(given["b"])
-    metadata, inputs = (list(filter(None, map(given.get, x))) for x in (["metadata"], ["a_scales", "b_scales", "bias"]))
-    spec = GemmSpec(
-        dtype_of(given["out_dtype"]),
-        epilogue=specs.scaled_epilogue(a.device, *map(_matrix, inputs)),
-        operands=weight_type_of(a.dtype),
-        sparse=bool(metadata),
-    )
-    site.check_served(spec, specs.problem_of(a, b), gpu_of(a.device))
-    return spec, [given["a"], given["b"], *metadata, *inputs]
+def _read_packed(node: Any) -> Reading:
+    """The op names its spec. Only the layout of `b` is read, since activations and scales can be copied."""
+    tensors, spec = node.args[0], loads(node.args[1])
+    a, b = map(traced.value, tensors[:2])
+    if not spec.operands:
+        traced.check_activations(a)
+        spec = spec.replace(b_layout=traced.read_layout("b", b, Layout.COLUMN))
+    site.check_served(spec, specs.problem_of(*map(_matrix, tensors[:2])), gpu_of(a.device))
+    return spec, tensors
 
 
 def _arguments(node: Any) -> dict[str, Any]:
@@ -109,6 +107,6 @@ _READERS: dict[Any, Callable[[Node], Reading]] = {
     **dict.fromkeys(_PRODUCTS + _BATCHED_PRODUCTS, _read_product),
     aten._scaled_mm.default: _read_scaled_mm,
     aten._scaled_mm_v2.default: _read_scaled_mm_v2,
-    scaled_mm: _read_packed,
+    gemm: _read_packed,
 }
 GEMMS = list(_READERS)

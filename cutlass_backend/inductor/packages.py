@@ -12,14 +12,12 @@ from torch._inductor.pattern_matcher import CallFunctionVarArgs
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.fx import Graph
 
-from cutlass_backend import log
+from cutlass_backend import log, ops
 from cutlass_backend.inductor import patterns
 from cutlass_backend.inductor.traced import value
-from cutlass_backend.weights import matmul, scaled_matmul, sparse_matmul, tokens
-from cutlass_backend.weights.launching import DEQUANTISES, MAKES_DENSE, WIDENS
-from cutlass_backend.weights.op import mixed_mm
-from cutlass_backend.weights.scaled_op import scaled_mm
-from cutlass_backend.weights.sparse_op import sparse_mm
+from cutlass_backend.runtime import fallback
+from cutlass_backend.runtime.operands import torch_dtype
+from cutlass_backend.weights import activations
 
 aten = torch.ops.aten
 Decompositions = dict[Any, Callable[..., Any]]
@@ -39,20 +37,20 @@ def decompositions(given: Decompositions | None) -> Iterator[Decompositions]:
 def _table(given: Decompositions | None) -> Decompositions:
     return {
         **(select_decomp_table() if given is None else given),
-        mixed_mm: partial(_in_torch, matmul.without_kernels, DEQUANTISES),
-        sparse_mm: partial(_in_torch, sparse_matmul.without_kernels, MAKES_DENSE),
-        scaled_mm: partial(_in_torch, scaled_matmul.without_kernels, WIDENS),
-        torch.ops.cutlass_backend.opaque_to_fp8.default: tokens.to_fp8,
+        ops.gemm: _in_torch,
+        torch.ops.cutlass_backend.opaque_to_fp8.default: activations.to_fp8,
     }
 
 
-def _in_torch(multiply: Callable[..., torch.Tensor], fallback: str, *arguments: Any) -> Any:
-    message = f"in an AOTInductor package, which cannot call our kernels, {fallback} at every call"
+def _in_torch(tensors: list[torch.Tensor], text: str) -> Any:
+    spec = ops.loads(text)
+    message = f"in an AOTInductor package, which cannot call our kernels, {fallback.describe(spec)} at every call"
     log.info(message)
     log.warn_once(f"{message}; torch.compile is much faster for such layers", topic=__name__)
     _install()
     _held_our_op.set(True)
-    return dispatch_functionalize(multiply, FunctionalTensorMode())(*arguments)  # they work in place
+    compute = partial(fallback.compute, spec, dtype=torch_dtype(spec.out_dtype))
+    return dispatch_functionalize(compute, FunctionalTensorMode())(*tensors)  # it works in place
 
 
 @cache
@@ -68,7 +66,7 @@ def _leave_fp8_casts_to_aten(graph: Graph) -> None:
     for cast in graph.find_nodes(op="call_function", target=torch.ops.prims.convert_element_type.default):
         source, result = cast.args[0], value(cast)
         is_fp8 = torch.float8_e4m3fn in (value(source).dtype, result.dtype)
-        if is_fp8 and (result.is_cpu or tokens.triton_lacks_fp8(result.device)):
+        if is_fp8 and (result.is_cpu or activations.triton_lacks_fp8(result.device)):
             match: Any = CallFunctionVarArgs(cast.target).match(cast)
             match.replace_by_example(partial(_copy_as, result.dtype), [source], run_functional_passes=False)
     for copy in graph.find_nodes(op="call_function", target=aten.copy.default):

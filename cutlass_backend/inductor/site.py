@@ -12,7 +12,7 @@ import torch
 from torch._inductor import config, ir
 from torch._inductor.virtualized import V
 
-from cutlass_backend.autotune import ranges
+from cutlass_backend.autotune import tuner
 from cutlass_backend.errors import ToolchainError, UnsupportedError
 from cutlass_backend.inductor import graph_cache
 from cutlass_backend.kernels import registry
@@ -50,10 +50,10 @@ class Site:
     def problems(self) -> list[Problem]:
         """For a symbolic M: where each of its ranges is tuned."""
         problems = []
-        for m in ranges.bounds(self.spec, 1, self.max_m or inf):
+        for m in tuner.bounds(self.spec, 1, self.max_m or inf):
             problems.append(last := self.problem._replace(m=m, **dict.fromkeys(self.equal_to_m, m)))
             width = m if self.equal_to_m else last.n
-            if m >= ranges.bounds(self.spec, width, batches=last.batches)[-1]:
+            if m >= tuner.bounds(self.spec, width, batches=last.batches)[-1]:
                 break
         return problems
 

@@ -1,6 +1,8 @@
 """Times every choice of a race, whoever made it, with the replay timer."""
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from math import inf, isfinite
 from typing import Any
@@ -10,20 +12,21 @@ from torch._inductor.ir import ChoiceCaller
 from torch._inductor.select_algorithm import AlgorithmSelectorCache, AutotuneArgs, ExternKernelCaller
 
 from cutlass_backend import log
-from cutlass_backend.autotune import timer, tuner
-from cutlass_backend.autotune.entrants import Entrants, admitted, trusted
+from cutlass_backend.autotune import timer
+from cutlass_backend.autotune.measurement import KernelMeasurement, Measurement, warn_untimed
+from cutlass_backend.autotune.records import Record
+from cutlass_backend.autotune.tuner import Search
 from cutlass_backend.errors import TuningError
-from cutlass_backend.inductor import static_records
-from cutlass_backend.inductor.choices import Choice, KernelChoice, RangeChoice, Row
-from cutlass_backend.inductor.site import Site
-from cutlass_backend.inductor.static_records import Times
-from cutlass_backend.kernels import registry
+from cutlass_backend.inductor.choices import Choice, KernelChoice, RangeChoice, Row, in_tie_order, is_spare
+from cutlass_backend.inductor.site import Site, hints
+from cutlass_backend.kernels import Kernel, Plan, registry
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.runtime.operands import RandomOperands, fill, torch_dtype
-from cutlass_backend.runtime.validation import Trial
+from cutlass_backend.runtime.validation import Checker
 from cutlass_backend.spec import DType
 from cutlass_backend.spec.tensors import tensors_of, weight_places
 
+Times = dict[ChoiceCaller, float]  # microseconds
 Timings = dict[ChoiceCaller, float]  # milliseconds, as in Inductor
 
 
@@ -33,11 +36,11 @@ def time_choices(make_inputs: Callable[[], AutotuneArgs], choices: Sequence[Choi
         us = _compare_means(ours, choices)
     else:
         try:
-            us = static_records.recall(ours.site, choices) or _measure(ours.site, make_inputs, choices)
+            us = _ChoiceMeasurement(ours.site, make_inputs).run(choices)
         except TuningError as reason:
-            tuner.warn_untimed(reason)
+            warn_untimed(reason)
             site = ours.site
-            kernel = Entrants.at(site.spec, site.problem, gpu_of(site.device), False).untimed(site.device)
+            kernel = Search(site.spec, site.problem, gpu_of(site.device)).when_untimed(site.device)
             us = {x: _estimate_us(site) for x in choices if isinstance(x, KernelChoice) and x.kernel == kernel}
     return _in_ms(us if any(map(isfinite, us.values())) else {_aten_among(choices): _estimate_us(ours.site)}, choices)
 
@@ -45,7 +48,7 @@ def time_choices(make_inputs: Callable[[], AutotuneArgs], choices: Sequence[Choi
 def recall(choices: Sequence[ChoiceCaller]) -> Timings | None:
     """Of a static shape's race."""
     ours = _first_of_ours(choices)
-    us = static_records.recall(ours.site, choices) if isinstance(ours, KernelChoice) else None
+    us = _ChoiceMeasurement(ours.site).recall(choices) if isinstance(ours, KernelChoice) else None
     return _in_ms(us, choices) if us else None
 
 
@@ -53,8 +56,8 @@ def adopt(timings: Timings) -> None:
     """Records a static shape's race that Inductor's own cache answered, so that an exported cache has it too."""
     choices = list(timings)
     ours = _first_of_ours(choices)
-    if isinstance(ours, KernelChoice) and not static_records.recall(ours.site, choices):
-        static_records.remember(ours.site, {choice: 1000 * ms for choice, ms in timings.items()})
+    if isinstance(ours, KernelChoice) and not _ChoiceMeasurement(ours.site).recall(choices):
+        _ChoiceMeasurement(ours.site).remember({choice: 1000 * ms for choice, ms in timings.items()})
 
 
 def _first_of_ours(choices: Sequence[ChoiceCaller]) -> Choice:
@@ -69,23 +72,75 @@ def _compare_means(ours: RangeChoice, choices: Sequence[ChoiceCaller]) -> Times:
     ours.description = str(ours.plan)
     theirs = ours.tuning.aten_mean_us if ours.site.aten_takes_any_m else inf
     us = {choice: ours.tuning.mean_us if choice is ours else theirs for choice in choices}
-    static_records.remember(ours.site, us)  # only so that `repro` can find the row by its name
+    if isfinite(us[ours]):
+        _ChoiceMeasurement(ours.site).remember(us)  # only so that `repro` can find the choice by its name
     return {ours: _estimate_us(ours.site)} if ours.plan.kernels and not isfinite(us[ours]) else us
 
 
-def _measure(site: Site, make_inputs: Callable[[], AutotuneArgs], choices: Sequence[ChoiceCaller]) -> Times:
-    kernels = [choice.kernel for choice in choices if isinstance(choice, KernelChoice)]
-    fit = admitted(trusted(kernels, site.device), site.problem, site.device)
-    runnable = [choice for choice in choices if not isinstance(choice, KernelChoice) or choice.kernel in fit]
-    for row in runnable:
-        if isinstance(row, Row):
-            row.prepare()
-    with static_records.racing(site, choices), torch.no_grad(), torch.cuda.device(site.device):
-        if us := static_records.recall(site, choices) or static_records.recall(site, runnable):
-            return dict.fromkeys(choices, inf) | us
-        us = dict.fromkeys(choices, inf) | _race(site, make_inputs(), runnable)
-        static_records.remember(site, us)
-        return us
+@dataclass
+class _ChoiceMeasurement(Measurement[ChoiceCaller]):
+    """Keeps the times of a static shape in our tuning records, which travel with the cache and are shared by ranks.
+
+    One record has every choice. A second has only our kernels and ATen, and is the one that `warm` can make.
+    """
+
+    site: Site
+    make_inputs: Callable[[], AutotuneArgs] | None = None
+
+    def __post_init__(self) -> None:
+        self.problem, self.device = self.site.problem, self.site.device
+        self._of_kernels = KernelMeasurement(self.site.spec, self.problem, self.device, self.site.strides)
+
+    def record(self, choices: Sequence[ChoiceCaller]) -> Record:
+        operands = (f"{x.get_dtype()} {hints(x.get_size())} by {hints(x.get_stride())}" for x in self.site.inputs)
+        return Record(self.problem, list(map(_label, choices)), self.device, ", ".join(operands))
+
+    def kernel_of(self, choice: ChoiceCaller) -> Kernel | None:
+        return choice.kernel if isinstance(choice, KernelChoice) else None
+
+    def plans(self, choices: Iterable[ChoiceCaller]) -> dict[str, Plan]:
+        return {choice.name: choice.plan for choice in choices if isinstance(choice, Choice)}
+
+    def prepare(self, choices: Sequence[ChoiceCaller]) -> None:
+        for choice in choices:
+            if isinstance(choice, Row):
+                choice.prepare()
+
+    def time(self, choices: Sequence[ChoiceCaller]) -> Times:
+        assert self.make_inputs
+        with torch.no_grad(), torch.cuda.device(self.device):
+            return time_all(self.site, self.make_inputs(), choices)
+
+    def recall(self, choices: Sequence[ChoiceCaller]) -> Times | None:
+        if times := super().recall(choices := _competing(choices)):
+            return times
+        if not all(isinstance(x, KernelChoice) or type(x) is ExternKernelCaller for x in choices):
+            return None
+        known = self._of_kernels.recall(list(dict.fromkeys(map(self.kernel_of, choices)))) or {}
+        return {x: known[self.kernel_of(x)] for x in choices if self.kernel_of(x) in known} or None
+
+    def remember(self, times: Times) -> None:
+        super().remember(times := {choice: times[choice] for choice in _competing(times)})
+        simple = {self.kernel_of(x): time for x, time in times.items() if self.kernel_of(x) and time < inf}
+        if simple and (atens := [time for choice, time in times.items() if _is_atens(choice) and time < inf]):
+            simple[None] = min(atens)
+        if simple and not self._of_kernels.recall(list(simple)):
+            self._of_kernels.remember(simple)
+
+
+def _competing(choices: Iterable[ChoiceCaller]) -> list[ChoiceCaller]:
+    return in_tie_order(choice for choice in choices if not is_spare(choice))
+
+
+def _is_atens(choice: ChoiceCaller) -> bool:
+    return not choice.runs_our_kernels if isinstance(choice, Row) else isinstance(choice, ExternKernelCaller)
+
+
+def _label(choice: ChoiceCaller) -> str:
+    """A template's name ends in a counter, and its hash depends on the device's index."""
+    if isinstance(choice, ExternKernelCaller):
+        return choice.name
+    return f"{re.sub('_[0-9]+$', '', choice.name)} {choice.description}"
 
 
 def _estimate_us(site: Site) -> float:
@@ -99,14 +154,14 @@ def _aten_among(choices: Sequence[ChoiceCaller]) -> ChoiceCaller:
     return next(atens, choices[0])
 
 
-def _race(site: Site, arguments: AutotuneArgs, choices: Sequence[ChoiceCaller]) -> Times:
+def time_all(site: Site, arguments: AutotuneArgs, choices: Sequence[ChoiceCaller]) -> Times:
     inputs, out = arguments.extern.unpack()
     inputs = [x.view(node.get_dtype()) for x, node in zip(inputs, site.inputs, strict=True)]  # 2.11 loses dtype views
     missing = tensors_of(site.spec, site.problem)[len(site.operands(inputs)) :]  # only the matrices to store can be
     inputs += [torch.empty_like(out, dtype=torch_dtype(store.element)) for store in missing]
     operands = site.operands(inputs)
     _fill_with_valid_values(site, operands)
-    trial = Trial(site.spec, operands, out)
+    checker = Checker(site.spec, operands, out)
     weights = [operands[place] for place in weight_places(site.spec)]
     # Triton's choices take whole buffers and the others take views, so it is the storage that rotates.
     storages = list({storage.data_ptr(): storage for storage in map(_whole_storage, weights)}.values())
@@ -115,7 +170,7 @@ def _race(site: Site, arguments: AutotuneArgs, choices: Sequence[ChoiceCaller]) 
     for choice in choices:
         if isinstance(choice, Row) and choice.is_spare:
             continue
-        if isinstance(choice, KernelChoice) and not trial.admit(choice.kernel):
+        if isinstance(choice, KernelChoice) and not checker.launcher_if_right(choice.kernel):
             continue
         own_inputs, own_out = (inputs, out) if AlgorithmSelectorCache._is_extern(choice) else arguments.triton.unpack()
         contender = partial(_run_on_copies, _runner(choice), own_inputs, own_out, storages)

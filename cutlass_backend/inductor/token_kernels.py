@@ -12,7 +12,7 @@ from torch._inductor.runtime.hints import ReductionHint
 from torch._inductor.virtualized import V
 
 from cutlass_backend.inductor import tokens
-from cutlass_backend.weights.tokens import LARGEST_CODES
+from cutlass_backend.weights.activations import LARGEST_CODES
 
 _WIDEST = 16384  # a CTA has registers for that many values, even beside a norm's
 

@@ -157,7 +157,7 @@ def clear_drafts() -> int:
                     if time.time() - draft.lstat().st_mtime > _LONGEST_WRITE_SECONDS:
                         draft.unlink()
                         count += 1
-        for lock in paths(cache.LOCKS, rf"race-{KEY}\.lock"):  # each autotuning run leaves one
+        for lock in paths(cache.LOCKS, rf"autotune-{KEY}\.lock"):  # each autotuning run leaves one
             with suppress(BlockingIOError), cache.hold(lock, wait=False):
                 lock.unlink()
     return count

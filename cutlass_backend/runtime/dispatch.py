@@ -69,7 +69,7 @@ class Dispatcher:
         return launchers
 
     def _try_load(self, kernel: Kernel, problem: Problem, out: torch.Tensor) -> Launch | None:
-        if not validation.may_serve(kernel, problem, out.device):
+        if not validation.may_run(kernel, problem, out.device):
             return None
         try:
             launcher = Launcher(kernel, out.get_device())

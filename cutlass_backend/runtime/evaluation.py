@@ -35,7 +35,7 @@ def dense_weight(spec: GemmSpec, k: int, b: torch.Tensor, *sides: torch.Tensor, 
     if spec.weights:
         return compressed.dequantize(spec.weights, k, b, *sides, dtype=dtype)
     if spec.sparse:
-        b = compressed.decompress(b.t(), compressed.positions_in(spec, sides[0], b.shape[1], k), k).t()
+        b = compressed.decompress(b.t().to(dtype), compressed.positions_in(spec, sides[0], b.shape[1], k), k).t()
     return b.to(dtype)
 
 

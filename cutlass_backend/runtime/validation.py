@@ -22,45 +22,45 @@ _SPARE_BYTES = 2**28  # for the reference, and for cuBLAS, whose workspace stays
 _NO_MEMORY = "the GPU has too little free memory for one"
 
 
-def trusted(kernels: Sequence[Kernel], device: torch.device) -> list[Kernel]:
-    """Those that have not failed on this kind of GPU and driver, or all if every one has. It builds nothing."""
-    screen, kept = _screen(device), []
+def not_rejected(kernels: Sequence[Kernel], device: torch.device) -> list[Kernel]:
+    """The kernels that have not failed on this kind of GPU and driver, or all if every one has. It builds nothing."""
+    validator, kept = _validator(device), []
     for kernel in kernels:
-        if failure := screen.result(kernel).failure:
+        if failure := validator.result(kernel).failure:
             log.info(f"{kernel.name} is left out: {failure}")
         else:
             kept.append(kernel)
     return kept or list(kernels)
 
 
-def admitted(kernels: Sequence[Kernel], problem: Problem, device: torch.device) -> list[Kernel]:
-    """Those of one spec's kernels that pass at this size. It builds and tries the new ones, and warns of failures."""
-    return _screen(device).validate(kernels, problem)
+def validated(kernels: Sequence[Kernel], problem: Problem, device: torch.device) -> list[Kernel]:
+    """The kernels of one spec that pass at this size. It builds and tries the new ones, and warns of failures."""
+    return _validator(device).validate(kernels, problem)
 
 
-def may_serve(kernel: Kernel, problem: Problem, device: torch.device) -> bool:
-    """For a winner, which may have been chosen on another machine. Having passed at any size will do."""
-    screen = _screen(device)
-    verdict = screen.result(kernel)
-    return not is_rejected(kernel, verdict) if verdict.passed else bool(screen.validate([kernel], problem))
+def may_run(kernel: Kernel, problem: Problem, device: torch.device) -> bool:
+    """Whether a winner may run. It may have been chosen on another machine, so a pass at any size will do."""
+    validator = _validator(device)
+    result = validator.result(kernel)
+    return not is_rejected(kernel, result) if result.passed else bool(validator.validate([kernel], problem))
 
 
-def _screen(device: torch.device) -> Validator:
+def _validator(device: torch.device) -> Validator:
     def check_here(kernel: Kernel, problem: Problem) -> None:
         check_alone(kernel, problem, device)
 
     return Validator(index_of(device), torch.cuda.get_device_name(device), check_here)
 
 
-class Trial:
-    """The worker has passed a race's kernels, but on operands of its own. These are the race's, with their strides."""
+class Checker:
+    """Compares kernels with float64 on given operands. The worker's own may have had other strides."""
 
     def __init__(self, spec: GemmSpec, operands: list[torch.Tensor], out: torch.Tensor) -> None:
         self._operands = operands
         self._out = out
         self._reference = Reference(spec, *operands, strict=True)
 
-    def admit(self, kernel: Kernel) -> Launcher | None:
+    def launcher_if_right(self, kernel: Kernel) -> Launcher | None:
         """Returns None, with a warning, for a kernel that fails."""
         try:
             return self.check(kernel)
@@ -98,6 +98,6 @@ def _check_with_guard_bands(kernel: Kernel, problem: Problem, device: torch.devi
     count = prod(size)
     banded = torch.full([count + 2 * _GUARD_ELEMENTS], _GUARD_VALUE, dtype=torch_dtype(role.element), device=device)
     before, out, after = banded.split([_GUARD_ELEMENTS, count, _GUARD_ELEMENTS])
-    Trial(kernel.spec, RandomOperands(kernel.spec, device)(problem), out.view(size)).check(kernel)
+    Checker(kernel.spec, RandomOperands(kernel.spec, device)(problem), out.view(size)).check(kernel)
     if stray := int((torch.cat([before, after]) != _GUARD_VALUE).sum()):
         raise MismatchError(f"{stray} values outside the output were written")

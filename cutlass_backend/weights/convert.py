@@ -1,16 +1,71 @@
-"""Puts packed weights in the place of a model's own: all of them, or none."""
+"""Finds the layers to convert, and puts packed weights in the place of their own: all of them, or none."""
 
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from typing import TypeGuard
 
 import torch
 from torch import nn
 
-from cutlass_backend.errors import CutlassBackendWarning, WeightError
-from cutlass_backend.weights import saving
-from cutlass_backend.weights.base import CompressedWeight
-from cutlass_backend.weights.naming import naming
+from cutlass_backend.errors import CutlassBackendWarning, SpecError, WeightError, require_type
+from cutlass_backend.runtime.operands import TORCH_DTYPES
+from cutlass_backend.weights import naming, saving
+from cutlass_backend.weights.formats import Sparse
+from cutlass_backend.weights.layer import PackedLinear, hold_parts
+from cutlass_backend.weights.packed import PackedWeight
+
+Filter = Callable[[nn.Module, str], bool]
+_FP8_TWO_OF_FOUR = 'sparsify_ and then quantize_(model, "fp8", activations="fp8")'
+_OR_FILTER = "or leave it out with filter_fn"
+
+
+def linear_layers(model: nn.Module, filter_fn: Filter | None) -> list[str]:
+    require_type("model", model, nn.Module)
+    if filter_fn is not None and not callable(filter_fn):
+        raise SpecError(f"filter_fn must be a function of a module and its name, not {type(filter_fn).__name__}")
+    linears = [(name, layer) for name, layer in model.named_modules() if isinstance(layer, nn.Linear)]
+    return [name for name, layer in linears if filter_fn is None or filter_fn(layer, name)]
+
+
+def stored_weight(layer: nn.Module) -> torch.Tensor | None:
+    """None if the weight is computed, as under a parametrisation."""
+    return layer.weight if isinstance(layer, PackedLinear) else layer._parameters.get("weight")
+
+
+def is_two_of_four(weight: object) -> TypeGuard[PackedWeight]:
+    """Whether it is what `sparsify_` makes."""
+    return isinstance(weight, PackedWeight) and isinstance(weight.packing, Sparse)
+
+
+def is_torchao(weight: object) -> bool:
+    return type(weight).__module__.partition(".")[0] == "torchao"
+
+
+def plain_weight(layer: nn.Module, for_sparsity: bool = False) -> torch.Tensor:
+    """Raises WeightError."""
+    weight = stored_weight(layer)
+    if weight is None:
+        raise WeightError(f"its weight is computed, not stored; remove its parametrisation or pruning, {_OR_FILTER}")
+    if isinstance(weight, PackedWeight):
+        kind = weight.describe() if weight.activations else weight.format
+        state = "2:4" if is_two_of_four(weight) else f"quantised, as {kind}"
+        if for_sparsity != is_two_of_four(weight):
+            state += f", and a weight is both quantised and 2:4 only after {_FP8_TWO_OF_FOUR}"
+        raise WeightError(f"it is already {state}; start from dense weights, {_OR_FILTER}")
+    if is_torchao(weight):
+        raise WeightError(f"its weight is torchao's {type(weight).__name__}; convert it with repack_, {_OR_FILTER}")
+    if type(weight) is not nn.Parameter or weight.layout != torch.strided:
+        raise WeightError(f"its weight is a {weight.layout} {type(weight).__name__}; make it plain, {_OR_FILTER}")
+    check_matrix(weight)
+    return weight
+
+
+def check_matrix(weight: torch.Tensor) -> None:
+    if weight.dtype not in TORCH_DTYPES.values():
+        raise WeightError(f"its weight is {weight.dtype}; cast it to bf16, fp16 or fp32, {_OR_FILTER}")
+    if weight.dim() != 2 or weight.numel() == 0:
+        raise WeightError(f"its weight is {list(weight.shape)}; make it a matrix that is not empty, {_OR_FILTER}")
 
 
 @dataclass(frozen=True)
@@ -33,7 +88,7 @@ class Report:
 def replace_weights(
     model: nn.Module,
     names: Iterable[str],
-    pack: Callable[[str, nn.Module], CompressedWeight],
+    pack: Callable[[str, nn.Module], PackedWeight],
     check: Callable[[str, nn.Module], object] | None = None,
 ) -> Report:
     """Sets the weight of each named layer to `pack(name, layer)`. Layers that share a weight are packed once.
@@ -44,14 +99,14 @@ def replace_weights(
     layers = {name: model.get_submodule(name) for name in names}
     groups = _sharing_a_weight(layers)
 
-    def packed(name: str) -> CompressedWeight:
+    def packed(name: str) -> PackedWeight:
         with naming(name), torch.inference_mode(False), torch.no_grad():
             weight, old = pack(name, layers[name]), getattr(layers[name], "weight", None)
             if old is not None and old.shape != weight.shape:
                 raise WeightError(f"its weight is {list(old.shape)}, but the packed one is {list(weight.shape)}")
             return weight
 
-    weights: Iterable[CompressedWeight] = (packed(first) for first, *_ in groups)
+    weights: Iterable[PackedWeight] = (packed(first) for first, *_ in groups)
     if check is None:
         weights = list(weights)
     else:
@@ -69,12 +124,13 @@ def replace_weights(
     return Report(converted_bytes, packed_bytes, sum(dense.values()), tuple(layers), tuple(dense))
 
 
-def install(weight: CompressedWeight, layers: Iterable[nn.Module]) -> None:
-    """Makes it the weight of each layer, whose state dict then holds plain tensors."""
+def install(weight: PackedWeight, layers: Iterable[nn.Module]) -> None:
+    """Makes it the weight of each layer, which then holds plain tensors, as does its state dict."""
     with torch.inference_mode(False):
         parameter = nn.Parameter(weight, requires_grad=False)
     for layer in layers:
         layer.weight = parameter
+        hold_parts(layer)
         saving.add_hooks(layer)
 
 
@@ -102,10 +158,13 @@ def _identity(x: torch.Tensor) -> object:
 
 
 def _dense_weights(model: nn.Module) -> dict[str, int]:
+    packed = {
+        id(x) for layer in model.modules() if isinstance(layer, PackedLinear) for x in layer.weight.parts.values()
+    }
     sizes = {
         name: x.numel() * x.element_size()
         for name, x in model.named_parameters()
-        if not isinstance(x, CompressedWeight | nn.UninitializedParameter) and x.dim() >= 2
+        if not isinstance(x, PackedWeight | nn.UninitializedParameter) and x.dim() >= 2 and id(x) not in packed
     }
     return dict(sorted(sizes.items(), key=lambda item: -item[1]))
 

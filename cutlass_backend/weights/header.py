@@ -1,131 +1,140 @@
-"""The line of JSON that is saved beside a packed weight's parts, and what it says that they must be."""
+"""The line of JSON that is saved beside a packed weight's parts, and the checks that saved parts must pass."""
 
 import json
+import weakref
 from typing import Any
 
 import torch
 
 from cutlass_backend.errors import FormatError, SpecError
-from cutlass_backend.runtime.operands import TORCH_DTYPES, dtype_of, weight_type_of
-from cutlass_backend.spec import WeightFormat
-from cutlass_backend.weights.operands import ACTIVATION_DTYPES
-from cutlass_backend.weights.packing import AnyPacking, Extents, Packing, Parts, ScaledExtents, with_metadata
-
-# Each weight is saved in the oldest version that can describe its parts, so that older releases can open it.
-_FIRST_VERSION = 1
-_ACTIVATIONS_VERSION = 2
-_METADATA_VERSION = _NEWEST_VERSION = 3  # 2:4 weights have the kernels' metadata in place of positions
-_TWO_OF_FOUR, _METADATA_LAYOUT = "2:4", "sm90"
-_SPARSE_FIELDS = {"version": _METADATA_VERSION, "sparsity": _TWO_OF_FOUR, "metadata": _METADATA_LAYOUT}
-_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in ACTIVATION_DTYPES}
+from cutlass_backend.weights.formats import FORMATS, NEWEST_VERSION, Format, Parts, describe_part
 
 
-def write(parts: Parts, packing: Packing, dtype: torch.dtype) -> str:
-    weights = packing.format(parts)
-    return json.dumps(
-        {
-            **_common_fields(packing, dtype),
-            "codes": weights.dtype,
-            "scales": weights.scale_dtype,
-            "group_size": weights.group_size,
-            "zeros": weights.zeros,
-            "order": "order" in parts,
-        }
-    )
-
-
-def write_sparse(extents: Extents) -> str:
-    """It names no dtype, so that a loader can cast the values as it would a dense weight."""
-    return json.dumps({**_SPARSE_FIELDS, "shape": [extents.n, extents.k]})
-
-
-def write_scaled(parts: Parts, extents: ScaledExtents, dtype: torch.dtype) -> str:
-    codes, scales = weight_type_of(parts["codes"].dtype), dtype_of(parts["scales"].dtype)
-    fields = {
-        **_common_fields(extents, dtype, _ACTIVATIONS_VERSION),
-        "codes": codes,
-        "scales": scales,
-        "activations": codes,
-    }
-    return json.dumps(fields | _SPARSE_FIELDS if "metadata" in parts else fields)
-
-
-def read(header: str | bytes, parts: Parts) -> tuple[Parts, AnyPacking, torch.dtype]:
-    """The parts, checked, and what they do not tell. It reads no tensor's values. Raises FormatError."""
-    expected, packing, dtype = expect(header, parts)
-    for name in sorted(expected.keys() | parts.keys()):
-        found, wanted = _describe(parts.get(name)), _describe(expected.get(name))
+def read(text: str | bytes, saved: Parts) -> tuple[Parts, Format, torch.dtype]:
+    """The parts of the weight that was saved so, its format and its dtype. Raises FormatError."""
+    packing, expected, dtype = expect(text, saved)
+    for name in sorted(expected.keys() | saved.keys()):
+        found, wanted = describe_part(saved.get(name)), describe_part(expected.get(name))
         if found != wanted:
             raise FormatError(f"the saved weight's part {name!r} is {found}, but should be {wanted}")
-    if len(devices := {str(part.device) for part in parts.values()}) > 1:
+    if len(devices := {str(part.device) for part in saved.values()}) > 1:
         raise FormatError(f"the saved weight's parts are on several devices: {', '.join(sorted(devices))}")
-    return {name: part.contiguous() for name, part in parts.items()}, packing, dtype
+    for name in saved.keys() & {"positions", "metadata"}:
+        _check_positions(name, saved[name])
+    return packing.from_saved({name: part.contiguous() for name, part in saved.items()}), packing, dtype
 
 
-def expect(header: str | bytes, parts: Parts) -> tuple[Parts, AnyPacking, torch.dtype]:
-    """As `read`, but gives the parts that the header calls for, on the meta device."""
+def expect(text: str | bytes, saved: Parts) -> tuple[Format, Parts, torch.dtype]:
+    """The format, the parts that the header calls for as meta tensors, and the dtype. Raises FormatError."""
     try:
-        return _parse(json.loads(header), parts)
+        return _parse(json.loads(text), saved)
     except FormatError:
         raise
     except (KeyError, TypeError, ValueError, RuntimeError, SpecError) as error:
         raise FormatError(f"the saved weight's header is damaged ({type(error).__name__}: {error})") from None
 
 
-def _common_fields(packing: AnyPacking, dtype: torch.dtype, version: int = _FIRST_VERSION) -> dict[str, object]:
-    return {"version": version, "shape": [packing.n, packing.k], "dtype": str(dtype).removeprefix("torch.")}
-
-
-def _parse(fields: dict[str, Any], parts: Parts) -> tuple[Parts, AnyPacking, torch.dtype]:
-    if type(fields["version"]) is not int:
-        raise ValueError(f"the version is {fields['version']!r}")
-    if not _FIRST_VERSION <= fields["version"] <= _NEWEST_VERSION:
+def _parse(header: dict[str, Any], saved: Parts) -> tuple[Format, Parts, torch.dtype]:
+    if type(version := header["version"]) is not int:
+        raise ValueError(f"the version is {version!r}")
+    if not 1 <= version <= NEWEST_VERSION:
         raise FormatError(
-            f"the weight was saved in format version {fields['version']}, and this release reads versions "
-            f"{_FIRST_VERSION} to {_NEWEST_VERSION}; upgrade cutlass-backend"
+            f"the weight was saved in format version {version}, and this release reads versions "
+            f"1 to {NEWEST_VERSION}; upgrade cutlass-backend"
         )
-    n, k = fields["shape"]
+    n, k = header["shape"]
     if not all(type(extent) is int and 0 < extent < 2**31 for extent in (n, k)):
         raise ValueError(f"the shape is {[n, k]}")
-    if fields.get("sparsity", _TWO_OF_FOUR) != _TWO_OF_FOUR:
-        raise ValueError(f"the sparsity is {fields['sparsity']!r}")
-    if fields["version"] == _METADATA_VERSION:
-        return _parse_sparse(fields, parts, n, k)
-    dtype = _DTYPES[fields["dtype"]]
-    if fields["version"] == _ACTIVATIONS_VERSION:
-        return _scaled_parts(fields, ScaledExtents(n, k)), ScaledExtents(n, k), dtype
-    if "sparsity" in fields:
-        return Extents(n, k).allocate(dtype, torch.device("meta")), Extents(n, k), dtype
-    packing = Packing(n, k, fields["group_size"])
-    weights = WeightFormat(
-        fields["codes"], scale_dtype=fields["scales"], group_size=packing.group_size, zeros=fields["zeros"]
-    )
-    expected = packing.allocate(weights, TORCH_DTYPES[fields["scales"]], torch.device("meta"))
-    if fields["order"]:
-        expected["order"] = torch.empty(k, dtype=torch.int32, device="meta")
-    return expected, packing, dtype
+    if header.get("sparsity", "2:4") != "2:4":
+        raise ValueError(f"the sparsity is {header['sparsity']!r}")
+    for each in FORMATS:
+        if found := each.from_header(header, saved):
+            return found
+    raise ValueError(f"its fields are those of no format in version {version}")
 
 
-def _parse_sparse(fields: dict[str, Any], parts: Parts, n: int, k: int) -> tuple[Parts, AnyPacking, torch.dtype]:
-    if (fields["sparsity"], fields["metadata"]) != (_TWO_OF_FOUR, _METADATA_LAYOUT):
-        raise ValueError(f"the metadata's layout is {fields['metadata']!r}")
-    if "activations" in fields:
-        extents = ScaledExtents(n, k)
-        return with_metadata(_scaled_parts(fields, extents), n, k), extents, _DTYPES[fields["dtype"]]
-    dtype = getattr(parts.get("values"), "dtype", None)
-    if dtype is None or dtype not in ACTIVATION_DTYPES:
-        found = _describe(parts.get("values"))
-        raise FormatError(f"the saved weight's part 'values' is {found}, but should be bf16, fp16, fp32 or fp64")
-    return with_metadata(Extents(n, k).allocate(dtype, torch.device("meta")), n, k), Extents(n, k), dtype
+def _check_positions(name: str, positions: torch.Tensor) -> None:
+    """The two indices in each group of four must ascend: what tensor cores do with any others is undefined.
+
+    This suits metadata too, which is the same bytes in another order.
+    """
+    if not positions.is_meta and any((x & 3 >= x >> 2).any() for x in (positions & 15, positions >> 4)):
+        raise FormatError(
+            f"the saved weight's part {name!r} is damaged: a group's two places do not ascend. "
+            "A whole 2:4 weight in torch.save's old, non-zip format also reads this way, and is not supported"
+        )
 
 
-def _scaled_parts(fields: dict[str, Any], extents: ScaledExtents) -> Parts:
-    codes, activations, is_sparse = fields["codes"], fields["activations"], "sparsity" in fields
-    if activations != codes or codes not in (["fp8"] if is_sparse else ["fp8", "int8"]):
-        raise ValueError(f"the codes are {codes!r}{' and 2:4' * is_sparse}, and the activations {activations!r}")
-    weights = WeightFormat(codes, scale_dtype=fields["scales"])
-    return extents.allocate(weights, TORCH_DTYPES[fields["scales"]], is_sparse, torch.device("meta"))
+class HeaderStorage:
+    """The memory behind the header tensors in one weight's state dicts.
+
+    A loader that fills a state dict in place, like `torch.distributed.checkpoint.load`, compares only shapes and runs
+    none of our code. Two formats can have the same shapes, so a weight checks this memory before it is used.
+    """
+
+    def __init__(self) -> None:
+        self._keys: list[tuple[int, str]] = []  # one for each key, or safetensors would drop a shared weight's header
+
+    def tensor(self, key: str, text: str) -> torch.Tensor:
+        """The header for `key` of a state dict. Raises FormatError."""
+        self.check()
+        if (place := (id(self), key)) not in self._keys:
+            self._keys.append(place)
+            weakref.finalize(self, HEADERS.forget, place)
+        if HEADERS.expected.get(place) != text.encode():  # a cast changes the text
+            HEADERS.expected[place], HEADERS.buffers[place] = text.encode(), bytearray(text.encode())
+        return torch.frombuffer(HEADERS.buffers[place], dtype=torch.uint8)
+
+    def check(self) -> None:
+        """Raises FormatError if a header was overwritten with that of another format."""
+        for place in self._keys:
+            if HEADERS.is_overwritten(place):
+                raise FormatError(
+                    f"{place[1]!r} is {HEADERS.expected[place].decode()}, but was overwritten in place with "
+                    f"{HEADERS.buffers[place].decode(errors='replace')}; convert the model as the checkpoint's was, "
+                    "or restore this one with load_state_dict"
+                )
+
+    # Dynamo runs this while it traces, as for `torch.compiler.assume_constant_result`, which would import Dynamo.
+    check._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+    def reset(self) -> None:
+        """For a weight whose parts were all just written in its own format."""
+        for place in self._keys:
+            HEADERS.buffers[place][:] = HEADERS.expected[place]
 
 
-def _describe(part: object) -> str:
-    return f"{part.dtype} {list(part.shape)}" if isinstance(part, torch.Tensor) else "absent"
+class _Headers:
+    """Every header that a state dict may hold, in one place, so that one guard serves a whole compiled graph."""
+
+    def __init__(self) -> None:
+        self.buffers: dict[tuple[int, str], bytearray] = {}
+        self.expected: dict[tuple[int, str], bytes] = {}
+
+    def is_overwritten(self, place: tuple[int, str]) -> bool:
+        buffer, text = self.buffers.get(place), self.expected.get(place)
+        if buffer and text and buffer != text:
+            if _format(buffer) != _format(text):
+                return True
+            buffer[:] = text
+        return False
+
+    def forget(self, place: tuple[int, str]) -> None:
+        del self.buffers[place], self.expected[place]
+
+    def __len__(self) -> int:
+        return 0 if self.buffers == self.expected else sum(map(self.is_overwritten, list(self.buffers)))
+
+    # Dynamo does not trace into a getter that is written in C. It guards on the value, so a change recompiles.
+    overwritten = property(len)
+
+
+HEADERS = _Headers()
+
+
+def _format(header: bytes | bytearray) -> object:
+    """Leaves out the dtype that the weight multiplies in, which no part depends on."""
+    try:
+        return json.loads(header) | {"dtype": None}
+    except (TypeError, ValueError):
+        return None

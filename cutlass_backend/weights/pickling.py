@@ -1,4 +1,4 @@
-"""Lets `torch.load(weights_only=True)` make packed weights. This module loads with torch, and imports none of it."""
+"""Lets `torch.load(weights_only=True)` make packed weights. It loads during `import torch`, so its imports wait."""
 
 from types import ModuleType
 from typing import Any

@@ -1,4 +1,4 @@
-"""`cutlass_backend.quantize_`."""
+"""`cutlass_backend.quantize_`, which rounds each weight to the nearest codes."""
 
 import math
 
@@ -6,21 +6,32 @@ import torch
 from torch import nn
 
 from cutlass_backend.errors import UnsupportedError, WeightError
+from cutlass_backend.ops import weight_format
+from cutlass_backend.runtime.compressed import CODE_DTYPES, pack_int4
 from cutlass_backend.spec import DType, WeightType
 from cutlass_backend.spec.formats import GROUP_SIZES, usual_format
 from cutlass_backend.spec.tags import quoted
-from cutlass_backend.weights.base import CompressedWeight
+from cutlass_backend.weights.activations import LARGEST_CODES, activation_type
 from cutlass_backend.weights.codes import SCALE_LIMIT
-from cutlass_backend.weights.convert import Report, replace_weights, warn_if_mostly_skipped
-from cutlass_backend.weights.packing import ScaledExtents, row_chunks
-from cutlass_backend.weights.rounding import round_to_nearest
-from cutlass_backend.weights.scaled import ScaledWeight
-from cutlass_backend.weights.selection import Filter, check_matrix, linear_layers, plain_weight
-from cutlass_backend.weights.sparse import SparseWeight
-from cutlass_backend.weights.tokens import activation_type
+from cutlass_backend.weights.convert import (
+    Filter,
+    Report,
+    check_matrix,
+    is_two_of_four,
+    linear_layers,
+    plain_weight,
+    replace_weights,
+    stored_weight,
+    warn_if_mostly_skipped,
+)
+from cutlass_backend.weights.formats import W8A8, Parts, Quantized, Sparse, row_chunks, write_rows
+from cutlass_backend.weights.packed import PackedWeight
 
 _PER_CHANNEL = -1
 _INTEGER_WEIGHT_LIMIT = 4 * SCALE_LIMIT  # no scale exceeds a seventh of its group's largest weight
+_INT4_LOW, _INT4_HIGH = -8, 7
+_RANGE_SHARES = (1.0, 0.98, 0.96, 0.94, 0.92, 0.9, 0.87)  # a narrower range has finer steps, but clips
+_ERROR_POWER = 4  # squares would clip the outliers, which matter more to a model than their size suggests
 
 
 def quantize_(
@@ -45,8 +56,8 @@ def quantize_(
     size = (usual_format(kind, DType.BF16).group_size or _PER_CHANNEL) if group_size is None else group_size
 
     def weight_of(layer: nn.Module) -> torch.Tensor:
-        weight = layer._parameters.get("weight")
-        if isinstance(weight, SparseWeight) and activations and kind is WeightType.FP8:
+        weight = stored_weight(layer)
+        if is_two_of_four(weight) and activations and kind is WeightType.FP8:
             check_matrix(weight)
             return weight
         return plain_weight(layer)
@@ -58,22 +69,22 @@ def quantize_(
         _group_size(size, weight.shape[1])
         _check_range(weight, math.inf if kind is WeightType.FP8 else _INTEGER_WEIGHT_LIMIT)
 
-    def pack(_name: str, layer: nn.Module) -> CompressedWeight:
+    def pack(_name: str, layer: nn.Module) -> PackedWeight:
         weight = weight_of(layer)
-        if isinstance(weight, SparseWeight):
+        if is_two_of_four(weight):
             return _to_fp8(weight)
         packed = round_to_nearest(weight.detach(), kind, _group_size(size, weight.shape[1]))
-        return ScaledWeight.from_packed(packed, kind) if activations else packed
+        return packed.with_activations(kind) if activations else packed
 
     report = replace_weights(model, names, pack, check)
     warn_if_mostly_skipped(report)
     return report
 
 
-def _to_fp8(weight: SparseWeight) -> ScaledWeight:
-    b, _ = weight.operands()
-    parts = round_to_nearest(b.t(), WeightType.FP8, None).parts | {"positions": weight.positions()}
-    return ScaledWeight.from_saved(parts, ScaledExtents(*weight.packing), weight.dtype)
+def _to_fp8(weight: PackedWeight) -> PackedWeight:
+    (b, _), n, k = weight.operands(), *weight.shape
+    saved = round_to_nearest(b.t(), WeightType.FP8, None).parts | {"positions": Sparse(n, k).positions(weight.parts)}
+    return PackedWeight(W8A8(n, k).from_saved(saved), W8A8(n, k), weight.dtype)
 
 
 def _group_size(size: object, k: int) -> int | None:
@@ -89,7 +100,7 @@ def _group_size(size: object, k: int) -> int | None:
 
 
 def _check_range(weight: torch.Tensor, limit: float) -> None:
-    values = weight.kept if isinstance(weight, SparseWeight) else weight
+    values = weight.parts["kept"] if is_two_of_four(weight) else weight
     if weight.is_meta or all(abs(float(extreme)) < limit for extreme in values.aminmax()):
         return
     weight = weight.to_dense()
@@ -98,3 +109,61 @@ def _check_range(weight: torch.Tensor, limit: float) -> None:
             value = float(weight[rows][row, column])
             fault = "too large for integer codes, which need it below 2^44" if math.isfinite(value) else "not finite"
             raise WeightError(f"its weight is {fault}: row {rows.start + row}, column {column} is {value}")
+
+
+def round_to_nearest(weight: torch.Tensor, kind: WeightType, group_size: int | None) -> PackedWeight:
+    """`weight` is finite, and `group_size` divides its K."""
+    n, k = weight.shape
+    scale_dtype = torch.float16 if weight.dtype == torch.float16 else torch.bfloat16
+    packing = Quantized(n, k, group_size)
+    weights = weight_format(CODE_DTYPES[kind], scale_dtype, kind is WeightType.INT4, False, group_size)
+    parts = packing.allocate(weights, weight.device)
+    for rows in [] if weight.is_meta else row_chunks(n, k):
+        groups = weight[rows].float().unflatten(1, (-1, group_size or k))
+        rounded = _asymmetric(groups, scale_dtype) if kind is WeightType.INT4 else _symmetric(groups, scale_dtype, kind)
+        write_rows(parts, rows.start, *rounded)
+    return PackedWeight(parts, packing, weight.dtype)
+
+
+def _symmetric(groups: torch.Tensor, scale_dtype: torch.dtype, kind: WeightType) -> tuple[torch.Tensor, Parts]:
+    largest = LARGEST_CODES[CODE_DTYPES[kind]]
+    scales = _round_up(groups.abs().amax(2) / largest, scale_dtype)
+    overflows = scales.float() * largest > torch.finfo(scale_dtype).max
+    scales = torch.where(overflows, _next(scales, -1), scales)
+    codes = (groups / scales.unsqueeze(2)).clamp_(-largest, largest)
+    if kind is WeightType.INT8:
+        codes.round_()
+    return codes.flatten(1).to(CODE_DTYPES[kind]), {"scales": scales}
+
+
+def _asymmetric(groups: torch.Tensor, scale_dtype: torch.dtype) -> tuple[torch.Tensor, Parts]:
+    """Tries a few ranges for each group, and keeps the best. Each takes in zero, so the zero point is a code."""
+    low, high = groups.amin(2, keepdim=True).clamp_(max=0), groups.amax(2, keepdim=True).clamp_(min=0)
+    middle, radius = high / 2 + low / 2, high / 2 - low / 2  # high - low may overflow
+    full_scale = radius / ((_INT4_HIGH - _INT4_LOW) / 2)
+    scales = _round_up(torch.stack([full_scale * share for share in _RANGE_SHARES]), scale_dtype).float()
+    points = ((_INT4_HIGH + _INT4_LOW) / 2 - middle / scales).round_().clamp_(_INT4_LOW, _INT4_HIGH)
+    finite = (torch.finfo(scale_dtype).max / scales).floor_()  # the most steps that do not overflow
+    down, up = (_INT4_LOW - points).maximum(-finite), (_INT4_HIGH - points).minimum(finite)
+
+    errors = torch.stack([_error(groups, *grid) for grid in zip(scales, down, up, strict=True)])
+    best = (errors * (scales / scales[0]) ** _ERROR_POWER).argmin(0, keepdim=True)
+    scales, points, down, up = (x.gather(0, best)[0] for x in (scales, points, down, up))
+    codes = (groups / scales).round_().clamp_(down, up).add_(points)
+    return pack_int4(codes.flatten(1).to(torch.int8)), {"scales": scales.squeeze(2), "points": points.squeeze(2)}
+
+
+def _error(groups: torch.Tensor, scales: torch.Tensor, down: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+    """In units of each scale, where it can neither overflow nor vanish."""
+    exact = groups / scales
+    return exact.round().clamp_(down, up).sub_(exact).pow_(_ERROR_POWER).sum(2, keepdim=True)
+
+
+def _round_up(exact: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """So rounding clips nothing, and a tiny scale does not become zero. A group of zeros gets a scale of one."""
+    nearest = exact.to(dtype)
+    return torch.where(nearest < exact, _next(nearest, 1), nearest).masked_fill_(exact == 0, 1)
+
+
+def _next(positive: torch.Tensor, direction: int) -> torch.Tensor:
+    return (positive.view(torch.int16) + direction).view(positive.dtype)

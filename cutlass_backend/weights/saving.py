@@ -13,13 +13,9 @@ import torch
 from torch import nn
 
 from cutlass_backend.errors import CutlassBackendWarning, FormatError
-from cutlass_backend.weights import aten_ops, header, two_of_four
-from cutlass_backend.weights.base import CompressedWeight
-from cutlass_backend.weights.naming import naming
-from cutlass_backend.weights.packed import PackedWeight
-from cutlass_backend.weights.packing import PART_NAMES, SPARSE_PART_NAMES, Extents, Parts, ScaledExtents
-from cutlass_backend.weights.scaled import ScaledWeight
-from cutlass_backend.weights.sparse import SparseWeight
+from cutlass_backend.weights import header, naming
+from cutlass_backend.weights.formats import SAVED_PARTS, Parts
+from cutlass_backend.weights.packed import PackedWeight, check_alike
 
 _SCALES_AND_ZEROS = ("scales", "points", "offsets")  # these share one dtype
 
@@ -38,13 +34,13 @@ def add_model_hook(model: nn.Module) -> None:
 def split_weight(layer: nn.Module, state: dict[str, Any], prefix: str, _metadata: object) -> None:
     key = f"{prefix}weight"
     weight = state.get(key)
-    if isinstance(weight, CompressedWeight) and not isinstance(weight, nn.Parameter):  # tracers pass keep_vars=True
+    if isinstance(weight, PackedWeight) and not isinstance(weight, nn.Parameter):  # tracers pass keep_vars=True
         if weight.transposed:  # a header cannot say so, but a whole weight can
             return
         text, parts = weight.saved()
         with naming(prefix.removesuffix(".")):
             state[key] = weight.headers.tensor(key, text)
-        state.update({f"{key}.{name}": part.detach() for name, part in parts.items()})
+        state.update({f"{key}.{name}": part for name, part in parts.items()})
 
 
 def join_weight(
@@ -68,10 +64,10 @@ def join_weight(
                 f"the state dict has its weight's {names[0]} without the header, as one shard of several may; "
                 "merge the shards, or give their folder to load_quantized"
             )
-        if state[key].dim() == 1 and names in ([], ["positions"]) and isinstance(layer.weight, CompressedWeight):
+        if state[key].dim() == 1 and names in ([], ["positions"]) and isinstance(layer.weight, PackedWeight):
             # Safetensors saves the parts of a shared weight under one name, and expects the others to be missed.
             # Files of versions 1 and 2 have positions under every name.
-            missing.extend(f"{key}.{name}" for name in layer.weight.saved()[1])
+            missing.extend(f"{key}.{name}" for name in sorted(layer.weight.packing.to_saved(layer.weight.parts)))
             state[key] = layer.weight
         elif state[key].dim() == 1:
             state[key] = restore(_bytes_of(state[key]), parts)
@@ -89,20 +85,13 @@ def check_weights(model: nn.Module, state: dict[str, Any], prefix: str, metadata
 
 
 def pop_parts(state: dict[str, Any], key: str) -> Parts:
-    names = [name for name in (*PART_NAMES, *SPARSE_PART_NAMES) if f"{key}.{name}" in state]
+    names = [name for name in SAVED_PARTS if f"{key}.{name}" in state]
     return {name: state.pop(f"{key}.{name}") for name in names}
 
 
-def restore(text: str | bytes, parts: Parts, transposed: bool = False) -> CompressedWeight:
+def restore(text: str | bytes, parts: Parts, transposed: bool = False) -> PackedWeight:
     """The inverse of a weight's `saved`. Raises FormatError."""
-    parts, packing, dtype = header.read(text, parts)
-    for name in parts.keys() & {"positions", "metadata"}:
-        two_of_four.check_positions(name, parts[name])
-    if isinstance(packing, ScaledExtents):
-        return ScaledWeight.from_saved(parts, packing, dtype, transposed)
-    if isinstance(packing, Extents):
-        return SparseWeight.from_saved(parts, packing, transposed)
-    return PackedWeight(parts, packing, dtype, transposed)
+    return PackedWeight(*header.read(text, parts), transposed)
 
 
 def _bytes_of(saved: torch.Tensor) -> bytes:
@@ -113,13 +102,12 @@ def _bytes_of(saved: torch.Tensor) -> bytes:
 
 def _fit(own: object, saved: torch.Tensor) -> torch.Tensor:
     """`saved`, ready to be copied into `own`, whose tensors must not move or change dtype: CUDA graphs hold them."""
-    aten_ops.check_alike(own, saved)
-    quantised = PackedWeight, ScaledWeight
-    if not (isinstance(own, quantised) and isinstance(saved, quantised)) or own.scales.dtype == saved.scales.dtype:
+    check_alike(own, saved)
+    if not (isinstance(own, PackedWeight) and isinstance(saved, PackedWeight) and own.format != saved.format):
         return saved
-    saved.check_headers()
+    saved.headers.check()
     cast = {name: _cast(name, x, own.scales.dtype) for name, x in saved.parts.items() if name in _SCALES_AND_ZEROS}
-    return type(saved)(saved.parts | cast, saved.packing, saved.dtype, saved.transposed)
+    return PackedWeight(saved.parts | cast, saved.packing, saved.dtype, saved.transposed)
 
 
 def _cast(name: str, part: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

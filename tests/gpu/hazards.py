@@ -10,7 +10,7 @@ from torch import nn
 from torch.cuda.green_contexts import GreenContext
 
 import cutlass_backend
-from cutlass_backend.eager import matmul
+from cutlass_backend import eager as eager_linear
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.kernels import registry
 from cutlass_backend.runtime import launcher
@@ -64,7 +64,9 @@ class Hazards(Matrix):
 
     def test_a_kernel_with_a_workspace_serves_smaller_and_larger_m_than_it_was_tuned_at(self, monkeypatch):
         kernel, activation = STREAM_K[self.arch]
-        monkeypatch.setattr(matmul, "linear_epilogue", lambda *_: kernel.spec.epilogue)  # which saves a stock build
+        monkeypatch.setattr(
+            eager_linear, "linear_epilogue", lambda *_: kernel.spec.epilogue
+        )  # which saves a stock build
         monkeypatch.setattr(registry, "candidates", lambda *_, **__: [kernel])
         for m in (TUNED.m, 1, 17, 300, 8192):
             a, b, bias = operands = operands_of(kernel, TUNED._replace(m=m))

@@ -52,5 +52,5 @@ def outcomes():
 
 
 if __name__ == "__main__":
-    del timer.race
+    del timer.time_rounds
     print(json.dumps(outcomes()))

@@ -3,15 +3,14 @@
 import pytest
 import torch
 
-from cutlass_backend import settings
+from cutlass_backend import eager as eager_linear
+from cutlass_backend import ops, settings
 from cutlass_backend.autotune import on_demand
 from cutlass_backend.cli.common import require_gpu
-from cutlass_backend.eager import matmul
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.kernels import registry
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.spec import Arch, Family, Gpu, Problem
-from cutlass_backend.weights import launching
 from tests.ampere_kernels import AMPERE_KERNELS
 from tests.kernels import FEATURE_KERNELS, KERNELS, MIXED_KERNELS, SPARSE_KERNELS
 from tests.stock_sm80_kernels import STOCK_SM80_KERNELS
@@ -73,9 +72,9 @@ def require_memory(gigabytes):
 
 def forget_eager_winners():
     """They were picked under another test's arch and settings."""
-    on_demand._launch.cache_clear()
-    matmul._prepare.cache_clear()
-    launching._dispatchers.clear()
+    on_demand._launches.clear()
+    eager_linear._prepare.cache_clear()
+    ops._calls.clear()
 
 
 def race_only(family, monkeypatch):

@@ -75,9 +75,13 @@ def test_the_model_outlives_its_files(tmp_path):
 def test_the_dtype_is_the_config_s_or_else_the_tensors(tmp_path):
     checkpoint = SavedLayer.read("awq").inside()
     del checkpoint.config["dtype"]
-    assert {x.dtype for x in load_quantized(checkpoint.save(tmp_path)).parameters()} == {torch.float16}
+    assert {x.dtype for x in load_quantized(checkpoint.save(tmp_path)).state_dict(keep_vars=True).values()} == {
+        torch.float16
+    }
     checkpoint.config["torch_dtype"] = "bfloat16"
-    assert {x.dtype for x in load_quantized(checkpoint.save(tmp_path)).parameters()} == {torch.bfloat16}
+    assert {x.dtype for x in load_quantized(checkpoint.save(tmp_path)).state_dict(keep_vars=True).values()} == {
+        torch.bfloat16
+    }
 
 
 def test_a_quantised_head_leaves_the_embedding_that_it_was_tied_to(tmp_path):

@@ -9,7 +9,7 @@ from torch import nn
 
 from cutlass_backend import load_quantized, quantize_, sparsify_
 from cutlass_backend.errors import FormatError, SpecError
-from cutlass_backend.weights.base import CompressedWeight
+from cutlass_backend.weights.packed import PackedWeight
 from tests.importers.folders import SavedLayer, llama
 from tests.weights import quantized_mlp, scale_
 
@@ -30,7 +30,7 @@ def test_a_saved_model_loads_from_its_shards(kind, tied, tmp_path):
     assert len(list(tmp_path.glob("*.safetensors"))) > 3
 
     loaded = load_quantized(tmp_path)
-    assert all(isinstance(layer.weight, CompressedWeight) for layer in loaded.modules() if isinstance(layer, nn.Linear))
+    assert all(isinstance(layer.weight, PackedWeight) for layer in loaded.modules() if isinstance(layer, nn.Linear))
     assert torch.equal(loaded(PROMPT).logits, model(PROMPT).logits)
 
 

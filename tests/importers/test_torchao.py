@@ -50,7 +50,7 @@ def test_weights_equal_torchao_s(config, weights):
         assert str(layer.weight.format) == weights
         assert torch.equal(layer.weight.dequantize(), reference)
     torch.testing.assert_close(model(x), before)
-    assert repr(model[1]) == repr(nn.Linear(128, 20, bias=False))
+    assert model[1].extra_repr() == nn.Linear(128, 20, bias=False).extra_repr()
 
 
 def test_scales_stay_wider_than_the_model():

@@ -18,7 +18,7 @@ from torch._inductor.graph import GraphLowering
 from torch._inductor.select_algorithm import AlgorithmSelectorCache
 from torch._subclasses import FakeTensorMode
 
-from cutlass_backend.autotune import tuner
+from cutlass_backend.autotune import measurement
 from cutlass_backend.inductor import timing
 from cutlass_backend.jit import locate
 from cutlass_backend.kernels import Plan, registry
@@ -122,10 +122,10 @@ def lowering(monkeypatch, fresh_inductor, empty_cache):
     monkeypatch.setattr(
         AlgorithmSelectorCache, "benchmark_in_current_process", lambda choices, **_: state.time(choices)
     )
-    monkeypatch.setattr(timing, "_race", lambda _site, _inputs, choices: state.time(choices))
+    monkeypatch.setattr(timing, "time_all", lambda _site, _inputs, choices: state.time(choices))
     monkeypatch.setattr(AlgorithmSelectorCache, "get_inputs", lambda *_, **__: None)
     monkeypatch.setattr(torch.cuda, "device", lambda _: torch.no_grad())
-    monkeypatch.setattr(tuner, "_race", estimates)
+    monkeypatch.setattr(measurement, "time_kernels", estimates)
     monkeypatch.setattr(registry, "start_builds", lambda _: {})
     device._describe.cache_clear()
     with config.patch(compile_threads=1, shape_padding=False):

@@ -97,19 +97,19 @@ class Gate:
     checked: list = field(default_factory=list)  # of (kernel, problem)
     failed: set = field(default_factory=set)
 
-    def trusted(self, kernels, _device):
+    def not_rejected(self, kernels, _device):
         return [kernel for kernel in kernels if kernel not in self.failed] or list(kernels)
 
-    def admitted(self, kernels, problem, _device):
+    def validated(self, kernels, problem, _device):
         self.checked += [(kernel, problem) for kernel in kernels]
         self.failed |= {kernel for kernel in kernels if re.match(self.faulty, kernel.name)}
-        return [kernel for kernel in kernels if self.may_serve(kernel)]
+        return [kernel for kernel in kernels if self.may_run(kernel)]
 
-    def may_serve(self, kernel, *_):
+    def may_run(self, kernel, *_):
         return kernel not in self.failed and not registry.is_denied(kernel)
 
     def install(self, monkeypatch):
-        for name in ("trusted", "admitted", "may_serve"):
+        for name in ("not_rejected", "validated", "may_run"):
             monkeypatch.setattr(validation, name, getattr(self, name))
         return self
 

@@ -7,10 +7,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from cutlass_backend import CutlassBackendWarning
+from cutlass_backend import CutlassBackendWarning, ops
 from cutlass_backend.autotune import on_demand
 from cutlass_backend.spec import Arch, Gpu
-from cutlass_backend.weights import launching
 from tests.lowering.on_cpu import assert_like_eager
 from tests.lowering.test_selection import ALONE
 from tests.weights import SCALED_KINDS, scale_, untied_tokens, with_rounded_tokens
@@ -30,7 +29,7 @@ def triton_kernels(code):
 def test_quantising_is_one_kernel_without_our_backend(lowering, kind, m, k):
     code = lowering.compile(functional.linear, lowering.tensor(m, k), fake_weight(lowering, kind, k=k))
     assert len(triton_kernels(code)) == 1
-    assert "torch.ops.cutlass_backend.scaled_mm.default(" in code
+    assert "torch.ops.cutlass_backend.gemm.default(" in code
 
 
 def test_linears_share_one_quantised_input_which_their_norm_writes(lowering):
@@ -93,11 +92,11 @@ def test_a_ragged_layer_gives_the_right_values(cpu, kind, options):
 def eager(cpu, monkeypatch):
     """Eager products take the CPU for a GPU."""
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
-    monkeypatch.setattr(launching, "gpu_of", lambda _: cpu.gpu)
+    monkeypatch.setattr(ops, "gpu_of", lambda _: cpu.gpu)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-    monkeypatch.setattr(launching, "_dispatchers", {})
+    monkeypatch.setattr(ops, "_calls", {})
     yield cpu
-    on_demand._launch.cache_clear()
+    on_demand._launches.clear()
 
 
 @pytest.mark.parametrize("kind", SCALED_KINDS)

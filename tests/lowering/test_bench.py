@@ -59,7 +59,7 @@ def bench(cpu, monkeypatch, capsys):
     for module in (fusion, compiled):
         monkeypatch.setattr(module, "our_launches", our_launches)
     monkeypatch.setattr(kernels, "_copy_bytes_per_us", lambda _: 1)
-    monkeypatch.setattr(timer, "race", time_all)
+    monkeypatch.setattr(timer, "time_rounds", time_all)
     monkeypatch.setattr("cutlass_backend.cli.bench.require_gpu", lambda: "CPU")
     for module in (fusion, compiled, harness):  # Inductor's own autotuning is for GPUs
         monkeypatch.setattr(module, "max_autotune", lambda function, *_: function)

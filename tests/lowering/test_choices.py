@@ -11,11 +11,11 @@ from torch._inductor.utils import clear_caches
 from torch.nn import functional
 
 import cutlass_backend
-from cutlass_backend import CutlassBackendWarning, Epilogue, GemmSpec
-from cutlass_backend.autotune import jobs, on_demand, tuner, warming
+from cutlass_backend import CutlassBackendWarning, Epilogue, GemmSpec, ops
+from cutlass_backend import eager as eager_linear
+from cutlass_backend.autotune import jobs, measurement, on_demand, tuner, warming
 from cutlass_backend.cli import warm as warm_command
 from cutlass_backend.cli.main import main
-from cutlass_backend.eager import matmul
 from cutlass_backend.errors import LaunchError
 from cutlass_backend.inductor import timing
 from cutlass_backend.kernels import registry
@@ -23,7 +23,6 @@ from cutlass_backend.runtime import device, dispatch
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.spec import Family, Problem
 from cutlass_backend.standalone import runner
-from cutlass_backend.weights import launching
 from tests.gpu.suite import forget_eager_winners
 from tests.kernels import KERNELS
 from tests.lowering.test_gemms import UNTIMED_FUSION
@@ -64,7 +63,7 @@ def eager_at(m, spec=DENSE):
 
 def warm_eager(m):
     job = jobs.Job(jobs.Way.EAGER, DENSE, (Problem(m, N, K),))
-    return warming._eager(job, DEVICE).kernel
+    return warming.tune(tuner.Tuner(job, gpu_of(DEVICE)), DEVICE)[0].kernel
 
 
 @pytest.fixture(autouse=True)
@@ -99,13 +98,13 @@ def rig(monkeypatch, step):
     def ours_first(choices):
         return sorted(choices, key=lambda choice: not choice.name.startswith("cutlass_plugin_"))
 
-    monkeypatch.setattr(tuner, "_race", lambda _spec, _problem, entrants, *_: times(entrants))
-    monkeypatch.setattr(timing, "_race", lambda _site, _inputs, choices: times(ours_first(choices)))
+    monkeypatch.setattr(measurement, "time_kernels", lambda _spec, _problem, entrants, *_: times(entrants))
+    monkeypatch.setattr(timing, "time_all", lambda _site, _inputs, choices: times(ours_first(choices)))
 
 
 def forbid_races(monkeypatch):
-    for module in (tuner, timing):
-        monkeypatch.setattr(module, "_race", lambda *_: pytest.fail("something was timed"))
+    for module, name in [(measurement, "time_kernels"), (timing, "time_all")]:
+        monkeypatch.setattr(module, name, lambda *_: pytest.fail("something was timed"))
 
 
 def test_our_records_answer_a_static_race_when_inductors_cache_is_empty(lowering, forget_inductor):
@@ -151,7 +150,7 @@ def test_a_race_that_inductor_remembers_reaches_a_new_cache(lowering, monkeypatc
 
 
 def test_ranks_that_cannot_build_the_same_kernel_still_race_once(lowering, monkeypatch, forget_inductor):
-    monkeypatch.setattr(dispatch.validation, "admitted", lambda kernels, *_: kernels[1:])
+    monkeypatch.setattr(dispatch.validation, "validated", lambda kernels, *_: kernels[1:])
     winners = warm_eager(16), compile_at(lowering, 256)
     forget_inductor()
     forbid_races(monkeypatch)
@@ -174,7 +173,7 @@ def test_no_tensor_is_made_before_the_check_and_a_faulty_kernel_is_not_timed(low
 
 
 def test_a_kernel_that_fails_in_a_late_range_wins_no_early_one(lowering, monkeypatch):
-    victim, admit = ranked(DENSE, 16)[0], lowering.gate.admitted
+    victim, admit = ranked(DENSE, 16)[0], lowering.gate.validated
     rig(monkeypatch, 2)
 
     def fail_at_32(kernels, problem, where):
@@ -182,7 +181,7 @@ def test_a_kernel_that_fails_in_a_late_range_wins_no_early_one(lowering, monkeyp
             lowering.gate.failed.add(victim)
         return admit(kernels, problem, where)
 
-    monkeypatch.setattr(dispatch.validation, "admitted", fail_at_32)
+    monkeypatch.setattr(dispatch.validation, "validated", fail_at_32)
     assert victim not in compile_at(lowering, None).kernels
 
 
@@ -310,10 +309,10 @@ def test_the_switch_reaches_an_eager_layer_that_was_already_tuned(cpu, monkeypat
     elif kind != "dense":
         cutlass_backend.quantize_(layer, kind, activations="fp8" if kind == "fp8" else None)
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
-    for module in (launching, matmul):
+    for module in (eager_linear, ops):
         monkeypatch.setattr(module, "gpu_of", lambda _: cpu.gpu)
     monkeypatch.setattr(dispatch, "Launcher", lambda kernel, _: lambda *_, out: ran.append(kernel))
-    monkeypatch.setattr(tuner, "recall", lambda _size, kernels, *_, **__: {kernels[-1]: 1.0})
+    monkeypatch.setattr(measurement.KernelMeasurement, "recall", lambda _, kernels: {kernels[-1]: 1.0})
     for is_on in (False, True, False):
         torch.use_deterministic_algorithms(is_on)
         cutlass_backend.linear(x, layer.weight, layer.bias)
@@ -327,14 +326,14 @@ def test_an_eager_call_does_not_remember_a_failure_that_passes(cpu, monkeypatch,
     layer, x = torch.nn.Linear(128, 64).bfloat16().requires_grad_(False), torch.randn(3, 128).bfloat16()
     cutlass_backend.quantize_(layer, "int4")
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
-    monkeypatch.setattr(launching, "gpu_of", lambda _: cpu.gpu)
+    monkeypatch.setattr(ops, "gpu_of", lambda _: cpu.gpu)
 
     def fail_to_load(*_):
         raise LaunchError("out of memory")
 
     with monkeypatch.context() as failing:
         if step == "build":
-            failing.setattr(dispatch.validation, "admitted", lambda *_: [])
+            failing.setattr(dispatch.validation, "validated", lambda *_: [])
         else:
             failing.setattr(dispatch, "Launcher", fail_to_load)
         assert not cpu.specs_in(lambda: layer(x))[1]

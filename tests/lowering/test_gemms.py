@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from cutlass_backend import CutlassBackendWarning, Epilogue, GemmSpec
-from cutlass_backend.autotune import tuner
+from cutlass_backend.autotune import measurement
 from cutlass_backend.bench.compiled import Block
 from cutlass_backend.bench.report import DEMO_TOKENS, DEMO_WIDTH
 from cutlass_backend.cli.bench import block_kernels
@@ -124,7 +124,7 @@ def test_ranges_stop_at_a_known_upper_bound(lowering, empty_cache):
 
 
 def test_a_range_that_does_not_fit_in_memory_leaves_the_others_to_us(lowering, empty_cache, monkeypatch):
-    def race(spec, problem, *rest, healthy=tuner._race):
+    def race(spec, problem, *rest, healthy=measurement.time_kernels):
         if problem.m > 4096:
             raise torch.OutOfMemoryError
         return healthy(spec, problem, *rest)
@@ -132,7 +132,7 @@ def test_a_range_that_does_not_fit_in_memory_leaves_the_others_to_us(lowering, e
     x, weight = lowering.tensor(8, 512), lowering.tensor(4096, 512)
     torch._dynamo.mark_dynamic(x, 0)
     with monkeypatch.context() as full, pytest.warns(CutlassBackendWarning, match="too little free GPU memory"):
-        full.setattr(tuner, "_race", race)
+        full.setattr(measurement, "time_kernels", race)
         lowering.compile(lambda x, w: x @ w.T, x, weight, options=ALONE)
     *tuned, untuned = lowering.plans[0].ranges
     assert (tuned[-1].max_m, untuned.kernel) == (4096, None)
@@ -141,7 +141,9 @@ def test_a_range_that_does_not_fit_in_memory_leaves_the_others_to_us(lowering, e
 
 
 def test_static_and_symbolic_races_keep_their_own_times(lowering, empty_cache, monkeypatch):
-    monkeypatch.setattr(tuner, "_race", lambda _s, _p, entrants, _d: {x: 0.1 if x else 0.2 for x in entrants})
+    monkeypatch.setattr(
+        measurement, "time_kernels", lambda _s, _p, entrants, _d: {x: 0.1 if x else 0.2 for x in entrants}
+    )
     options = ALONE | {"max_autotune_gemm_backends": "ATEN,CUTLASS_PLUGIN"}
     for is_symbolic in (False, True, False, True):
         x = lowering.tensor(64, 512)

@@ -8,12 +8,11 @@ import torch
 from torch._dynamo.utils import counters
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
-from cutlass_backend import CutlassBackendWarning, linear
-from cutlass_backend.eager import matmul
+from cutlass_backend import CutlassBackendWarning, linear, ops
+from cutlass_backend import eager as eager_linear
 from cutlass_backend.jit import locate
 from cutlass_backend.runtime import dispatch, validation
 from cutlass_backend.runtime.launcher import Launcher
-from cutlass_backend.weights import launching
 from tests import host_side
 from tests.gpu.awkward import ALIASED, EMPTY, check_awkward
 from tests.gpu.checks import ALONE
@@ -29,7 +28,7 @@ def eager(cpu, monkeypatch):
     one_kernel_for_each_spec(monkeypatch)
     for module in (dispatch, validation):
         monkeypatch.setattr(module, "Launcher", Launcher)
-    for module in (matmul, launching):
+    for module in (eager_linear, ops):
         monkeypatch.setattr(module, "gpu_of", lambda _: cpu.gpu)
     monkeypatch.setattr(torch.Tensor, "is_cpu", property(lambda _: False))
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)

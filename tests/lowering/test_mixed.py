@@ -11,7 +11,7 @@ from torch.nn.functional import linear
 
 from cutlass_backend import WeightFormat
 from cutlass_backend.inductor import timing
-from cutlass_backend.weights.op import mixed_mm
+from cutlass_backend.ops import mixed_mm
 from tests.lowering.quantised import (
     BF16,
     FORMS,
@@ -285,7 +285,7 @@ def test_deterministic_mode_takes_the_top_ranked_kernel_for_a_packed_weight(lowe
 def test_aten_takes_over_when_all_of_ours_fail_and_that_is_not_remembered(lowering, monkeypatch, caplog):
     inputs = lowering.tensor(16, 256), *packed_int4(lowering)
     with monkeypatch.context() as failing:
-        failing.setattr(timing, "_race", lambda _site, _inputs, choices: dict.fromkeys(choices, inf))
+        failing.setattr(timing, "time_all", lambda _site, _inputs, choices: dict.fromkeys(choices, inf))
         lowering.compile(packed_linear, *inputs, options=UNTIMED_FUSION)
     assert re.fullmatch(r"extern_kernels\.\w*addmm", launches(lowering)[-1])
     assert "left to Inductor, as dequantize_mm" in caplog.text
@@ -295,7 +295,7 @@ def test_aten_takes_over_when_all_of_ours_fail_and_that_is_not_remembered(loweri
 
 def test_a_packed_weight_that_is_declined_runs_as_an_op(lowering, caplog):
     lowering.compile(packed_linear, lowering.tensor(16, 256, dtype=FP32), *packed_int4(lowering), options=ALONE)
-    assert launches(lowering) == ["torch.ops.cutlass_backend.mixed_mm"]
+    assert launches(lowering) == ["torch.ops.cutlass_backend.gemm"]
     assert re.search("declined quantised mixed_mm.*take bf16 or fp16", caplog.text)
 
 
@@ -309,5 +309,5 @@ def test_compiles_without_the_token_are_untouched(lowering):
         lowering.compile(both, *inputs, options=UNTIMED_FUSION | backends)
         found.append(launches(lowering))
     assert found[0] == found[2]
-    assert "torch.ops.cutlass_backend.mixed_mm" in found[0]
+    assert "torch.ops.cutlass_backend.gemm" in found[0]
     assert found[1] == ["cutlass_plugin_"] * 2

@@ -8,7 +8,7 @@ from torch._inductor.kernel import mm
 from torch.nn import functional
 
 from cutlass_backend import Epilogue, GemmSpec
-from cutlass_backend.autotune import tuner
+from cutlass_backend.autotune import measurement
 from cutlass_backend.spec import Problem
 from tests.lowering.on_cpu import run
 from tests.lowering.test_selection import ALL_THREE, ALONE, makers
@@ -69,8 +69,10 @@ def test_bmm_with_every_size_symbolic(cpu):
 
 def test_attention_is_tuned_at_square_scores(lowering, empty_cache, monkeypatch):
     problems = []
-    race = tuner._race
-    monkeypatch.setattr(tuner, "_race", lambda spec, size, *rest: problems.append(size) or race(spec, size, *rest))
+    race = measurement.time_kernels
+    monkeypatch.setattr(
+        measurement, "time_kernels", lambda spec, size, *rest: problems.append(size) or race(spec, size, *rest)
+    )
     q = lowering.tensor(256, 200, 64)
     torch._dynamo.mark_dynamic(q, 1)
     assert specs_of(lowering, lambda q: q @ q.mT, q) == [GemmSpec("bf16", batched=True)]
@@ -170,7 +172,9 @@ def test_int8_is_exact_and_is_checked_on_real_codes(cpu, m):
 @pytest.mark.parametrize("pinned", ["", "*x48x64 aten"])
 def test_int8_with_a_symbolic_m_never_calls_aten_directly(lowering, monkeypatch, pin, pinned):
     pin(pinned)
-    monkeypatch.setattr(tuner, "_race", lambda _s, _p, entrants, _d: {x: 2.0 if x else 1.0 for x in entrants})
+    monkeypatch.setattr(
+        measurement, "time_kernels", lambda _s, _p, entrants, _d: {x: 2.0 if x else 1.0 for x in entrants}
+    )
     a, b = lowering.tensor(32, 64, dtype=torch.int8), lowering.tensor(48, 64, dtype=torch.int8)
     torch._dynamo.mark_dynamic(a, 0)
     assert specs_of(lowering, lambda a, b: torch._int_mm(a, b.T), a, b, options=WITH_ATEN) == [INT8]

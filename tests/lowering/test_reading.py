@@ -8,7 +8,7 @@ from torch.nn import functional
 from cutlass_backend import Epilogue, GemmSpec
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor.gemms import GEMMS, read_gemm
-from cutlass_backend.weights.scaled_op import scaled_mm
+from cutlass_backend.ops import scaled_mm
 from tests.lowering.test_other_gemms import FP32, INT8, fp8_operands, scaled
 
 

@@ -7,10 +7,12 @@ import torch
 from torch.nn.functional import linear
 
 from cutlass_backend import CutlassBackendWarning, GemmSpec, WeightFormat
-from cutlass_backend.autotune import on_demand, ranges, tuner
+from cutlass_backend.autotune import measurement, on_demand, tuner
+from cutlass_backend.autotune.jobs import Job, Way
 from cutlass_backend.errors import ToolchainError, UnsupportedError
 from cutlass_backend.jit import locate
 from cutlass_backend.kernels import registry
+from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.runtime.operands import Strided, dense_spec
 from cutlass_backend.spec import Arch, DType, Epilogue, Family, Gpu, Problem
 from tests.lowering.on_cpu import run
@@ -121,24 +123,28 @@ def raced(monkeypatch, lowering, empty_cache):
         seen[problem] = entrants
         return dict.fromkeys(entrants, 1.0)
 
-    monkeypatch.setattr(tuner, "_race", race)
+    monkeypatch.setattr(measurement, "time_kernels", race)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     yield seen
-    on_demand._launch.cache_clear()
+    on_demand._launches.clear()
+
+
+def symbolic(spec, problems):
+    return tuner.Tuner(Job(Way.SYMBOLIC, spec, tuple(problems)), gpu_of(DEVICE))
 
 
 def test_both_families_race_in_every_range(a100, raced):
     spec = GemmSpec("bf16", weights=WeightFormat("int8", scale_dtype="bf16"))
     problems = [Problem(m, 4096, 4096) for m in (8, 256, 4096)]
-    assert ranges.RangeTuning(spec, problems, DEVICE, with_aten=False).is_whole
+    assert symbolic(spec, problems).tune(DEVICE).used_preferred_kernels
     assert [{kernel.family for kernel in raced[problem]} for problem in problems] == [set(Family)] * 3
 
 
 def test_a_kernel_enters_only_the_ranges_that_it_suits(a100, raced):
     spec, problems = GemmSpec("bf16", a_layout="column"), [Problem(m, 512, 512) for m in (62, 64)]
-    tuning = ranges.RangeTuning(spec, problems, DEVICE, with_aten=False)
-    assert tuning.is_whole
-    assert not all(kernel.can_run(problems[0], Gpu.typical(Arch.SM80)) for kernel in tuning.lineup.pool)
+    tuning = symbolic(spec, problems)
+    assert tuning.tune(DEVICE).used_preferred_kernels
+    assert not all(kernel.can_run(problems[0], Gpu.typical(Arch.SM80)) for kernel in tuning.pool)
     assert all(kernel.can_run(each, Gpu.typical(Arch.SM80)) for each in problems for kernel in raced[each])
 
 
@@ -147,8 +153,8 @@ def test_eager_leaves_out_a_family_that_takes_only_the_rounded_size(monkeypatch)
     spec = GemmSpec("bf16", a_layout="column")
     assert registry.serving(spec, Problem(256, 256, 201), Arch.SM90) == [Family.LEAN]
     for k, expected in [(201, {Family.LEAN}), (256, set(Family))]:
-        entrants = on_demand.entrants_of(spec, Problem(256, 256, k), Gpu(), False)
-        assert (entrants.size.k, {kernel.family for kernel in entrants.candidates()}) == (256, expected)
+        (search,) = tuner.Tuner(Job(Way.EAGER, spec, (Problem(256, 256, k),)), Gpu()).searches.values()
+        assert (search.size.k, {kernel.family for kernel in search.candidates()}) == (256, expected)
 
 
 def test_without_nvcc_one_warning_and_the_lean_kernels_remain(a100, monkeypatch):

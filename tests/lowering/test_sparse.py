@@ -9,21 +9,20 @@ import torch
 from torch.nn.functional import linear
 from torch.sparse import SparseSemiStructuredTensorCUSPARSELT, SparseSemiStructuredTensorCUTLASS
 
-from cutlass_backend import CutlassBackendWarning, Epilogue, GemmSpec
+from cutlass_backend import CutlassBackendWarning, Epilogue, GemmSpec, ops
 from cutlass_backend.inductor import timing
 from cutlass_backend.spec.formats import kept_values, metadata_shape
-from cutlass_backend.weights import sparse_op
 from tests.lowering.test_gemms import UNTIMED_FUSION
 from tests.lowering.test_mixed import SINGLE_ROWS_REDUCE, WITH_ATEN, WITHOUT_US, launches
 from tests.lowering.test_selection import ALL_THREE, ALONE
 
 N, K = 192, 256
 WITH_BIAS = GemmSpec("bf16", sparse=True, epilogue=Epilogue.acc() + Epilogue.input(0, "row", "bf16"))
-THE_OP = "torch.ops.cutlass_backend.sparse_mm"
+THE_OP = "torch.ops.cutlass_backend.gemm"
 
 
 def sparse_mm(x, b, metadata, bias=None):
-    return sparse_op.sparse_mm(x, b, metadata, bias)
+    return ops.sparse_mm(x, b, metadata, bias)
 
 
 def weight(lowering, n=N, k=K, dtype=torch.bfloat16):
@@ -94,7 +93,7 @@ def test_deterministic_mode_takes_the_top_ranked_kernel(lowering):
 def test_the_weight_is_decompressed_when_all_of_ours_fail_and_that_is_not_remembered(lowering, monkeypatch, options):
     inputs = lowering.tensor(16, K), *weight(lowering)
     with monkeypatch.context() as failing, pytest.warns(CutlassBackendWarning, match="decompressed at every call"):
-        failing.setattr(timing, "_race", lambda _site, _inputs, choices: dict.fromkeys(choices, inf))
+        failing.setattr(timing, "time_all", lambda _site, _inputs, choices: dict.fromkeys(choices, inf))
         lowering.compile(sparse_mm, *inputs, options=options)
     assert re.fullmatch(r"extern_kernels\.\w*addmm", launches(lowering)[-1])
     lowering.compile(sparse_mm, *inputs, options=options)

@@ -18,7 +18,7 @@ from tests.lowering.on_cpu import assert_like_eager
 from tests.lowering.test_selection import ALONE, compile_mm
 from tests.wrapped import CONVERSIONS, QUICK_PACKAGE, EveryLayer, K, run_without_us
 
-OUR_OPS = {f"torch.ops.cutlass_backend.{kind}_mm.default" for kind in ("mixed", "scaled", "sparse")}
+OUR_OPS = ["torch.ops.cutlass_backend.gemm.default"]
 
 
 @pytest.fixture

@@ -161,9 +161,9 @@ def test_an_fx_cache_hit_in_a_new_process_rebuilds_what_it_lacks(tmp_path):
     script = """
 from unittest import mock
 from torch._dynamo.utils import counters
-from cutlass_backend.autotune import timer
+from cutlass_backend.autotune import timer, measurement
 from tests.sm90.test_compile import check, linear, ours_alone, randn
-with mock.patch.object(timer, "race", wraps=timer.race) as race:
+with mock.patch.object(timer, "time_rounds", wraps=timer.time_rounds) as race:
     ours = check(ours_alone(linear), linear, randn(64, 512), randn(256, 512), randn(256))
 print(*ours, counters["inductor"]["fxgraph_cache_hit"], race.call_count)
 """

@@ -6,10 +6,10 @@ from torch import nn
 from torch.nn.functional import linear
 
 import cutlass_backend
+from cutlass_backend.ops import sparse_mm
 from cutlass_backend.runtime.compressed import to_dense
 from cutlass_backend.runtime.operands import RandomOperands
 from cutlass_backend.spec import GemmSpec, Problem
-from cutlass_backend.weights.sparse_op import sparse_mm
 from tests.gpu.checks import ALONE, assert_close_in_norm, assert_rounded_once, ours_alone, poisoned, randn, timed_rows
 
 pytestmark = pytest.mark.usefixtures("fresh_inductor")

@@ -47,7 +47,7 @@ def test_a_faulty_candidate_is_dropped_and_the_job_goes_on(racers, monkeypatch, 
     if name != "build":
         status, _ = run(re.search(r"\. (\S+) reproduces it", message)[1], "--rounds", "0", "--timeout", "2")
         assert status == (1 if name in ("wrong", "overrun") else 3)
-        assert validation.trusted(racers, DEVICE) == [good]
+        assert validation.not_rejected(racers, DEVICE) == [good]
 
 
 def test_eager_calls_are_protected_too(racers, monkeypatch):
@@ -59,7 +59,7 @@ def test_eager_calls_are_protected_too(racers, monkeypatch):
 
 def test_right_candidates_pass_in_the_worker_alone(racers, monkeypatch):
     monkeypatch.setattr(validation, "check_alone", lambda *_: pytest.fail("the worker did not run"))
-    assert validation.admitted(racers, PROBLEM, DEVICE) == racers
+    assert validation.validated(racers, PROBLEM, DEVICE) == racers
 
 
 @pytest.mark.parametrize("name", ["wrong", "overrun"])
@@ -67,4 +67,4 @@ def test_the_check_in_this_process_catches_what_does_not_crash(racers, monkeypat
     monkeypatch.setenv("CUTLASS_BACKEND_WORKER", "0")
     spoil(racers[0], FAULTS[name], monkeypatch)
     with pytest.warns(CutlassBackendWarning, match=f"{racers[0].name} was dropped"):
-        assert validation.admitted(racers, PROBLEM._replace(m=250), DEVICE) == racers[1:]
+        assert validation.validated(racers, PROBLEM._replace(m=250), DEVICE) == racers[1:]

@@ -165,7 +165,7 @@ def test_every_row_sees_the_stored_value(monkeypatch, winner):
 
 
 def rig(monkeypatch, winner):
-    def rigged(site, arguments, choices, race=timing._race):
+    def rigged(site, arguments, choices, race=timing.time_all):
         times = race(site, arguments, choices)
         makers = {choice.name.split("_")[0] for choice, us in times.items() if us < float("inf")}
         assert makers == {"aten", "plugin", "triton", "cutlass"}
@@ -177,5 +177,5 @@ def rig(monkeypatch, winner):
 
     selector = torch._inductor.select_algorithm.get_algorithm_selector_cache()
     monkeypatch.setattr(selector, "preprocessing_fns", [*selector.preprocessing_fns, few_templates])
-    monkeypatch.setattr(timing, "_race", rigged)
+    monkeypatch.setattr(timing, "time_all", rigged)
     monkeypatch.setattr(Record, "load", lambda _: None)  # or another case's rigged race would answer

@@ -56,7 +56,7 @@ def test_a_shape_that_is_first_seen_during_capture_runs_on_our_kernel(empty_cach
 
 
 def test_new_sizes_disturb_no_other_thread(monkeypatch):
-    monkeypatch.delattr(timer, "race")
+    monkeypatch.delattr(timer, "time_rounds")
     layer, done = torch.nn.Linear(512, 384, dtype=torch.bfloat16, device="cuda"), threading.Event()
     cutlass_backend.quantize_(layer, "int8")
 

@@ -36,7 +36,7 @@ def product(x, w):
 def pinned(monkeypatch, tmp_path):
     (tmp_path / "pins.txt").write_text(f"{repeating.INT4_PROBLEM} {SPLIT_K.name}")
     monkeypatch.setenv(settings.pins.variable, str(tmp_path / "pins.txt"))
-    monkeypatch.delattr(timer, "race")
+    monkeypatch.delattr(timer, "time_rounds")
 
 
 def test_a_pinned_split_k_kernel_gives_the_same_bits_every_time(pinned):
@@ -70,7 +70,7 @@ def test_after_warm_nothing_is_built_or_timed(monkeypatch, capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["warm", "--shape", "12x392x256", "--shape", "1-16x392x256"])
     winners = capsys.readouterr().out.split()
-    monkeypatch.delattr(timer, "race")
+    monkeypatch.delattr(timer, "time_rounds")
     monkeypatch.delattr(NvrtcSources, "compile")
 
     x, symbolic, w = randn(12, 256), randn(5, 256), randn(392, 256)

@@ -4,7 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from cutlass_backend.weights import scaled_matmul, tokens
+from cutlass_backend import ops
+from cutlass_backend.runtime import fallback
+from cutlass_backend.weights import activations as tokens
 from tests.weights import SCALED_KINDS, cancelling_int8, scale_, untied_tokens, with_rounded_tokens
 
 
@@ -18,7 +20,8 @@ def _seed():
 )
 def test_int8_sums_are_exact_without_kernels(m, n, k):
     arguments, exact = cancelling_int8(m, n, k, "cuda")
-    assert torch.equal(scaled_matmul.without_kernels(*arguments), exact)
+    spec, dtype = ops.describe_scaled(*arguments)
+    assert torch.equal(fallback.compute(spec, *filter(torch.is_tensor, arguments), dtype=dtype), exact)
 
 
 @pytest.mark.filterwarnings("ignore:.*under a function transform")

@@ -60,7 +60,7 @@ class Machine:
 
 
 def admitted(kernels, problem=PROBLEM):
-    return validation.admitted(kernels, problem, CPU)
+    return validation.validated(kernels, problem, CPU)
 
 
 @pytest.fixture

@@ -50,9 +50,9 @@ def test_a_failure_at_one_size_holds_at_all_until_the_driver_changes(machine, mo
     with pytest.warns(CutlassBackendWarning, match="at 200x40x24"):
         assert admitted(kernels, PROBLEM._replace(m=200)) == [good]
     machine.launches()
-    assert admitted(kernels) == validation.trusted(kernels, CPU) == [good]
-    assert validation.trusted([faulty], CPU) == [faulty]
-    assert not validation.may_serve(faulty, PROBLEM, CPU)
+    assert admitted(kernels) == validation.not_rejected(kernels, CPU) == [good]
+    assert validation.not_rejected([faulty], CPU) == [faulty]
+    assert not validation.may_run(faulty, PROBLEM, CPU)
     assert not machine.launches()
     monkeypatch.setattr(locate, "machine", lambda: locate.Machine(driver="999.1"))
     assert admitted(kernels) == kernels

@@ -73,7 +73,7 @@ def test_a_kernel_that_is_not_to_blame_is_dropped_but_no_failure_is_stored(machi
     with pytest.warns(CutlassBackendWarning, match=f"was dropped: .*{cause}") as caught:
         assert admitted(kernels) == kernels[1:]
     assert len(caught) == 1
-    assert validation.trusted(kernels, CPU) == kernels
+    assert validation.not_rejected(kernels, CPU) == kernels
 
 
 def test_a_launcher_that_hangs_on_the_host_is_dropped(machine, monkeypatch):

@@ -20,12 +20,10 @@ from cutlass_backend.inductor.views import CAST, RESHAPES, View, aten, same_size
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.runtime.operands import TORCH_DTYPES, broadcast_of, dtype_of, weight_type_of
 from cutlass_backend.spec import Epilogue, GemmSpec, Layout, Problem, WeightFormat, Zeros
-from cutlass_backend.weights.op import mixed_mm
-from cutlass_backend.weights.sparse_op import sparse_mm
 
 INT8PACK_MM = aten._weight_int8pack_mm.default
-SPARSE_GEMMS = [sparse_mm, *semi_structured.OPS]
-GEMMS = [aten.mm.default, aten.addmm.default, aten.bmm.default, INT8PACK_MM, mixed_mm, *SPARSE_GEMMS]
+SPARSE_GEMMS = semi_structured.OPS
+GEMMS = [aten.mm.default, aten.addmm.default, aten.bmm.default, INT8PACK_MM, *SPARSE_GEMMS]
 
 
 class Origin(Enum):
@@ -111,32 +109,16 @@ class Product:
 
 def is_compressed(gemm: Node) -> bool:
     weight: Any = gemm.args[-1]
-    return gemm.target in (INT8PACK_MM, mixed_mm, *SPARSE_GEMMS) or is_quantised(weight)
+    return gemm.target in (INT8PACK_MM, *SPARSE_GEMMS) or is_quantised(weight)
 
 
 def read_product(gemm: Node) -> Product:
     """Of a node for which `is_compressed` holds. Raises UnsupportedError with the reason."""
-    if gemm.target is mixed_mm:
-        return _read_mixed_mm(gemm)
-    if gemm.target is sparse_mm:
-        return _read_sparse_mm(gemm)
     if gemm.target in semi_structured.OPS:
         return _read_semi_structured(gemm)
     if config.emulate_precision_casts:
         raise UnsupportedError("emulate_precision_casts asks for eager's roundings, and our kernels round only once")
     return _with_epilogue(_read_int8pack(gemm) if gemm.target is INT8PACK_MM else _read_cast(gemm))
-
-
-def _read_mixed_mm(gemm: Any) -> Product:
-    a, codes, *optional, group_size = gemm.args
-    scales, points, offsets, bias = (node and View(node) for node in optional)
-    kind = Zeros.POINT if points else Zeros.OFFSET if offsets else Zeros.NONE
-    return Product(Origin.PACKED, gemm, View(a), View(codes), scales, group_size, bias, points or offsets, kind)
-
-
-def _read_sparse_mm(gemm: Any) -> Product:
-    a, values, metadata, bias = gemm.args
-    return Product(Origin.PACKED, gemm, View(a), View(values), metadata=View(metadata), bias=bias and View(bias))
 
 
 def _read_semi_structured(gemm: Any) -> Product:

@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 
+from cutlass_backend import ops
 from cutlass_backend.inductor.compressed import rivals
 from cutlass_backend.inductor.compressed.product import Origin
 from cutlass_backend.inductor.fusion.recipe import Recipe
@@ -12,7 +13,6 @@ from cutlass_backend.inductor.site import Site
 from cutlass_backend.runtime.fallback import as_addmm
 from cutlass_backend.runtime.operands import torch_dtype
 from cutlass_backend.spec import Accumulator, GemmSpec, WeightType
-from cutlass_backend.weights.scaled_op import scaled_mm
 
 Tensor = torch.Tensor
 Multiply = Callable[..., Tensor]  # of a head's operands
@@ -50,7 +50,6 @@ def _8bit(spec: GemmSpec, a: Tensor, b: Tensor, *inputs: Tensor) -> Tensor:
     return torch._scaled_mm(a, b, inputs[0], inputs[1], bias, None, torch_dtype(spec.dtype), spec.fast_accumulation)
 
 
-def _packed(spec: GemmSpec, a: Tensor, b: Tensor, *rest: Tensor) -> Tensor:
-    metadata, a_scales, b_scales, *bias = rest if spec.sparse else (None, *rest)
-    result: Tensor = scaled_mm(a, b, metadata, a_scales, b_scales, bias[0] if bias else None, torch_dtype(spec.dtype))
+def _packed(spec: GemmSpec, *operands: Tensor) -> Tensor:
+    result: Tensor = ops.gemm(list(operands), ops.dumps(spec))
     return result

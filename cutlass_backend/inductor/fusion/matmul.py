@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.fx import Node
 
+from cutlass_backend import ops
 from cutlass_backend.inductor import gemms, site, traced
 from cutlass_backend.inductor.compressed import product
 from cutlass_backend.inductor.compressed.product import Origin
@@ -17,7 +18,6 @@ from cutlass_backend.inductor.fusion.recipe import Recipe
 from cutlass_backend.inductor.views import CAST, View, aten, is_view
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.spec import Problem
-from cutlass_backend.weights.scaled_op import scaled_mm
 
 GEMMS = list(dict.fromkeys([*product.GEMMS, *gemms.GEMMS]))
 
@@ -77,5 +77,5 @@ def read(gemm: Any) -> Matmul:
         return Matmul(gemm, recipe, operands, found.result, frame, found.was_column_major)
     spec, _, operands = gemms.read_gemm(gemm)
     return Matmul(
-        gemm, Recipe(Origin.PACKED if gemm.target is scaled_mm else Origin.DENSE, spec), operands, gemm, Frame()
+        gemm, Recipe(Origin.PACKED if gemm.target is ops.gemm else Origin.DENSE, spec), operands, gemm, Frame()
     )

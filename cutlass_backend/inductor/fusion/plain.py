@@ -8,7 +8,8 @@ import torch
 from torch._inductor import ir
 from torch._inductor.lowering import register_lowering
 
-from cutlass_backend.autotune import entrants, jobs, tuner
+from cutlass_backend.autotune import jobs
+from cutlass_backend.autotune.tuner import Tuner
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor.choices import KernelChoice
 from cutlass_backend.inductor.fusion import heads
@@ -40,29 +41,30 @@ torch.library.register_fake(kernel_mm, _fake)
 register_lowering(kernel_mm, type_promotion_kind=None)(_lower)
 
 
-def candidates(recipe: Recipe, problem: Problem, gpu: Gpu) -> dict[Problem, list[Kernel]]:
+def candidates(recipe: Recipe, problem: Problem, gpu: Gpu) -> dict[Problem, Tuner]:
     """For the size of each head. There are none where the row could not win, or builds are slow."""
     has_tail = recipe.tail_dtype is not None and not recipe.is_bias
     if gpu.arch is not Arch.SM90 or not (has_tail or recipe.parts):
         return {}
     problems = [problem._replace(n=n) for n in recipe.spec.widths(problem.n)]
     try:
-        return {each: entrants.unfused(recipe.head, each, gpu) for each in problems}
+        tuners = {each: Tuner(jobs.Job(jobs.Way.UNFUSED, recipe.head, (each,)), gpu) for each in problems}
+        return tuners if all(tuner.to_build for tuner in tuners.values()) else {}
     except UnsupportedError:
         return {}
 
 
 def choices(site: Site, recipe: Recipe) -> list[Rival]:
     kernels = candidates(recipe, site.problem, gpu_of(site.device))
-    for problem in kernels:
-        jobs.record(jobs.Job(jobs.Way.UNFUSED, recipe.head, (problem,)))
+    for tuner in kernels.values():
+        jobs.record(tuner.job)
     return [_Plain(site, recipe, kernels)] if kernels else []
 
 
 class _Plain(Rival):
     runs_our_kernels = True
 
-    def __init__(self, site: Site, recipe: Recipe, kernels: dict[Problem, list[Kernel]]) -> None:
+    def __init__(self, site: Site, recipe: Recipe, kernels: dict[Problem, Tuner]) -> None:
         super().__init__("plugin_unfused", site, recipe, self._run_head)
         self._candidates = kernels
         (self._spare,) = heads.ways(site, recipe.origin, recipe.head, compete=False).values()
@@ -70,8 +72,7 @@ class _Plain(Rival):
     @cached_property
     def _winners(self) -> dict[int, Kernel | None]:
         """By N. They are checked and timed in a race of their own, which is remembered."""
-        head, device = self._recipe.head, self.site.device
-        return {x.n: tuner.winner(tuner.measure(head, x, kernels, device)) for x, kernels in self._candidates.items()}
+        return {x.n: tuner.tune(self.site.device).outcomes[x.m].kernel for x, tuner in self._candidates.items()}
 
     def prepare(self) -> None:
         if None in self._winners.values():

@@ -15,7 +15,9 @@ from torch._inductor.pattern_matcher import compute_mutation_region_ids
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
-from cutlass_backend.autotune.entrants import Entrants
+from cutlass_backend import ops
+from cutlass_backend.autotune.jobs import Job, Way
+from cutlass_backend.autotune.tuner import Tuner
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor import notes, patterns, site, traced
 from cutlass_backend.inductor.compressed.product import SPARSE_GEMMS, Origin
@@ -25,9 +27,7 @@ from cutlass_backend.inductor.fusion.matmul import GEMMS, Matmul, is_compressed,
 from cutlass_backend.inductor.fusion.op import raced_mm
 from cutlass_backend.inductor.fusion.splice import Splice
 from cutlass_backend.inductor.shared_tokens import share_quantisers
-from cutlass_backend.kernels import registry
 from cutlass_backend.runtime.device import gpu_of
-from cutlass_backend.weights.scaled_op import scaled_mm
 
 _PARTNERS = 4  # that are tried for a gated GEMM
 
@@ -126,16 +126,19 @@ def _start_builds(matmuls: Iterable[Matmul]) -> None:
     static = (matmul for matmul in matmuls if not has_free_symbols(matmul.extents[-2:-1]))
     for recipe, problem, device in dict.fromkeys((x.recipe, x.problem, traced.value(x.result).device) for x in static):
         gpu = gpu_of(device)
-        entrants = Entrants.at(recipe.spec, problem, gpu, site.is_deterministic())
-        registry.start_builds(entrants.to_build())
-        for kernels in plain.candidates(recipe, problem, gpu).values() if entrants.needs_race else ():
-            registry.start_builds(kernels)
+        tuner = Tuner(Job(Way.STATIC, recipe.spec, (problem,), is_deterministic=site.is_deterministic()), gpu)
+        for each in [tuner, *(plain.candidates(recipe, problem, gpu).values() if tuner.needs_timing else ())]:
+            each.start_builds()
 
 
 def _log_declined(gemm: Any, reason: UnsupportedError) -> None:
     """The selector speaks for dense GEMMs."""
-    if is_compressed(gemm) or gemm.target is scaled_mm:
+    if is_compressed(gemm) or gemm.target is ops.gemm:
         name = gemm.target.overloadpacket.__name__
-        name = name if gemm.target in (*SPARSE_GEMMS, scaled_mm) else f"quantised {name}"
+        if gemm.target is ops.gemm:
+            spec = ops.loads(gemm.args[1])
+            name = "scaled_mm" if spec.operands else "sparse_mm" if spec.sparse else "quantised mixed_mm"
+        elif gemm.target not in SPARSE_GEMMS:
+            name = f"quantised {name}"
         traced.log_declined(name, [traced.value(node) for node in gemm.all_input_nodes], reason)
         notes.declined(gemm, f"as a compressed GEMM, {reason}")

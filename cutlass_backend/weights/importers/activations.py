@@ -2,20 +2,14 @@
 
 import warnings
 
-from cutlass_backend.errors import CutlassBackendWarning, UnsupportedError
+from cutlass_backend.errors import CutlassBackendWarning
 from cutlass_backend.spec import WeightType
-from cutlass_backend.weights.base import CompressedWeight
 from cutlass_backend.weights.packed import PackedWeight
-from cutlass_backend.weights.scaled import ScaledWeight
 
 
-def quantizing(weight: CompressedWeight, activations: WeightType | None) -> CompressedWeight:
+def quantizing(weight: PackedWeight, activations: WeightType | None) -> PackedWeight:
     """The same values, for activations of that type. Raises WeightError or UnsupportedError."""
-    if activations is None or (isinstance(weight, ScaledWeight) and weight.activations is activations):
-        return weight
-    if not isinstance(weight, PackedWeight):
-        raise UnsupportedError(f"its weight is {weight.describe()}, which cannot take {activations} activations")
-    return ScaledWeight.from_packed(weight, activations)
+    return weight.with_activations(activations) if activations else weight
 
 
 def warn_not_quantized(source: str) -> None:

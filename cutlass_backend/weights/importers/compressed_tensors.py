@@ -3,10 +3,15 @@
 import torch
 
 from cutlass_backend.errors import FormatError
-from cutlass_backend.weights.importers.fields import Fields
-from cutlass_backend.weights.importers.harmless import HARMLESS
-from cutlass_backend.weights.importers.layer import SCALE_DTYPES, StoredLayer
-from cutlass_backend.weights.importers.unpacked import Unpacked, count_blocks, count_words, unpack_words
+from cutlass_backend.weights.importers.fields import HARMLESS, Fields
+from cutlass_backend.weights.importers.layer import (
+    SCALE_DTYPES,
+    StoredLayer,
+    Unpacked,
+    count_blocks,
+    count_words,
+    unpack_words,
+)
 
 _LAYOUTS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
 _ACTIVATION_PARTS = tuple(

@@ -1,4 +1,4 @@
-"""A checkpoint's JSON files, read so that a wrong value is reported with its place."""
+"""Reads the fields of a checkpoint's quantisation config, and refuses by name any that we do not know."""
 
 from __future__ import annotations
 
@@ -13,6 +13,38 @@ from cutlass_backend.errors import FormatError, UnsupportedError
 
 T = TypeVar("T")
 _KINDS = {bool: "true or false", int: "an integer", str: "a string", list: "a list", dict: "an object"}
+# The tensors show which layers are quantised.
+_LAYER_SELECTION = """
+    block_name_to_quantize exclude exclude_modules ignore ignore_layers ignored_layers ignored_modules
+    inside_layer_modules lm_head module_name_preceding_first_block modules_in_block_to_quantize modules_to_convert
+    modules_to_not_convert quant_block_list quant_lm_head to_quant_block_names
+"""
+_CALIBRATION = """
+    act_group_aware amp batch_size cache_block_outputs calibration damp damp_auto_increment damp_percent dataset
+    duo_scaling enable_alg_ext enable_minmax_tuning enable_norm_bias_tuning enable_quanted_input fallback foem gptaq
+    gradient_accumulate_steps hessian hyb_act iters low_gpu_mem_usage lr minmax_lr mock_quantization model_seqlen mse
+    n_samples nsamples offload_to_disk offload_to_disk_path pad_token_id percdamp scale_dtype seed seqlen static_groups
+    tokenizer train_bs true_sequential use_quant_input
+"""
+_PROVENANCE = """
+    autoround_version meta model_file_base_name model_name_or_path producer provider quant_library quant_method
+    transformers_version
+"""
+# How the library that wrote the checkpoint would run it.
+_RUNTIME = """
+    backend dequantize device disable_exllama disable_exllamav2 do_fuse exllama_config fuse_max_seq_len
+    max_input_length modules_to_fuse run_compressed use_cuda_fp16 use_exllama use_exllama_v2 use_optimized_inference
+"""
+# The KV cache and attention keep the model's dtype.
+_ATTENTION = """
+    kv_cache_dtype kv_cache_quant_algo kv_cache_scheme static_attention_dtype static_attention_granularity
+    static_kv_dtype static_kv_granularity
+"""
+HARMLESS = frozenset((_LAYER_SELECTION + _CALIBRATION + _PROVENANCE + _RUNTIME + _ATTENTION).split())
+# AutoRound adds these to every format that it exports.
+AUTO_ROUND_ACTIVATIONS = frozenset({"act_bits", "act_data_type", "act_dynamic", "act_group_size", "act_sym"})
+QUARK_FIELDS = ("pack_method", "export")
+_QUARK_EXPORT_FIELDS = ("pack_method", "weight_format", "weight_merge_groups", "kv_cache_group", "min_kv_scale")
 
 
 @dataclass(frozen=True)
@@ -120,3 +152,12 @@ class Fields:
         if any(value != values[0] for value in values):
             claims = (f"{source.place}: {name} is {source.values[name]!r}" for source, name in found)
             raise FormatError(f"the checkpoint's settings conflict: {'; '.join(claims)}")
+
+
+def quark_pack_method(config: Fields) -> str | None:
+    """Checks those fields. The result is None if they name no order for the codes within a word."""
+    export = config.child("export")
+    export.refuse_unknown(_QUARK_EXPORT_FIELDS)
+    export.choice("weight_format", "real_quantized", default="real_quantized")
+    both = Fields.merge([*(config.sources or [config]), export])
+    return both.choice("pack_method", "reorder", "order") if "pack_method" in both else None

@@ -6,18 +6,17 @@ from pathlib import Path
 import torch
 
 from cutlass_backend.errors import FormatError, UnsupportedError
-from cutlass_backend.weights.importers import auto_round
-from cutlass_backend.weights.importers.awq import Awq
+from cutlass_backend.weights.importers import gptq_awq
 from cutlass_backend.weights.importers.compressed_tensors import CompressedTensors
 from cutlass_backend.weights.importers.fields import Fields
 from cutlass_backend.weights.importers.fp8 import Fp8
-from cutlass_backend.weights.importers.gptq import Gptq
+from cutlass_backend.weights.importers.gptq_awq import Awq, Gptq
 from cutlass_backend.weights.importers.layer import Format
 
 _FORMATS: dict[str, Callable[[Fields], Format]] = {
     "gptq": Gptq.from_config,
     "awq": Awq.from_config,
-    "auto-round": auto_round.from_config,
+    "auto-round": gptq_awq.auto_round,
     "compressed-tensors": CompressedTensors,
     "fp8": Fp8.from_config,
     "fbgemm_fp8": Fp8.from_fbgemm,

@@ -2,11 +2,9 @@
 
 import torch
 
-from cutlass_backend.weights.importers import quark
-from cutlass_backend.weights.importers.fields import Fields
-from cutlass_backend.weights.importers.harmless import AUTO_ROUND_ACTIVATIONS, HARMLESS
-from cutlass_backend.weights.importers.layer import SCALE_DTYPES, StoredLayer
-from cutlass_backend.weights.importers.unpacked import Unpacked
+from cutlass_backend.weights.importers import fields
+from cutlass_backend.weights.importers.fields import AUTO_ROUND_ACTIVATIONS, HARMLESS, Fields
+from cutlass_backend.weights.importers.layer import SCALE_DTYPES, StoredLayer, Unpacked
 
 _E4M3 = ("e4m3", "fp8", "fp8_e4m3", "float8_e4m3fn")
 # The values of each field that describe what `read` does. The first is the default.
@@ -18,7 +16,7 @@ _VALUES = {
     **dict.fromkeys(("fmt", "format", "expert_dtype", "store_dtype"), _E4M3),
 }
 _FP8_FIELDS = {
-    *(*_VALUES, *quark.FIELDS, *HARMLESS, *AUTO_ROUND_ACTIVATIONS),
+    *(*_VALUES, *fields.QUARK_FIELDS, *HARMLESS, *AUTO_ROUND_ACTIVATIONS),
     *("weight_block_size", "bits", "is_checkpoint_fp8_serialized"),
     *("group_size", "sym", "weight_per_tensor", "act_per_tensor"),  # the shapes of the scales say the same
 }
@@ -45,7 +43,7 @@ class Fp8:
         for name, values in _VALUES.items():
             config.choice(name, *values, default=values[0])
         config.choice("bits", 8, default=8)
-        quark.pack_method(config)
+        fields.quark_pack_method(config)
         return cls(config.block("weight_block_size") if "weight_block_size" in config else None)
 
     @classmethod

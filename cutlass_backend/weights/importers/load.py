@@ -8,21 +8,20 @@ import torch
 from torch import nn
 
 from cutlass_backend.errors import FormatError, SpecError
+from cutlass_backend.ops import FLOAT_DTYPES
 from cutlass_backend.runtime.operands import TORCH_DTYPES
 from cutlass_backend.spec import DType
 from cutlass_backend.spec.tags import as_path, quoted, word
-from cutlass_backend.weights import saving
-from cutlass_backend.weights.base import CompressedWeight
+from cutlass_backend.weights import naming, saving
+from cutlass_backend.weights.activations import activation_type
 from cutlass_backend.weights.convert import install
-from cutlass_backend.weights.importers import own
+from cutlass_backend.weights.importers import files
 from cutlass_backend.weights.importers.activations import quantizing, warn_not_quantized
 from cutlass_backend.weights.importers.fields import Fields
 from cutlass_backend.weights.importers.files import map_tensors, refuse_adapter
 from cutlass_backend.weights.importers.formats import find_format, has_markers
 from cutlass_backend.weights.importers.layer import Format, StoredLayer
-from cutlass_backend.weights.naming import naming
-from cutlass_backend.weights.operands import ACTIVATION_DTYPES
-from cutlass_backend.weights.tokens import activation_type
+from cutlass_backend.weights.packed import PackedWeight
 
 
 def load_quantized(
@@ -50,14 +49,14 @@ def load_quantized(
     config = Fields.read(path / "config.json")
     tensors = map_tensors(path)
     # Our own weights describe themselves, and any settings beside them are left from an earlier checkpoint.
-    only_ours = own.has_headers(tensors) and not has_markers(tensors)
+    only_ours = files.has_headers(tensors) and not has_markers(tensors)
     stored_as = None if only_ours else find_format(path, config, tensors)
     activation_parts = stored_as.activation_parts if stored_as else ()
 
     from cutlass_backend.weights.importers.skeleton import Skeleton  # transformers is optional, and slow to import
 
     skeleton = Skeleton(path, config)
-    ours = skeleton.take_packed(tensors) if own.has_headers(tensors) else {}
+    ours = skeleton.take_packed(tensors) if files.has_headers(tensors) else {}
     unread = {
         key: tensor
         for key, tensor in tensors.items()
@@ -65,12 +64,12 @@ def load_quantized(
     }
     dtype = dtype or skeleton.dtype or _commonest_dtype(unread)
 
-    weights: dict[str, CompressedWeight] = {}
+    weights: dict[str, PackedWeight] = {}
     stand_ins: dict[str, torch.Tensor] = {}
-    for name in own.saved_layers(ours):
+    for name in files.saved_layers(ours):
         with naming(name):
             layer = StoredLayer(name, name, skeleton.linear(name), ours, device)
-            weights[name] = quantizing(own.read(layer, skeleton.dtype_of(name, dtype)), tokens)
+            weights[name] = quantizing(files.read_saved(layer, skeleton.dtype_of(name, dtype)), tokens)
         stand_ins[f"{name}.weight"] = _stand_in(weights[name])
     if stored_as:
         for stored_name in _quantized_layers(path, unread, stored_as):
@@ -113,7 +112,7 @@ def _quantized_layers(folder: Path, tensors: dict[str, torch.Tensor], stored_as:
     return sorted(names)
 
 
-def _stand_in(weight: CompressedWeight) -> torch.Tensor:
+def _stand_in(weight: PackedWeight) -> torch.Tensor:
     """One value with the weight's shape satisfies transformers, and takes no memory."""
     return torch.zeros((), dtype=weight.dtype, device="cpu").expand(weight.shape)
 
@@ -128,4 +127,4 @@ def _dense_tensors(unread: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
 
 
 def _commonest_dtype(tensors: dict[str, torch.Tensor]) -> torch.dtype:
-    return max(ACTIVATION_DTYPES, key=lambda dtype: sum(x.numel() for x in tensors.values() if x.dtype == dtype))
+    return max(FLOAT_DTYPES, key=lambda dtype: sum(x.numel() for x in tensors.values() if x.dtype == dtype))

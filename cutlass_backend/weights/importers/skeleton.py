@@ -14,10 +14,10 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
 from cutlass_backend.errors import CutlassBackendWarning, FormatError, UnsupportedError
-from cutlass_backend.weights.importers import own
+from cutlass_backend.weights.formats import SAVED_PARTS
+from cutlass_backend.weights.importers import files
 from cutlass_backend.weights.importers.fields import Fields
 from cutlass_backend.weights.importers.formats import CONFIG_FIELDS
-from cutlass_backend.weights.packing import PART_NAMES, SPARSE_PART_NAMES
 
 # Masks and rotary tables, which older releases of transformers saved and newer ones compute.
 _CONSTANTS = re.compile(r"(attn|attention)\.(bias|masked_bias|causal_mask)$|\.(inv_freq|cos_cached|sin_cached)$")
@@ -59,7 +59,7 @@ class Skeleton:
         save_pretrained renames them as if they were dense, and merges or splits some, such as q, k and v.
         """
         weights = [f"{name}.weight" for name, layer in self._model.named_modules() if isinstance(layer, nn.Linear)]
-        parts = {key.rpartition(".")[2] for key in tensors} & {*PART_NAMES, *SPARSE_PART_NAMES}
+        parts = {key.rpartition(".")[2] for key in tensors} & set(SAVED_PARTS)
         state = dict.fromkeys([*weights, *(f"{key}.{part}" for key in weights for part in parts)], True)
         by_pattern = {pattern: converter for converter in self._converters for pattern in converter.source_patterns}
 
@@ -81,7 +81,7 @@ class Skeleton:
             if len(converted) > 1 and renamed in self._state:
                 merged.append(list(converted))
         for keys in merged:
-            own.split_by_headers(taken, keys)
+            files.split_by_headers(taken, keys)
         return taken
 
     def find_linear(self, stored_name: str) -> tuple[str, nn.Linear]:

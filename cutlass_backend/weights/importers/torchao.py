@@ -1,13 +1,18 @@
-"""torchao's tensor subclasses. They are known by name, so that torchao is never imported."""
+"""`cutlass_backend.repack_`, which reads torchao's quantised tensors."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import nn
 
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.runtime.compressed import unpack_int4
-from cutlass_backend.weights.importers.unpacked import Unpacked, count_blocks, unpack_words
+from cutlass_backend.weights.activations import activation_type
+from cutlass_backend.weights.convert import Report, is_torchao, linear_layers, replace_weights, warn_if_mostly_skipped
+from cutlass_backend.weights.importers.activations import quantizing, warn_not_quantized
+from cutlass_backend.weights.importers.layer import Unpacked, count_blocks, unpack_words
+from cutlass_backend.weights.packed import PackedWeight
 
 _SIGN_BITS = 0x88  # of both nibbles; flipping them turns two's complement into value + 8
 _FIELD_LISTS = ("tensor_data_names", "tensor_attribute_names")  # each also has a list of optional ones
@@ -16,6 +21,31 @@ _FIELDS = {
     *("act_quant_kwargs", "act_quant_scale", "act_quant_zero_point", "activation_dtype", "activation_quantization"),
     *("kernel_preference", "mm_config", "reduce_range"),
 }
+
+
+def repack_(model: nn.Module, *, activations: str | None = None) -> Report:
+    """Repacks the torchao weight of every `nn.Linear` under `model`, in place, and changes no value.
+
+    `activations` works as in `quantize_`.
+    Every layer is checked first, so an UnsupportedError or a WeightError leaves the model unchanged.
+    """
+    names = linear_layers(model, lambda layer, _: is_torchao(layer._parameters.get("weight")))
+    tokens = None if activations is None else activation_type(activations)
+    layers = {name: model.get_submodule(name) for name in names}
+    had_activations = [name for name, layer in layers.items() if quantizes_activations(layer.weight)]
+
+    def pack(_name: str, layer: nn.Module) -> PackedWeight:
+        weight = layer.get_parameter("weight")
+        return quantizing(read(weight).pack(weight.dtype), tokens)
+
+    # Packing twice, once as the check, spares holding a second copy of the whole model.
+    report = replace_weights(model, layers, pack, check=pack)
+    for layer in layers.values():
+        vars(layer).pop("extra_repr", None)  # torchao's, which describes its own tensor
+    if had_activations and not tokens:
+        warn_not_quantized(f"torchao's weight in layer {had_activations[0]!r}")
+    warn_if_mostly_skipped(report)
+    return report
 
 
 def quantizes_activations(weight: Any) -> bool:

@@ -12,7 +12,6 @@ from cutlass_backend.spec import WeightType
 from cutlass_backend.spec.tags import quoted
 
 LARGEST_CODES = {torch.int8: 127, torch.float8_e4m3fn: 448}
-_SMALLEST_SCALE = torch.finfo(torch.float32).smallest_normal  # so a row of zeros has a finite reciprocal
 
 
 def activation_type(name: object) -> WeightType:
@@ -26,7 +25,9 @@ def activation_type(name: object) -> WeightType:
 def quantize(rows: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
     """Codes, and fp32 scales [M, 1]. A NaN or an infinity reaches its row's scale, and so all of that row's results."""
     values = rows.float()
-    scales = (values.abs().amax(1, keepdim=True) * (1 / LARGEST_CODES[dtype])).clamp_min(_SMALLEST_SCALE)
+    # A row of zeros needs a finite reciprocal. Dynamo would make a global float an input of the graph.
+    smallest = torch.finfo(torch.float32).smallest_normal
+    scales = (values.abs().amax(1, keepdim=True) * (1 / LARGEST_CODES[dtype])).clamp_min(smallest)
     codes = values * scales.reciprocal()  # any excess over the largest code is far less than half a step
     if dtype == torch.int8:
         return codes.round().to(dtype), scales

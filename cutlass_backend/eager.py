@@ -1,7 +1,8 @@
-"""`cutlass_backend.linear`."""
+"""`cutlass_backend.linear`: a linear layer on our kernels, without torch.compile."""
 
 import re
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -10,14 +11,20 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.nn import functional
 
 from cutlass_backend import log
-from cutlass_backend.eager.matmul import matmul
+from cutlass_backend.autotune import on_demand
 from cutlass_backend.errors import SpecError, ToolchainError, UnsupportedError
+from cutlass_backend.kernels import registry
+from cutlass_backend.ops import autocast
+from cutlass_backend.runtime.device import gpu_of
+from cutlass_backend.runtime.dispatch import Launch
 from cutlass_backend.runtime.evaluation import activate
-from cutlass_backend.spec.epilogue import activation_named
+from cutlass_backend.runtime.operands import Strided, dense_spec, dtype_of
+from cutlass_backend.spec import Problem
+from cutlass_backend.spec.epilogue import activation_named, linear_epilogue
 from cutlass_backend.spec.functions import ACTIVATIONS
-from cutlass_backend.weights import products
-from cutlass_backend.weights.base import CompressedWeight
-from cutlass_backend.weights.registration import autocast
+from cutlass_backend.weights.packed import PackedWeight
+
+_Strided = tuple[tuple[int, ...], tuple[int, ...], int]  # a Strided, which would take longer to make
 
 
 def linear(
@@ -33,9 +40,9 @@ def linear(
         activation = activation_named(activation)
     if not (torch.is_tensor(x) and torch.is_tensor(weight) and (bias is None or torch.is_tensor(bias))):
         raise SpecError(f"x, weight and any bias must be tensors, not {[type(t).__name__ for t in (x, weight, bias)]}")
-    if isinstance(weight, CompressedWeight):
+    if isinstance(weight, PackedWeight):
         with torch._C.DisableTorchFunctionSubclass():  # or each look at its dtype is a call into Python
-            return products.linear(x, weight, bias, activation)
+            return weight.linear(x, bias, activation)
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or get_proxy_mode():
         return activate(functional.linear(x, weight, bias), activation)  # a tracer cannot see our launches
 
@@ -114,3 +121,40 @@ def _gradient(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     except UnsupportedError as reason:
         _warn_fallback(reason)
     return a @ b
+
+
+def matmul(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, activation: str | None) -> torch.Tensor:
+    """`activation(a @ b + bias)`, for operands that agree. Raises UnsupportedError, having run nothing."""
+    is_deterministic = torch.are_deterministic_algorithms_enabled()
+    dispatcher = _prepare(a.device, a.dtype, _strided(a), _strided(b), bias is not None, activation, is_deterministic)
+    if isinstance(dispatcher, UnsupportedError):
+        raise UnsupportedError(*dispatcher.args) from dispatcher.__cause__  # a new one, or its traceback would grow
+    out = a.new_empty((a.shape[0], b.shape[1]))
+    dispatcher(a, b, *(() if bias is None else (bias,)), out=out)
+    return out
+
+
+def _strided(x: torch.Tensor) -> _Strided:
+    return x.shape, x.stride(), x.data_ptr() % 16 // 2
+
+
+@lru_cache(maxsize=4096)
+def _prepare(
+    device: torch.device,
+    dtype: torch.dtype,
+    a: _Strided,
+    b: _Strided,
+    has_bias: bool,
+    activation: str | None,
+    _is_deterministic: bool,
+) -> Launch | UnsupportedError:
+    """Or why no kernel competes, which can take a search for nvcc to find out."""
+    gpu = gpu_of(device)
+    (m, k), (_, n) = a[0], b[0]
+    epilogue = linear_epilogue(dtype_of(dtype), dtype_of(dtype) if has_bias else None, activation)
+    spec = dense_spec(dtype_of(dtype), Strided(*a), Strided(*b), gpu.arch, epilogue)
+    try:
+        registry.check(spec, Problem(m, n, k), gpu)
+    except UnsupportedError as reason:
+        return reason.with_traceback(None)
+    return on_demand.dispatcher(spec, Problem(m, n, k), device)

@@ -1,1 +1,0 @@
-"""Our kernels without torch.compile."""

@@ -1,0 +1,415 @@
+"""The table of weight formats. Each says which plain tensors it stores, how it is saved, and how to multiply by it.
+
+The stored tensors are called parts. Their names, shapes and padding are a released file format.
+Dynamo traces `linear` and all that it calls, and eager decoding is bound by the time spent there.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import astuple, dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.nn import functional
+
+from cutlass_backend import ops
+from cutlass_backend.errors import FormatError, SpecError
+from cutlass_backend.runtime import compressed
+from cutlass_backend.runtime.evaluation import activate
+from cutlass_backend.runtime.operands import TORCH_DTYPES
+from cutlass_backend.spec import WeightFormat, Zeros
+from cutlass_backend.spec.formats import kept_values, metadata_shape
+from cutlass_backend.weights import activations
+
+Parts = dict[str, Tensor]
+Header = dict[str, Any]
+
+# Rows are padded so that TMA can read each of them.
+CODE_PITCH = 16  # in bytes
+PITCH = 8  # in scales, zeros or kept values
+
+# Each weight is saved in the oldest version that can describe its parts, so that older releases can open it.
+_QUANTIZED_VERSION, _W8A8_VERSION = 1, 2
+NEWEST_VERSION = _METADATA_VERSION = 3  # 2:4 weights have the kernels' metadata, where earlier versions have positions
+_SPARSE_HEADER = {"version": _METADATA_VERSION, "sparsity": "2:4", "metadata": "sm90"}
+_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in ops.FLOAT_DTYPES}
+_META = torch.device("meta")
+
+
+@dataclass(frozen=True)
+class Format(ABC):
+    """An [N, K] weight's format. It holds what the parts themselves do not tell."""
+
+    n: int
+    k: int
+
+    PARTS: ClassVar[tuple[str, ...]]  # every weight has the first, and may lack some of the others
+    FALLBACK: ClassVar[str] = "a quantised weight is dequantised"
+
+    @abstractmethod
+    def operands(self, parts: Parts, dtype: torch.dtype | None = None) -> tuple[Any, ...]:
+        """The weight's arguments to its op, as views that leave out the padding."""
+
+    @abstractmethod
+    def multiply(self, parts: Parts, rows: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
+        """`activation(rows @ W.T + bias)`, in the dtype of `rows`."""
+
+    def multiply_in_torch(self, parts: Parts, x: Tensor, bias: Tensor | None) -> Tensor:
+        """`x @ W.T + bias` as `multiply` defines it, in ops that vmap and forward-mode autograd have rules for."""
+        return functional.linear(x, self.to_dense(parts, x.dtype), bias)
+
+    @abstractmethod
+    def to_dense(self, parts: Parts, dtype: torch.dtype) -> Tensor:
+        """W as a plain [N, K] tensor, in any layout."""
+
+    @abstractmethod
+    def describe(self, parts: Parts) -> str:
+        """The same for two weights only if one can be loaded into the other."""
+
+    @abstractmethod
+    def header(self, parts: Parts, dtype: torch.dtype) -> Header:
+        """What is saved as JSON beside the parts."""
+
+    @classmethod
+    @abstractmethod
+    def from_header(cls, header: Header, saved: Parts) -> tuple[Format, Parts, torch.dtype] | None:
+        """The format, the saved parts that it calls for as meta tensors, and the dtype; or None for another format."""
+
+    def from_saved(self, saved: Parts) -> Parts:
+        return saved
+
+    def to_saved(self, parts: Parts) -> Parts:
+        return parts
+
+
+@dataclass(frozen=True)
+class Quantized(Format):
+    """int4, int8 or FP8 codes, for activations that stay in 16 bits (W4A16 and W8A16)."""
+
+    group_size: int | None = None
+
+    PARTS = ("scales", "codes", "points", "offsets", "order")
+
+    def weight_format(self, parts: Parts) -> WeightFormat:
+        codes, scales = parts["codes"].dtype, parts["scales"].dtype
+        return ops.weight_format(codes, scales, "points" in parts, "offsets" in parts, self.group_size)
+
+    def allocate(self, weights: WeightFormat, device: torch.device) -> Parts:
+        """Codes as [N, bytes], and scales and zeros as [groups, N], all zero."""
+        assert weights.scale_dtype
+        width, dtype = weights.code_bytes(self.k), TORCH_DTYPES[weights.scale_dtype]
+        codes = torch.zeros(
+            self.n, width + -width % CODE_PITCH, dtype=compressed.CODE_DTYPES[weights.dtype], device=device
+        )
+        names = ["scales"] if weights.zeros is Zeros.NONE else ["scales", f"{weights.zeros}s"]
+        shape = weights.groups(self.k), self.n + -self.n % PITCH
+        return {"codes": codes} | {name: torch.zeros(shape, dtype=dtype, device=device) for name in names}
+
+    def operands(self, parts: Parts, dtype: torch.dtype | None = None) -> tuple[Any, ...]:
+        codes, by_group = parts["codes"], [parts["scales"], parts.get("points"), parts.get("offsets")]
+        if self.k % CODE_PITCH and codes.dtype != torch.uint8:
+            codes = codes[:, : self.k]
+        if self.n % PITCH:
+            by_group = [x if x is None else x[:, : self.n] for x in by_group]
+        return codes.t(), *by_group
+
+    def multiply(self, parts: Parts, rows: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
+        if "order" in parts:
+            rows = rows.index_select(1, parts["order"])
+        return _call(
+            ops.mixed_mm, ops.describe_mixed, (rows, *self.operands(parts), bias), (self.group_size,), activation
+        )
+
+    def to_dense(self, parts: Parts, dtype: torch.dtype) -> Tensor:
+        operands = [x for x in self.operands(parts) if x is not None]
+        dense = compressed.dequantize(self.weight_format(parts), self.k, *operands, dtype=dtype).t()
+        return dense.index_select(1, parts["order"].argsort()) if "order" in parts else dense
+
+    def describe(self, parts: Parts) -> str:
+        groups = f"in groups of {self.group_size}" if self.group_size else "per channel"
+        extras = [name for name in self.PARTS[2:] if name in parts]
+        return ", ".join([f"{self.weight_format(parts).dtype} {[self.n, self.k]} {groups}", *extras])
+
+    def header(self, parts: Parts, dtype: torch.dtype) -> Header:
+        weights = self.weight_format(parts)
+        codes = {"codes": weights.dtype, "scales": weights.scale_dtype, "group_size": self.group_size}
+        return _header(self, _QUANTIZED_VERSION, dtype) | codes | {"zeros": weights.zeros, "order": "order" in parts}
+
+    @classmethod
+    def from_header(cls, header: Header, saved: Parts) -> tuple[Format, Parts, torch.dtype] | None:
+        if header["version"] != _QUANTIZED_VERSION or "sparsity" in header:
+            return None
+        (n, k), group_size = header["shape"], header["group_size"]
+        weights = WeightFormat(
+            header["codes"], scale_dtype=str(header["scales"]), group_size=group_size, zeros=header["zeros"]
+        )
+        order = {"order": torch.empty(k, dtype=torch.int32, device=_META)} if header["order"] else {}
+        self = cls(n, k, group_size)
+        return self, self.allocate(weights, _META) | order, _DTYPES[header["dtype"]]
+
+
+@dataclass(frozen=True)
+class Sparse(Format):
+    """Two of every four values along K, in the weight's own dtype.
+
+    Every dtype has the metadata of the 16-bit kernels, so that a cast can keep it.
+    """
+
+    PARTS = ("kept", "metadata")  # the first is saved as "values", a name that a method of Tensor has
+    FALLBACK = "a 2:4 weight is made dense"
+
+    def allocate(self, dtype: torch.dtype, device: torch.device) -> Parts:
+        """Values and positions, all zero, for `from_saved`."""
+        width = kept_values(self.k)
+        values = torch.zeros(self.n, width + -width % PITCH, dtype=dtype, device=device)
+        return {"values": values, "positions": torch.zeros(self.n, (self.k + 7) // 8, dtype=torch.uint8, device=device)}
+
+    def positions(self, parts: Parts) -> Tensor:
+        return compressed.to_positions(parts["metadata"], 2, self.n, self.k)
+
+    def operands(self, parts: Parts, dtype: torch.dtype | None = None) -> tuple[Any, ...]:
+        kept, metadata, width = parts["kept"], parts["metadata"], kept_values(self.k)
+        if dtype is not None and dtype.itemsize == 1:
+            kept = functional.pad(kept, (0, -kept.shape[1] % CODE_PITCH))
+            metadata = compressed.to_metadata(self.positions(parts), 1)
+        if dtype is not None and dtype != kept.dtype:
+            kept = kept.to(dtype)  # before the view that leaves out the padding
+        return (kept if kept.shape[1] == width else kept[:, :width]).t(), metadata
+
+    def multiply(self, parts: Parts, rows: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
+        return _call(
+            ops.sparse_mm, ops.describe_sparse, (rows, *self.operands(parts, rows.dtype), bias), (), activation
+        )
+
+    def to_dense(self, parts: Parts, dtype: torch.dtype) -> Tensor:
+        return compressed.to_dense(self.k, *self.operands(parts, dtype)).t()
+
+    def describe(self, parts: Parts) -> str:
+        return f"2:4 {[self.n, self.k]}"
+
+    def header(self, parts: Parts, dtype: torch.dtype) -> Header:
+        """It names no dtype, so that a loader can cast the values as it would a dense weight."""
+        return _SPARSE_HEADER | {"shape": [self.n, self.k]}
+
+    @classmethod
+    def from_header(cls, header: Header, saved: Parts) -> tuple[Format, Parts, torch.dtype] | None:
+        if "sparsity" not in header or header["version"] == _W8A8_VERSION or "activations" in header:
+            return None
+        found = getattr(saved.get("values"), "dtype", None)
+        dtype = found if header["version"] == _METADATA_VERSION else _DTYPES[header["dtype"]]
+        if dtype is None or dtype not in ops.FLOAT_DTYPES:
+            values = describe_part(saved.get("values"))
+            raise FormatError(f"the saved weight's part 'values' is {values}, but should be bf16, fp16, fp32 or fp64")
+        self = cls(*header["shape"])
+        return self, {"values": self.allocate(dtype, _META)["values"]} | _expected_sparsity(self, header), dtype
+
+    def from_saved(self, saved: Parts) -> Parts:
+        return {"kept": saved["values"]} | _metadata_in(saved, 2)
+
+    def to_saved(self, parts: Parts) -> Parts:
+        return {"values": parts["kept"], "metadata": parts["metadata"]}
+
+
+@dataclass(frozen=True)
+class W8A8(Format):
+    """int8 or FP8 codes with a scale for each channel. Activations are rounded to that type too.
+
+    With metadata it is 2:4, and the codes are those of the kept values.
+    """
+
+    PARTS = ("scales", "codes", "metadata")
+
+    def weight_format(self, parts: Parts) -> WeightFormat:
+        return ops.weight_format(parts["codes"].dtype, parts["scales"].dtype, False, False, None)
+
+    def operands(self, parts: Parts, dtype: torch.dtype | None = None) -> tuple[Any, ...]:
+        """They keep the zeros that pad K to a multiple of 16."""
+        codes, scales, width = parts["codes"], parts["scales"], kept_values(self.k + -self.k % CODE_PITCH)
+        if "metadata" in parts and width % CODE_PITCH:
+            codes = codes[:, :width]
+        return codes.t(), parts.get("metadata"), scales[:, : self.n] if self.n % PITCH else scales
+
+    def multiply(self, parts: Parts, rows: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
+        if _needs_gradient(rows, bias):
+            return activate(_straight_through(rows, bias, *self.operands(parts)), activation)
+        return _multiply_rounded(rows, bias, activation, *self.operands(parts))
+
+    def multiply_in_torch(self, parts: Parts, x: Tensor, bias: Tensor | None) -> Tensor:
+        wide = torch.promote_types(x.dtype, torch.float32)  # 16 bits would round each code times its scale again
+        codes, scales = activations.quantize(x.detach().reshape(-1, self.k), parts["codes"].dtype)
+        # The second term is zero, and passes derivatives straight through the rounding.
+        rounded = (codes.to(wide) * scales).view(x.shape) + (x - x.detach())
+        with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
+            return functional.linear(rounded, self.to_dense(parts, wide), bias if bias is None else bias.to(wide)).to(
+                x.dtype
+            )
+
+    def to_dense(self, parts: Parts, dtype: torch.dtype) -> Tensor:
+        return _dequantize_w8a8(self.k, dtype, *self.operands(parts)).t()
+
+    def describe(self, parts: Parts) -> str:
+        codes = self.weight_format(parts).dtype
+        return f"{codes}{' 2:4' * ('metadata' in parts)} {[self.n, self.k]} for {codes} activations"
+
+    def header(self, parts: Parts, dtype: torch.dtype) -> Header:
+        weights = self.weight_format(parts)
+        codes = {"codes": weights.dtype, "scales": weights.scale_dtype, "activations": weights.dtype}
+        return _header(self, _W8A8_VERSION, dtype) | codes | (_SPARSE_HEADER if "metadata" in parts else {})
+
+    @classmethod
+    def from_header(cls, header: Header, saved: Parts) -> tuple[Format, Parts, torch.dtype] | None:
+        if header["version"] == _QUANTIZED_VERSION or "activations" not in header:
+            return None
+        codes, rounded, is_sparse = header["codes"], header["activations"], "sparsity" in header
+        if rounded != codes or codes not in (["fp8"] if is_sparse else ["fp8", "int8"]):
+            raise ValueError(f"the codes are {codes!r}{' and 2:4' * is_sparse}, and the activations {rounded!r}")
+        self = cls(*header["shape"])
+        stored = Quantized(self.n, kept_values(self.k) if is_sparse else self.k)
+        parts = stored.allocate(WeightFormat(codes, scale_dtype=str(header["scales"])), _META)
+        return self, parts | _expected_sparsity(self, header), _DTYPES[header["dtype"]]
+
+    def from_saved(self, saved: Parts) -> Parts:
+        return {"codes": saved["codes"], "scales": saved["scales"]} | _metadata_in(saved, 1)
+
+
+FORMATS: tuple[type[Format], ...] = (Quantized, Sparse, W8A8)
+SAVED_PARTS = ("codes", "scales", "points", "offsets", "order", "values", "metadata", "positions")
+
+
+def as_literal(weight: Format) -> tuple[Any, ...]:
+    """A format as plain numbers, which an FX graph can hold."""
+    return FORMATS.index(type(weight)), *astuple(weight)
+
+
+def from_literal(literal: tuple[Any, ...]) -> Format:
+    index: int = literal[0]
+    return FORMATS[index](*literal[1:])
+
+
+def linear(
+    weight: Format,
+    parts: Parts,
+    dtype: torch.dtype,
+    x: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    is_transposed: bool = False,
+) -> Tensor:
+    """`activation(F.linear(x, W, bias))` for a weight of that dtype, or the same for its transpose."""
+    device_type = "cuda" if x.is_cuda else "cpu"
+    if torch.is_autocast_enabled(device_type):
+        x, bias = ops.autocast(x, device_type), None if bias is None else ops.autocast(bias, device_type)
+        dtype = x.dtype
+    if x.dtype != dtype or (bias is not None and bias.dtype != dtype):
+        others = f"the weight is {dtype}" + ("" if bias is None else f" and the bias {bias.dtype}")
+        raise SpecError(f"x is {x.dtype}, but {others}")
+    n, k = weight.n, weight.k
+    if x.dim() < 1 or x.shape[-1] != (n if is_transposed else k):
+        raise SpecError(f"x must be [..., {n if is_transposed else k}] for this weight, not {list(x.shape)}")
+    if is_transposed:
+        return activate(functional.linear(x, weight.to_dense(parts, dtype).t(), bias), activation)
+    # The op has no rule for vmap or forward-mode autograd, and would silently drop a tangent.
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        if x.is_cuda and not torch.compiler.is_compiling():
+            ops.warn_fallback(weight.FALLBACK, "it is under a function transform, or forward-mode autograd")
+        return activate(weight.multiply_in_torch(parts, x, bias), activation)
+    if bias is not None and bias.shape != (n,) and bias.shape in [(), (1,), (1, n)]:  # as F.linear broadcasts them
+        bias = bias.reshape(-1).expand(n).contiguous()
+    return weight.multiply(parts, x.reshape(-1, k), bias, activation).view(*x.shape[:-1], n)
+
+
+def write_rows(parts: Parts, first: int, codes: Tensor, by_group: Mapping[str, Tensor]) -> None:
+    """Fills channels from `first` on, from stored codes and from scales and zeros given as [channels, groups]."""
+    rows = slice(first, first + codes.shape[0])
+    parts["codes"][rows, : codes.shape[1]] = codes
+    for name, x in by_group.items():
+        parts[name][:, rows] = x.t()
+
+
+def row_chunks(n: int, k: int) -> list[slice]:
+    """Few enough rows at a time that several fp32 copies of them take no more memory than the layer."""
+    values = min(max(n * k // 8, 2**16), 2**22)
+    step = max(values // max(k, 1), 1)
+    return [slice(first, first + step) for first in range(0, n, step)]
+
+
+def describe_part(part: object) -> str:
+    return f"{part.dtype} {list(part.shape)}" if isinstance(part, Tensor) else "absent"
+
+
+def _header(weight: Format, version: int, dtype: torch.dtype) -> Header:
+    return {"version": version, "shape": [weight.n, weight.k], "dtype": str(dtype).removeprefix("torch.")}
+
+
+def _expected_sparsity(weight: Format, header: Header) -> Parts:
+    """The part that says which values a 2:4 weight keeps, in the header's version."""
+    if header["version"] != _METADATA_VERSION:
+        positions = Sparse(weight.n, weight.k).allocate(torch.uint8, _META)["positions"]
+        return {"positions": positions} if "sparsity" in header else {}
+    if (header["sparsity"], header["metadata"]) != (_SPARSE_HEADER["sparsity"], _SPARSE_HEADER["metadata"]):
+        raise ValueError(f"the metadata's layout is {header['metadata']!r}")
+    return {"metadata": torch.empty(metadata_shape(weight.n, weight.k), dtype=torch.uint8, device=_META)}
+
+
+def _metadata_in(saved: Parts, element_bytes: int) -> Parts:
+    if "positions" in saved:
+        return {"metadata": compressed.to_metadata(saved["positions"], element_bytes)}
+    return {"metadata": saved["metadata"]} if "metadata" in saved else {}
+
+
+def _needs_gradient(rows: Tensor, bias: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and (rows.requires_grad or (bias is not None and bias.requires_grad))
+
+
+def _call(
+    op: Any, describe: ops.Describe, tensors: tuple[Any, ...], options: tuple[Hashable, ...], activation: str | None
+) -> Tensor:
+    """Skips torch's dispatcher, which costs more than a launch, unless autograd or a tracer needs to see the op."""
+    if (
+        torch.compiler.is_compiling()
+        or type(tensors[0]) is not Tensor
+        or type(tensors[1]) is not Tensor
+        or _needs_gradient(tensors[0], tensors[-1])
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._get_tracing_state()
+    ):
+        return activate(op(*tensors, *options), activation)
+    return ops.run(describe, tensors, *options, activation)
+
+
+def _multiply_rounded(
+    rows: Tensor, bias: Tensor | None, activation: str | None, b: Tensor, metadata: Tensor | None, scales: Tensor
+) -> Tensor:
+    padding = -rows.shape[1] % CODE_PITCH
+    a, a_scales = activations.quantize(functional.pad(rows, (0, padding)) if padding else rows.contiguous(), b.dtype)
+    return _call(
+        ops.scaled_mm, ops.describe_scaled, (a, b, metadata, a_scales, scales, bias), (rows.dtype,), activation
+    )
+
+
+def _dequantize_w8a8(k: int, dtype: torch.dtype, b: Tensor, metadata: Tensor | None, scales: Tensor) -> Tensor:
+    codes = b[:k] if metadata is None else compressed.to_dense(k, b, metadata)
+    return (codes.to(torch.promote_types(dtype, torch.float32)) * scales).to(dtype)
+
+
+class _StraightThrough(torch.autograd.Function):
+    """Rounding has no useful gradient, so the activations get the one that they would have without it."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, bias: Tensor | None, *weight: Any) -> Any:
+        ctx.k = rows.shape[1]
+        ctx.save_for_backward(*weight)
+        return _multiply_rounded(rows.detach(), None if bias is None else bias.detach(), None, *weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        needs_rows, needs_bias = ctx.needs_input_grad[:2]
+        grad_rows = grad @ _dequantize_w8a8(ctx.k, grad.dtype, *ctx.saved_tensors).t() if needs_rows else None
+        return grad_rows, grad.sum(0) if needs_bias else None, None, None, None
+
+
+_straight_through: Callable[..., Tensor] = _StraightThrough.apply
