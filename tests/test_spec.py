@@ -8,7 +8,7 @@ import cutlass_backend
 from cutlass_backend import Epilogue, GemmSpec, Kernel, LeanConfig, WeightFormat
 from cutlass_backend.errors import SpecError
 from cutlass_backend.kernels import DecodeConfig, MixedConfig, Plan, Range
-from cutlass_backend.spec.functions import ACTIVATIONS, UNARY
+from cutlass_backend.spec.functions import ACTIVATIONS, FUNCTIONS, UNARY
 from tests.kernels import MIXED_KERNELS, SPARSE_KERNELS
 
 CONFIG = LeanConfig(128, 256, 64, 4, cluster_m=2)
@@ -64,6 +64,12 @@ def test_a_name_spells_out_the_kernel():
     assert name == "cutlass_plugin_sm90_dense_bf16_rc_128x256x64_s4_c2x1_bias_gelu"
 
 
+def test_a_kernel_defines_only_the_functions_that_it_calls():
+    source = cutlass_backend.render(kernel((Epilogue.acc() + BIAS).apply("silu")))["kernel.cu"]
+    assert [name for name in FUNCTIONS if f"float {name}(" in source] == ["silu", "add"]
+    assert FUNCTIONS["silu"].cuda in source
+
+
 def test_a_version_1_plan_loads():
     spec = '{"dtype": "bf16", "a_layout": "row", "b_layout": "column", "epilogue": ["add", "acc", ["input", 0, "row", "bf16"]]}'  # noqa: E501
     config = '{"tile_m": 128, "tile_n": 256, "tile_k": 64, "stages": 4, "cluster_m": 2, "cluster_n": 1, "split_k": 1, "pingpong": false, "swap": false}'  # noqa: E501
@@ -100,6 +106,7 @@ def test_a_version_1_plan_loads():
         (lambda: WeightFormat("fp8", scale_dtype="bf16", zeros="point"), "no zeros"),
         (lambda: Kernel(GemmSpec("bf16", weights=INT8), CONFIG), "not for int8 weights"),
         (lambda: Kernel(GemmSpec("bf16", sparse=True), DecodeConfig(16, 8, 8, 2)), "not for sparse weights"),
+        (lambda: Kernel(GemmSpec("bf16"), CONFIG, "sm80"), "is for sm90, not sm80"),
         (lambda: MixedConfig(256, 64, 64, 4, weights=INT8), "at most 128"),
         (lambda: GemmSpec("bf16", weights=INT8, sparse=True), "cannot be combined"),
         (lambda: GemmSpec("bf16", sparse=True, fast_accumulation=True), "for 8-bit operands"),

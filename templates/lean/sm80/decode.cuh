@@ -212,9 +212,9 @@ class Decode {
     LEAN_UNROLL for (int i = 0; i < kOwned; i++) {
       const Coord at = output_of_thread(i);
       if (at.col >= Cols || origin.row + at.row >= params.rows || origin.col + at.col >= params.cols) continue;
-      float sums[kWeights] = {};
-      LEAN_UNROLL for (int from = 0; from < Warps * kFolds; from++) sums[from / (kWarpsPerWeight * kFolds)] += partial[from][at.col][at.row];
-      finish(params, {origin.row + at.row, origin.col + at.col}, sums, extras[i], kInputs, Outputs{});
+      float totals[kWeights] = {};
+      LEAN_UNROLL for (int from = 0; from < Warps * kFolds; from++) totals[from / (kWarpsPerWeight * kFolds)] += partial[from][at.col][at.row];
+      finish(params, {origin.row + at.row, origin.col + at.col}, totals, extras[i], kInputs, Outputs{});
     }
   }
 
@@ -238,24 +238,24 @@ class Decode {
       add_products(reader, step, 0, acc);
     } else {
       LEAN_UNROLL for (int fold = 0; fold < kFolds; fold++) {
-        Accumulators sums = {};
-        add_products(reader, step, fold, sums);
+        Accumulators partial = {};
+        add_products(reader, step, fold, partial);
         for_each_accumulator([&](int r, int c, int i) {
           const float scale = Reader::kScalesSteps ? float(step.scales[0].of_row(r)) : 1.f;
-          if (first_col() / Cols == fold) acc[r][c][i] += scale * sums[r][c][i];
+          if (first_col() / Cols == fold) acc[r][c][i] += scale * partial[r][c][i];
         });
       }
     }
   }
 
-  static LEAN_INLINE void add_products(const Reader& reader, const Step& step, int fold, Accumulators& sums) {
+  static LEAN_INLINE void add_products(const Reader& reader, const Step& step, int fold, Accumulators& partial) {
     LEAN_UNROLL for (int p = 0; p < Reader::kLaneDepth / 2; p += 2)
       LEAN_UNROLL for (int r = 0; r < kThreadRows; r += 2) {
         if (Reader::fold_of_pair(p) != fold) continue;
         uint32_t w[4];
         LEAN_UNROLL for (int i = 0; i < 4; i++) w[i] = r + i % 2 < kThreadRows ? reader.weights(step, r + i % 2, p + i / 2) : 0;
         LEAN_UNROLL for (int c = 0; c < kThreadCols; c++) {
-          float *upper = sums[r][c], *lower = sums[r + 1][c];
+          float *upper = partial[r][c], *lower = partial[r + 1][c];
           Mma::fma(upper[0], upper[1], lower[0], lower[1], w[0], w[1], w[2], w[3], Reader::activations(step, c, p),
                    Reader::activations(step, c, p + 1), upper[0], upper[1], lower[0], lower[1]);
         }
@@ -282,10 +282,10 @@ class Decode {
   }
 
   template <size_t... I, class... Out>
-  static LEAN_INLINE void finish(const LeanDecodeParams& params, Coord at, const float* sums, const Extras& extras,
+  static LEAN_INLINE void finish(const LeanDecodeParams& params, Coord at, const float* totals, const Extras& extras,
                                  cute::index_sequence<I...>, Types<Out...>) {
     float results[kOutputs];
-    Expression::evaluate(results, sums[0] * extras.scales[0], sums[kWeights - 1] * extras.scales[kWeights - 1], extras.inputs[I]...);
+    Expression::evaluate(results, totals[0] * extras.scales[0], totals[kWeights - 1] * extras.scales[kWeights - 1], extras.inputs[I]...);
     int i = 0;
     ((write<Out>(params.outs[i], at, results[i]), i++), ...);
   }

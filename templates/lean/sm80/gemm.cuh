@@ -44,7 +44,7 @@ class AsyncGemm {
       commit_copies();
     };
 
-    // The last k_tile goes first, which leaves the loop with none that K cuts short.
+    // The last tile along K goes first, which leaves the loop with none that K cuts short.
     weight_loader.template load<true>(stages->weight, last_k_tile, true);
     token_loader.template load<true>(stages->tokens, last_k_tile, true);
     commit_copies();

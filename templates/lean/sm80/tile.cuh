@@ -65,7 +65,7 @@ class SwizzledTile {
       rows_left_ = min(source.height - first_row, Rows) - row;
     }
 
-    // Only a Ragged k_tile may reach past K, where it gets zeros.
+    // Only a Ragged tile may reach past K, where it gets zeros.
     template <bool Ragged>
     LEAN_INLINE void load(SwizzledTile& tile, int k_tile, bool is_wanted) const {
       const int width = Ragged ? min(max(source_.width - k_tile * Width - piece() * kPieceWidth, 0), kPieceWidth) : kPieceWidth;

@@ -4,6 +4,7 @@
 
 #include "lean/sm90/operand.cuh"
 #include "lean/sm90/promotion.cuh"
+#include "lean/sm90/scheduler.cuh"
 
 namespace lean {
 
@@ -57,10 +58,12 @@ struct DenseMainloop {
   // One warp's part in one tile.
   class Multiplier {
    public:
-    LEAN_INLINE Multiplier(const LeanParams& params, Coord, int warp) : params_(params), row_(Tile::first_row_of_warpgroup(warp)) {}
+    LEAN_INLINE Multiplier(const LeanParams& params, const WorkTile&, int warp)
+        : params_(params), row_(Tile::first_row_of_warpgroup(warp)) {}
 
     // Returns the stage that has yet to be released.
-    LEAN_INLINE int issue(const Stage* stages, MainloopPipeline& pipeline, typename MainloopPipeline::State& state, int k_tiles, Accumulators& acc) const {
+    LEAN_INLINE int issue(const Stage* stages, MainloopPipeline& pipeline, typename MainloopPipeline::State& state, int k_tiles,
+                          Accumulators& acc) const {
       if constexpr (kAccumulation == Accumulation::promoted) {
         return multiply_and_promote<Tile, Tile::kDepth / kRunDepth>(pipeline, state, k_tiles, acc, [&](int stage, int, int run, int block, auto& partial) {
           multiply<1, kRunDepth>(stages[stage], block, run * kRunDepth, &partial, false);
@@ -82,7 +85,8 @@ struct DenseMainloop {
     static constexpr int kMmaDepth = 32 / Bytes, kRunDepth = 4 * kMmaDepth;  // CUTLASS promotes as often
     using Register = cute::conditional_t<kAccumulation == Accumulation::converted || kAccumulation == Accumulation::integers, uint32_t, float>;
 
-    LEAN_INLINE int issue_ahead(const Stage* stages, MainloopPipeline& pipeline, typename MainloopPipeline::State& state, int k_tiles, Accumulators& acc) const {
+    LEAN_INLINE int issue_ahead(const Stage* stages, MainloopPipeline& pipeline, typename MainloopPipeline::State& state, int k_tiles,
+                                Accumulators& acc) const {
       int previous = 0, k_tile = 0;
       _Pragma("unroll 1") do {
         const bool holding = wait_for_stage(params_, pipeline, state, previous, k_tile);

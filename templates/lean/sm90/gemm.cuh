@@ -1,40 +1,35 @@
 // The warp-specialised kernel: one producer thread feeds one or two consumer warpgroups.
+// The Scheduler says which tiles to compute, the Mainloop multiplies them, and the Output is their epilogue.
 #pragma once
 
 #include "lean/sm90/epilogue.cuh"
 #include "lean/sm90/pipeline.cuh"
 #include "lean/sm90/scheduler.cuh"
-#include "lean/sm90/split_k.cuh"
 
 namespace lean {
 
-template <class Tile, class Cluster, class Mainloop, class Output, int Threads>
+template <class Tile, class Cluster, class Scheduler, class Mainloop, class Output, int Threads>
 class Gemm {
   using MainloopPipeline = Pipeline<Tile, Cluster>;
   using State = typename MainloopPipeline::State;
-  using Schedule = Scheduler<Tile, Cluster>;
-  using Reduction = SplitK<Tile, Cluster>;
   using Stage = typename Mainloop::Stage;
   using Residual = ResidualLoader<Tile, MainloopPipeline, Stage>;
   using Writer = typename Output::Writer;
 
-  static constexpr bool kSplit = Cluster::kSplits > 1;
   // A whole producer warpgroup is there only to give its registers to the consumers.
   static constexpr bool kDonatesRegisters = Threads == 32 * Tile::kConsumerWarps + 128;
   // About 32 KB. TMA works in order, so much more would hold up the first real loads.
   static constexpr int kPrefetchedKTiles = (32 * 1024 + Mainloop::kWeightBytesPerStage / 2) / Mainloop::kWeightBytesPerStage;
-  static_assert(!(kSplit && Tile::kPingPong), "a split-K cluster has a single tile");
-  static_assert(!kSplit || kResidual < 0, "the stages become the inbox");
 
  public:
   struct Shared {
     union {
       Stage stages[Tile::kStages];
-      cute::conditional_t<kSplit, typename Reduction::Inbox, char> inbox;
+      typename Scheduler::Partials partials;
     };
     typename Writer::Staging staging;
     MainloopPipeline pipeline;
-    Reduction reduction;
+    typename Scheduler::Barriers reduction;
   };
 
   static LEAN_INLINE void run(const LeanParams& params) {
@@ -57,7 +52,7 @@ class Gemm {
     if (warp >= Tile::kConsumerWarps) {
       if constexpr (kDonatesRegisters) cutlass::arch::warpgroup_reg_dealloc<24>();
       if (warp == Tile::kConsumerWarps && cute::elect_one_sync()) produce(params, shared);
-      if constexpr (kSplit) sync_cluster();
+      Scheduler::producer_tail();
     } else {
       if constexpr (kDonatesRegisters) cutlass::arch::warpgroup_reg_alloc<240>();
       consume(params, shared, warp);
@@ -76,25 +71,25 @@ class Gemm {
   }
 
   static LEAN_INLINE void produce(const LeanParams& params, Shared& shared) {
-    const Schedule schedule{params};
-    const int first = schedule.first_step(), end = schedule.end_step();
-    Coord origin = schedule.origin(schedule.first());
-    typename Mainloop::Loader loader(params, origin);
+    const Scheduler scheduler(params);
+    WorkTile work = scheduler.work(scheduler.first());
+    typename Mainloop::Loader loader(params, work.origin());
 
     // Keep DRAM busy while the previous kernel finishes. This is safe even if that kernel is still
     // writing the weight: a prefetch delivers no value, and L2 is where its writes land.
     if (params.streams_weight)
-      for (int k_tile = first; k_tile < min(end, first + kPrefetchedKTiles); k_tile++) loader.prefetch_weight(k_tile);
+      for (int k_tile = work.k_begin; k_tile < min(work.k_end, work.k_begin + kPrefetchedKTiles); k_tile++)
+        loader.prefetch_weight(k_tile);
     wait_for_previous_kernel();
 
     State state;
-    for (int tile = schedule.first();;) {
-      _Pragma("unroll 1") for (int k_tile = first; k_tile < end; k_tile++, state.advance())
+    for (int index = scheduler.first();;) {
+      _Pragma("unroll 1") for (int k_tile = work.k_begin; k_tile < work.k_end; k_tile++, state.advance())
         loader.load(shared.stages[state.stage], k_tile, shared.pipeline.acquire(state, params.stage_bytes));
-      Residual(params, shared.stages, shared.pipeline, state).load(origin);
-      if ((tile += schedule.stride()) >= schedule.count()) break;
-      origin = schedule.origin(tile);
-      loader = {params, origin};
+      Residual(params, shared.stages, shared.pipeline, state).load(work.origin());
+      if ((index += scheduler.stride()) >= scheduler.count()) break;
+      work = scheduler.work(index);
+      loader = {params, work.origin()};
     }
     // Any earlier, and the next kernel's prefetch would compete with our loads instead of following them.
     let_next_kernel_start();
@@ -102,28 +97,28 @@ class Gemm {
   }
 
   static LEAN_INLINE void consume(const LeanParams& params, Shared& shared, int warp) {
-    const Schedule schedule{params};
-    const int k_tiles = schedule.end_step() - schedule.first_step();
+    const Scheduler scheduler(params);
     const int turn = Tile::kPingPong ? warp / 4 : 0;
     Writer writer(params, shared.staging, warp);
     State state;
-    state.skip(turn * k_tiles);
+    state.skip(turn * scheduler.k_tiles(scheduler.first()));
     wait_for_previous_kernel();
 
-    for (int tile = schedule.first() + turn * schedule.stride(); tile < schedule.count();
-         tile += (Tile::kPingPong ? 2 : 1) * schedule.stride()) {
-      const Coord origin = schedule.origin(tile);
+    for (int index = scheduler.first() + turn * scheduler.stride(); index < scheduler.count();
+         index += (Tile::kPingPong ? 2 : 1) * scheduler.stride()) {
+      const WorkTile work = scheduler.work(index);
+      const Coord origin = work.origin();
       Output output(params, {origin.row + Tile::first_row_of_warp(warp), origin.col, origin.batch});
-      const typename Mainloop::Multiplier multiplier(params, origin, warp);
+      const typename Mainloop::Multiplier multiplier(params, work, warp);
       typename Tile::Accumulators acc;
       LEAN_UNROLL for (int block = 0; block < Tile::kBlocks; block++) define_accumulators(acc[block]);
 
       // Taking turns also keeps a consumer from mistaking the other's phase of the pipeline for its own.
-      if (Tile::kPingPong && tile != schedule.first()) cutlass::arch::NamedBarrier::sync(256, turn);
-      const int last_stage = multiplier.issue(shared.stages, shared.pipeline, state, k_tiles, acc);
+      if (Tile::kPingPong && index != scheduler.first()) cutlass::arch::NamedBarrier::sync(256, turn);
+      const int last_stage = multiplier.issue(shared.stages, shared.pipeline, state, scheduler.k_tiles(index), acc);
       if constexpr (Tile::kPingPong) {
-        if (tile + schedule.stride() < schedule.count()) cutlass::arch::NamedBarrier::arrive(256, turn ^ 1);
-        state.skip(k_tiles);
+        if (index + scheduler.stride() < scheduler.count()) cutlass::arch::NamedBarrier::arrive(256, turn ^ 1);
+        state.skip(scheduler.k_tiles(index + scheduler.stride()));
       }
       output.start();
       cute::warpgroup_wait<0>();
@@ -132,10 +127,9 @@ class Gemm {
       multiplier.finish(acc);
 
       const Residual residual_loader(params, shared.stages, shared.pipeline, state);
-      if constexpr (kSplit) {
-        sync_cluster();  // every split has finished with its stages, which now become the inbox
-        if (shared.reduction.reduce(shared.inbox, warp, acc)) output.finish(acc, residual_loader, writer);
-        break;
+      if constexpr (Scheduler::kDividesK) {
+        if (scheduler.reduce(work, shared.reduction, shared.partials, warp, acc)) output.finish(acc, residual_loader, writer);
+        if constexpr (!Scheduler::kIsPersistent) break;
       } else {
         output.finish(acc, residual_loader, writer);
       }

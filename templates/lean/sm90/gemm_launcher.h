@@ -28,7 +28,7 @@ static CutlassPluginStatus divide_into_tiles(LeanParams* params, int64_t depth) 
   params->last_row = last_origin(params->rows, tile_height(), kernel.swapped);
   params->last_col = last_origin(params->cols, tile_width(), !kernel.swapped);
   params->k_tiles = ceil_div(depth, kernel.tile_depth);
-  if (params->k_tiles < kernel.splits) params->k_tiles = kernel.splits;  // the extra k_tiles read zeros
+  if (params->k_tiles < kernel.splits) params->k_tiles = kernel.splits;  // the extra tiles read zeros
   params->streams_weight = !kIsBatched && (kernel.swapped ? params->tiles_across : params->tiles_down) == 1;
   params->is_memory_bound = params->streams_weight && (kernel.swapped ? params->cols : params->rows) <= MEMORY_BOUND_M;
   return CUTLASS_PLUGIN_OK;

@@ -194,10 +194,10 @@ class Vectorized : MatrixInput<Tile, Element, Slot> {
 // Loads a residual (one full 16-bit input of the epilogue) by TMA through the mainloop's pipeline, in further stages after
 // a tile's last one along K. The loads start under the last MMAs, and bypass L1, which is too small beside the pipeline
 // to keep many in flight. A stage holds as many subtiles as fit, each with a buffer for every warp.
-template <class Tile, class MainloopPipeline, class Stage>
+template <class Tile, class Pipeline, class Stage>
 class ResidualLoader {
   using Buffer = SubtileBuffer<Tile, 2>;
-  using State = typename MainloopPipeline::State;
+  using State = typename Pipeline::State;
   static constexpr int kWarps = Tile::kConsumerWarps, kBufferBytes = Buffer::kRows * Buffer::kCols * 2;
   static constexpr int kBarrier = 2;  // the warpgroups take turns on 0 and 1
   static constexpr int kSubtiles = kResidual < 0 ? 0 : Tile::kSubtiles;
@@ -205,7 +205,7 @@ class ResidualLoader {
   static_assert(kResidual < 0 || !Tile::kPingPong, "a stage that one warpgroup held through its epilogue would stall the other");
 
  public:
-  LEAN_INLINE ResidualLoader(const LeanParams& params, Stage* stages, MainloopPipeline& pipeline, State& state)
+  LEAN_INLINE ResidualLoader(const LeanParams& params, Stage* stages, Pipeline& pipeline, State& state)
       : params_(params), stages_(stages), pipeline_(pipeline), state_(state) {}
 
   // Producer. If TMA cannot address the matrix, the stages arrive empty.
@@ -260,7 +260,7 @@ class ResidualLoader {
 
   const LeanParams& params_;
   Stage* stages_;
-  MainloopPipeline& pipeline_;
+  Pipeline& pipeline_;
   State& state_;
 };
 

@@ -4,6 +4,7 @@
 
 #include "lean/sm90/operand.cuh"
 #include "lean/sm90/pipeline.cuh"
+#include "lean/sm90/scheduler.cuh"
 #include "lean/weight_format.cuh"
 
 namespace lean {
@@ -171,9 +172,9 @@ struct MixedMainloop {
     using Fragments = uint32_t[2 * kChunks][4];
 
    public:
-    LEAN_INLINE Multiplier(const LeanParams& params, Coord origin, int warp) : row_(Tile::first_row_of_warp(warp)) {
+    LEAN_INLINE Multiplier(const LeanParams& params, const WorkTile& work, int warp) : row_(Tile::first_row_of_warp(warp)) {
       LEAN_UNROLL for (int half = 0; half < 2; half++)
-        channel_scales_[half] = Format::read_scales(params.aux[half % kWeights], min(origin.row + row(half), params.rows - 1));
+        channel_scales_[half] = Format::read_scales(params.aux[half % kWeights], min(work.m + row(half), params.rows - 1));
     }
 
     // Returns the stage that the last MMAs are still reading.

@@ -56,8 +56,8 @@ struct Pipeline {
 };
 
 // For a loop that keeps one stage's MMAs in flight behind the next. Returns whether it still holds the previous stage.
-template <class MainloopPipeline>
-LEAN_INLINE bool wait_for_stage(const LeanParams& params, MainloopPipeline& pipeline, typename MainloopPipeline::State state, int previous, int k_tile) {
+template <class Pipeline>
+LEAN_INLINE bool wait_for_stage(const LeanParams& params, Pipeline& pipeline, typename Pipeline::State state, int previous, int k_tile) {
   bool holding = k_tile > 0;
   if (params.is_memory_bound && holding) {
     // The next stage is likely still in flight, so let the producer refill the last one meanwhile.

@@ -24,8 +24,9 @@ struct Turns {
 // sums are then promoted: added to the fp32 accumulators. That is done a block of rows at a time, so that only one block
 // needs a second set of registers. While this warpgroup adds, the other multiplies.
 // Returns the stage that has yet to be released.
-template <class Tile, int RunsPerStage, class MainloopPipeline, class Multiply>
-LEAN_INLINE int multiply_and_promote(MainloopPipeline& pipeline, typename MainloopPipeline::State& state, int k_tiles, typename Tile::Accumulators& acc, Multiply multiply) {
+template <class Tile, int RunsPerStage, class Pipeline, class Multiply>
+LEAN_INLINE int multiply_and_promote(Pipeline& pipeline, typename Pipeline::State& state, int k_tiles,
+                                     typename Tile::Accumulators& acc, Multiply multiply) {
   constexpr int kJobs = RunsPerStage * Tile::kBlocks;
   const Turns<Tile> turns;
   float partial[Tile::kCols / 2];
@@ -70,8 +71,9 @@ LEAN_INLINE int multiply_and_promote(MainloopPipeline& pipeline, typename Mainlo
 }
 
 // The same for a single block and a run in each stage, with two sets of partial sums: one is promoted while the other grows.
-template <class Tile, class MainloopPipeline, class Multiply>
-LEAN_INLINE int overlap_and_promote(MainloopPipeline& pipeline, typename MainloopPipeline::State& state, int k_tiles, typename Tile::Accumulators& acc, Multiply multiply) {
+template <class Tile, class Pipeline, class Multiply>
+LEAN_INLINE int overlap_and_promote(Pipeline& pipeline, typename Pipeline::State& state, int k_tiles,
+                                    typename Tile::Accumulators& acc, Multiply multiply) {
   using Partial = float[Tile::kCols / 2];
   int stage;
   const auto start = [&](Partial& partial) {

@@ -56,6 +56,10 @@ struct ClusterShape {
   static LEAN_INLINE int split() { return Splits > 1 ? rank() / kMulticastSize : 0; }
   static LEAN_INLINE int rank_of(int row, int col, int split) { return row + Rows * col + kMulticastSize * split; }
 
+  // This CTA's split of K, in tiles.
+  static LEAN_INLINE int k_begin(int k_tiles) { return k_tiles * split() / Splits; }
+  static LEAN_INLINE int k_end(int k_tiles) { return k_tiles * (split() + 1) / Splits; }
+
   static LEAN_INLINE uint16_t same_row_mask() {
     uint16_t mask = 0;
     LEAN_UNROLL for (int c = 0; c < Cols; c++) mask |= 1 << rank_of(row(), c, split());

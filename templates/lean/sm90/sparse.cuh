@@ -96,8 +96,9 @@ struct SparseMainloop {
     using State = typename MainloopPipeline::State;
 
    public:
-    LEAN_INLINE Multiplier(const LeanParams& params, Coord, int warp)
-        : params_(params), row_(Tile::first_row_of_warpgroup(warp)), start_(Metadata::start_of_thread(Tile::first_row_of_warp(warp))) {}
+    LEAN_INLINE Multiplier(const LeanParams& params, const WorkTile& work, int warp)
+        : params_(params), row_(Tile::first_row_of_warpgroup(warp)), start_(Metadata::start_of_thread(Tile::first_row_of_warp(warp))),
+          k_begin_(work.k_begin) {}
 
     // Returns the stage that has yet to be released.
     LEAN_INLINE int issue(const Stage* stages, MainloopPipeline& pipeline, State& state, int k_tiles, Accumulators& acc) const {
@@ -134,8 +135,9 @@ struct SparseMainloop {
     template <int Blocks>
     LEAN_INLINE void multiply_half(const Stage& stage, int k_tile, int half, int first_block, uint32_t (&words)[Blocks][kMmas],
                                    float (*acc)[Tile::kCols / 2], bool accumulate) const {
-      const int first_step = Scheduler<Tile, Cluster>{params_}.first_step();
-      const int atom_k = Tile::kDepth < Metadata::kAtomDepth ? (first_step + k_tile) % 2 * Tile::kDepth : 0;
+      // A split's start follows from the CTA's rank, so it need not be held through the mainloop.
+      const int k_begin = Cluster::kSplits > 1 ? Cluster::k_begin(params_.k_tiles) : k_begin_;
+      const int atom_k = Tile::kDepth < Metadata::kAtomDepth ? (k_begin + k_tile) % 2 * Tile::kDepth : 0;
       LEAN_UNROLL for (int block = 0; block < Blocks; block++)
         stage.metadata.read(start_, 64 * (first_block + block), atom_k + half * kHalfDepth, words[block]);
       const uint64_t values = stage.values.descriptor() + Values::offset(row_, 0), rhs = stage.rhs.descriptor();
@@ -157,7 +159,7 @@ struct SparseMainloop {
     }
 
     const LeanParams& params_;
-    int row_, start_;
+    int row_, start_, k_begin_;
   };
 };
 
