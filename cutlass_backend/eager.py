@@ -148,7 +148,7 @@ def _prepare(
     activation: str | None,
     _is_deterministic: bool,
 ) -> Launch | UnsupportedError:
-    """Or why no kernel competes, which can take a search for nvcc to find out."""
+    """The dispatcher for such a call, or why there is none. That is cached too, since it can take a search for nvcc."""
     gpu = gpu_of(device)
     (m, k), (_, n) = a[0], b[0]
     epilogue = linear_epilogue(dtype_of(dtype), dtype_of(dtype) if has_bias else None, activation)

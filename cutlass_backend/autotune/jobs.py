@@ -83,7 +83,7 @@ def _from_json(data: dict[str, Any]) -> Job:
 
 
 def record(job: Job, topic: Hashable = None) -> None:
-    """Later jobs on the same topic, which is the job itself by default, are dropped."""
+    """Appends a job to the recorded run, once for each topic. The topic is the job itself by default."""
     if not (path := settings.record()) or (key := (path, topic or job)) in _recorded:
         return
     _recorded.add(key)
@@ -100,7 +100,7 @@ def record(job: Job, topic: Hashable = None) -> None:
 
 
 def read(path: Path) -> list[Job]:
-    """Each once. A line that a kill cut short is passed over with a warning. Raises SpecError."""
+    """The distinct jobs in a file. A line that was cut short is skipped with a warning. Raises SpecError."""
     jobs = []
     try:
         with path.open(encoding="utf-8-sig") as file:

@@ -26,7 +26,7 @@ _LINE = re.compile(rf"(?P<shapes>.*?)[\s,;:=]*(?<!\w)(?P<choice>{_ATEN}(?:_\w+)?
 
 
 class Shapes(NamedTuple):
-    """`largest`, and the same with any M from `min_m` up to its own."""
+    """A range of problems: `largest`, and the same with any M from `min_m` up."""
 
     min_m: int
     largest: Problem
@@ -89,7 +89,7 @@ def aten_name(spec: GemmSpec) -> str:
 
 
 def find(spec: GemmSpec, problem: Problem, arch: Arch) -> Pin | None:
-    """Warns if the shape has pins, but only for other ops."""
+    """The pin for this GEMM. Warns if its shape has pins, but only for other ops."""
     of_shape = covering(problem)
     pin = next((pin for pin in of_shape if pin.is_for(spec, arch)), None)
     if of_shape and not pin:
@@ -98,14 +98,14 @@ def find(spec: GemmSpec, problem: Problem, arch: Arch) -> Pin | None:
 
 
 def warn_declined(problem: Problem, reason: object) -> None:
-    """For a GEMM that no kernel of ours can run."""
+    """Warns if a GEMM that none of our kernels can run is pinned to one."""
     for pin in covering(problem)[:1]:
         if not pin.names_aten:
             pin.warn(reason)
 
 
 def covering(problem: Problem) -> list[Pin]:
-    """The narrowest range of M first, then those that name an op, then in the file's order."""
+    """The pins for a shape: the narrowest range of M first, then those that name an op, then in the file's order."""
     return sorted((x for x in load() if x.shapes.covers(problem)), key=lambda x: (x.shapes.width, x.choice == _ATEN))
 
 
@@ -116,7 +116,7 @@ def edges(problem: Problem) -> set[int]:
 
 
 def load() -> tuple[Pin, ...]:
-    """Raises SettingError."""
+    """Every pin in the file. Raises SettingError."""
     if not (path := settings.pins()):
         return ()
     try:
@@ -128,7 +128,7 @@ def load() -> tuple[Pin, ...]:
 
 
 def dumps(choices: Iterable[tuple[Shapes, GemmSpec, Kernel | None]]) -> str:
-    """Of several for the same shapes and op, the first is kept."""
+    """The text of a pins file. If several choices have the same shapes and op, the first is kept."""
     lines: dict[tuple[Shapes, GemmSpec], str] = {}
     for shapes, spec, kernel in choices:
         lines.setdefault((shapes, spec), f"{shapes!s:<28} {kernel.name if kernel else aten_name(spec)}\n")

@@ -24,14 +24,14 @@ _unsaved: dict[tuple[Path, str], str] = {}  # what a read-only or full cache ref
 
 
 def fingerprint() -> str:
-    """Changes when a choice that Inductor has cached may have gone stale. Raises SettingError."""
+    """A digest that changes whenever a choice in Inductor's cache may have gone stale. Raises SettingError."""
     choices = settings.candidates(), settings.pdl(), settings.stock(), settings.arch(), sorted(settings.deny())
     pinned = [(pin.shapes, pin.choice) for pin in pins.load()]
     return cache.digest(locate.machine().driver, toolchain(), choices, pinned)[:12]
 
 
 def toolchain() -> dict[str, str]:
-    """What decides a kernel's device code. It leaves out cc and nvcc, which a deployment may lack."""
+    """The versions that decide a kernel's device code. cc and nvcc are left out, since a deployment may lack them."""
     return _toolchain(settings.cutlass_dir())
 
 

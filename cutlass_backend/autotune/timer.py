@@ -35,7 +35,7 @@ def alone() -> AbstractContextManager[object]:
 
 
 def _renew_lock() -> None:
-    """A forked child lacks the thread that may have held it."""
+    """Gives a forked child a new lock, since it lacks the thread that may have held the old one."""
     global _timing_lock
     _timing_lock = threading.RLock()
 
@@ -44,7 +44,7 @@ os.register_at_fork(after_in_child=_renew_lock)
 
 
 def weight_copies(weight: Weight, m: int) -> list[Weight]:
-    """Copies with the same strides that overflow L2 many times, within a quarter of the free memory."""
+    """Copies of a weight, with its strides, that overflow L2 many times but fit a quarter of the free memory."""
     device = weight[0].device
     spans = [x.as_strided((span_of(x.shape, x.stride()),), (1,)) for x in weight]
     wanted = method.l2_multiple(m) * torch.cuda.get_device_properties(device).L2_cache_size
@@ -96,7 +96,7 @@ def _with_spacer(call: Call, spacer: Callable[[], object]) -> Call:
 
 
 def level(replays: Sequence[Sequence[float]]) -> list[float]:
-    """Medians, after scaling each round to a common pace.
+    """The median time of each call, after scaling every round to a common pace.
 
     A GPU lowers its clock partway through a measurement, and plain medians would fall on either side of that step.
     """
@@ -180,11 +180,11 @@ def rotated(count: int, turn: int) -> list[int]:
 
 @cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for each device, since cuBLAS keeps a workspace for every stream that it sees."""
+    """The stream for timing. Each device has only one, since cuBLAS keeps a workspace for every stream."""
     return torch.cuda.Stream(device)
 
 
 def fastest(times: Mapping[Key, float]) -> Key:
-    """A near-tie goes to whichever is listed first, so that noise does not decide it."""
+    """The key with the least time. A near-tie goes to whichever is listed first, so that noise does not decide it."""
     limit = min(times.values()) * (1 + TIE_MARGIN)
     return next(key for key, time in times.items() if time <= limit)

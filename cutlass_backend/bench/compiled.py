@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
 from torch._inductor.select_algorithm import get_algorithm_selector_cache
 from torch.nn import functional
 
@@ -29,12 +31,15 @@ from cutlass_backend.inductor.choices import Choice
 from cutlass_backend.inductor.tokens import KEY, TOKEN
 from cutlass_backend.ops import mixed_mm
 from cutlass_backend.runtime.device import our_launches
+from cutlass_backend.runtime.operands import TORCH_DTYPES
 from cutlass_backend.spec import GemmSpec, Problem, WeightFormat, WeightType
 from cutlass_backend.spec.formats import INT4_GROUP_SIZE, usual_format
+from cutlass_backend.weights.quantize import quantize_
 
 _ALL_BACKENDS = f"ATEN,TRITON,{TOKEN}"
 _FIRST_M, _LATER_M = 2048, 8
 _HOST_PROBLEM = Problem(16, 256, 256)  # so small that the GPU always waits for the host
+_HOST_LAYERS, _HOST_WIDTH = 250, 256
 _HOST_LAUNCHES = 512  # per measurement; few enough to fit the driver's queue
 _BERT_BATCH, _BERT_TOKENS = 8, 128
 _HEAD_WIDTH = 128
@@ -104,6 +109,39 @@ def host_time(options: Options) -> Report:
         figure = Figure.against({"ATen": aten_us}, our_us, op="host time", work=f"{length} GEMMs", dtype=options.dtype)
         report.add([str(length), f"{aten_us:.1f}", f"{our_us:.1f}", f"{our_us / aten_us:.2f}"], figure)
     return report
+
+
+@torch.no_grad()
+def layers_host_time(options: Options) -> Report:
+    """Host time for one call of a compiled stack of layers: guards, gathering inputs, and any CUDA graph's launch."""
+    report = Report(f"Host time for {_HOST_LAYERS} layers", ["graph", "dense us", "int4 us", "int4 / dense"])
+    x = torch.zeros(1, _HOST_WIDTH, dtype=TORCH_DTYPES[options.dtype], device=DEVICE)
+    dense = nn.Sequential(*(nn.Linear(_HOST_WIDTH, _HOST_WIDTH, bias=False) for _ in range(_HOST_LAYERS))).to(x)
+    quantize_(int4 := copy.deepcopy(dense), "int4")
+    does_nothing = {"backend": aot_autograd(fw_compiler=lambda *_: make_boxed_func(lambda *_: [x]))}
+    replays = {"mode": "reduce-overhead"}
+    ways: dict[str, list[dict[str, Any]]] = {
+        "does nothing": [does_nothing, does_nothing],
+        "is a CUDA graph": [replays, replays | {"backend": backend}],
+    }
+    for label, settings in ways.items():
+        options.announce(f"compiling {_HOST_LAYERS} layers whose graph {label}")
+        calls = [partial(_compiled_call(model, **how), x) for model, how in zip((dense, int4), settings, strict=True)]
+        # Few calls in a round, so that the host never waits for the GPU's queue.
+        rounds = [[_host_us(call, 5) for call in calls] for _ in range(options.rounds + 1)]
+        dense_us, our_us = map(Time.of, zip(*rounds[1:], strict=True))
+        figure = Figure.against({"dense": dense_us}, our_us, op="host time", work=label, dtype=options.dtype)
+        report.add([label, f"{dense_us:.0f}", f"{our_us:.0f}", f"{our_us / dense_us:.2f}"], figure)
+    return report
+
+
+def _compiled_call(model: nn.Module, **how: Any) -> Callable[[torch.Tensor], object]:
+    def call(x: torch.Tensor) -> object:
+        return model(x)
+
+    # Dynamo keeps graphs by code object, and would try another model's guards first.
+    call.__code__ = call.__code__.replace()
+    return torch.compile(call, fullgraph=True, dynamic=False, **how)
 
 
 def _chain(a: torch.Tensor, b: torch.Tensor, length: int) -> torch.Tensor:

@@ -39,13 +39,14 @@ _SECTIONS = {  # each one's function in cutlass_backend.bench, which is imported
     "dynamic-int4": "compiled:symbolic_m_int4",
     "untuned": "kernels:untuned",
     "host": "compiled:host_time",
+    "host-layers": "compiled:layers_host_time",
     "startup": "startup:compile_time",
     "model": "compiled:bert",
     "models": "models:step_time",
     "models-startup": "models:compile_time",
     "repro": "kernels:repro",
 }
-_WITHOUT_M = {"host", "startup", "model", "models", "models-startup", "repro"}
+_WITHOUT_M = {"host", "host-layers", "startup", "model", "models", "models-startup", "repro"}
 _INPUT = click.Path(exists=True, dir_okay=False, path_type=Path)
 _STORED = Epilogue.acc().apply("to_bf16")
 _DEMO_EPILOGUES = {
@@ -93,6 +94,7 @@ def bench(
     dynamic-int4     the same for W4A16
     untuned          an eager call's untimed choice, against the tuned winner
     host             host time per GEMM, against ATen
+    host-layers      host time for 250 compiled int4 layers, against dense ones
     startup          build time, and cold and warm compile time
     model            BERT-base's accuracy, and the kernels in its profile
     models           Llama and ViT, against Inductor's default and max-autotune

@@ -52,12 +52,12 @@ def dequantising_instructions(weights: WeightFormat) -> float:
 
 def quantised_row_bytes(weights: WeightFormat, tile_k: int) -> int:
     """What a pipeline stage holds for one output channel: its codes, and any scales and zeros that vary along K."""
-    return weights.code_bytes(tile_k) + (weights.side_bytes(tile_k) if weights.group_size else 0)
+    return weights.code_bytes(tile_k) + (weights.scale_bytes(tile_k) if weights.group_size else 0)
 
 
 def quantised_dram_us(weights: WeightFormat, problem: Problem, gpu: Gpu) -> float:
     """The time to read the whole weight once."""
-    weight_bytes = problem.n * (weights.code_bytes(problem.k) + weights.side_bytes(problem.k))
+    weight_bytes = problem.n * (weights.code_bytes(problem.k) + weights.scale_bytes(problem.k))
     return weight_bytes / (gpu.peak_bytes_per_us * _QUANTISED_DRAM_EFFICIENCY)
 
 

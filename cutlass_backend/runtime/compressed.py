@@ -18,7 +18,7 @@ _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def pack_int4(codes: torch.Tensor) -> torch.Tensor:
-    """From integers in [-8, 7], as [N, K], to uint8 [N, 16 * ceil(K / 32)].
+    """Packs integers in [-8, 7], as [N, K], into uint8 [N, 16 * ceil(K / 32)].
 
     Each row stays a row. Of 32 consecutive codes, number 8p + 2t + h is stored plus 8, at bit 16h + 4p of
     32-bit word t. That word is what lane t of a quad feeds to two MMAs, whether by `mma.sync` or by WGMMA.
@@ -35,11 +35,11 @@ def unpack_int4(packed: torch.Tensor, k: int) -> torch.Tensor:
 
 
 def dequantize(
-    weights: WeightFormat, k: int, b: torch.Tensor, *sides: torch.Tensor, dtype: torch.dtype
+    weights: WeightFormat, k: int, b: torch.Tensor, *extras: torch.Tensor, dtype: torch.dtype
 ) -> torch.Tensor:
     """The [K, N] matrix that `b`, its scales and its zeros stand for: computed in fp32 or better, rounded once."""
     codes = unpack_int4(b.t(), k) if weights.dtype is WeightType.INT4 else b.t()
-    if not sides:
+    if not extras:
         return codes.to(dtype).t()
     # Codes are exact in any dtype, and a lone product is rounded once in any, so only zeros need the wider copy.
     values = codes.to(dtype if weights.zeros is Zeros.NONE else torch.promote_types(dtype, torch.float32))
@@ -47,7 +47,7 @@ def dequantize(
     if ragged := -k % max(size, 1):
         values = functional.pad(values, (0, ragged))
     values = torch.unflatten(values, 1, (weights.groups(k), size))
-    scales, *zeros = (torch.atleast_2d(side).t().unsqueeze(2) for side in sides)
+    scales, *zeros = (torch.atleast_2d(x).t().unsqueeze(2) for x in extras)
     if weights.zeros is Zeros.POINT:
         values -= zeros[0]
     values *= scales
@@ -116,5 +116,5 @@ def to_dense(k: int, b: torch.Tensor, metadata: torch.Tensor) -> torch.Tensor:
 
 
 def groups_of_four(x: torch.Tensor) -> torch.Tensor:
-    """[N, groups, 4], with whole bytes of positions."""
+    """`x` as [N, groups, 4], padded so that its positions fill whole bytes."""
     return torch.unflatten(functional.pad(x, (0, -x.shape[1] % 8)), 1, (-1, 4))

@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 
 def gpu_of(device: torch.device) -> Gpu:
-    """Raises UnsupportedError unless we have kernels for this device."""
+    """Describes a device. Raises UnsupportedError unless we have kernels for it."""
     if device.type != "cuda" or torch.version.hip:
         raise UnsupportedError(f"the tensors are on {device.type}, not on an NVIDIA GPU")
     return _describe(index_of(device), settings.arch())
@@ -40,7 +40,7 @@ def index_of(device: torch.device) -> int:
 
 
 def free_bytes(device: torch.device) -> int:
-    """What torch could still allocate."""
+    """The memory that torch could still allocate."""
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + cached
 
@@ -71,7 +71,7 @@ def _describe(index: int, forced_arch: str | None) -> Gpu:
 
 
 def _check_driver() -> None:
-    """It would refuse every cubin of a later major release, each as an invalid image."""
+    """Refuses an NVRTC of a later major release than the driver, which would reject every cubin."""
     if not (newest := locate.cuda_major()):
         return
     try:

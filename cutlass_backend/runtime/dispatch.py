@@ -1,4 +1,4 @@
-"""Runs a plan. Generated Inductor wrappers call `bind`, so its name and signature are a stored format."""
+"""The one dispatcher over M. Inductor's wrappers call `bind`, so its name and signature are a stored format."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -20,7 +20,7 @@ _PROMPT_RETRIES = 4
 
 
 def bind(plan: str) -> "Dispatcher":
-    """The text describes every kernel in full, so a cached wrapper works in a process that tuned nothing."""
+    """The dispatcher for a plan's JSON. That describes every kernel in full, so a cached wrapper needs no tuning."""
     return Dispatcher(Plan.loads(plan), has_won=True)
 
 
@@ -58,7 +58,7 @@ class Dispatcher:
         return fallback.run(self._plan.spec, a, b, *inputs, out=out)
 
     def _load(self, problem: Problem, out: torch.Tensor) -> list[Launch | None]:
-        """Every range at once, so that a later M costs nothing, even under graph capture."""
+        """Loads the kernels of every range at once, so that a later M costs nothing, even under graph capture."""
         if not min(problem[1:]):  # there is nothing to multiply, and no size to check a kernel at
             return [None] * len(self._plan.ranges)
         registry.start_builds(self._plan.kernels[1:])

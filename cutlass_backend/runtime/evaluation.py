@@ -30,12 +30,12 @@ TORCH_FUNCTIONS = {name: _in_torch(name) for name in FUNCTIONS}
 T = TypeVar("T")
 
 
-def dense_weight(spec: GemmSpec, k: int, b: torch.Tensor, *sides: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def dense_weight(spec: GemmSpec, k: int, b: torch.Tensor, *extras: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """The [K, N] matrix that `b` and its scales, zeros or metadata stand for."""
     if spec.weights:
-        return compressed.dequantize(spec.weights, k, b, *sides, dtype=dtype)
+        return compressed.dequantize(spec.weights, k, b, *extras, dtype=dtype)
     if spec.sparse:
-        b = compressed.decompress(b.t().to(dtype), compressed.positions_in(spec, sides[0], b.shape[1], k), k).t()
+        b = compressed.decompress(b.t().to(dtype), compressed.positions_in(spec, extras[0], b.shape[1], k), k).t()
     return b.to(dtype)
 
 
@@ -49,18 +49,18 @@ def evaluate(
     inputs: Sequence[torch.Tensor],
     functions: Mapping[str, Callable[..., torch.Tensor]] = TORCH_FUNCTIONS,
 ) -> torch.Tensor:
-    """Computes in the dtype of `acc`, of which a gated GEMM has two. Stores go to any matrices after the inputs."""
-    sums = [acc] if isinstance(acc, torch.Tensor) else acc
+    """An epilogue's result, in the dtype of the accumulators. Stores are written to any matrices after the inputs."""
+    accumulators = [acc] if isinstance(acc, torch.Tensor) else acc
     stores = inputs[len(epilogue.inputs) :]
 
     def visit(node: Epilogue, *operands: torch.Tensor) -> torch.Tensor:
         match node:
             case Accumulator(index):
-                return sums[index]
+                return accumulators[index]
             case Constant(value):
-                return sums[0].new_full((), value)
+                return accumulators[0].new_full((), value)
             case Input(index):
-                return inputs[index].to(sums[0].dtype)
+                return inputs[index].to(accumulators[0].dtype)
             case Call(function):
                 return functions[function](*operands)
             case Store(index) if stores:

@@ -52,7 +52,7 @@ class Library:
 
 
 class Launcher:
-    """Callers vouch for dtypes, devices and shapes. The library checks pointers and strides at each launch."""
+    """One kernel as a function. Callers check dtypes, devices and shapes; the library checks pointers and strides."""
 
     def __init__(self, kernel: Kernel, device: int, *, pdl: bool | None = None) -> None:
         self.kernel = kernel

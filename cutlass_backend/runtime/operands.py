@@ -47,7 +47,7 @@ def layout_of(
     unit = ALIGNMENT_BYTES // element_bytes
     if offset % unit:
         raise UnsupportedError(f"{name} does not start on a 16-byte boundary")
-    for layout, (_, pitch) in _lines(size, stride, preferred).items():
+    for layout, (_, pitch) in _layouts(size, stride, preferred).items():
         if pitch % unit == 0:
             return layout
     raise UnsupportedError(
@@ -55,8 +55,8 @@ def layout_of(
     )
 
 
-def _lines(size: Sequence[int], stride: Sequence[int], preferred: Layout) -> dict[Layout, tuple[int, int]]:
-    """The width and pitch of a matrix's lines, in each layout that it has. A single line has a pitch of zero."""
+def _layouts(size: Sequence[int], stride: Sequence[int], preferred: Layout) -> dict[Layout, tuple[int, int]]:
+    """The contiguous extent and the leading dimension, for each layout that a matrix has. A vector's is zero."""
     found = {}
     for layout in (preferred, *Layout):
         inner, outer = (1, 0) if layout is Layout.ROW else (0, 1)
@@ -82,11 +82,11 @@ def dense_spec(dtype: DType, a: Strided, b: Strided, arch: Arch, epilogue: Epilo
 
 
 def _placement(name: str, x: Strided, preferred: Layout, dtype: DType, arch: Arch) -> tuple[Layout, int]:
-    """A layout, and an alignment in bytes."""
+    """A matrix's layout, and its alignment in bytes."""
     if arch is Arch.SM90:
         return layout_of(name, *x, preferred, dtype.bytes), ALIGNMENT_BYTES
     # The width counts too, so that a kernel which was tuned at a rounder size still loads whole vectors.
-    for layout, (width, pitch) in _lines(x.size, x.stride, preferred).items():
+    for layout, (width, pitch) in _layouts(x.size, x.stride, preferred).items():
         return layout, gcd(ALIGNMENT_BYTES, dtype.bytes * gcd(x.offset, width, pitch))
     raise UnsupportedError(f"{name} has strides {tuple(x.stride)}; one must be 1, without overlap")
 
@@ -110,7 +110,7 @@ def problem_between(a: torch.Tensor, out: torch.Tensor) -> Problem:
 
 
 class RandomOperands:
-    """From a generator of their own, so that the user's is untouched."""
+    """Random tensors that fit a spec. They come from a generator of their own, so that the user's is untouched."""
 
     def __init__(self, spec: GemmSpec, device: torch.device) -> None:
         self._spec = spec
@@ -122,7 +122,7 @@ class RandomOperands:
     def _matrix(self, operand: TensorSpec) -> torch.Tensor:
         is_row_major = operand.layout is Layout.ROW
         lines, width = operand.shape if is_row_major else reversed(operand.shape)
-        # No better aligned than the spec promises, or cuBLAS would race on easier operands than it will get.
+        # No better aligned than the spec promises, or cuBLAS would be timed on easier operands than it will get.
         skipped_bytes = self._spec.alignment % ALIGNMENT_BYTES if operand.name in ("a", "b") else 0
         skipped = skipped_bytes // torch_dtype(operand.element).itemsize
         size = (*size_of(operand)[:-2], lines, skipped + operand.pitch)
@@ -156,12 +156,12 @@ def unless_usual(spec: GemmSpec, problem: Problem, strides: Sequence[Sequence[in
 
 
 def span_of(size: Sequence[int], strides: Sequence[int]) -> int:
-    """The elements from a tensor's first to its last."""
+    """The number of elements from a tensor's first to its last."""
     return 1 + int(sum(map(mul, size, strides))) - sum(strides)
 
 
 def with_strides(x: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
-    """A copy that is aligned as `x` is."""
+    """A copy of `x` with other strides and the same alignment."""
     offset = int(x.storage_offset())
     copy = x.new_empty(offset + span_of(x.shape, strides)).as_strided(x.shape, strides, offset)
     fill(copy, x)
@@ -180,7 +180,7 @@ def _usual(role: TensorSpec) -> tuple[int, ...]:
 
 
 def _significant(role: TensorSpec, strides: Sequence[int]) -> tuple[int, ...]:
-    """An extent of one may come with any stride, so it gets the usual one."""
+    """Strides, with the usual one for any extent of one, whose stride is arbitrary."""
     return tuple(
         x if extent > 1 else usual for x, usual, extent in zip(strides, _usual(role), size_of(role), strict=True)
     )

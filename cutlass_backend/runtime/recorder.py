@@ -31,7 +31,7 @@ _recorded: set[tuple[Path, Kernel | Plan, int, int]] = set()
 
 
 class Capture:
-    """Write it before the launch, so that a kernel which kills the process leaves its repro behind."""
+    """One launch's tensors. Write it before the launch, so that a kernel which kills the process leaves a repro."""
 
     def __init__(
         self, kernel: Kernel, operands: Sequence[torch.Tensor], out: torch.Tensor, *, with_values: bool, seed: int = 0
@@ -50,7 +50,7 @@ class Capture:
 
 
 def _describe(role: TensorSpec, x: torch.Tensor, with_values: bool) -> Tensor:
-    """With the strides that `Launcher` passes."""
+    """A tensor's entry in the manifest, with the strides that `Launcher` passes."""
     down, across = (step * varies for step, varies in zip((0, 0, *x.stride())[-2:], role.varies, strict=True))
     between = batch_stride(x) if role.batches else 0
     matrices = x.detach().as_strided((len(x) if between else 1, *role.shape), (between, down, across))
@@ -59,7 +59,7 @@ def _describe(role: TensorSpec, x: torch.Tensor, with_values: bool) -> Tensor:
 
 
 def _write_values(matrices: torch.Tensor, file: BinaryIO) -> None:
-    """In pieces, since the GPU may be nearly full."""
+    """Copies to the file in pieces, since the GPU may be nearly full."""
     count = max(1, _PIECE_BYTES // (matrices.shape[2] * matrices.element_size()))
     for piece in chain.from_iterable(lines.split(count) for lines in matrices.view(_BITS[matrices.element_size()])):
         values = bytearray(piece.numel() * piece.element_size())
@@ -97,7 +97,7 @@ class Recorder:
         return None
 
     def _write_other_ranges(self, problem: Problem) -> None:
-        """At the M that each was tuned for, since they may never run."""
+        """Writes the plan's other kernels at the M that each was tuned for, since they may never run."""
         if self._key(self._plan, problem) in _recorded:
             return
         _recorded.add(self._key(self._plan, problem))

@@ -16,7 +16,7 @@ from cutlass_backend.runtime.evaluation import TORCH_FUNCTIONS, dense_weight, ev
 from cutlass_backend.runtime.operands import torch_dtype
 from cutlass_backend.spec import Accumulator, Call, Constant, Epilogue, GemmSpec, Input, SpecialType, Store
 from cutlass_backend.spec.functions import FUNCTIONS
-from cutlass_backend.spec.method import slack_in_sums
+from cutlass_backend.spec.method import accumulator_tolerance
 from cutlass_backend.spec.tensors import Part, n_of, parts_of, stores_in
 
 _FLUSHED = 2.0**-118  # smaller values may become zero, as may a product with one that did
@@ -24,7 +24,7 @@ _UNLIKELY = -12345
 
 
 class Bounds(NamedTuple):
-    """Where only NaN is right, `low` and `high` are NaN."""
+    """An interval of valid values for each element. Where only NaN is valid, `low` and `high` are NaN."""
 
     low: torch.Tensor
     high: torch.Tensor
@@ -32,11 +32,11 @@ class Bounds(NamedTuple):
 
     @staticmethod
     def around(values: torch.Tensor, error: torch.Tensor | float = 0.0) -> "Bounds":
-        """What fp32 may make of float64 values."""
+        """The bounds of float64 values once they are computed in fp32."""
         return _hull(values[None], error)
 
     def rounded(self, dtype: torch.dtype, roundings: int = 0) -> "Bounds":
-        """To the nearest of `dtype`, after as many more roundings in any direction."""
+        """The bounds after rounding to `dtype`, and after that many more roundings in any direction."""
         share = roundings * torch.finfo(dtype).eps
         low, high = (x * (1 + side * share * x.sign()) for x, side in ((self.low, -1), (self.high, 1)))
         return Bounds(low.to(dtype).double(), high.to(dtype).double(), self.may_be_nan)
@@ -46,7 +46,7 @@ class Bounds(NamedTuple):
 
 
 def bounds_of(name: str, operands: Sequence[Bounds]) -> Bounds:
-    """Tries every combination of the points at which the result can be least, greatest or NaN."""
+    """A function's bounds, from every combination of points at which its result can be least, greatest or NaN."""
     turns: list[Sequence[torch.Tensor | float]] = [FUNCTIONS[name].turning_points] * len(operands)
     if name in ("eq", "ne"):
         turns = [[other.low] for other in reversed(operands)]
@@ -67,7 +67,7 @@ def _points(x: Bounds, turns: Sequence[torch.Tensor | float]) -> torch.Tensor:
 
 
 def _hull(values: torch.Tensor, error: torch.Tensor | float) -> Bounds:
-    """Over the first dimension. Rounding outwards keeps exact values exact, and allows for fused multiply-adds."""
+    """Bounds over the first dimension. Rounding outwards keeps exact values exact, and allows for FMAs."""
     is_nan = values.isnan()
     error = torch.where(values.isfinite(), error, values.new_zeros(()))
     low = _round_down((values - error).masked_fill(is_nan, inf).amin(0))
@@ -83,17 +83,19 @@ def _round_down(x: torch.Tensor) -> torch.Tensor:
 
 
 def run(spec: GemmSpec, a: torch.Tensor, *after_a: torch.Tensor, out: torch.Tensor) -> None:
-    """As a kernel would, but in float64."""
+    """Computes a spec into `out` as a kernel would, but in float64."""
     for part in parts_of(spec, after_a, out.shape[-1]):
-        sums = [a.double() @ dense_weight(spec, a.shape[-1], *weight, dtype=torch.float64) for weight in part.weights]
-        out[..., part.columns] = evaluate(spec.epilogue, sums, [*part.inputs, *part.stores])
+        accumulators = [
+            a.double() @ dense_weight(spec, a.shape[-1], *weight, dtype=torch.float64) for weight in part.weights
+        ]
+        out[..., part.columns] = evaluate(spec.epilogue, accumulators, [*part.inputs, *part.stores])
 
 
 class Reference:
-    """The results that are right, on a grid of at most `lines` rows and columns that includes each part's edges.
+    """The valid results on a grid of at most `grid` rows and columns, which includes the edges of each weight.
 
     Unless it is `strict`, it allows the further roundings of other libraries' kernels. Any `slack` takes the place of
-    `slack_in_sums`, for operands that are known to lose less.
+    `accumulator_tolerance`, for operands that are known to lose less.
     """
 
     def __init__(
@@ -102,18 +104,18 @@ class Reference:
         a: torch.Tensor,
         *after_a: torch.Tensor,
         strict: bool = False,
-        lines: int = 256,
+        grid: int = 256,
         slack: float = 0,
     ) -> None:
-        self._spec, self._k, self._lines = spec, a.shape[-1], lines
+        self._spec, self._k, self._grid = spec, a.shape[-1], grid
         self._roundings = 0 if strict else 4
         eps = torch.finfo(torch_dtype(spec.dtype)).eps
-        self._slack = (slack or slack_in_sums(spec, self._k)) + self._roundings * eps
+        self._slack = (slack or accumulator_tolerance(spec, self._k)) + self._roundings * eps
         self._stores = stores_in(spec, after_a)
-        self._rows: tuple[torch.Tensor, ...] = (_sample(a.shape[-2], lines, a.device),)
+        self._rows: tuple[torch.Tensor, ...] = (_sample(a.shape[-2], grid, a.device),)
         self._batches: tuple[torch.Tensor, ...] = ()
         if spec.batched:
-            self._batches = (_sample(a.shape[0], max(2, lines // 64), a.device),)
+            self._batches = (_sample(a.shape[0], max(2, grid // 64), a.device),)
             self._rows = self._batches[0][:, None], *self._rows
         self._shape, self._a = a.shape[:-1], a[self._rows].double()
         self._grids: list[_Grid] = []
@@ -123,7 +125,7 @@ class Reference:
 
     def _add_grids(self, part: Part[torch.Tensor]) -> None:
         width = part.columns.stop - part.columns.start
-        columns = _sample(width, self._lines, self._a.device)
+        columns = _sample(width, self._grid, self._a.device)
         rows = [index[..., None] for index in self._rows]
         places = (*rows, columns + part.columns.start)
         weights = [self._weight(columns, *weight) for weight in part.weights]
@@ -131,12 +133,12 @@ class Reference:
             exact = self._a @ weights[0]
             self._grids.append(_Grid(None, places, Bounds(exact, exact, exact.isnan())))
             return
-        sums = [self._sums(weight) for weight in weights]
+        accumulators = [self._accumulator(weight) for weight in weights]
 
         def visit(node: Epilogue, *operands: Bounds) -> Bounds:
             match node:
                 case Accumulator(index):
-                    return sums[index]
+                    return accumulators[index]
                 case Constant(value):
                     return Bounds.around(self._a.new_full([1] * self._a.dim(), value))
                 case Input(index):
@@ -150,17 +152,17 @@ class Reference:
         result = fold(self._spec.epilogue, visit)
         self._grids.append(_Grid(None, places, result.rounded(torch_dtype(self._spec.out_dtype), self._roundings)))
 
-    def _weight(self, columns: torch.Tensor, b: torch.Tensor, *sides: torch.Tensor) -> torch.Tensor:
+    def _weight(self, columns: torch.Tensor, b: torch.Tensor, *extras: torch.Tensor) -> torch.Tensor:
         spec, k = self._spec, self._k
         if spec.sparse:
-            positions = compressed.positions_in(spec, sides[0], b.shape[1], k)
+            positions = compressed.positions_in(spec, extras[0], b.shape[1], k)
             return compressed.decompress(b[:, columns].t(), positions[columns], k).t().double()
         b = b.expand(self._shape[0], -1, -1)[self._batches] if self._batches else b
-        return dense_weight(spec, k, *(x[..., columns] for x in (b, *sides)), dtype=torch.float64)
+        return dense_weight(spec, k, *(x[..., columns] for x in (b, *extras)), dtype=torch.float64)
 
-    def _sums(self, b: torch.Tensor) -> Bounds:
-        sums = self._a @ b
-        return Bounds.around(sums, self._slack * (sums.abs() + (self._a.square() @ b.square()).sqrt()))
+    def _accumulator(self, b: torch.Tensor) -> Bounds:
+        accumulators = self._a @ b
+        return Bounds.around(accumulators, self._slack * (accumulators.abs() + (self._a.square() @ b.square()).sqrt()))
 
     def poison(self, out: torch.Tensor) -> None:
         """Fills the output and the stored matrices with values that will not pass, even where NaN is right."""
@@ -171,7 +173,7 @@ class Reference:
             x[places] = x[places].masked_fill(allowed.may_be_nan, _UNLIKELY)
 
     def check(self, name: str, out: torch.Tensor) -> None:
-        """Raises MismatchError. Also checks the stored matrices that were among the operands."""
+        """Raises MismatchError if the output, or a matrix that the epilogue stores, has an invalid value."""
         for store, places, allowed in self._grids:
             found = (out if store is None else self._stores[store])[places]
             wrong = ~allowed.hold(found.double())

@@ -1,4 +1,4 @@
-"""Runs one given kernel."""
+"""`cutlass_backend.run`: checks the tensors for one given kernel, and launches it."""
 
 from collections.abc import Sequence
 from itertools import combinations
@@ -29,7 +29,7 @@ def run(kernel: Kernel, a: torch.Tensor, b: torch.Tensor, *inputs: torch.Tensor)
 
 
 def problem_of(operands: Sequence[torch.Tensor], *, batched: bool = False) -> Problem:
-    """That of `a` and the first weight."""
+    """The sizes that `a` and the first weight give."""
     for x in operands:
         require_type("each operand", x, torch.Tensor)
     if [x.dim() for x in operands[:2]] != [2 + batched] * 2:
@@ -68,14 +68,14 @@ def prepare(kernel: Kernel, operands: Sequence[torch.Tensor]) -> tuple[list[torc
 
 
 def _check_stores_are_apart(operands: Sequence[torch.Tensor], roles: Sequence[TensorSpec]) -> None:
-    """Tiles at an edge overlap, so one would read what its neighbour had already stored in place."""
+    """Refuses a store in place: tiles at an edge overlap, so one would read what its neighbour had written."""
     for (x, role), (y, later) in combinations(zip(operands, roles, strict=True), 2):
         if later.is_written and x.numel() and y.numel() and _may_overlap(x, y):
             raise SpecError(f"{later.title} is written, so it cannot share memory with {role.title}")
 
 
 def _may_overlap(x: torch.Tensor, store: torch.Tensor) -> bool:
-    """Not if one ends before the other begins, or lies in the gaps between its rows."""
+    """False if one tensor ends before the other begins, or lies in the gaps between its rows."""
     start = x.data_ptr() - store.data_ptr()
     if not -_span(x) < start < _span(store):
         return False
@@ -84,7 +84,7 @@ def _may_overlap(x: torch.Tensor, store: torch.Tensor) -> bool:
 
 
 def _span(x: torch.Tensor, pitch: int | None = None) -> int:
-    """In bytes. With a pitch, it is that of each line."""
+    """The bytes that a tensor spans, or with a pitch, that each of its rows does."""
     steps = ((size - 1, stride * x.element_size()) for size, stride in zip(x.shape, x.stride(), strict=True))
     return x.element_size() + sum(count * step for count, step in steps if not pitch or step % pitch)
 
@@ -92,8 +92,8 @@ def _span(x: torch.Tensor, pitch: int | None = None) -> int:
 def _describe_operands(spec: GemmSpec, roles: Sequence[TensorSpec]) -> str:
     if spec.gated or spec.parts or spec.epilogue.stores:
         return f"after a and b the kernel takes {len(roles) - 2} operands ({', '.join(x.name for x in roles[2:])})"
-    sides = f"the weight takes {spec.b.extra_tensors} more operands, " if spec.b.extra_tensors else ""
-    return f"{sides}the epilogue takes {len(spec.epilogue.inputs)} inputs"
+    extras = f"the weight takes {spec.b.extra_tensors} more operands, " if spec.b.extra_tensors else ""
+    return f"{extras}the epilogue takes {len(spec.epilogue.inputs)} inputs"
 
 
 def _check_type(name: str, x: torch.Tensor, dtype: torch.dtype, device: torch.device) -> None:

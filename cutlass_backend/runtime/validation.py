@@ -61,7 +61,7 @@ class Checker:
         self._reference = Reference(spec, *operands, strict=True)
 
     def launcher_if_right(self, kernel: Kernel) -> Launcher | None:
-        """Returns None, with a warning, for a kernel that fails."""
+        """A launcher for the kernel, or None and a warning if its result is wrong."""
         try:
             return self.check(kernel)
         except CutlassBackendError as error:
@@ -77,7 +77,7 @@ class Checker:
 
 
 def check_alone(kernel: Kernel, problem: Problem, device: torch.device) -> None:
-    """In place of the worker, with guard bands around the output. Raises MismatchError or UncheckedError."""
+    """Validates a kernel here, with guard bands around the output. Raises MismatchError or UncheckedError."""
     if device.type == "cuda":
         if torch.cuda.is_current_stream_capturing():
             raise UncheckedError("they were first needed during CUDA graph capture")

@@ -205,7 +205,7 @@ def linear_epilogue(dtype: DType, bias: DType | None, activation: str | None = N
 
 
 def scaled_linear_epilogue(dtype: DType, scales: DType, bias: DType | None, activation: str | None = None) -> Epilogue:
-    """The same for 8-bit operands, whose sums first take a scale for each token, in fp32, and one for each channel."""
+    """The same for W8A8: the accumulator first takes a scale for each token, in fp32, and one for each channel."""
     epilogue = (
         Epilogue.acc() * Epilogue.input(0, Broadcast.COLUMN, DType.FP32) * Epilogue.input(1, Broadcast.ROW, scales)
     )
@@ -221,7 +221,7 @@ def activation_named(name: object, known: Collection[str] = ACTIVATIONS) -> str:
 
 
 def check_node(name: str, node: object) -> None:
-    """Templates print a node's fields, so it must be of a class that has checked them."""
+    """Refuses an object that is not one of our nodes. Templates print a node's fields, so they must be checked."""
     if type(node) not in (Accumulator, Constant, Input, Store, Call):
         require_type(name, node, Epilogue)
         raise SpecError(f"{name} must start from Epilogue.acc() or Epilogue.input(...)")
@@ -233,7 +233,7 @@ def _listed(name: object, known: Collection[str]) -> str | None:
 
 
 def _extents_above(operands: tuple[Epilogue, ...]) -> dict[str, int]:
-    """Kept with each node, since walking an expression that reuses its values takes exponential time."""
+    """A new node's depth and size. They are stored, since walking shared subexpressions takes exponential time."""
     for operand in operands:
         check_node("an operand", operand)
     depth, size = 1 + max(x._depth for x in operands), 1 + sum(x._size for x in operands)

@@ -66,28 +66,28 @@ class WeightFormat:
         """The bytes of `b` that hold one channel, which is its extent along K."""
         return -(-k // INT4_CHUNK) * INT4_CHUNK // 2 if self.dtype is WeightType.INT4 else k
 
-    def side_bytes(self, k: int) -> int:
+    def scale_bytes(self, k: int) -> int:
         """The bytes of one channel's scales and zeros."""
         return self.extra_tensors * self.groups(k) * self.scale_dtype.bytes if self.scale_dtype else 0
 
 
 def usual_format(codes: WeightType, scale_dtype: DType) -> WeightFormat:
-    """What a weight type's name alone stands for, in `quantize_` and on the command line."""
+    """The default format for a weight type, in `quantize_` and on the command line."""
     if codes is WeightType.INT4:
         return WeightFormat(codes, scale_dtype=scale_dtype, group_size=INT4_GROUP_SIZE, zeros=Zeros.POINT)
     return WeightFormat(codes, scale_dtype=scale_dtype)
 
 
 def kept_values(k: int) -> int:
-    """Of one channel: two of every four, and of a last group that K cuts short."""
+    """How many values a 2:4 channel keeps: two of every four, and two of a last group that K cuts short."""
     return (k + 3) // 4 * 2
 
 
 def metadata_shape(n: int, k: int) -> tuple[int, int]:
-    """In bytes. A row holds the atoms of all channels at one depth."""
+    """The shape in bytes of sm90 metadata. A row holds the atoms of all channels at one depth."""
     return (k + ATOM_DEPTH - 1) // ATOM_DEPTH, (n + ATOM_CHANNELS - 1) // ATOM_CHANNELS * ATOM_CHANNELS * METADATA_BYTES
 
 
 def semi_structured_shape(n: int, k: int) -> tuple[int, int]:
-    """In bytes, of the metadata that CUTLASS 2.x reads. torch holds the same memory as int16 [N, K / 16]."""
+    """The shape in bytes of CUTLASS 2.x's metadata. torch holds the same memory as int16 [N, K / 16]."""
     return -(-k // SEMI_STRUCTURED_DEPTH), -(-n // SEMI_STRUCTURED_CHANNELS) * SEMI_STRUCTURED_CHANNELS * 4

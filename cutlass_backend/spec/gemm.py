@@ -159,7 +159,7 @@ class GemmSpec:
 
     @cached_property
     def dtype(self) -> DType:
-        """That of `a`, or of the result if the operands have 8 bits."""
+        """The dtype of `a`, or of the result if the operands have 8 bits."""
         return next((x for x in (self.a.dtype, self.out_dtype) if isinstance(x, DType) and not self.tf32), DType.FP32)
 
     @cached_property
@@ -249,7 +249,7 @@ class GemmSpec:
 
     @property
     def hopper_feature(self) -> str | None:
-        """The first thing that it asks for which only lean sm90 kernels have."""
+        """The first feature of this spec that only lean sm90 kernels have."""
         features = {
             "a second weight": self.gated or self.parts,
             "stored intermediates": self.epilogue.stores,
@@ -263,7 +263,7 @@ class GemmSpec:
 
     @property
     def operand_bytes(self) -> int:
-        """Of an element of `a`."""
+        """The size of an element of `a`."""
         return 1 if self.operands else self.dtype.bytes
 
     def b_rows(self, k: int) -> int:
@@ -323,7 +323,7 @@ def _lowest_terms(parts: Sequence[int]) -> tuple[int, ...]:
 
 
 class Problem(NamedTuple):
-    """N is the result's: that of one weight of a gated GEMM, and of all parts together."""
+    """A GEMM's sizes. N is the result's, so it counts one weight of a gated GEMM, and all weights with `parts`."""
 
     m: int
     n: int
@@ -350,5 +350,5 @@ class Gpu:
 
     @staticmethod
     def portable(arch: Arch) -> Gpu:
-        """The same, with no more shared memory than every GPU that runs the arch's kernels has."""
+        """A typical GPU, with no more shared memory than every GPU that runs the arch's kernels has."""
         return Gpu() if arch is Arch.SM90 else replace(Gpu.typical(arch), shared_bytes=101_376)

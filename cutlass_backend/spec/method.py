@@ -8,8 +8,8 @@ REPLAY_US = 1000  # long enough that the gap between replays does not count
 MAX_REPLAY_US = 10_000  # a contender this slow gains nothing from L2, so it need not finish a lap
 
 
-def slack_in_sums(spec: GemmSpec, k: int) -> float:
-    """As a share of a sum's size plus the root of its terms' squares, when the terms have random signs."""
+def accumulator_tolerance(spec: GemmSpec, k: int) -> float:
+    """The error that a right kernel's accumulator may have, over its magnitude plus the norm of its terms."""
     if spec.operands is WeightType.INT8:
         return 2**-22
     if spec.operands:  # the tensor cores cut each term to 14 bits of the running sum

@@ -17,7 +17,7 @@ _THOUSANDS = re.compile(r"(?<![0-9])[0-9]{1,3},[0-9]{3}(?![0-9])")
 
 
 def parse_shape(text: str) -> Problem:
-    """`MxNxK` or `M,N,K`, and then any batch size. Raises SpecError."""
+    """Reads `MxNxK` or `M,N,K`, and then any batch size. Raises SpecError."""
     sizes = [size.strip() for size in _SEPARATOR.split(text)[::2]]
     if _may_have_thousands(text):
         raise SpecError(f"{quoted(text)} is ambiguous; write sizes without thousands separators, as in 16x4096x4096")
@@ -32,7 +32,7 @@ def parse_shape(text: str) -> Problem:
 
 
 def as_problem(shape: str | Sequence[int]) -> Problem:
-    """From text, or from whole numbers of any type. `flaw_in_size` judges the latter. Raises SpecError."""
+    """Reads text, or whole numbers of any type, whose limits `flaw_in_size` checks. Raises SpecError."""
     if isinstance(shape, str):
         return parse_shape(shape)
     with suppress(TypeError):

@@ -14,7 +14,7 @@ from cutlass_backend.errors import SpecError
 
 class _Short(reprlib.Repr):
     def repr_int(self, x: int, level: int) -> str:
-        """`repr` refuses the longest."""
+        """Python's `repr` refuses integers of thousands of digits."""
         return repr(x) if x.bit_length() <= 64 else f"a number of {x.bit_length()} bits"
 
 
@@ -24,12 +24,12 @@ _SHORT.maxlevel = 2
 
 
 def word(value: object) -> str:
-    """Without case, stray spaces or torch's prefix."""
+    """A name as a user typed it, without case, stray spaces or torch's prefix."""
     return str.lower(value if isinstance(value, str) else quoted(value)).strip().removeprefix("torch.")
 
 
 def as_path(value: str | os.PathLike[str]) -> Path:
-    """Raises SpecError."""
+    """A path as a user gave it, with `~` expanded. Raises SpecError."""
     with suppress(TypeError, UnicodeError):
         if b"\0" not in os.fsencode(value):
             return Path(os.path.expanduser(os.fsdecode(value)))
@@ -37,7 +37,7 @@ def as_path(value: str | os.PathLike[str]) -> Path:
 
 
 def quoted(value: object) -> str:
-    """On one line of modest length, whatever the value holds."""
+    """Any value for an error message, on one line of modest length."""
     return " ".join(_SHORT.repr(value).splitlines())
 
 

@@ -20,7 +20,7 @@ Element = DType | WeightType | SpecialType | Bits  # int4 and metadata count in 
 
 
 class TensorSpec(NamedTuple):
-    """Random floats are normal, with a deviation of `spread`. Random codes and metadata are uniform."""
+    """One tensor of a kernel. Its random floats are normal, with a deviation of `spread`; integers are uniform."""
 
     name: str
     element: Element
@@ -35,7 +35,7 @@ class TensorSpec(NamedTuple):
 
     @property
     def title(self) -> str:
-        """What an error calls it."""
+        """Its name in an error message."""
         return _TITLES.get(self.name, self.name.replace("input", "input "))
 
     @property
@@ -48,12 +48,12 @@ class TensorSpec(NamedTuple):
 
     @property
     def batch_stride(self) -> int:
-        """From one batch to the next, with no gap. Zero without batches."""
+        """The elements from one batch to the next, with no gap. Zero without batches."""
         return self.shape[self.layout is Layout.COLUMN] * self.pitch if self.batches else 0
 
     @property
     def pitch(self) -> int:
-        """From one line to the next, with no more padding than it needs."""
+        """The leading dimension, with no more padding than alignment needs."""
         width = self.shape[self.layout is Layout.ROW]
         unit = ALIGNMENT_BYTES // self.element_bytes
         return width + -width % unit if self.is_aligned else width
@@ -65,7 +65,7 @@ class TensorSpec(NamedTuple):
 
 
 def tensors_of(spec: GemmSpec, problem: Problem) -> list[TensorSpec]:
-    """In the order that `GemmSpec` gives. Names count the weights after the first: "b", "b_1", "b_2"."""
+    """A kernel's tensors, in its order. Names count the weights after the first: "b", "b_1", "b_2"."""
     m, k = problem.m, problem.k
     operands = [TensorSpec("a", _element(spec.a), (m, k), spec.a_layout)]
     for part, n in enumerate(spec.widths(problem.n)):
@@ -91,17 +91,19 @@ def _element(operand: Operand) -> Element:
 def _weight_operands(spec: GemmSpec, n: int, k: int) -> list[TensorSpec]:
     b = TensorSpec("b", _element(spec.b), (spec.b_rows(k), n), spec.b_layout)
     bits_shape = semi_structured_shape(n, k) if spec.semi_structured else metadata_shape(n, k)
-    sides = [TensorSpec("metadata", Bits.METADATA, bits_shape)] if spec.sparse else []
+    extras = [TensorSpec("metadata", Bits.METADATA, bits_shape)] if spec.sparse else []
     if weights := spec.weights:
         b = b._replace(spread=_FP8_CODE_SPREAD)
         if weights.scale_dtype:
-            side = TensorSpec("", weights.scale_dtype, (weights.groups(k), n), varies=(bool(weights.group_size), True))
+            by_group = TensorSpec(
+                "", weights.scale_dtype, (weights.groups(k), n), varies=(bool(weights.group_size), True)
+            )
             typical_code = 2 ** (weights.bits - 2)
-            zeros = side._replace(name="zeros")
+            zeros = by_group._replace(name="zeros")
             if weights.zeros is Zeros.POINT:
                 zeros = zeros._replace(spread=typical_code, whole_up_to=2 * typical_code)
-            sides = [side._replace(name="scales", spread=1 / typical_code), zeros][: weights.extra_tensors]
-    return [b, *sides]
+            extras = [by_group._replace(name="scales", spread=1 / typical_code), zeros][: weights.extra_tensors]
+    return [b, *extras]
 
 
 def _epilogue_operands(spec: GemmSpec, m: int, n: int) -> list[TensorSpec]:
@@ -117,12 +119,14 @@ def _epilogue_operands(spec: GemmSpec, m: int, n: int) -> list[TensorSpec]:
 
 
 class Part(Generic[T]):
-    """What follows `a` for some columns of the output. A GEMM that is not in parts has one, for all of them."""
+    """The tensors after `a` that make some columns of the output. Without horizontal fusion there is one part."""
 
     def __init__(self, spec: GemmSpec, operands: Sequence[T], columns: slice) -> None:
         size, first_input = 1 + spec.b.extra_tensors, spec.weight_operands
         first_store = first_input + len(spec.epilogue.inputs)
-        self.weights = [operands[start : start + size] for start in range(0, first_input, size)]  # b, then its sides
+        self.weights = [
+            operands[start : start + size] for start in range(0, first_input, size)
+        ]  # b, then its scales, zeros or metadata
         self.inputs = operands[first_input:first_store]
         self.stores = operands[first_store:]
         self.columns = columns
@@ -136,7 +140,7 @@ def parts_of(spec: GemmSpec, after_a: Sequence[T], n: int) -> Iterator[Part[T]]:
 
 
 def weight_places(spec: GemmSpec) -> list[int]:
-    """Where every weight and its sides stand among all operands, with `a` at 0."""
+    """The indices of every weight, and of its scales, zeros and metadata, among all tensors, with `a` at 0."""
     starts = range(1, 1 + spec.operands_per_part * len(spec.parts or [1]), spec.operands_per_part)
     return [start + offset for start in starts for offset in range(spec.weight_operands)]
 

@@ -29,7 +29,7 @@ def linear_layers(model: nn.Module, filter_fn: Filter | None) -> list[str]:
 
 
 def stored_weight(layer: nn.Module) -> torch.Tensor | None:
-    """None if the weight is computed, as under a parametrisation."""
+    """A layer's weight, or None if it is computed, as under a parametrisation."""
     return layer.weight if isinstance(layer, PackedLinear) else layer._parameters.get("weight")
 
 
@@ -43,7 +43,7 @@ def is_torchao(weight: object) -> bool:
 
 
 def plain_weight(layer: nn.Module, for_sparsity: bool = False) -> torch.Tensor:
-    """Raises WeightError."""
+    """A layer's weight, if it is a plain matrix that can be converted. Raises WeightError."""
     weight = stored_weight(layer)
     if weight is None:
         raise WeightError(f"its weight is computed, not stored; remove its parametrisation or pruning, {_OR_FILTER}")
@@ -135,7 +135,7 @@ def install(weight: PackedWeight, layers: Iterable[nn.Module]) -> None:
 
 
 def warn_if_mostly_skipped(report: Report) -> None:
-    """To be called by a public function, whose caller the warning names."""
+    """A public function must call this directly, so that the warning names the user's line."""
     if report.skipped_bytes > report.converted_bytes or not report.converted:
         largest = f"; the largest are {', '.join(report.skipped[:3])}" if report.skipped else ""
         message = f"cutlass_backend: most weights were skipped ({report}{largest}). Only nn.Linear layers are converted"
@@ -151,7 +151,7 @@ def _sharing_a_weight(layers: dict[str, nn.Module]) -> list[list[str]]:
 
 
 def _identity(x: torch.Tensor) -> object:
-    """Loading with `assign=True` leaves shared weights as separate parameters over the same memory."""
+    """A key that shared weights have in common, even as separate parameters after `assign=True`."""
     if type(x) is nn.Parameter and x.layout == torch.strided and x.data_ptr():
         return x.device, x.data_ptr(), x.dtype, x.shape, x.stride()
     return id(x)

@@ -89,9 +89,9 @@ class PackedWeight(Tensor):
         with torch.inference_mode(False):  # or it could never be used with gradients
             return cls(*pack_codes(codes, {"scales": scales, **zeros}, bits, group_size, order), dtype)
 
-    def with_activations(self, activations: WeightType) -> PackedWeight:
-        """The same values, for activations that are rounded to that type. Raises WeightError or UnsupportedError."""
-        if self.activations is activations:
+    def with_activations(self, activations: WeightType | None) -> PackedWeight:
+        """The same values, for activations of that type, if given. Raises WeightError or UnsupportedError."""
+        if activations in (None, self.activations):
             return self
         if not isinstance(self.packing, Quantized):
             raise UnsupportedError(f"its weight is {self.describe()}, which cannot take {activations} activations")

@@ -74,7 +74,7 @@ def quantize_(
         if is_two_of_four(weight):
             return _to_fp8(weight)
         packed = round_to_nearest(weight.detach(), kind, _group_size(size, weight.shape[1]))
-        return packed.with_activations(kind) if activations else packed
+        return packed.with_activations(kind if activations else None)
 
     report = replace_weights(model, names, pack, check)
     warn_if_mostly_skipped(report)
@@ -112,7 +112,7 @@ def _check_range(weight: torch.Tensor, limit: float) -> None:
 
 
 def round_to_nearest(weight: torch.Tensor, kind: WeightType, group_size: int | None) -> PackedWeight:
-    """`weight` is finite, and `group_size` divides its K."""
+    """Quantises a finite weight, whose K `group_size` divides. Scales are rounded first, so their error is free."""
     n, k = weight.shape
     scale_dtype = torch.float16 if weight.dtype == torch.float16 else torch.bfloat16
     packing = Quantized(n, k, group_size)
@@ -154,13 +154,13 @@ def _asymmetric(groups: torch.Tensor, scale_dtype: torch.dtype) -> tuple[torch.T
 
 
 def _error(groups: torch.Tensor, scales: torch.Tensor, down: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
-    """In units of each scale, where it can neither overflow nor vanish."""
+    """Each group's rounding error, in units of its scale, where it can neither overflow nor vanish."""
     exact = groups / scales
     return exact.round().clamp_(down, up).sub_(exact).pow_(_ERROR_POWER).sum(2, keepdim=True)
 
 
 def _round_up(exact: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """So rounding clips nothing, and a tiny scale does not become zero. A group of zeros gets a scale of one."""
+    """Rounds scales up, so that nothing clips and none becomes zero. A group of zeros gets a scale of one."""
     nearest = exact.to(dtype)
     return torch.where(nearest < exact, _next(nearest, 1), nearest).masked_fill_(exact == 0, 1)
 

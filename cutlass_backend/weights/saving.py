@@ -52,7 +52,7 @@ def join_weight(
     missing: list[str],
     *_: object,
 ) -> None:
-    """Raises FormatError. Torch then copies or assigns the weight as it would any other."""
+    """Makes a whole weight of the saved header and parts, for torch to copy or assign. Raises FormatError."""
     key = f"{prefix}weight"
     parts = pop_parts(state, key)
     if key not in state and not parts:

@@ -65,7 +65,7 @@ def _check_pattern(dense: torch.Tensor) -> None:
 
 
 def _compress(dense: torch.Tensor, prune: bool) -> PackedWeight:
-    """Without `prune`, it must have passed `check_pattern`."""
+    """A 2:4 weight from a dense one. Without `prune`, that must have passed `_check_pattern`."""
     packing = Sparse(*dense.shape)
     parts = packing.allocate(dense.dtype, dense.device)
     for rows in [] if dense.is_meta else row_chunks(*dense.shape):
@@ -77,7 +77,7 @@ def _compress(dense: torch.Tensor, prune: bool) -> PackedWeight:
 
 
 def _two_largest(dense: torch.Tensor) -> torch.Tensor:
-    """Of equal magnitudes the earlier wins. NaN counts as the largest, so pruning never hides one."""
+    """A mask of each group's two largest magnitudes. The earlier of equals wins, and NaN counts as largest."""
     order = compressed.groups_of_four(dense.abs()).argsort(dim=2, descending=True, stable=True)
     keep = torch.zeros_like(order, dtype=torch.bool).scatter_(2, order[..., :2], True)
     return keep.flatten(1)[:, : dense.shape[1]]

@@ -60,8 +60,8 @@ def assert_right(kernel, operands, out, where=""):
 
 def assert_within_bounds(spec, operands, out, where=""):
     """Of float64, on `unrounded_operands`: everywhere, or on a fine grid if there are millions of values."""
-    lines = max(256, *out.shape) if out.numel() < 2**21 else 1024
-    Reference(spec, *operands, strict=True, lines=lines, slack=2**-11).check(f"{where}it", out)
+    grid = max(256, *out.shape) if out.numel() < 2**21 else 1024
+    Reference(spec, *operands, strict=True, grid=grid, slack=2**-11).check(f"{where}it", out)
 
 
 def bits(x):

@@ -72,6 +72,14 @@ def bench(cpu, monkeypatch, capsys):
     return run
 
 
+def test_host_time_of_layers(bench, cpu, monkeypatch):
+    monkeypatch.setattr(compiled, "_HOST_LAYERS", 2)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    status, out, _ = bench("host-layers --rounds 7")
+    assert (status, "does nothing" in out, "is a CUDA graph" in out) == (0, True, True)
+    assert {str(spec.weights) for spec, _ in cpu.launches} == {"int4_g128bf16_point"}
+
+
 def test_every_section_has_a_function():
     assert all(callable(pkgutil.resolve_name(f"cutlass_backend.bench.{path}")) for path in _SECTIONS.values())
 

@@ -74,7 +74,7 @@ class DecodeConfig(Config):
     def registers(self, weights: WeightFormat | None) -> int:
         """About what a thread needs. Left alone, the compiler takes more, and fewer loads are in flight."""
         rows = self.tile_m // 8
-        scales = rows * weights.side_bytes(1) // 4 if weights and weights.group_size else 0
+        scales = rows * weights.scale_bytes(1) // 4 if weights and weights.group_size else 0
         per_step = 4 * rows + scales + self.tile_n * 8 // (weights.bits if weights else 16)
         if weights:
             fixed = 20 + rows * (8 + 4 * ceil(self.tile_n / _MMA_COLUMNS))

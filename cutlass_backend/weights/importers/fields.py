@@ -69,7 +69,7 @@ class Fields:
 
     @classmethod
     def merge(cls, sources: Sequence[Fields]) -> Fields:
-        """Reading a field on which they disagree is an error. Fields that are never read may differ."""
+        """The fields of several files. Reading one on which they disagree is an error; unread ones may differ."""
         values = {name: source.values[name] for source in reversed(sources) for name in source.values if name in source}
         return cls(values, sources[0].place, sources)
 
@@ -115,7 +115,7 @@ class Fields:
                     raise UnsupportedError(f"{source.place}: checkpoints with {name} are not supported")
 
     def refuse_unknown(self, known: Collection[str]) -> None:
-        """Any other field could change how the weights are stored, unless it is empty."""
+        """Refuses any other field that is not empty, since it could change how the weights are stored."""
         for name, value in self.values.items():
             if name not in known and value not in (None, {}, []):
                 raise UnsupportedError(
@@ -155,7 +155,7 @@ class Fields:
 
 
 def quark_pack_method(config: Fields) -> str | None:
-    """Checks those fields. The result is None if they name no order for the codes within a word."""
+    """Checks the fields that AMD Quark adds, and returns the order of the codes within a word if they name one."""
     export = config.child("export")
     export.refuse_unknown(_QUARK_EXPORT_FIELDS)
     export.choice("weight_format", "real_quantized", default="real_quantized")

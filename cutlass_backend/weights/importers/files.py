@@ -17,7 +17,7 @@ _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_m
 
 
 def refuse_adapter(folder: Path) -> None:
-    """transformers would apply it, so without it this would be another model."""
+    """Refuses a folder with a LoRA adapter. transformers would apply it, so ignoring it would give another model."""
     if found := [name for name in _ADAPTER_FILES if (folder / name).exists()]:
         raise UnsupportedError(
             f"{folder} holds a LoRA or other PEFT adapter ({', '.join(found)}), which load_quantized does not apply; "
@@ -90,7 +90,7 @@ def has_headers(tensors: dict[str, torch.Tensor]) -> bool:
 
 
 def saved_layers(tensors: dict[str, torch.Tensor]) -> list[str]:
-    """Those whose weight is a header."""
+    """The names of the layers whose weight is a header."""
     return sorted(key.removesuffix(".weight") for key, tensor in tensors.items() if is_header(key, tensor))
 
 

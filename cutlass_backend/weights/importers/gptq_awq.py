@@ -40,7 +40,7 @@ _AUTO_ROUND_LAYOUTS = {
 
 
 class GroupSettings:
-    """`fields` are those that the format reads itself. Any other that is unknown is refused."""
+    """The settings that these formats share. `fields` are those that one reads itself; unknown ones are refused."""
 
     def __init__(self, config: Fields, fields: Collection[str]) -> None:
         _check(config, {*fields, "method", "dynamic", "extra_config", "activation"})
@@ -71,7 +71,7 @@ class GroupSettings:
         return 1, fields.group_size(fields.spelling(*_GROUP_SIZE)) or layer.shape[1]
 
     def flag(self, layer: StoredLayer, name: str, default: bool) -> bool:
-        """The first file wins. Files often disagree on these, and the tensors settle what they mean."""
+        """A flag from the first file that has it. Files often disagree on these, and the tensors settle it."""
         fields = self._holder(layer, name)
         return Fields(fields.values, fields.place).get(name, bool, default)
 

@@ -1,11 +1,12 @@
 """One layer of a checkpoint: its stored tensors, and the plain form that every format is unpacked into."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 
-from cutlass_backend.errors import FormatError, UnsupportedError
+from cutlass_backend.errors import CutlassBackendWarning, FormatError, UnsupportedError
 from cutlass_backend.weights.packed import PackedWeight
 
 SCALE_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -114,3 +115,12 @@ class Format(Protocol):
     activation_parts: tuple[str, ...]  # what quantising activations would use; empty if only weights are quantised
 
     def read(self, layer: StoredLayer) -> Unpacked: ...
+
+
+def warn_not_quantized(source: str) -> None:
+    """Importers quantise activations only when asked. The public function must call this directly."""
+    message = (
+        f"cutlass_backend: {source} also quantises activations; here they keep the model's dtype. "
+        'With 8-bit weights that are scaled per channel, activations="int8" or "fp8" quantises them per token'
+    )
+    warnings.warn(message, CutlassBackendWarning, stacklevel=3)

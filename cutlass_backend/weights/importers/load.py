@@ -16,11 +16,10 @@ from cutlass_backend.weights import naming, saving
 from cutlass_backend.weights.activations import activation_type
 from cutlass_backend.weights.convert import install
 from cutlass_backend.weights.importers import files
-from cutlass_backend.weights.importers.activations import quantizing, warn_not_quantized
 from cutlass_backend.weights.importers.fields import Fields
 from cutlass_backend.weights.importers.files import map_tensors, refuse_adapter
 from cutlass_backend.weights.importers.formats import find_format, has_markers
-from cutlass_backend.weights.importers.layer import Format, StoredLayer
+from cutlass_backend.weights.importers.layer import Format, StoredLayer, warn_not_quantized
 from cutlass_backend.weights.packed import PackedWeight
 
 
@@ -41,7 +40,7 @@ def load_quantized(
     """
     dtype = None if dtype is None else _activation_dtype(dtype)
     device = _one_device(device)
-    tokens = None if activations is None else activation_type(activations)
+    rounded_to = None if activations is None else activation_type(activations)
     path = as_path(folder)
     if not os.path.isdir(path):
         raise FormatError(f"{path} is not a folder; huggingface_hub.snapshot_download gives one for a model's name")
@@ -69,14 +68,14 @@ def load_quantized(
     for name in files.saved_layers(ours):
         with naming(name):
             layer = StoredLayer(name, name, skeleton.linear(name), ours, device)
-            weights[name] = quantizing(files.read_saved(layer, skeleton.dtype_of(name, dtype)), tokens)
+            weights[name] = files.read_saved(layer, skeleton.dtype_of(name, dtype)).with_activations(rounded_to)
         stand_ins[f"{name}.weight"] = _stand_in(weights[name])
     if stored_as:
         for stored_name in _quantized_layers(path, unread, stored_as):
             with naming(stored_name):
                 name, linear = skeleton.find_linear(stored_name)
                 layer = StoredLayer(stored_name, name, linear, unread, device)
-                weights[name] = quantizing(stored_as.read(layer).pack(skeleton.dtype_of(name, dtype)), tokens)
+                weights[name] = stored_as.read(layer).pack(skeleton.dtype_of(name, dtype)).with_activations(rounded_to)
                 if layer.peek("weight") is not None:
                     raise FormatError("it has both a quantised weight and a dense one")
             stand_ins[f"{stored_name}.weight"] = _stand_in(weights[name])
@@ -85,7 +84,7 @@ def load_quantized(
     for name, weight in weights.items():
         install(weight, [model.get_submodule(name)])
     saving.add_model_hook(model)
-    if activation_parts and not tokens:
+    if activation_parts and not rounded_to:
         warn_not_quantized(str(path))
     return model.to(device)
 

@@ -46,7 +46,7 @@ class Skeleton:
         return cast(torch.dtype | None, self._config.dtype or self._config.get_text_config().dtype)
 
     def ignores(self, key: str) -> bool:
-        """Some checkpoints hold more than the model, such as a head for speculative decoding."""
+        """Whether a tensor is no part of the model. Some checkpoints hold more, such as a speculative head."""
         patterns = self._model._keys_to_ignore_on_load_unexpected or ()
         return key not in self._state and any(re.search(pattern, key) for pattern in patterns)
 
@@ -85,7 +85,7 @@ class Skeleton:
         return taken
 
     def find_linear(self, stored_name: str) -> tuple[str, nn.Linear]:
-        """Its name in the model, which may differ, and the layer."""
+        """A stored layer's name in the model, which may differ, and the layer itself."""
         key, pattern = self._rename(f"{stored_name}.weight")
         if pattern is not None:
             raise UnsupportedError(f"transformers merges or reshapes it into {key}, which is not supported")
@@ -171,7 +171,7 @@ def _model_class(config: Fields) -> Any:
 
 
 def _dense_config(model_class: Any, folder: Path) -> Any:
-    """Otherwise transformers would call on the library that made the checkpoint."""
+    """The config without its quantisation, or transformers would call the library that made the checkpoint."""
     config = model_class.config_class.from_pretrained(folder)
     for holder in (config, config.get_text_config(decoder=True)):
         for name in CONFIG_FIELDS:

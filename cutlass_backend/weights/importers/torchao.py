@@ -10,8 +10,7 @@ from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.runtime.compressed import unpack_int4
 from cutlass_backend.weights.activations import activation_type
 from cutlass_backend.weights.convert import Report, is_torchao, linear_layers, replace_weights, warn_if_mostly_skipped
-from cutlass_backend.weights.importers.activations import quantizing, warn_not_quantized
-from cutlass_backend.weights.importers.layer import Unpacked, count_blocks, unpack_words
+from cutlass_backend.weights.importers.layer import Unpacked, count_blocks, unpack_words, warn_not_quantized
 from cutlass_backend.weights.packed import PackedWeight
 
 _SIGN_BITS = 0x88  # of both nibbles; flipping them turns two's complement into value + 8
@@ -30,19 +29,19 @@ def repack_(model: nn.Module, *, activations: str | None = None) -> Report:
     Every layer is checked first, so an UnsupportedError or a WeightError leaves the model unchanged.
     """
     names = linear_layers(model, lambda layer, _: is_torchao(layer._parameters.get("weight")))
-    tokens = None if activations is None else activation_type(activations)
+    rounded_to = None if activations is None else activation_type(activations)
     layers = {name: model.get_submodule(name) for name in names}
     had_activations = [name for name, layer in layers.items() if quantizes_activations(layer.weight)]
 
     def pack(_name: str, layer: nn.Module) -> PackedWeight:
         weight = layer.get_parameter("weight")
-        return quantizing(read(weight).pack(weight.dtype), tokens)
+        return read(weight).pack(weight.dtype).with_activations(rounded_to)
 
     # Packing twice, once as the check, spares holding a second copy of the whole model.
     report = replace_weights(model, layers, pack, check=pack)
     for layer in layers.values():
         vars(layer).pop("extra_repr", None)  # torchao's, which describes its own tensor
-    if had_activations and not tokens:
+    if had_activations and not rounded_to:
         warn_not_quantized(f"torchao's weight in layer {had_activations[0]!r}")
     warn_if_mostly_skipped(report)
     return report
@@ -81,7 +80,7 @@ def _plain(weight: Any, codes: torch.Tensor, scales: torch.Tensor, points: torch
 
 
 def _tiled(weight: Any, tiles: torch.Tensor, scales_and_offsets: torch.Tensor) -> Unpacked:
-    """Both are padded along N and K."""
+    """Reads tiled int4 codes and their scales, which are both padded along N and K."""
     n, k = weight.shape
     block = _block(weight)
     scales, offsets = scales_and_offsets[: count_blocks((n, k), block)[1], :n].permute(2, 1, 0)
@@ -103,7 +102,7 @@ def _intx(weight: Any) -> Unpacked:
 
 
 def _int4(weight: Any) -> Unpacked:
-    """Its `zero_point` is added after scaling."""
+    """Reads an Int4Tensor, whose `zero_point` is added after scaling."""
     codes = unpack_words(weight.qdata.view(torch.uint8) ^ _SIGN_BITS, 4, weight.shape[1])
     return Unpacked(codes, 4, _block(weight), weight.scale.t(), offsets=weight.zero_point.t())
 
