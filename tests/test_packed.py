@@ -346,7 +346,7 @@ def test_a_compiled_graph_has_no_subclass_among_its_inputs(kind, base):
 
 def test_a_layer_follows_its_weight_and_turns_back_into_a_plain_one():
     (layer, _, _), (other, _, _), x = quantized_mlp("int8"), quantized_mlp("int8"), torch.randn(3, 64)
-    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    compiled = torch.compile(lambda x: layer(x), backend="aot_eager", fullgraph=True)
     assert layer.weight is layer.weight and layer.get_parameter("weight") is layer.weight
     for change in (
         lambda: setattr(layer.weight, "data", other.weight),

@@ -118,7 +118,7 @@ class PackedLinear(nn.Linear):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__class__ = self._dense_class  # type: ignore[assignment]
-        self.__setstate__(state)
+        nn.Linear.__setstate__(self, state)
         hold_parts(self)
 
     def _whole_parameters(self) -> dict[str, Any]:
