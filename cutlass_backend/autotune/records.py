@@ -19,6 +19,7 @@ from cutlass_backend.jit.inventory import TUNING, TUNING_VERSION
 from cutlass_backend.kernels import Plan
 from cutlass_backend.runtime.device import returning_memory
 from cutlass_backend.spec import Problem
+from cutlass_backend.spec.functions import FUNCTIONS
 
 _unsaved: dict[tuple[Path, str], str] = {}  # what a read-only or full cache refused, so that this process times it once
 
@@ -38,7 +39,9 @@ def toolchain() -> dict[str, str]:
 @memoize
 def _toolchain(_cutlass_dir: Path | None) -> dict[str, str]:
     sources = sorted(path for path in templates.ROOT.rglob("*") if path.suffix in (".h", ".cuh", ".jinja"))
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
+    digest = hashlib.sha256(b"".join([*(path.read_bytes() for path in sources), repr(FUNCTIONS).encode()])).hexdigest()[
+        :12
+    ]
     versions = {"cutlass_backend": __version__, "templates": digest, "torch": str(torch.__version__)}
     with suppress(ToolchainError, OSError):
         versions["nvrtc"] = locate.nvrtc_version()
