@@ -1,4 +1,4 @@
-"""The results of `bench` as JSON lines, and what changed between two files. docs/regressions.md has the format."""
+"""The results of `bench` as JSON lines, and what changed between two files. docs/benchmarks.md has the format."""
 
 from __future__ import annotations
 
