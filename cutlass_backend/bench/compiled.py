@@ -27,8 +27,8 @@ from cutlass_backend.bench.harness import (
 from cutlass_backend.bench.report import DEMO_LINEARS, DEMO_TOKENS, DEMO_WIDTH, Options, Report, library
 from cutlass_backend.bench.results import Figure, Time
 from cutlass_backend.inductor.backend import backend
-from cutlass_backend.inductor.choices import Choice
-from cutlass_backend.inductor.tokens import KEY, TOKEN
+from cutlass_backend.inductor.backend_list import CONFIG_KEY, PLUGIN
+from cutlass_backend.inductor.choices import PlanChoice
 from cutlass_backend.ops import mixed_mm
 from cutlass_backend.runtime.device import our_launches
 from cutlass_backend.runtime.operands import TORCH_DTYPES
@@ -36,7 +36,7 @@ from cutlass_backend.spec import GemmSpec, Problem, WeightFormat, WeightType
 from cutlass_backend.spec.formats import INT4_GROUP_SIZE, usual_format
 from cutlass_backend.weights.quantize import quantize_
 
-_ALL_BACKENDS = f"ATEN,TRITON,{TOKEN}"
+_ALL_BACKENDS = f"ATEN,TRITON,{PLUGIN}"
 _FIRST_M, _LATER_M = 2048, 8
 _HOST_PROBLEM = Problem(16, 256, 256)  # so small that the GPU always waits for the host
 _HOST_LAYERS, _HOST_WIDTH = 250, 256
@@ -100,7 +100,7 @@ def host_time(options: Options) -> Report:
     b = case.weight[0] / _HOST_PROBLEM.k**0.5
     for length in (1, 32):
         options.announce(f"compiling a chain of {length}")
-        patches = [{**QUIET, "max_autotune_gemm": True, "max_autotune_gemm_backends": x} for x in ("ATEN", TOKEN)]
+        patches = [{**QUIET, "max_autotune_gemm": True, "max_autotune_gemm_backends": x} for x in ("ATEN", PLUGIN)]
         calls = [partial(torch.compile(_chain, options=x, dynamic=False), case.a, b, length) for x in patches]
         laps = [
             [_host_us(call, _HOST_LAUNCHES // length) / length for call in calls] for _ in range(options.rounds + 1)
@@ -167,7 +167,7 @@ def bert(options: Options) -> Report:
     config = transformers.BertConfig()
     model = transformers.BertModel(config).eval().to(DEVICE, torch.float16)
     tokens = torch.randint(config.vocab_size, (_BERT_BATCH, _BERT_TOKENS), device=DEVICE)
-    compiled = torch.compile(model, backend=backend, options={**QUIET, KEY: TOKEN})
+    compiled = torch.compile(model, backend=backend, options={**QUIET, CONFIG_KEY: PLUGIN})
     compiled(tokens)
     output, launches = our_launches(lambda: compiled(tokens))
 
@@ -175,7 +175,7 @@ def bert(options: Options) -> Report:
     errors = check_model(output.last_hidden_state, eager.last_hidden_state, exact.last_hidden_state)
     linears = sum(isinstance(module, torch.nn.Linear) for module in model.modules())
     return Report(
-        f"BERT-base in fp16 on {_BERT_BATCH} x {_BERT_TOKENS} tokens, with {TOKEN} alone",
+        f"BERT-base in fp16 on {_BERT_BATCH} x {_BERT_TOKENS} tokens, with {PLUGIN} alone",
         ["linear layers", "our launches in the profile", "our error against float64", "eager's error"],
         [[str(linears), str(len(launches)), *(f"{error:.1e}" for error in errors)]],
     )
@@ -211,8 +211,8 @@ def compile_demo_block() -> DemoOutcome:
     timings: dict[Problem, dict[str, float]] = {}
 
     def keep(times: dict[Any, float], *_: Any, **__: Any) -> None:
-        if ours := next((choice for choice in times if isinstance(choice, Choice)), None):
-            timings[ours.site.problem] = {choice.name: 1000 * ms for choice, ms in times.items()}
+        if ours := next((choice for choice in times if isinstance(choice, PlanChoice)), None):
+            timings[ours.lowered.problem] = {choice.name: 1000 * ms for choice, ms in times.items()}
 
     torch.manual_seed(0)
     with DEVICE:

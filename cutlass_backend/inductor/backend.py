@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch._inductor import config
 
-from cutlass_backend.inductor import compat, tokens
+from cutlass_backend.inductor import backend_list, compat
 
 
 class Backend:
-    """Inductor, with GEMM autotuning on and our token added."""
+    """Inductor, with GEMM autotuning on and CUTLASS_PLUGIN added to the backend list."""
 
     __name__ = "cutlass"
 
@@ -25,11 +25,11 @@ class Backend:
         patches = _config_patches(mode, options)
         # Triton's templates take many seconds to compile, so they join only when autotuning was asked for.
         autotunes = any(patches.get(key, getattr(config, key)) for key in ("max_autotune", "max_autotune_gemm"))
-        backends = patches.get(tokens.KEY, config.max_autotune_gemm_backends if autotunes else "ATEN")
-        patches[tokens.KEY] = ",".join(dict.fromkeys([*tokens.parse(backends), tokens.TOKEN]))
+        backends = patches.get(backend_list.CONFIG_KEY, config.max_autotune_gemm_backends if autotunes else "ATEN")
+        patches[backend_list.CONFIG_KEY] = ",".join(dict.fromkeys([*backend_list.parse(backends), backend_list.PLUGIN]))
         patches.setdefault("max_autotune_gemm", True)
         if not compat.apply(compat.ENTRY):
-            patches = tokens.without_ours(patches)
+            patches = backend_list.without_ours(patches)
         return torch._inductor.compile(graph, list(example_inputs), patches)
 
     def reset(self) -> None:
@@ -42,7 +42,7 @@ class Backend:
 
 def _config_patches(mode: str | None, options: dict[str, Any] | None) -> dict[str, Any]:
     if compat.apply(compat.OPTIONS):
-        return torch._TorchCompileInductorWrapper(mode, options, None).config  # it expands modes and checks options
+        return torch._TorchCompileInductorWrapper(mode, options, None).config  # this expands modes and checks options
     return {**torch._inductor.list_mode_options(mode or "default"), **(options or {})}
 
 

@@ -1,11 +1,15 @@
-"""Our rows in the AUTOTUNE table, and the code that a winner leaves in the wrapper."""
+"""A GEMM in Inductor's IR, our autotune choices for it, and the call that a winner leaves in the wrapper."""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from math import isfinite
-from typing import Any, NamedTuple
+from math import inf, isfinite
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
+import sympy
 import torch
 from torch._inductor import ir
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
@@ -17,29 +21,119 @@ from torch._inductor.virtualized import V
 from cutlass_backend import log
 from cutlass_backend.autotune import jobs
 from cutlass_backend.autotune.jobs import Job, Way
-from cutlass_backend.autotune.tuner import Tuner, Tuning
-from cutlass_backend.inductor import graph_cache, tokens
-from cutlass_backend.inductor.site import Site, is_deterministic
+from cutlass_backend.autotune.tuner import Tuner, Tuning, bounds
+from cutlass_backend.inductor import backend_list, graph_cache
+from cutlass_backend.inductor.specs import is_deterministic
 from cutlass_backend.jit import cache
 from cutlass_backend.kernels import Kernel, Plan, registry
 from cutlass_backend.kernels.kernel import name_of
 from cutlass_backend.runtime import dispatch, validation
 from cutlass_backend.runtime.device import gpu_of
-from cutlass_backend.runtime.operands import torch_dtype
+from cutlass_backend.runtime.operands import Strided, Strides, torch_dtype, unless_usual
+from cutlass_backend.spec import GemmSpec, Problem, WeightType
 
+T = TypeVar("T")
 _started_by_graph: WeakKeyDictionary[object, set[Kernel]] = WeakKeyDictionary()
 
 
-class Row(ExternKernelCaller):
-    """Inductor treats only this base class as a library call, with no fusion and no template."""
+@dataclass(frozen=True)
+class LoweredGemm:
+    """A GEMM in Inductor's IR. Every choice for it takes these inputs, and writes a result of this layout."""
 
-    is_spare = False  # a spare is not timed, and runs only if all else fails
+    inputs: list[Any]
+    layout: ir.Layout
+    spec: GemmSpec
+    problem: Problem  # with each symbolic size replaced by its hint
+    max_m: float | None  # None unless M is symbolic
+    order: Sequence[int] | None = None  # the index among `inputs` of each operand of a kernel, if the orders differ
+    equal_to_m: Sequence[str] = ()  # which of "n" and "k" equal M in a batched GEMM, as in attention's scores
+
+    @staticmethod
+    def of(inputs: list[Any], layout: ir.Layout, spec: GemmSpec, order: Sequence[int] | None = None) -> LoweredGemm:
+        """Takes K from `a`, and the other sizes from the result's layout."""
+        *batch, m, n = map(V.graph.sizevars.simplify, layout.size)
+        k = V.graph.sizevars.simplify(inputs[order[0] if order else 0].get_size()[-1])
+        equal_to_m = [name for name, size in [("n", n), ("k", k)] if size == m and spec.batched]
+        return LoweredGemm(
+            inputs, layout, spec, Problem(*ir_hints([m, n, k, *batch])), _upper_bound(m), order, equal_to_m
+        )
+
+    @property
+    def device(self) -> torch.device:
+        return self.layout.device
+
+    @property
+    def problems(self) -> list[Problem]:
+        """For a symbolic M: the problem at which each range of M is tuned."""
+        problems = []
+        for m in bounds(self.spec, 1, self.max_m or inf):
+            problems.append(last := self.problem._replace(m=m, **dict.fromkeys(self.equal_to_m, m)))
+            width = m if self.equal_to_m else last.n
+            if m >= bounds(self.spec, width, batches=last.batches)[-1]:
+                break
+        return problems
+
+    @property
+    def strides(self) -> Strides:
+        return unless_usual(self.spec, self.problem, [ir_hints(x.get_stride()) for x in self.operands(self.inputs)[:2]])
+
+    @property
+    def has_other_symbols(self) -> bool:
+        """Whether a size other than M is symbolic."""
+        *batch, _, n = self.layout.size
+        sizes = [*batch, n, self.operands(self.inputs)[0].get_size()[-1]]
+        return any(_upper_bound(size) is not None for size in sizes)
+
+    @property
+    def aten_takes_any_m(self) -> bool:
+        """`_int_mm` refuses 16 rows or fewer. Our dispatcher does not, even in the ranges that it leaves to ATen."""
+        return self.spec.operands is not WeightType.INT8
+
+    def operands(self, inputs: Sequence[T]) -> list[T]:
+        """The inputs that a kernel takes, in its order."""
+        return [inputs[index] for index in self.order] if self.order else list(inputs)
+
+
+def ir_hints(expressions: Sequence[Any]) -> list[int]:
+    return [int(hint) for hint in V.graph.sizevars.optimization_hints(expressions)]
+
+
+def strided(node: ir.IRNode) -> Strided:
+    """A buffer's sizes and strides. Symbolic ones are checked by their hints here, and by value at each launch."""
+    if isinstance(node.get_layout(), ir.FlexibleLayout):
+        node.freeze_layout()  # a kernel is built for one order of strides
+    # No guard holds an unaligned input to the offset that it first had, so it may start on any element.
+    (offset,) = [1] if node.get_name() in V.graph.unaligned_buffers else ir_hints([node.get_layout().offset])
+    return Strided(ir_hints(node.get_size()), ir_hints(node.get_stride()), offset)
+
+
+def in_memory(x: Any) -> Any:
+    node = ir.ExternKernel.realize_input(x)
+    if isinstance(node, ir.TensorBox):  # a number, which has just become a constant buffer
+        node = node.data
+    if isinstance(node.get_layout(), ir.FlexibleLayout):
+        node.freeze_layout()
+    return node
+
+
+def _upper_bound(m: Any) -> float | None:
+    m = V.graph.sizevars.simplify(sympy.sympify(m))
+    if m.is_number:
+        return None
+    upper = V.graph.sizevars.shape_env.bound_sympy(m).upper
+    return int(upper) if isinstance(upper, sympy.Integer) else inf
+
+
+class BaseChoice(ExternKernelCaller):
+    """The base of our choices. Inductor treats an `ExternKernelCaller` as a library call, and fuses nothing into it."""
+
+    is_fallback = False  # a fallback is not timed, and runs only if every other choice fails
     runs_our_kernels = False
 
-    def __init__(self, name: str, site: Site) -> None:
+    def __init__(self, name: str, lowered: LoweredGemm) -> None:
         # The base's own __init__ needs a function registered in `extern_kernels`, which a new process would lack.
-        ir.ChoiceCaller.__init__(self, name, site.inputs, site.layout, description="")
-        self.site = site
+        ir.ChoiceCaller.__init__(self, name, lowered.inputs, lowered.layout, description="")
+        self.lowered = lowered
         self.choice, self.kwargs, self.has_out_variant, self.gm, self.bmreq = aten_mm, {}, True, None, None
 
     def __str__(self) -> str:
@@ -55,7 +149,7 @@ class Row(ExternKernelCaller):
         return {"backend": "cutlass_plugin", "kernel_call_name": self.name}
 
     def prepare(self) -> None:
-        """Runs before the race takes its lock and allocates its tensors."""
+        """Runs before autotuning takes its lock and allocates its tensors."""
 
     def to_callable(self) -> Callable[..., None]:
         """A function of `(*inputs, out)` that does the whole job once, on the current stream."""
@@ -65,8 +159,8 @@ class Row(ExternKernelCaller):
         return ir.ChoiceCaller.benchmark(self, *inputs, out=out)
 
 
-class Choice(Row):
-    """A row that is one call to our kernels."""
+class PlanChoice(BaseChoice):
+    """A choice that is one call to our kernels."""
 
     runs_our_kernels = True
 
@@ -74,26 +168,26 @@ class Choice(Row):
     def plan(self) -> Plan:
         raise NotImplementedError
 
-    def finished(self, time: float) -> bool:
-        """Whether nothing failed on the way to this time."""
+    def is_cacheable(self, time: float) -> bool:
+        """Whether this time was measured without any failure, and so may be cached."""
         return isfinite(time)
 
     def to_callable(self) -> Callable[..., None]:
         dispatcher = dispatch.Dispatcher(self.plan)
-        return lambda *inputs, out: dispatcher(*self.site.operands(inputs), out=out)
+        return lambda *inputs, out: dispatcher(*self.lowered.operands(inputs), out=out)
 
     def output_node(self) -> Any:
         """The result, or a list of it and the matrices that the epilogue stores."""
-        dtypes = [torch_dtype(store.dtype) for store in self.site.spec.epilogue.stores]
+        dtypes = [torch_dtype(store.dtype) for store in self.lowered.spec.epilogue.stores]
         size, strides = self.layout.size, self.layout.stride
-        stores = [empty_strided(size, strides, dtype=dtype, device=self.site.device) for dtype in dtypes]
+        stores = [empty_strided(size, strides, dtype=dtype, device=self.lowered.device) for dtype in dtypes]
         result = ir.TensorBox.create(_PlanCall(self, stores))
         return [result, *stores] if stores else result
 
 
-class KernelChoice(Choice):
-    def __init__(self, site: Site, kernel: Kernel) -> None:
-        super().__init__(kernel.name, site)
+class KernelChoice(PlanChoice):
+    def __init__(self, lowered: LoweredGemm, kernel: Kernel) -> None:
+        super().__init__(kernel.name, lowered)
         self.kernel = kernel
 
     @property
@@ -101,96 +195,96 @@ class KernelChoice(Choice):
         return Plan.single(self.kernel)
 
 
-class RangeChoice(Choice):
-    """For a symbolic M: one row that stands for a winner in each range."""
+class RangeChoice(PlanChoice):
+    """For a symbolic M: one choice that dispatches to the best kernel for each range of M."""
 
-    def __init__(self, site: Site, tuner: Tuner) -> None:
+    def __init__(self, lowered: LoweredGemm, tuner: Tuner) -> None:
         identity = cache.digest(tuner.job.problems, tuner.job.with_aten, [kernel.name for kernel in tuner.to_build])
-        super().__init__(name_of(site.spec, tuner.gpu.arch, f"by_m_{identity[:8]}"), site)
+        super().__init__(name_of(lowered.spec, tuner.gpu.arch, f"by_m_{identity[:8]}"), lowered)
         self._tuner = tuner
 
     @cached_property
     def tuning(self) -> Tuning:
-        return self._tuner.tune(self.site.device)
+        return self._tuner.tune(self.lowered.device)
 
     @property
     def plan(self) -> Plan:
         return self.tuning.plan
 
-    def finished(self, time: float) -> bool:
+    def is_cacheable(self, time: float) -> bool:
         return self.tuning.used_preferred_kernels
 
 
-class Entry(NamedTuple):
-    choices: list[Choice]
-    is_final: bool = False  # there is no race: the one choice runs, or ATen if there is none
+class KernelChoices(NamedTuple):
+    choices: list[PlanChoice]
+    is_final: bool = False  # nothing is timed: the one choice runs, or ATen if there is none
 
 
-def enter(site: Site, with_aten: bool) -> Entry:
-    """Starts their builds. `with_aten` lets ATen win ranges of a symbolic M."""
-    if is_deterministic() and site.rests_on_hints:
-        graph_cache.skip_this_graph()  # or it would serve a process whose own hints rank another kernel first
-    is_static = site.max_m is None
+def kernel_choices(lowered: LoweredGemm, with_aten: bool) -> KernelChoices:
+    """Returns our choices for a GEMM, and starts building their kernels. `with_aten` lets ATen win ranges of M."""
+    if is_deterministic() and lowered.has_other_symbols:
+        graph_cache.skip_this_graph()  # another process may have other hints, and so rank another kernel first
+    is_static = lowered.max_m is None
     way, problems, strides = (
-        (Way.STATIC, [site.problem], site.strides) if is_static else (Way.SYMBOLIC, site.problems, ())
+        (Way.STATIC, [lowered.problem], lowered.strides) if is_static else (Way.SYMBOLIC, lowered.problems, ())
     )
-    jobs.record(job := Job(way, site.spec, tuple(problems), with_aten, is_deterministic(), strides))
-    return (_enter_static if is_static else _enter_symbolic)(site, Tuner(job, gpu_of(site.device)))
+    jobs.record(job := Job(way, lowered.spec, tuple(problems), with_aten, is_deterministic(), strides))
+    return (_static_choices if is_static else _symbolic_choices)(lowered, Tuner(job, gpu_of(lowered.device)))
 
 
-def _enter_static(site: Site, tuner: Tuner) -> Entry:
-    """Unless a pin or deterministic mode decides, each kernel is a choice of its own, which Inductor has us time."""
+def _static_choices(lowered: LoweredGemm, tuner: Tuner) -> KernelChoices:
+    """Each kernel is a choice of its own, unless a pin or deterministic mode has decided already."""
     (search,) = tuner.searches.values()
-    outcome = search.decide(site.device)
+    outcome = search.decide(lowered.device)
     if not (outcome.used_preferred_kernel if outcome else search.needs_timing):
         graph_cache.skip_this_graph()
     if outcome:
-        return Entry([KernelChoice(site, outcome.kernel)] if outcome.kernel else [], is_final=True)
-    kernels = validation.not_rejected(search.candidates(), site.device)
+        return KernelChoices([KernelChoice(lowered, outcome.kernel)] if outcome.kernel else [], is_final=True)
+    kernels = validation.not_rejected(search.candidates(), lowered.device)
     _start_new_builds(kernels)
-    return Entry([KernelChoice(site, kernel) for kernel in kernels])
+    return KernelChoices([KernelChoice(lowered, kernel) for kernel in kernels])
 
 
 def _start_new_builds(kernels: Sequence[Kernel]) -> None:
-    """They overlap the rest of lowering, and Triton's compiles. Equal layers do not check the cache for them again."""
+    """Builds overlap the rest of lowering, and Triton's compiles. Each kernel is looked up once for each graph."""
     started = _started_by_graph.setdefault(V.graph, set())
     registry.start_builds([kernel for kernel in kernels if kernel not in started])
     started.update(kernels)
 
 
-def _enter_symbolic(site: Site, tuner: Tuner) -> Entry:
+def _symbolic_choices(lowered: LoweredGemm, tuner: Tuner) -> KernelChoices:
     tuner.start_builds()
-    choice = RangeChoice(site, tuner)
+    choice = RangeChoice(lowered, tuner)
     if tuner.needs_timing:
-        return Entry([choice])
+        return KernelChoices([choice])
     if not choice.tuning.used_preferred_kernels:
         graph_cache.skip_this_graph()
-    return Entry([choice] if choice.plan.kernels or not site.aten_takes_any_m else [], is_final=True)
+    return KernelChoices([choice] if choice.plan.kernels or not lowered.aten_takes_any_m else [], is_final=True)
 
 
-def is_spare(choice: ir.ChoiceCaller) -> bool:
-    if isinstance(choice, Row):
-        return choice.is_spare
-    return type(choice) is ExternKernelCaller and not tokens.aten_competes()
+def is_fallback(choice: ir.ChoiceCaller) -> bool:
+    if isinstance(choice, BaseChoice):
+        return choice.is_fallback
+    return type(choice) is ExternKernelCaller and not backend_list.aten_competes()
 
 
 def in_tie_order(choices: Iterable[ir.ChoiceCaller]) -> list[ir.ChoiceCaller]:
-    """Ours as the cost model ranks them, then the others as Inductor lists them."""
-    return sorted(choices, key=lambda choice: not isinstance(choice, Choice))
+    """The order that breaks ties: our kernels as the cost model ranks them, then the others as Inductor lists them."""
+    return sorted(choices, key=lambda choice: not isinstance(choice, PlanChoice))
 
 
 class _PlanCall(ir.ExternKernelOut):
     """A call to a dispatcher that the wrapper binds when it is loaded. A torch op would cost more host time."""
 
-    def __init__(self, choice: Choice, stores: list[ir.TensorBox]) -> None:
+    def __init__(self, choice: PlanChoice, stores: list[ir.TensorBox]) -> None:
         plan = choice.plan
-        if (V.graph.name or "").startswith("benchmark_"):  # a rival that is being timed, so nothing has won yet
+        if (V.graph.name or "").startswith("benchmark_"):  # inside an unfused choice that is being timed
             binding = f"Dispatcher(cutlass_plugin.Plan.loads({plan.dumps()!r}))"
         else:
-            log.info(f"{choice.site.problem} runs {choice.name}" + (f" ({plan})" if len(plan.ranges) > 1 else ""))
+            log.info(f"{choice.lowered.problem} runs {choice.name}" + (f" ({plan})" if len(plan.ranges) > 1 else ""))
             binding = f"{dispatch.bind.__name__}({plan.dumps()!r})"
         self._definition = f"{choice.name} = cutlass_plugin.{binding}"
-        operands = [*choice.site.operands(choice.input_nodes), *stores]
+        operands = [*choice.lowered.operands(choice.input_nodes), *stores]
         super().__init__(choice.layout, operands, python_kernel_name=choice.name)
         self.mutation_outputs += [ir.MutationOutput(ir.NoneLayout(device=x.get_device()), x, self) for x in stores]
 

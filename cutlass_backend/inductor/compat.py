@@ -19,6 +19,8 @@ _LEFT_TO_INDUCTOR = "compiles run as plain Inductor, without our GEMM kernels"
 _SELECTOR = "torch._inductor.select_algorithm:AlgorithmSelectorCache"
 _COMPILED_GRAPH = "torch._inductor.output_code:CompiledFxGraph"
 RUN_GRAPH = f"{_COMPILED_GRAPH}.__call__"
+_lock = threading.RLock()
+_wrapped: set[tuple[str, str]] = set()
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Hook:
     """Torch's names are written `module:attribute`, then in brackets the leading parameters that we rely on."""
 
     name: str
-    module: str  # ours, in this package. Importing it probes the names that it imports.
+    module: str  # our module that holds the hook; importing it probes the names that it imports
     wraps: Mapping[str, str] = field(default_factory=dict)  # torch's function, and its wrapper in our module
     uses: Sequence[str] = ()  # what we read or change as attributes, which no import would miss
     loss: str = _LEFT_TO_INDUCTOR  # what happens without it
@@ -66,7 +68,7 @@ RESET = Hook(
 )
 LOWERING = Hook(
     "lowering",
-    "activation",
+    "selection",
     uses=[
         *_in("_inductor.config", "deterministic", "coordinate_descent_tuning"),
         *_in("_inductor.ir", "ExternKernelOut(layout, inputs)", "MutationOutput", "NoneLayout", "FlexibleLayout"),
@@ -118,7 +120,7 @@ GRAPH_CACHE = Hook(
 )
 FUSION = Hook(
     "fusion",
-    "fusion.rewrite",
+    "fusion",
     uses=[
         *_in("_inductor.fx_passes.post_grad", "pass_patterns"),
         *_in("_inductor.config", "pattern_matcher", "emulate_precision_casts", "_micro_pipeline_tp", "conv_1x1_as_mm"),
@@ -135,7 +137,7 @@ FUSION = Hook(
 )
 TRITON_CHOICES = Hook(
     "Triton's fused GEMMs",
-    "fusion.templates",
+    "triton_choices",
     uses=[
         *_in("_inductor.choices", "InductorChoices.get_template_configs(kernel_inputs, templates, op_name)"),
         *_in("_inductor.kernel_inputs", "MMKernelInputs(input_nodes, scalars, out_dtype, mat1_idx, mat2_idx)"),
@@ -145,14 +147,14 @@ TRITON_CHOICES = Hook(
 )
 PADDING = Hook(
     "padding",
-    "fusion.padding",
+    "passes",
     wraps={"torch._inductor.fx_passes.pad_mm:should_pad(match, mat1, mat2, op)": "should_pad"},
     uses=[*_in("_inductor.fx_passes.pad_mm", "can_pad(mat1, mat2, op)"), *_in("_inductor.config", "force_shape_pad")],
     loss="GEMMs that Inductor pads are not fused",
 )
 DECOMPOSITIONS = Hook(
     "decompositions",
-    "decompositions",
+    "passes",
     uses=[
         *_in("_inductor.decomposition", "decompositions", "fast_random_decomps.cache_clear", "mm", "bmm"),
         *_in("_inductor.fx_passes.post_grad", "pass_patterns"),
@@ -161,54 +163,52 @@ DECOMPOSITIONS = Hook(
 )
 MM_PLUS_MM = Hook(
     "mm_plus_mm",
-    "patterns",
+    "passes",
     uses=_in("_inductor.fx_passes.post_grad", "pass_patterns", "is_valid_mm_plus_mm"),
     loss="sums of two GEMMs are left to Inductor",
 )
 REDUCTIONS = Hook(
     "persistent reductions",
-    "token_kernels",
+    "activation_quant",
     wraps={"torch._inductor.choices:InductorChoices.should_use_persistent_reduction(features)": "is_persistent"},
     uses=[
         *_in("_inductor.codegen.simd_kernel_features", "SIMDKernelFeatures.scheduler_nodes"),
         *_in("_inductor.codegen.simd_kernel_features", "SIMDKernelFeatures.get_reduction_hint"),
         *_in("_inductor.config", "triton.persistent_reductions"),
+        *_in("_inductor.runtime.hints", "ReductionHint.INNER"),
     ],
     loss="the kernel that quantises activations may read each token twice",
 )
 REPORT = Hook(
     "report",
-    "census",
-    wraps={f"{_COMPILED_GRAPH}.__init__(current_callable, graph, gm)": "attach"},
+    "gemm_report",
+    wraps={f"{_COMPILED_GRAPH}.__init__(current_callable, graph, gm)": "attach_report"},
     uses=[RUN_GRAPH],
     loss="cutlass_backend.report does not work",
 )
 DDP = Hook(
     "DDP",
-    "ddp",
+    "entry",
     uses=_in("_guards", "TracingContext.try_get"),
     loss="every compile that selects us ends with a garbage collection",
 )
 PACKAGES = Hook(
     "AOTInductor",
-    "packages",
+    "aot_inductor",
     uses=_in("_inductor.fx_passes.post_grad", "pass_patterns"),
     loss="AOTInductor packages of quantised or 2:4 layers keep our ops, and need this library to run",
 )
 HOOKS = [value for value in list(globals().values()) if isinstance(value, Hook)]
 
-_lock = threading.RLock()
-_wrapped: set[tuple[str, str]] = set()
-
 
 def probe(hook: Hook) -> str | None:
-    """Why it cannot be applied, or None if it can. This changes nothing in torch."""
+    """Returns why a hook cannot be applied, or None if it can. This changes nothing in torch."""
     for name in [*hook.wraps, *hook.uses]:
         if fault := _probe_name(name):
             return fault
     try:
         _our_module(hook)
-    except Exception as error:  # whatever a moved name makes of an import
+    except Exception as error:  # a name that moved can make an import fail in any way
         return f"{type(error).__name__}: {error}"
     return None
 

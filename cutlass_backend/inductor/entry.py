@@ -13,7 +13,7 @@ from typing import Any
 
 from cutlass_backend.inductor import compat
 
-_OPS_MODULE = "cutlass_backend.ops"  # until it is loaded, no graph can hold an op of ours
+_OPS_MODULE = "cutlass_backend.ops"  # until this module is loaded, no graph can hold an op of ours
 
 
 def install(_compile_fx_module: ModuleType) -> None:
@@ -23,45 +23,51 @@ def install(_compile_fx_module: ModuleType) -> None:
 def compile_fx(original: Callable[..., Any], _instance: None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     from torch._inductor.virtualized import V
 
-    from cutlass_backend.inductor import tokens
+    from cutlass_backend.inductor import backend_list
 
     call = inspect.signature(original).bind(*args, **kwargs)
     patches = call.arguments.get("config_patches") or {}
-    if tokens.needs_stamp(patches):  # false once compile_fx calls itself with the patches applied
+    if backend_list.needs_cache_key(patches):  # false once compile_fx calls itself with the patches applied
         return _compile_selected(original, call, patches)
     if V.aot_compilation and not patches and _OPS_MODULE in sys.modules and compat.apply(compat.PACKAGES):
-        from cutlass_backend.inductor import packages
+        from cutlass_backend.inductor import aot_inductor
 
-        with packages.decompositions(call.arguments.get("decompositions")) as table:
+        with aot_inductor.decompositions(call.arguments.get("decompositions")) as table:
             call.arguments["decompositions"] = table
             return original(*call.args, **call.kwargs)
     return original(*args, **kwargs)
 
 
 def _compile_selected(original: Callable[..., Any], call: inspect.BoundArguments, patches: dict[str, Any]) -> Any:
-    from cutlass_backend.inductor import graph_cache, modes, tokens
+    from cutlass_backend.inductor import backend_list, graph_cache
     from cutlass_backend.runtime.device import warn_of_unusable
 
     graph, example_inputs = call.args[:2]
     warn_of_unusable(example_inputs)
-    if modes.excludes_us(patches) or not compat.apply(compat.LOWERING):
-        call.arguments["config_patches"] = tokens.without_ours(patches)
+    if not compat.apply(compat.LOWERING):
+        call.arguments["config_patches"] = backend_list.without_ours(patches)
         return original(*call.args, **call.kwargs)
 
-    from cutlass_backend.inductor import activation
+    from cutlass_backend.inductor import selection
 
-    call.arguments["config_patches"] = patches = activation.activate(graph, patches)
+    call.arguments["config_patches"] = patches = selection.prepare(graph, patches)
     with graph_cache.one_compile():
         compiled = original(*call.args, **call.kwargs)
-    if tokens.has_stamp(patches):
-        _release_frames()
+    if backend_list.has_cache_key(patches) and _may_be_under_ddp():
+        gc.collect()
     return compiled
 
 
-def _release_frames() -> None:
-    if compat.apply(compat.DDP):
-        from cutlass_backend.inductor import ddp
+def _may_be_under_ddp() -> bool:
+    """Whether DDPOptimizer may be compiling a graph piece by piece, which needs a garbage collection after each.
 
-        ddp.release_frames()
-    else:
-        gc.collect()
+    It sets `fakify_first_call` for each piece, and a local variable's finaliser clears it. If any traceback from the
+    compile is left in a reference cycle, it keeps that variable until the next piece is half compiled. That piece is
+    then really run, and our kernels get the null pointers of fake tensors.
+    """
+    if not compat.apply(compat.DDP):
+        return True
+    from torch._guards import TracingContext
+
+    context = TracingContext.try_get()
+    return bool(context and context.fakify_first_call)

@@ -13,14 +13,14 @@ from inspect import signature
 from typing import Any
 
 from cutlass_backend import settings
-from cutlass_backend.inductor import compat, tokens
+from cutlass_backend.inductor import backend_list, compat
 
 _MARK = "cutlass_backend_single_use"  # an attribute of the compiled graph, and part of its key
 _this_thread = threading.local()
 
 
-def stamp() -> str:
-    """For cache keys. It is new at each call if the compile must not be served from a cache.
+def key_suffix() -> str:
+    """A suffix for the cache key: empty, or unique if this compile must not be served from a cache.
 
     A recorded run must see every GEMM, and a cached graph would show it none.
     """
@@ -34,7 +34,7 @@ def skip_this_graph() -> None:
 
 @contextmanager
 def one_compile() -> Iterator[None]:
-    """A graph that fails, or is found in the cache, is never saved. Its skip must not fall on the next."""
+    """Limits `skip_this_graph` to one compile. A graph that fails or hits the cache would leave it set for the next."""
     skips_outer = _take_skip()
     try:
         yield
@@ -47,9 +47,9 @@ def _take_skip() -> bool:
 
 
 def mark_graph(init: Callable[..., None], graph: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """The graph carries the mark, since a forward graph's entry is saved only once its backward has been compiled."""
+    """Marks the graph object itself, since AOTAutograd saves a forward graph only after compiling its backward."""
     init(*args, **kwargs)
-    if tokens.is_selected() and _take_skip():
+    if backend_list.is_selected() and _take_skip():
         setattr(graph, _MARK, True)
 
 

@@ -9,7 +9,7 @@ import torch
 from torch._inductor import utils
 
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.inductor import compat, tokens
+from cutlass_backend.inductor import backend_list, compat
 
 _CUDNN: Any = torch.backends.cudnn
 _CONVOLUTION = re.compile(r"conv(\dd|olution)", re.IGNORECASE)
@@ -25,7 +25,7 @@ def legacy_matmul_precision(read: Callable[..., str], _instance: Any, _args: Any
     try:
         return read()
     except RuntimeError:
-        if not tokens.is_selected():
+        if not backend_list.is_selected():
             raise
         return "high" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "highest"
 
@@ -41,7 +41,7 @@ def check_matmul(dtype: torch.dtype) -> None:
 
 
 def check_convolution(dtype: torch.dtype) -> None:
-    if dtype != torch.float32 or tokens.allows_tf32_convolutions():
+    if dtype != torch.float32 or backend_list.allows_tf32_convolutions():
         return
     if not allows_tf32(is_convolution=True):
         raise UnsupportedError("the operands are fp32, and torch does not allow TF32 in convolutions")
@@ -50,7 +50,7 @@ def check_convolution(dtype: torch.dtype) -> None:
 
 
 def guard_convolutions(graph: torch.nn.Module) -> bool:
-    """Whether its fp32 convolutions may become TF32 GEMMs. If so, Dynamo recompiles once cuDNN's setting forbids it.
+    """Whether a graph's fp32 convolutions may become TF32 GEMMs. If so, guards on cuDNN's TF32 setting.
 
     cuDNN reads that setting at each call, so Dynamo has no guard of its own for it. The guard is added before any
     cache is asked, so that cached graphs have it too.

@@ -1,11 +1,11 @@
-"""Hooks into Inductor's algorithm selector: add our choices, and time any race that has them."""
+"""Hooks into Inductor's algorithm selector: adds our choices for plain GEMMs, and times any GEMM that has them."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
 from math import isfinite, nextafter
 from typing import Any
 
-from torch._inductor.ir import ChoiceCaller
+from torch._inductor.ir import ChoiceCaller, IRNode
 from torch._inductor.select_algorithm import ExternKernelCaller, get_algorithm_selector_cache
 from torch._inductor.virtualized import V
 
@@ -13,54 +13,87 @@ from cutlass_backend import log
 from cutlass_backend.autotune import pins, timer
 from cutlass_backend.autotune.records import fingerprint
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.inductor import graph_cache, lowered, notes, site, timing, tokens
-from cutlass_backend.inductor.choices import Choice, RangeChoice, Row, enter, in_tie_order, is_spare
+from cutlass_backend.inductor import backend_list, graph_cache, precision, timing
+from cutlass_backend.inductor.choices import (
+    BaseChoice,
+    LoweredGemm,
+    PlanChoice,
+    RangeChoice,
+    in_tie_order,
+    ir_hints,
+    is_fallback,
+    kernel_choices,
+    strided,
+)
+from cutlass_backend.inductor.convolution import CONVOLUTION
+from cutlass_backend.inductor.gemm_report import NOTE_KEY, note_choices, note_declined, note_timings, torch
+from cutlass_backend.inductor.matcher import ATEN_CHOICES, arguments_of, read_aten_choice
+from cutlass_backend.inductor.specs import Matrix
+from cutlass_backend.runtime.operands import broadcast_of
 from cutlass_backend.spec import Problem
 
 
 def install() -> None:
-    """At each compile, since a user may have cleared the selector's preprocessing functions or added to them."""
+    """Runs at each compile, since a user may have cleared the selector's preprocessing functions or added to them."""
     selector: Any = get_algorithm_selector_cache()
     if _add_choices not in selector.preprocessing_fns:
         selector.preprocessing_fns.insert(0, _add_choices)  # first, so that the user's filters see ours
-    if _note_choices in selector.preprocessing_fns:
-        selector.preprocessing_fns.remove(_note_choices)
-    selector.add_preprocessing_fn(_note_choices)  # last, so that it sees what those filters left
+    if _note_final_choices in selector.preprocessing_fns:
+        selector.preprocessing_fns.remove(_note_final_choices)
+    selector.add_preprocessing_fn(_note_final_choices)  # last, so that it sees what those filters left
 
 
 def _add_choices(choices: list[ChoiceCaller]) -> list[ChoiceCaller]:
-    if not tokens.is_selected():
+    if not backend_list.is_selected():
         return choices
     atens = [choice for choice in choices if type(choice) is ExternKernelCaller]
-    aten = next((choice for choice in atens if choice.name in lowered.ATEN_NAMES), None)
+    aten = next((choice for choice in atens if choice.name in ATEN_CHOICES), None)
     if aten is None:
         return choices
     try:
-        return _enter(lowered.read(aten), choices, atens)
+        return _with_ours(_read(aten), choices, atens)
     except UnsupportedError as reason:
         shapes = ", ".join("x".join(map(str, node.get_size())) for node in aten.input_nodes)
         log.info(f"declined {aten.name}({shapes}): {reason}")
-        notes.declined(V.graph.current_node, reason)
+        note_declined(V.graph.current_node, reason)
         if pins.load():
             pins.warn_declined(_problem_of(aten), reason)
         return choices
 
 
-def _note_choices(choices: list[ChoiceCaller]) -> list[ChoiceCaller]:
-    node = getattr(V.graph, "current_node", None) if tokens.is_selected() else None
-    if node and (notes.KEY in node.meta or any(isinstance(x, Row) or x.name in lowered.ATEN_NAMES for x in choices)):
-        notes.entered(choices)
+def _read(aten: ExternKernelCaller) -> LoweredGemm:
+    """Reads the GEMM from ATen's choice, whose buffers have their real layouts. Raises UnsupportedError."""
+    node, kwargs = V.graph.current_node, dict(aten.kwargs)
+    if node.target is CONVOLUTION:  # Inductor has made it an mm, so it is not declined after all
+        node.meta.pop(NOTE_KEY, None)
+        precision.check_convolution(aten.layout.dtype)
+    elif node.target is torch.ops.aten._scaled_mm.default:
+        kwargs["scale_result"] = arguments_of(node)["scale_result"]  # Inductor leaves it out of the choice
+    inputs = [_matrix(buffer, index) for index, buffer in enumerate(aten.input_nodes)]
+    spec, operands = read_aten_choice(aten.name, inputs, kwargs, aten.layout.dtype)
+    return LoweredGemm.of(aten.input_nodes, aten.layout, spec, [x.source for x in operands])
+
+
+def _matrix(buffer: IRNode, index: int) -> Matrix:
+    size, broadcast = ir_hints(buffer.get_size()), broadcast_of(buffer.get_size(), buffer.get_stride())
+    return Matrix(buffer.get_device_or_error(), buffer.get_dtype(), size, broadcast, partial(strided, buffer), index)
+
+
+def _note_final_choices(choices: list[ChoiceCaller]) -> list[ChoiceCaller]:
+    node = getattr(V.graph, "current_node", None) if backend_list.is_selected() else None
+    if node and (NOTE_KEY in node.meta or any(isinstance(x, BaseChoice) or x.name in ATEN_CHOICES for x in choices)):
+        note_choices(choices)
     return choices
 
 
 def _problem_of(aten: ExternKernelCaller) -> Problem:
     *batch, m, n = aten.layout.size
     k = aten.input_nodes[0 if aten.name == "_scaled_mm" else -2].get_size()[-1]
-    return Problem(*site.hints([m, n, k, *batch]))
+    return Problem(*ir_hints([m, n, k, *batch]))
 
 
-def _enter(gemm: site.Site, choices: list[ChoiceCaller], atens: Sequence[ChoiceCaller]) -> list[ChoiceCaller]:
-    ours, is_final = enter(gemm, tokens.aten_competes())
+def _with_ours(gemm: LoweredGemm, choices: list[ChoiceCaller], atens: Sequence[ChoiceCaller]) -> list[ChoiceCaller]:
+    ours, is_final = kernel_choices(gemm, backend_list.aten_competes())
     if is_final:
         return [*(ours or atens[:1])]
     if gemm.max_m is None:
@@ -71,7 +104,7 @@ def _enter(gemm: site.Site, choices: list[ChoiceCaller], atens: Sequence[ChoiceC
 
 
 def _has_ours(choices: Sequence[ChoiceCaller]) -> bool:
-    return any(isinstance(choice, Choice) for choice in choices)
+    return any(isinstance(choice, PlanChoice) for choice in choices)
 
 
 def make_benchmark_fn(original: Callable[..., Any], selector: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -82,13 +115,13 @@ def make_benchmark_fn(original: Callable[..., Any], selector: Any, args: Any, kw
 
 
 class _NotWorthKeeping(Exception):  # noqa: N818
-    """Carries timings past the line at which Inductor would store them."""
+    """Carries timings that include a failure out of Inductor's `lookup`, before it can cache them."""
 
 
 def lookup(original: Callable[..., timing.Timings], _selector: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     has_ours = _has_ours(args[0] if args else kwargs["choices"])
     timings = (partial(_lookup_ours, original) if has_ours else original)(*args, **kwargs)
-    notes.timed(timings)
+    note_timings(timings)
     return timings
 
 
@@ -100,28 +133,28 @@ def _lookup_ours(
     benchmark: Callable[[Any], timing.Timings] | None,
     **kwargs: Any,
 ) -> timing.Timings:
-    # Replay times are not comparable with those that other compiles store, so they get entries of their own.
-    # So do means over ranges of M, which Inductor would file with the times of the M that it first saw.
-    op = "@".join([op, tokens.TOKEN, fingerprint(), *(x.name for x in choices if isinstance(x, RangeChoice))])
-    recorded = timing.recall(choices)  # which outranks Inductor's own cache, so that all ranks agree
+    # We time by CUDA graph replay, which is not comparable with Inductor's timer, so our times get their own keys.
+    # So do means over ranges of M, which Inductor would file under the first M that it saw.
+    op = "@".join([op, backend_list.PLUGIN, fingerprint(), *(x.name for x in choices if isinstance(x, RangeChoice))])
+    recorded = timing.recall(choices)  # our records outrank Inductor's cache, so that all ranks agree
     if benchmark is None:
         return recorded or cached(choices, op, inputs, None, **kwargs)
 
-    def keep_if_whole(timed: Sequence[ChoiceCaller]) -> timing.Timings:
+    def keep_unless_failed(timed: Sequence[ChoiceCaller]) -> timing.Timings:
         timings = benchmark(timed)
-        if not all(choice.finished(time) for choice, time in timings.items() if isinstance(choice, Choice)):
+        if not all(choice.is_cacheable(time) for choice, time in timings.items() if isinstance(choice, PlanChoice)):
             raise _NotWorthKeeping(timings)  # a full disk or GPU may not be full next time
         return timings
 
     try:
-        timings = cached(choices, op, inputs, keep_if_whole, **kwargs)
+        timings = cached(choices, op, inputs, keep_unless_failed, **kwargs)
         if not recorded:
             timing.adopt(timings)
     except _NotWorthKeeping as escape:
         timings = escape.args[0]
         graph_cache.skip_this_graph()
     timings = recorded or timings
-    listed = {choice: time for choice, time in timings.items() if not is_spare(choice)}
+    listed = {choice: time for choice, time in timings.items() if not is_fallback(choice)}
     return _with_ties_broken(choices, listed if any(map(isfinite, listed.values())) else timings)
 
 

@@ -1,20 +1,27 @@
-"""The specs of torch's GEMMs. Traced tensors and lowered buffers are both read as `Matrix`, and judged alike."""
+"""Makes the spec of a torch GEMM from its operands, or raises UnsupportedError with the reason why we cannot run it.
+
+Traced tensors and Inductor's buffers are both described as a `Matrix`, so the same rules apply before and during
+lowering. Nothing here adds a guard.
+"""
 
 from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
 import torch
+from torch._inductor import config
 
-from cutlass_backend.errors import SpecError, UnsupportedError
-from cutlass_backend.inductor import precision, site
+from cutlass_backend import log
+from cutlass_backend.errors import SpecError, ToolchainError, UnsupportedError
+from cutlass_backend.inductor import graph_cache, precision
+from cutlass_backend.inductor.views import hints
 from cutlass_backend.kernels import registry
 from cutlass_backend.runtime.device import gpu_of
-from cutlass_backend.runtime.operands import Strided, dense_spec, dtype_of, layout_of
-from cutlass_backend.spec import Broadcast, DType, Epilogue, GemmSpec, Layout, Problem, SpecialType, WeightType
+from cutlass_backend.runtime.operands import Strided, broadcast_of, dense_spec, dtype_of, layout_of
+from cutlass_backend.spec import Broadcast, DType, Epilogue, GemmSpec, Gpu, Layout, Problem, SpecialType, WeightType
 from cutlass_backend.spec.gemm import ALIGNMENT_BYTES
 
-_SHALLOWEST = 8
+_MIN_K = 8
 _E4M3, _E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 _E5M2_OPERAND = {(_E4M3, _E4M3): None, (_E5M2, _E4M3): "a", (_E4M3, _E5M2): "b"}
 
@@ -22,9 +29,10 @@ _E5M2_OPERAND = {(_E4M3, _E4M3): None, (_E5M2, _E4M3): "a", (_E4M3, _E5M2): "b"}
 class Matrix(NamedTuple):
     device: torch.device
     dtype: torch.dtype
-    size: Sequence[int]  # at the hints
+    size: Sequence[int]  # with each symbolic size replaced by its hint
     broadcast: Broadcast
-    locate: Callable[[], Strided]  # may fix a layout that was free, so it is asked last
+    locate: Callable[[], Strided]  # this may freeze a flexible layout, so it is called last
+    source: Any = None  # its FX node, or its index among the inputs of an autotune choice
 
 
 def problem_of(a: Matrix, b: Matrix) -> Problem:
@@ -32,32 +40,32 @@ def problem_of(a: Matrix, b: Matrix) -> Problem:
     return Problem(m, b.size[-1], k, *batch)
 
 
-def product(
+def mm_spec(
     a: Matrix, b: Matrix, bias: Matrix | None = None, *, out_dtype: torch.dtype, alpha: Any = 1, beta: Any = 1
 ) -> GemmSpec:
-    """Of mm, addmm, bmm, baddbmm or _int_mm. Like all here, it raises UnsupportedError with the reason."""
+    """The spec of mm, addmm, bmm, baddbmm or _int_mm."""
     gpu_of(a.device)
     if any(x.dtype != a.dtype for x in (b, bias) if x):
         raise UnsupportedError("the operands differ in dtype")
     if (a.dtype, out_dtype) == (torch.int8, torch.int32):
-        return _placed(GemmSpec(DType.FP32, operands=WeightType.INT8, out_dtype=SpecialType.INT32), a, b)
+        return _with_layouts(GemmSpec(DType.FP32, operands=WeightType.INT8, out_dtype=SpecialType.INT32), a, b)
     dtype = dtype_of(a.dtype)
     precision.check_matmul(a.dtype)
     is_batched = len(a.size) == 3
-    # Rotary embeddings multiply positions by frequencies so. TF32 would round the positions, and gain no time.
-    if a.size[-1] < _SHALLOWEST and (is_batched or dtype is DType.FP32):
-        raise UnsupportedError(f"K is under {_SHALLOWEST}, so tensor cores gain nothing")
-    epilogue = addmm_epilogue(bias and _input(0, bias), alpha=alpha, beta=beta)
+    # Rotary embeddings use such a GEMM for positions times frequencies. TF32 would round the positions, for no gain.
+    if a.size[-1] < _MIN_K and (is_batched or dtype is DType.FP32):
+        raise UnsupportedError(f"K is under {_MIN_K}, so tensor cores gain nothing")
+    epilogue = addmm_epilogue(bias and epilogue_input(0, bias), alpha=alpha, beta=beta)
     spec = GemmSpec(
         dtype, epilogue=epilogue, tf32=dtype is DType.FP32, out_dtype=dtype_of(out_dtype), batched=is_batched
     )
-    return _placed(spec, a, b)
+    return _with_layouts(spec, a, b)
 
 
-def scaled_product(
+def scaled_mm_spec(
     a: Matrix, b: Matrix, *inputs: Matrix, out_dtype: torch.dtype, use_fast_accum: bool = False
 ) -> GemmSpec:
-    """Of _scaled_mm, whose inputs are two scales and perhaps a bias."""
+    """The spec of _scaled_mm, whose `inputs` are two scales and perhaps a bias."""
     if (a.dtype, b.dtype) not in _E5M2_OPERAND:
         raise UnsupportedError(f"there are no kernels for {a.dtype} times {b.dtype}")
     if out_dtype.itemsize == 1:
@@ -71,12 +79,12 @@ def scaled_product(
         raise UnsupportedError("the bias is not a row")
     spec = GemmSpec(
         dtype_of(out_dtype),
-        epilogue=scaled_epilogue(a.device, *inputs),
+        epilogue=_scaled_epilogue(a.device, *inputs),
         operands=WeightType.FP8,
         e5m2=_E5M2_OPERAND[a.dtype, b.dtype],
         fast_accumulation=use_fast_accum,
     )
-    return _placed(spec, a, b)
+    return _with_layouts(spec, a, b)
 
 
 def addmm_epilogue(bias: Epilogue | None = None, *, alpha: Any = 1, beta: Any = 1) -> Epilogue:
@@ -92,20 +100,20 @@ def addmm_epilogue(bias: Epilogue | None = None, *, alpha: Any = 1, beta: Any = 
         raise UnsupportedError(f"alpha and beta must be finite constants: {error}") from None
 
 
-def scaled_epilogue(device: torch.device, *inputs: Matrix) -> Epilogue:
+def _scaled_epilogue(device: torch.device, *inputs: Matrix) -> Epilogue:
     if any(x.device != device for x in inputs):
         raise UnsupportedError("the scales or the bias are on another device")
-    a_scales, b_scales, *bias = (_input(index, x) for index, x in enumerate(inputs))
+    a_scales, b_scales, *bias = (epilogue_input(index, x) for index, x in enumerate(inputs))
     scaled: Epilogue = Epilogue.acc() * a_scales * b_scales
     return sum(bias, start=scaled)
 
 
-def _input(index: int, x: Matrix) -> Epilogue:
+def epilogue_input(index: int, x: Matrix) -> Epilogue:
     return Epilogue.input(index, x.broadcast, dtype_of(x.dtype))
 
 
-def _placed(spec: GemmSpec, a: Matrix, b: Matrix) -> GemmSpec:
-    """With the layouts in which it can read the operands where they are."""
+def _with_layouts(spec: GemmSpec, a: Matrix, b: Matrix) -> GemmSpec:
+    """Adds the layouts and the alignment with which a kernel can read the operands without a copy."""
     gpu, problem = gpu_of(a.device), problem_of(a, b)
     registry.serving(spec, problem, gpu.arch)
     left, right = _one_matrix("a", a), _one_matrix("b", b)
@@ -115,7 +123,7 @@ def _placed(spec: GemmSpec, a: Matrix, b: Matrix) -> GemmSpec:
     else:
         a_layout = layout_of("a", *left, Layout.ROW, spec.operand_bytes)
         spec = spec.replace(a_layout=a_layout, b_layout=layout_of("b", *right, Layout.COLUMN, spec.operand_bytes))
-    site.check_served(spec, problem, gpu)
+    check_supported(spec, problem, gpu)
     return spec
 
 
@@ -124,3 +132,57 @@ def _one_matrix(name: str, x: Matrix) -> Strided:
     if len(size) == 3 and size[0] > 1 and stride[0] * x.dtype.itemsize % ALIGNMENT_BYTES:
         raise UnsupportedError(f"the matrices of {name} are {stride[0]} elements apart, not a multiple of 16 bytes")
     return Strided(size[-2:], stride[-2:], offset)
+
+
+def check_activations(a: torch.Tensor | Matrix) -> None:
+    """Raises UnsupportedError unless these are 16-bit activations on a GPU that we support."""
+    gpu_of(a.device)
+    if dtype_of(a.dtype).bytes != 2:
+        raise UnsupportedError(f"the activations are {a.dtype}; our kernels take bf16 or fp16")
+
+
+def check_mm(a: torch.Tensor, b: torch.Tensor) -> None:
+    """Raises UnsupportedError, with the reason, if lowering is going to decline `a @ b`."""
+    mm_spec(matrix(a), matrix(b), out_dtype=a.dtype)
+
+
+def supports_mm(a: torch.Tensor, b: torch.Tensor) -> bool:
+    try:
+        check_mm(a, b)
+    except UnsupportedError:
+        return False
+    return True
+
+
+def matrix(x: torch.Tensor, source: Any = None) -> Matrix:
+    # A symbol is neither 0 nor 1, whatever its hint.
+    size, stride = ([each if isinstance(each, int) else None for each in xs] for xs in (x.shape, x.stride()))
+    strided = Strided(hints(x.shape), hints(x.stride()), *hints([x.storage_offset()]))
+    return Matrix(x.device, x.dtype, strided.size, broadcast_of(size, stride), lambda: strided, source)
+
+
+def log_declined(op: str, operands: Sequence[torch.Tensor], reason: object) -> None:
+    shapes = ", ".join("x".join(map(str, x.shape)) for x in operands)
+    log.info(f"declined {op}({shapes}): {reason}")
+
+
+def weight_layout(b: Matrix) -> Layout:
+    """Raises UnsupportedError unless TMA can read the weight where it is."""
+    return layout_of("b", *b.locate(), Layout.COLUMN, b.dtype.itemsize)
+
+
+def is_deterministic() -> bool:
+    """Reads both switches. Torch's sets Inductor's too, but a compile's own options may reset that."""
+    return bool(config.deterministic) or torch.are_deterministic_algorithms_enabled()
+
+
+def check_supported(spec: GemmSpec, problem: Problem, gpu: Gpu) -> None:
+    """Raises UnsupportedError unless a kernel can run this. If a missing compiler is why, the graph is not cached."""
+    try:
+        registry.check(spec, problem, gpu)
+        if is_deterministic():
+            registry.ranked_without_cache(spec, problem, gpu)
+    except UnsupportedError as reason:
+        if isinstance(reason.__cause__, ToolchainError):
+            graph_cache.skip_this_graph()
+        raise

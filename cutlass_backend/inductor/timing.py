@@ -1,4 +1,4 @@
-"""Times every choice of a race, whoever made it, with the replay timer."""
+"""Times all the choices for a GEMM, whichever backend made them, by CUDA graph replay."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -17,8 +17,16 @@ from cutlass_backend.autotune.measurement import KernelMeasurement, Measurement,
 from cutlass_backend.autotune.records import Record
 from cutlass_backend.autotune.tuner import Search
 from cutlass_backend.errors import TuningError
-from cutlass_backend.inductor.choices import Choice, KernelChoice, RangeChoice, Row, in_tie_order, is_spare
-from cutlass_backend.inductor.site import Site, hints
+from cutlass_backend.inductor.choices import (
+    BaseChoice,
+    KernelChoice,
+    LoweredGemm,
+    PlanChoice,
+    RangeChoice,
+    in_tie_order,
+    ir_hints,
+    is_fallback,
+)
 from cutlass_backend.kernels import Kernel, Plan, registry
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.runtime.operands import RandomOperands, fill, torch_dtype
@@ -36,32 +44,34 @@ def time_choices(make_inputs: Callable[[], AutotuneArgs], choices: Sequence[Choi
         us = _compare_means(ours, choices)
     else:
         try:
-            us = _ChoiceMeasurement(ours.site, make_inputs).run(choices)
+            us = _ChoiceMeasurement(ours.lowered, make_inputs).run(choices)
         except TuningError as reason:
             warn_untimed(reason)
-            site = ours.site
-            kernel = Search(site.spec, site.problem, gpu_of(site.device)).when_untimed(site.device)
-            us = {x: _estimate_us(site) for x in choices if isinstance(x, KernelChoice) and x.kernel == kernel}
-    return _in_ms(us if any(map(isfinite, us.values())) else {_aten_among(choices): _estimate_us(ours.site)}, choices)
+            lowered = ours.lowered
+            kernel = Search(lowered.spec, lowered.problem, gpu_of(lowered.device)).when_untimed(lowered.device)
+            us = {x: _estimate_us(lowered) for x in choices if isinstance(x, KernelChoice) and x.kernel == kernel}
+    return _in_ms(
+        us if any(map(isfinite, us.values())) else {_aten_among(choices): _estimate_us(ours.lowered)}, choices
+    )
 
 
 def recall(choices: Sequence[ChoiceCaller]) -> Timings | None:
-    """Of a static shape's race."""
+    """The timings of these choices from our tuning records, if the shape is static and they are there."""
     ours = _first_of_ours(choices)
-    us = _ChoiceMeasurement(ours.site).recall(choices) if isinstance(ours, KernelChoice) else None
+    us = _ChoiceMeasurement(ours.lowered).recall(choices) if isinstance(ours, KernelChoice) else None
     return _in_ms(us, choices) if us else None
 
 
 def adopt(timings: Timings) -> None:
-    """Records a static shape's race that Inductor's own cache answered, so that an exported cache has it too."""
+    """Records timings that came from Inductor's own cache, so that an export of our cache has them too."""
     choices = list(timings)
     ours = _first_of_ours(choices)
-    if isinstance(ours, KernelChoice) and not _ChoiceMeasurement(ours.site).recall(choices):
-        _ChoiceMeasurement(ours.site).remember({choice: 1000 * ms for choice, ms in timings.items()})
+    if isinstance(ours, KernelChoice) and not _ChoiceMeasurement(ours.lowered).recall(choices):
+        _ChoiceMeasurement(ours.lowered).remember({choice: 1000 * ms for choice, ms in timings.items()})
 
 
-def _first_of_ours(choices: Sequence[ChoiceCaller]) -> Choice:
-    return next(choice for choice in choices if isinstance(choice, Choice))
+def _first_of_ours(choices: Sequence[ChoiceCaller]) -> PlanChoice:
+    return next(choice for choice in choices if isinstance(choice, PlanChoice))
 
 
 def _in_ms(us: Times, choices: Sequence[ChoiceCaller]) -> Timings:
@@ -70,46 +80,48 @@ def _in_ms(us: Times, choices: Sequence[ChoiceCaller]) -> Timings:
 
 def _compare_means(ours: RangeChoice, choices: Sequence[ChoiceCaller]) -> Times:
     ours.description = str(ours.plan)
-    theirs = ours.tuning.aten_mean_us if ours.site.aten_takes_any_m else inf
+    theirs = ours.tuning.aten_mean_us if ours.lowered.aten_takes_any_m else inf
     us = {choice: ours.tuning.mean_us if choice is ours else theirs for choice in choices}
     if isfinite(us[ours]):
-        _ChoiceMeasurement(ours.site).remember(us)  # only so that `repro` can find the choice by its name
-    return {ours: _estimate_us(ours.site)} if ours.plan.kernels and not isfinite(us[ours]) else us
+        _ChoiceMeasurement(ours.lowered).remember(us)  # only so that `repro` can find the choice by its name
+    return {ours: _estimate_us(ours.lowered)} if ours.plan.kernels and not isfinite(us[ours]) else us
 
 
 @dataclass
 class _ChoiceMeasurement(Measurement[ChoiceCaller]):
-    """Keeps the times of a static shape in our tuning records, which travel with the cache and are shared by ranks.
+    """Times the choices for a static shape, and keeps the times in our tuning records, which all ranks share.
 
     One record has every choice. A second has only our kernels and ATen, and is the one that `warm` can make.
     """
 
-    site: Site
+    lowered: LoweredGemm
     make_inputs: Callable[[], AutotuneArgs] | None = None
 
     def __post_init__(self) -> None:
-        self.problem, self.device = self.site.problem, self.site.device
-        self._of_kernels = KernelMeasurement(self.site.spec, self.problem, self.device, self.site.strides)
+        self.problem, self.device = self.lowered.problem, self.lowered.device
+        self._of_kernels = KernelMeasurement(self.lowered.spec, self.problem, self.device, self.lowered.strides)
 
     def record(self, choices: Sequence[ChoiceCaller]) -> Record:
-        operands = (f"{x.get_dtype()} {hints(x.get_size())} by {hints(x.get_stride())}" for x in self.site.inputs)
+        operands = (
+            f"{x.get_dtype()} {ir_hints(x.get_size())} by {ir_hints(x.get_stride())}" for x in self.lowered.inputs
+        )
         return Record(self.problem, list(map(_label, choices)), self.device, ", ".join(operands))
 
     def kernel_of(self, choice: ChoiceCaller) -> Kernel | None:
         return choice.kernel if isinstance(choice, KernelChoice) else None
 
     def plans(self, choices: Iterable[ChoiceCaller]) -> dict[str, Plan]:
-        return {choice.name: choice.plan for choice in choices if isinstance(choice, Choice)}
+        return {choice.name: choice.plan for choice in choices if isinstance(choice, PlanChoice)}
 
     def prepare(self, choices: Sequence[ChoiceCaller]) -> None:
         for choice in choices:
-            if isinstance(choice, Row):
+            if isinstance(choice, BaseChoice):
                 choice.prepare()
 
     def time(self, choices: Sequence[ChoiceCaller]) -> Times:
         assert self.make_inputs
         with torch.no_grad(), torch.cuda.device(self.device):
-            return time_all(self.site, self.make_inputs(), choices)
+            return time_all(self.lowered, self.make_inputs(), choices)
 
     def recall(self, choices: Sequence[ChoiceCaller]) -> Times | None:
         if times := super().recall(choices := _competing(choices)):
@@ -129,63 +141,72 @@ class _ChoiceMeasurement(Measurement[ChoiceCaller]):
 
 
 def _competing(choices: Iterable[ChoiceCaller]) -> list[ChoiceCaller]:
-    return in_tie_order(choice for choice in choices if not is_spare(choice))
+    return in_tie_order(choice for choice in choices if not is_fallback(choice))
 
 
 def _is_atens(choice: ChoiceCaller) -> bool:
-    return not choice.runs_our_kernels if isinstance(choice, Row) else isinstance(choice, ExternKernelCaller)
+    return not choice.runs_our_kernels if isinstance(choice, BaseChoice) else isinstance(choice, ExternKernelCaller)
 
 
 def _label(choice: ChoiceCaller) -> str:
-    """A template's name ends in a counter, and its hash depends on the device's index."""
+    """A name that is the same in every process. A template's own ends in a counter, and its hash has the device."""
     if isinstance(choice, ExternKernelCaller):
         return choice.name
     return f"{re.sub('_[0-9]+$', '', choice.name)} {choice.description}"
 
 
-def _estimate_us(site: Site) -> float:
-    """For a winner that was not timed. Inductor wants a time to weigh fusions against."""
-    gpu = gpu_of(site.device)
-    return registry.estimate_us(registry.candidates(site.spec, site.problem, gpu)[0], site.problem, gpu)
+def _estimate_us(lowered: LoweredGemm) -> float:
+    """The cost model's time, for a winner that was not timed. Inductor needs one to weigh fusions against."""
+    gpu = gpu_of(lowered.device)
+    return registry.estimate_us(registry.candidates(lowered.spec, lowered.problem, gpu)[0], lowered.problem, gpu)
 
 
 def _aten_among(choices: Sequence[ChoiceCaller]) -> ChoiceCaller:
-    atens = (choice for choice in choices if isinstance(choice, ExternKernelCaller) and not isinstance(choice, Choice))
+    atens = (
+        choice for choice in choices if isinstance(choice, ExternKernelCaller) and not isinstance(choice, PlanChoice)
+    )
     return next(atens, choices[0])
 
 
-def time_all(site: Site, arguments: AutotuneArgs, choices: Sequence[ChoiceCaller]) -> Times:
+def time_all(lowered: LoweredGemm, arguments: AutotuneArgs, choices: Sequence[ChoiceCaller]) -> Times:
     inputs, out = arguments.extern.unpack()
-    inputs = [x.view(node.get_dtype()) for x, node in zip(inputs, site.inputs, strict=True)]  # 2.11 loses dtype views
-    missing = tensors_of(site.spec, site.problem)[len(site.operands(inputs)) :]  # only the matrices to store can be
+    inputs = [
+        x.view(node.get_dtype()) for x, node in zip(inputs, lowered.inputs, strict=True)
+    ]  # 2.11 loses dtype views
+    missing = tensors_of(lowered.spec, lowered.problem)[
+        len(lowered.operands(inputs)) :
+    ]  # the matrices that the epilogue stores
     inputs += [torch.empty_like(out, dtype=torch_dtype(store.element)) for store in missing]
-    operands = site.operands(inputs)
-    _fill_with_valid_values(site, operands)
-    checker = Checker(site.spec, operands, out)
-    weights = [operands[place] for place in weight_places(site.spec)]
+    operands = lowered.operands(inputs)
+    _fill_with_valid_values(lowered, operands)
+    checker = Checker(lowered.spec, operands, out)
+    weights = [operands[place] for place in weight_places(lowered.spec)]
     # Triton's choices take whole buffers and the others take views, so it is the storage that rotates.
     storages = list({storage.data_ptr(): storage for storage in map(_whole_storage, weights)}.values())
 
-    contenders = {}
+    calls = {}
     for choice in choices:
-        if isinstance(choice, Row) and choice.is_spare:
+        if isinstance(choice, BaseChoice) and choice.is_fallback:
             continue
         if isinstance(choice, KernelChoice) and not checker.launcher_if_right(choice.kernel):
             continue
         own_inputs, own_out = (inputs, out) if AlgorithmSelectorCache._is_extern(choice) else arguments.triton.unpack()
-        contender = partial(_run_on_copies, _runner(choice), own_inputs, own_out, storages)
-        if _starts(choice, partial(contender, *storages)):
-            contenders[choice] = contender
-    return timer.rank(contenders, timer.weight_copies(storages, site.problem.m))
+        call = partial(_run_on_copies, _runner(choice), own_inputs, own_out, storages)
+        if _starts(choice, partial(call, *storages)):
+            calls[choice] = call
+    return timer.rank(calls, timer.weight_copies(storages, lowered.problem.m))
 
 
-def _fill_with_valid_values(site: Site, operands: Sequence[torch.Tensor]) -> None:
-    """Inductor's integers and bools are all zero: such codes let a wrong kernel pass, and such metadata is illegal.
+def _fill_with_valid_values(lowered: LoweredGemm, operands: Sequence[torch.Tensor]) -> None:
+    """Replaces Inductor's example inputs where they will not do.
 
-    Nor are its zero points whole, or its scales in proportion to the codes.
+    Its integers and bools are all zero, which lets a wrong kernel pass and is illegal as 2:4 metadata. Its zero
+    points are not whole numbers, and its scales are out of proportion to the codes.
     """
-    if site.spec.operands or any(not isinstance(x.element, DType) for x in tensors_of(site.spec, site.problem)):
-        for x, values in zip(operands, RandomOperands(site.spec, site.device)(site.problem), strict=True):
+    if lowered.spec.operands or any(
+        not isinstance(x.element, DType) for x in tensors_of(lowered.spec, lowered.problem)
+    ):
+        for x, values in zip(operands, RandomOperands(lowered.spec, lowered.device)(lowered.problem), strict=True):
             fill(x, values)
 
 
@@ -195,7 +216,7 @@ def _whole_storage(x: torch.Tensor) -> torch.Tensor:
 
 def _runner(choice: Any) -> Callable[..., object]:
     """A function of `(*inputs, out)` that launches the choice once, on the current stream."""
-    if isinstance(choice, Row):
+    if isinstance(choice, BaseChoice):
         return choice.to_callable()
     if AlgorithmSelectorCache._is_extern(choice):
         return lambda *inputs, out: choice.benchmark_collective(*inputs, out=out)

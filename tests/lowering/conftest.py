@@ -122,7 +122,7 @@ def lowering(monkeypatch, fresh_inductor, empty_cache):
     monkeypatch.setattr(
         AlgorithmSelectorCache, "benchmark_in_current_process", lambda choices, **_: state.time(choices)
     )
-    monkeypatch.setattr(timing, "time_all", lambda _site, _inputs, choices: state.time(choices))
+    monkeypatch.setattr(timing, "time_all", lambda _gemm, _inputs, choices: state.time(choices))
     monkeypatch.setattr(AlgorithmSelectorCache, "get_inputs", lambda *_, **__: None)
     monkeypatch.setattr(torch.cuda, "device", lambda _: torch.no_grad())
     monkeypatch.setattr(measurement, "time_kernels", estimates)

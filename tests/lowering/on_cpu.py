@@ -9,7 +9,7 @@ from torch._inductor import graph, utils
 
 from cutlass_backend.autotune import timer
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.inductor import activation  # noqa: F401  # loads every module that `pretend` patches
+from cutlass_backend.inductor import selection  # noqa: F401  # loads every module that `pretend` patches
 from cutlass_backend.kernels import registry
 from cutlass_backend.runtime import dispatch, reference, validation
 from cutlass_backend.runtime.launcher import batch_stride

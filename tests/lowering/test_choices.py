@@ -99,7 +99,7 @@ def rig(monkeypatch, step):
         return sorted(choices, key=lambda choice: not choice.name.startswith("cutlass_plugin_"))
 
     monkeypatch.setattr(measurement, "time_kernels", lambda _spec, _problem, entrants, *_: times(entrants))
-    monkeypatch.setattr(timing, "time_all", lambda _site, _inputs, choices: times(ours_first(choices)))
+    monkeypatch.setattr(timing, "time_all", lambda _gemm, _inputs, choices: times(ours_first(choices)))
 
 
 def forbid_races(monkeypatch):

@@ -92,7 +92,7 @@ print(warning, type(cpu.launches[-1][0].epilogue).__name__)
 
 
 def test_without_tritons_templates_the_other_choices_remain(lowering, monkeypatch):
-    break_import(monkeypatch, "fusion.templates")
+    break_import(monkeypatch, "triton_choices")
     (warning,) = compile_twice(lowering, options=ALL_THREE)
     assert "Triton's templates" in warning
     assert "triton" not in makers(lowering.races[-1])
@@ -114,7 +114,9 @@ def test_options_still_apply_without_torchs_own_reader_of_them(lowering, monkeyp
         assert _config_patches("max-autotune", None)["max_autotune"]
 
 
-@pytest.mark.parametrize(("module", "is_ours"), [("ddp", True), ("token_kernels", True), ("activation", False)])
+@pytest.mark.parametrize(
+    ("module", "is_ours"), [("gemm_report", True), ("activation_quant", True), ("selection", False)]
+)
 def test_a_broken_import_gives_one_warning_and_right_results(cpu, monkeypatch, module, is_ours):
     break_import(monkeypatch, module)
     x = torch.randn(16, 16, dtype=BF16)
@@ -137,7 +139,7 @@ assert torch.equal(torch.compile(torch.mm)(x, x), x)
 print(*sorted(x.split(".")[-1] for x in sys.modules if x.startswith("cutlass_backend.inductor.")))
 """
     out = subprocess.run([sys.executable, "-c", program], check=True, capture_output=True, text=True)
-    assert out.stdout.split() == ["compat", "entry", "tokens"]
+    assert out.stdout.split() == ["backend_list", "compat", "entry"]
 
 
 def test_without_the_cache_hooks_no_graph_is_reused(lowering, monkeypatch):
@@ -155,8 +157,8 @@ def test_turning_off_the_pattern_matcher_is_named(lowering):
 
 
 def test_report_names_its_missing_hook(monkeypatch):
-    break_import(monkeypatch, "census")
-    with pytest.raises(UnsupportedError, match=r"report does not work.*census"):
+    break_import(monkeypatch, "gemm_report")
+    with pytest.raises(UnsupportedError, match=r"report does not work.*gemm_report"):
         report(print)
 
 

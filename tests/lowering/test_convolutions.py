@@ -39,7 +39,7 @@ def nhwc(lowering, n, c, h, w, **how):
 def verdicts(monkeypatch, empty_cache):
     """A GEMM wins every race, which is listed here."""
     problems = []
-    monkeypatch.setattr(convolution, "_race", lambda *args: problems.append(args[-1]) or [2.0, 1.0])
+    monkeypatch.setattr(convolution, "_time_both", lambda *args: problems.append(args[-1]) or [2.0, 1.0])
     return problems
 
 

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 from cutlass_backend import Epilogue, quantize_, sparsify_
-from cutlass_backend.inductor.fusion import plain
+from cutlass_backend.inductor import unfused
 from cutlass_backend.runtime import fallback
 from tests import tails
 from tests.lowering.on_cpu import assert_like_eager, run
@@ -29,7 +29,7 @@ FORMATS = {
 @pytest.fixture
 def fused(cpu, monkeypatch):
     """Without the row that has a C++ compiler build each tail."""
-    monkeypatch.setattr(plain, "candidates", lambda *_: {})
+    monkeypatch.setattr(unfused, "kernel_tuners", lambda *_: {})
     return cpu
 
 

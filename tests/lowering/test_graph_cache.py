@@ -27,7 +27,7 @@ def operands():
 @contextmanager
 def every_kernel_fails(monkeypatch):
     with monkeypatch.context() as failing:
-        failing.setattr(timing, "time_all", lambda _site, _inputs, choices: dict.fromkeys(choices, inf))
+        failing.setattr(timing, "time_all", lambda _gemm, _inputs, choices: dict.fromkeys(choices, inf))
         yield
 
 

@@ -285,7 +285,7 @@ def test_deterministic_mode_takes_the_top_ranked_kernel_for_a_packed_weight(lowe
 def test_aten_takes_over_when_all_of_ours_fail_and_that_is_not_remembered(lowering, monkeypatch, caplog):
     inputs = lowering.tensor(16, 256), *packed_int4(lowering)
     with monkeypatch.context() as failing:
-        failing.setattr(timing, "time_all", lambda _site, _inputs, choices: dict.fromkeys(choices, inf))
+        failing.setattr(timing, "time_all", lambda _gemm, _inputs, choices: dict.fromkeys(choices, inf))
         lowering.compile(packed_linear, *inputs, options=UNTIMED_FUSION)
     assert re.fullmatch(r"extern_kernels\.\w*addmm", launches(lowering)[-1])
     assert "left to Inductor, as dequantize_mm" in caplog.text

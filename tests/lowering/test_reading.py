@@ -1,4 +1,4 @@
-"""What `read_gemm` makes of each traced op."""
+"""What `match_gemm` makes of each traced op."""
 
 import pytest
 import torch
@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from cutlass_backend import Epilogue, GemmSpec
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.inductor.gemms import GEMMS, read_gemm
+from cutlass_backend.inductor.matcher import GEMM_OPS, match_gemm
 from cutlass_backend.ops import scaled_mm
 from tests.lowering.test_other_gemms import FP32, INT8, fp8_operands, scaled
 
@@ -15,9 +15,13 @@ from tests.lowering.test_other_gemms import FP32, INT8, fp8_operands, scaled
 def read(function, *tensors):
     """The spec, the problem, and where each operand stands among the tensors."""
     graph = make_fx(lambda *inputs: function(*inputs))(*tensors).graph
-    (node,) = (node for node in graph.nodes if node.target in GEMMS)
-    spec, problem, operands = read_gemm(node)
-    return spec, problem, [graph.find_nodes(op="placeholder").index(view.source) for view in operands]
+    (node,) = (node for node in graph.nodes if node.target in GEMM_OPS)
+    matched = match_gemm(node)
+    return (
+        matched.fused.spec,
+        matched.problem,
+        [graph.find_nodes(op="placeholder").index(view.source) for view in matched.operands],
+    )
 
 
 @pytest.mark.parametrize("beta", [0, 2])

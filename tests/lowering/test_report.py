@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from cutlass_backend import quantize_, report
 from cutlass_backend.errors import SpecError, UnsupportedError
-from cutlass_backend.inductor import census
+from cutlass_backend.inductor import gemm_report
 from tests.lowering.test_selection import ALONE
 from tests.precision import tf32
 
@@ -104,7 +104,7 @@ def test_what_has_nothing_to_report_is_explained(cpu):
 
 
 def test_a_graph_that_cannot_be_listed_still_compiles(cpu, monkeypatch):
-    monkeypatch.setattr(census, "take", lambda _: 1 / 0)
+    monkeypatch.setattr(gemm_report, "describe_graph", lambda _: 1 / 0)
     compiled, x = torch.compile(torch.mm, options=ALONE), torch.eye(16, dtype=BF16)
     assert torch.equal(compiled(x, x), x)
     with pytest.raises(UnsupportedError, match=r"could not be listed.*ZeroDivisionError"):

@@ -112,7 +112,7 @@ def test_other_compiles_see_neither_our_kernels_nor_our_timings(lowering):
 
 def test_aten_takes_over_when_all_of_ours_fail_and_that_is_not_remembered(lowering, monkeypatch):
     with monkeypatch.context() as failing:
-        failing.setattr(timing, "time_all", lambda _site, _inputs, choices: dict.fromkeys(choices, inf))
+        failing.setattr(timing, "time_all", lambda _gemm, _inputs, choices: dict.fromkeys(choices, inf))
         assert "extern_kernels.mm(" in compile_mm(lowering, options=ALONE)
     compile_mm(lowering, options=ALONE)
     assert lowering.plans
@@ -139,14 +139,14 @@ def with_the_fx_cache(lowering, monkeypatch):
 def test_a_graph_is_cached_only_if_nothing_failed(lowering, monkeypatch):
     compile_expecting = with_the_fx_cache(lowering, monkeypatch)
     with monkeypatch.context() as failing:
-        failing.setattr(timing, "time_all", lambda _site, _inputs, choices: dict.fromkeys(choices, inf))
+        failing.setattr(timing, "time_all", lambda _gemm, _inputs, choices: dict.fromkeys(choices, inf))
         assert compile_expecting("aten") == "miss"
     assert [compile_expecting("ours") for _ in range(2)] == ["miss", "hit"]
 
 
 def test_a_graph_that_never_reaches_the_cache_does_not_keep_out_the_next(lowering, monkeypatch):
     with monkeypatch.context() as failing:
-        failing.setattr(timing, "time_all", lambda _site, _inputs, choices: dict.fromkeys(choices, inf))
+        failing.setattr(timing, "time_all", lambda _gemm, _inputs, choices: dict.fromkeys(choices, inf))
         compile_mm(lowering, options=ALONE)  # stops once the wrapper is written
     compile_expecting = with_the_fx_cache(lowering, monkeypatch)
     assert [compile_expecting("ours") for _ in range(2)] == ["miss", "hit"]

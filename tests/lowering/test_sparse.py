@@ -93,7 +93,7 @@ def test_deterministic_mode_takes_the_top_ranked_kernel(lowering):
 def test_the_weight_is_decompressed_when_all_of_ours_fail_and_that_is_not_remembered(lowering, monkeypatch, options):
     inputs = lowering.tensor(16, K), *weight(lowering)
     with monkeypatch.context() as failing, pytest.warns(CutlassBackendWarning, match="decompressed at every call"):
-        failing.setattr(timing, "time_all", lambda _site, _inputs, choices: dict.fromkeys(choices, inf))
+        failing.setattr(timing, "time_all", lambda _gemm, _inputs, choices: dict.fromkeys(choices, inf))
         lowering.compile(sparse_mm, *inputs, options=options)
     assert re.fullmatch(r"extern_kernels\.\w*addmm", launches(lowering)[-1])
     lowering.compile(sparse_mm, *inputs, options=options)

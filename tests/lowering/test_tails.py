@@ -16,9 +16,8 @@ from torch.nn import functional
 from torch.nn.functional import gelu, linear, silu
 
 from cutlass_backend import Epilogue
-from cutlass_backend.inductor.fusion import rewrite
-from cutlass_backend.inductor.fusion.op import raced_mm
-from cutlass_backend.inductor.fusion.recipe import Recipe
+from cutlass_backend.inductor import fusion
+from cutlass_backend.inductor.fused_op import FusedSpec, fused_gemm
 from cutlass_backend.runtime import reference
 from cutlass_backend.runtime.operands import torch_dtype
 from cutlass_backend.spec import Arch, Gpu
@@ -47,17 +46,17 @@ class Fused(torch.fx.Interpreter):
         view_to_reshape(graph)
         graph.graph.eliminate_dead_code()
         with V.set_fake_mode(next(iter(graph.graph.nodes)).meta["val"].fake_mode):
-            rewrite._rewrite(graph.graph)
+            fusion.fuse_gemms(graph.graph)
         graph.graph.lint()
         super().__init__(graph)
-        self.specs = [Recipe.loads(node.args[1]).spec for node in graph.graph.nodes if node.target is raced_mm]
+        self.specs = [FusedSpec.loads(node.args[1]).spec for node in graph.graph.nodes if node.target is fused_gemm]
         self.epilogues = [spec.epilogue for spec in self.specs]
         self.pointwise = [x.name for x in graph.graph.nodes if torch.Tag.pointwise in getattr(x.target, "tags", ())]
 
     def call_function(self, target, args, kwargs):
-        if target is not raced_mm:
+        if target is not fused_gemm:
             return super().call_function(target, args, kwargs)
-        (a, *rest), spec = args[0], Recipe.loads(args[1]).spec
+        (a, *rest), spec = args[0], FusedSpec.loads(args[1]).spec
         widths = [b.shape[-1] for b in rest[:: spec.operands_per_part]]
         operands = []
         for part, n in zip(parts_of(spec, rest, sum(widths)), widths, strict=True):

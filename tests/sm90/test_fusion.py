@@ -10,8 +10,7 @@ from torch.nn.functional import gelu, linear, silu
 
 from cutlass_backend import quantize_, sparsify_
 from cutlass_backend.autotune.records import Record
-from cutlass_backend.inductor import timing
-from cutlass_backend.inductor.fusion import plain
+from cutlass_backend.inductor import timing, unfused
 from tests import tails
 from tests.gpu.checks import ALONE, assert_close_in_norm, assert_rounded_once, ours_alone, poisoned, randn
 
@@ -29,7 +28,7 @@ FORMATS = {
 @pytest.fixture
 def only_fused(monkeypatch):
     """So that no near-tie decides what is tested."""
-    monkeypatch.setattr(plain, "candidates", lambda *_: {})
+    monkeypatch.setattr(unfused, "kernel_tuners", lambda *_: {})
 
 
 def run(compiled, *inputs):
@@ -165,8 +164,8 @@ def test_every_row_sees_the_stored_value(monkeypatch, winner):
 
 
 def rig(monkeypatch, winner):
-    def rigged(site, arguments, choices, race=timing.time_all):
-        times = race(site, arguments, choices)
+    def rigged(gemm, arguments, choices, time_all=timing.time_all):
+        times = time_all(gemm, arguments, choices)
         makers = {choice.name.split("_")[0] for choice, us in times.items() if us < float("inf")}
         assert makers == {"aten", "plugin", "triton", "cutlass"}
         return {choice: us / 1000 if choice.name.startswith(winner) else us for choice, us in times.items()}

@@ -1,4 +1,4 @@
-"""Keeps our ops, which are written in Python, out of AOTInductor's packages, which must run without it."""
+"""Keeps our ops, which are written in Python, out of AOTInductor's packages, which must run without Python."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,33 +13,28 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_f
 from torch.fx import Graph
 
 from cutlass_backend import log, ops
-from cutlass_backend.inductor import patterns
-from cutlass_backend.inductor.traced import value
+from cutlass_backend.inductor.passes import register_pass
+from cutlass_backend.inductor.views import aten, value
 from cutlass_backend.runtime import fallback
 from cutlass_backend.runtime.operands import torch_dtype
 from cutlass_backend.weights import activations
 
-aten = torch.ops.aten
 Decompositions = dict[Any, Callable[..., Any]]
-_held_our_op = ContextVar("held_our_op", default=False)  # of the graph that is being compiled
+_held_our_op = ContextVar("held_our_op", default=False)  # whether the graph being compiled had `ops.gemm`
 
 
 @contextmanager
 def decompositions(given: Decompositions | None) -> Iterator[Decompositions]:
-    """For one compile: the caller's table or Inductor's, and each of our ops in plain torch."""
+    """The decompositions for one compile: the caller's or Inductor's, plus each of our ops in plain torch."""
     before = _held_our_op.set(False)
     try:
-        yield _table(given)
+        yield {
+            **(select_decomp_table() if given is None else given),
+            ops.gemm: _in_torch,
+            torch.ops.cutlass_backend.opaque_to_fp8.default: activations.to_fp8,
+        }
     finally:
         _held_our_op.reset(before)
-
-
-def _table(given: Decompositions | None) -> Decompositions:
-    return {
-        **(select_decomp_table() if given is None else given),
-        ops.gemm: _in_torch,
-        torch.ops.cutlass_backend.opaque_to_fp8.default: activations.to_fp8,
-    }
 
 
 def _in_torch(tensors: list[torch.Tensor], text: str) -> Any:
@@ -50,18 +45,18 @@ def _in_torch(tensors: list[torch.Tensor], text: str) -> Any:
     _install()
     _held_our_op.set(True)
     compute = partial(fallback.compute, spec, dtype=torch_dtype(spec.out_dtype))
-    return dispatch_functionalize(compute, FunctionalTensorMode())(*tensors)  # it works in place
+    return dispatch_functionalize(compute, FunctionalTensorMode())(*tensors)  # the fallback has in-place ops
 
 
 @cache
 def _install() -> None:
-    patterns.register_pass(_leave_fp8_casts_to_aten, when=_held_our_op.get)
+    register_pass(_leave_fp8_casts_to_aten, when=_held_our_op.get)
 
 
 def _leave_fp8_casts_to_aten(graph: Graph) -> None:
-    """Triton has no FP8 before sm89, nor have torch 2.11's packages for a CPU.
+    """Leaves FP8 casts to ATen. Triton has no FP8 before sm89, nor have torch 2.11's packages for a CPU.
 
-    Each becomes a copy, since that release misreads a dtype among a fallback's arguments.
+    Each cast becomes a copy, since torch 2.11 misreads a dtype among the arguments of a fallback op.
     """
     for cast in graph.find_nodes(op="call_function", target=torch.ops.prims.convert_element_type.default):
         source, result = cast.args[0], value(cast)

@@ -1,6 +1,6 @@
-"""Triton's rows in the race: Inductor's templates and configs, with our epilogue and any cast of the weight fused.
+"""Triton's choices for `fused_gemm`: Inductor's templates, with our epilogue and any cast of the weight fused in.
 
-Inductor fuses those only after its own race, so its rows would be timed on other work than ours.
+Inductor fuses those only after it has autotuned, so its own choices would be timed on less work than our kernels.
 """
 
 from collections.abc import Callable
@@ -21,10 +21,14 @@ from torch._inductor.utils import use_triton_template
 from torch._inductor.virtualized import V, ops
 
 from cutlass_backend import log
-from cutlass_backend.inductor.compressed.product import Origin
-from cutlass_backend.inductor.site import Site
+from cutlass_backend.inductor.choices import LoweredGemm
+from cutlass_backend.inductor.fused_op import Pattern
+from cutlass_backend.inductor.unfused import round_in_kernel
 from cutlass_backend.jit.cache import digest
+from cutlass_backend.runtime.operands import torch_dtype
 from cutlass_backend.spec import Call, Constant, Epilogue, GemmSpec, Input, WeightType
+from cutlass_backend.spec.epilogue import ROUNDINGS
+from cutlass_backend.spec.functions import FUNCTIONS
 
 _DOT, _DOT_WITH_CAST = "tl.dot(a, b,", "tl.dot(a, b.to(a.dtype),"
 _FP8_CAPABILITY = (8, 9)
@@ -33,19 +37,19 @@ _FP8_CAPABILITY = (8, 9)
 class _CastTemplate(TritonTemplate):
     @property
     def uid(self) -> str:
-        """The key under which Inductor finds the configs to try."""
+        """Inductor looks up the configs to try by this key, and those of its mm template suit this one."""
         return mm_template.uid
 
 
-def choices(site: Site, origin: Origin) -> list[ir.ChoiceCaller]:
-    spec = site.spec
-    if origin is Origin.PACKED or spec.sparse or not use_triton_template(site.layout):
+def choices(lowered: LoweredGemm, pattern: Pattern) -> list[ir.ChoiceCaller]:
+    spec = lowered.spec
+    if pattern is Pattern.PACKED or spec.sparse or not use_triton_template(lowered.layout):
         return []
-    if obstacle := _obstacle(site):
-        log.info(f"Triton's template sits out {site.problem}: {obstacle}")
+    if obstacle := _obstacle(lowered):
+        log.info(f"Triton's template is not a choice for {lowered.problem}: {obstacle}")
         return []
-    a, b, *rest = site.inputs
-    suffix = [ir.ExternKernel.realize_input(expand(ir.TensorBox(node), site.layout.size)) for node in rest]
+    a, b, *rest = lowered.inputs
+    suffix = [ir.ExternKernel.realize_input(expand(ir.TensorBox(node), lowered.layout.size)) for node in rest]
     options: dict[str, Any] = {
         "suffix_args": len(suffix),
         "epilogue_fn": partial(_epilogue, spec),
@@ -57,16 +61,16 @@ def choices(site: Site, origin: Origin) -> list[ir.ChoiceCaller]:
         options["USE_FAST_ACCUM"] = spec.fast_accumulation
     template = bmm_template if spec.batched else _cast_template() if spec.weights else mm_template
     op = "bmm" if spec.batched else "int_mm" if spec.operands else "mm"  # whose configs it takes
-    inputs = MMKernelInputs([a, b, *suffix], out_dtype=site.layout.dtype, mat1_idx=0, mat2_idx=1)
-    rows: list[ir.ChoiceCaller] = V.choices.get_template_configs(inputs, [template], op, {template.uid: options})
-    return rows
+    inputs = MMKernelInputs([a, b, *suffix], out_dtype=lowered.layout.dtype, mat1_idx=0, mat2_idx=1)
+    found: list[ir.ChoiceCaller] = V.choices.get_template_configs(inputs, [template], op, {template.uid: options})
+    return found
 
 
-def _obstacle(site: Site) -> str | None:
-    spec, weights = site.spec, site.spec.weights
+def _obstacle(lowered: LoweredGemm) -> str | None:
+    spec, weights = lowered.spec, lowered.spec.weights
     if spec.gated or spec.parts or spec.epilogue.stores:
         return "it has one weight and one result"
-    if any(node.get_dtype() != V.graph.get_dtype(node.get_name()) for node in site.inputs):
+    if any(node.get_dtype() != V.graph.get_dtype(node.get_name()) for node in lowered.inputs):
         return "it would read a buffer in the dtype that it had before `view(dtype)`"
     if not weights:
         return None
@@ -74,7 +78,7 @@ def _obstacle(site: Site) -> str | None:
         return "this release's template has no place for the cast"
     if weights.group_size:
         return "it cannot apply grouped scales"
-    if weights.dtype is WeightType.FP8 and torch.cuda.get_device_capability(site.device) < _FP8_CAPABILITY:
+    if weights.dtype is WeightType.FP8 and torch.cuda.get_device_capability(lowered.device) < _FP8_CAPABILITY:
         return "Triton cannot read e4m3 on this GPU"
     return None
 
@@ -92,7 +96,9 @@ def _epilogue(spec: GemmSpec, *arguments: Any) -> Any:
             case Input(index):
                 return inputs[index]
             case Call(function, operands):
-                return (_FUNCTIONS.get(function) or getattr(ops, function))(*map(visit, operands))
+                return (_COMPOSITES.get(function) or getattr(ops, FUNCTIONS[function].torch or function))(
+                    *map(visit, operands)
+                )
         return acc
 
     return visit(spec.epilogue).value
@@ -114,22 +120,15 @@ def _compare(name: str, x: Any, y: Any) -> Any:
     return _float(getattr(ops, name)(x, y))
 
 
-def _round(dtype: torch.dtype, x: Any) -> Any:
-    return _float(ops.to_dtype(x, dtype, use_compute_types=False))
-
-
-# Those that Inductor does not know by our names.
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
+# The epilogue functions that are not one of Inductor's `ops` under torch's name for them.
+_COMPOSITES: dict[str, Callable[..., Any]] = {
     **{name: partial(_compare, name) for name in ("lt", "le", "eq", "ne")},
     "div": lambda x, y: ops.truediv(x, y),
-    "min": lambda x, y: ops.minimum(x, y),
-    "max": lambda x, y: ops.maximum(x, y),
     "where": lambda condition, x, y: ops.where(ops.ne(condition, _constant(0)), x, y),
     "silu": lambda x: x * ops.sigmoid(x),
     "gelu": lambda x: _gelu(x, ops.erf(x * _constant(sqrt(0.5)))),
     "gelu_tanh": lambda x: _gelu(x, ops.tanh((x + x * x * x * _constant(0.044715)) * _constant(sqrt(2 / pi)))),
-    "to_bf16": partial(_round, torch.bfloat16),
-    "to_fp16": partial(_round, torch.float16),
+    **{name: partial(round_in_kernel, torch_dtype(dtype)) for dtype, name in ROUNDINGS.items()},
 }
 
 

@@ -1,0 +1,60 @@
+"""Our entries in `max_autotune_gemm_backends`, Inductor's list of GEMM backends.
+
+A user selects us by listing CUTLASS_PLUGIN. We then add our cache key and two flags to the same string, because
+Inductor keeps it for each compile, hands it on to the backward graph, and hashes it into its own cache keys.
+"""
+
+from typing import Any
+
+from torch._inductor import config
+
+CONFIG_KEY = "max_autotune_gemm_backends"
+PLUGIN = "CUTLASS_PLUGIN"
+_CACHE_KEY_PREFIX = f"{PLUGIN}@"
+_ATEN_IS_FALLBACK = f"{PLUGIN}:ATEN_IS_FALLBACK"
+_TF32_CONVOLUTIONS = f"{PLUGIN}:TF32_CONVOLUTIONS"
+
+
+def parse(backends: str) -> list[str]:
+    return [name.strip() for name in backends.upper().split(",") if name.strip()]
+
+
+def is_selected() -> bool:
+    """Whether our kernels take part in the compile that is under way."""
+    return has_cache_key({})
+
+
+def has_cache_key(patches: dict[str, Any]) -> bool:
+    return any(name.startswith(_CACHE_KEY_PREFIX) for name in _listed(patches))
+
+
+def needs_cache_key(patches: dict[str, Any]) -> bool:
+    return PLUGIN in _listed(patches) and not has_cache_key(patches)
+
+
+def aten_competes() -> bool:
+    return _ATEN_IS_FALLBACK not in parse(config.max_autotune_gemm_backends)
+
+
+def allows_tf32_convolutions() -> bool:
+    return _TF32_CONVOLUTIONS in parse(config.max_autotune_gemm_backends)
+
+
+def with_cache_key(patches: dict[str, Any], cache_key: str, tf32_convolutions: bool) -> dict[str, Any]:
+    """Adds our cache key to the backend list, and ATen as a fallback so that every GEMM has a choice."""
+    names = _listed(patches)
+    if "ATEN" not in names:
+        names += ["ATEN", _ATEN_IS_FALLBACK]
+    if tf32_convolutions:
+        names.append(_TF32_CONVOLUTIONS)
+    return {**patches, CONFIG_KEY: ",".join([*names, _CACHE_KEY_PREFIX + cache_key])}
+
+
+def without_ours(patches: dict[str, Any]) -> dict[str, Any]:
+    """The patches with ATen in our place in the backend list."""
+    names = ("ATEN" if name.startswith(PLUGIN) else name for name in _listed(patches))
+    return {**patches, CONFIG_KEY: ",".join(dict.fromkeys(names))}
+
+
+def _listed(patches: dict[str, Any]) -> list[str]:
+    return parse(patches.get(CONFIG_KEY, config.max_autotune_gemm_backends))

@@ -1,0 +1,312 @@
+"""The autotune choices that run a GEMM alone, and leave its epilogue to Inductor.
+
+ATen's choices take the steps that Inductor would have taken without us. In `plugin_unfused`, our kernel runs the GEMM.
+"""
+
+import json
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property, partial
+from typing import Any
+
+import torch
+from torch._inductor import config, ir, virtualized
+from torch._inductor.codegen.subgraph import SubgraphChoiceCaller, inline_subgraph_to_ir_nodes
+from torch._inductor.lowering import make_pointwise, register_lowering
+from torch._inductor.pattern_matcher import fwd_only
+from torch._inductor.virtualized import V
+
+from cutlass_backend import log, ops
+from cutlass_backend.autotune import jobs
+from cutlass_backend.autotune.tuner import Tuner
+from cutlass_backend.errors import UnsupportedError
+from cutlass_backend.inductor import backend_list
+from cutlass_backend.inductor.choices import BaseChoice, KernelChoice, LoweredGemm, in_memory
+from cutlass_backend.inductor.fused_op import FusedSpec, Pattern
+from cutlass_backend.jit.cache import digest
+from cutlass_backend.kernels import Kernel
+from cutlass_backend.runtime import fallback
+from cutlass_backend.runtime.device import gpu_of
+from cutlass_backend.runtime.evaluation import TORCH_FUNCTIONS, dense_weight, evaluate
+from cutlass_backend.runtime.operands import torch_dtype
+from cutlass_backend.spec import (
+    Accumulator,
+    Arch,
+    DType,
+    Epilogue,
+    GemmSpec,
+    Gpu,
+    Problem,
+    SpecialType,
+    Store,
+    WeightType,
+)
+from cutlass_backend.spec.epilogue import ROUNDINGS, rounded, substitute
+from cutlass_backend.spec.tensors import parts_of
+
+Tensor = torch.Tensor
+_INT8PACK_MAX_M = 64  # `_weight_int8pack_mm` uses no tensor cores, so it cannot win beyond this
+Multiply = Callable[..., Tensor]  # computes the GEMM alone, from its operands
+
+
+class UnfusedChoice(BaseChoice):
+    """The GEMM, then its epilogue, as torch ops. It is compiled alone to be timed, and lowered in place if it wins."""
+
+    def __init__(
+        self, name: str, lowered: LoweredGemm, fused: FusedSpec, multiply: Multiply, is_fallback: bool = False
+    ) -> None:
+        super().__init__(name, lowered)
+        self.is_fallback = is_fallback
+        self._fused, self._multiply = fused, multiply
+
+    def hash_key(self) -> str:
+        return f"{self.name}-{self.is_fallback}-{digest(self._fused.dumps())}"
+
+    def info_dict(self) -> dict[str, Any]:
+        return {"backend": "subgraph", "kernel_name": self.name}
+
+    def to_callable(self) -> Callable[..., None]:
+        @cache  # compiled at the first run, so that a failure only drops this choice
+        def subgraph() -> SubgraphChoiceCaller:
+            graph = self.trace()
+            return SubgraphChoiceCaller(self.name, self.input_nodes, self.layout, "", lambda *_: graph)
+
+        def run(*inputs: Any, out: Tensor) -> None:
+            # The compiled code assumes aligned inputs, whose values do not matter. It allocates its own stores.
+            aligned: list[Any] = [x.as_strided(x.shape, x.stride(), 0) for x in inputs[: len(self.input_nodes)]]
+            # In a backward graph, that code would overwrite its inputs, taking them for donated buffers.
+            was_backward, V.graph.is_backward = V.graph.is_backward, False
+            try:
+                subgraph().benchmark_collective(*aligned, out=out)
+            finally:
+                V.graph.is_backward = was_backward
+
+        return run
+
+    def output_node(self) -> Any:
+        spec = self.lowered.spec
+        log.info(f"{self.lowered.problem} is left to Inductor, as {self.name}")
+        if self.is_fallback and spec.sparse and not spec.semi_structured:
+            log.warn_once("none of our kernels finished autotuning, so some 2:4 weights are decompressed at every call")
+        module = self.trace()
+        # Inductor writes a graph's outputs to memory, so these must not look like any.
+        output: Any = module.graph.output_node()
+        results, output.args = output.args[0], ((),)
+        with config.patch(backend_list.without_ours({})):  # our kernels have lost already
+            inline_subgraph_to_ir_nodes(module, [ir.TensorBox(node) for node in self.input_nodes], self.name)
+        return [V.graph.env[node] for node in results]
+
+    def trace(self) -> torch.fx.GraphModule:
+        with V.fake_mode:
+            inputs = [ir.ir_node_to_tensor(node) for node in self.input_nodes]
+            return fwd_only(torch.func.functionalize(partial(_unfused, self._fused, self._multiply)), inputs)
+
+
+def aten_choices(lowered: LoweredGemm, fused: FusedSpec, compete: bool) -> list[UnfusedChoice]:
+    """The choices that use none of our kernels. The first is also the fallback, and only that unless `compete`."""
+    if fused.is_bias and _is_addmm(fused):
+        fused = FusedSpec(fused.pattern, fused.gemm.replace(epilogue=fused.epilogue), parts=fused.parts)
+    gemms = _aten_gemms(lowered, fused.pattern, fused.gemm, compete)
+    return [UnfusedChoice(name, lowered, fused, multiply, is_fallback=not compete) for name, multiply in gemms.items()]
+
+
+def _unfused(fused: FusedSpec, multiply: Multiply, a: Tensor, *after_a: Tensor) -> list[Tensor]:
+    """Computes the results of `fused_gemm` with separate ops."""
+    results, count, epilogue = [], len(fused.gemm.epilogue.inputs), fused.rounded_epilogue
+    outputs = [(epilogue, fused.dtype), *((store, store.dtype) for store in epilogue.stores)]
+    for part in parts_of(fused.spec, after_a, sum(fused.parts)):
+        products = [multiply(a, *x, *part.inputs[i * count : (i + 1) * count]) for i, x in enumerate(part.weights)]
+        inputs = part.inputs[fused.gemm_inputs :]
+        results += [_evaluate(node, dtype, products, inputs) for node, dtype in outputs]
+    # Inductor may overwrite either of two results that are equal, as `y` and `y * 1` are.
+    return [x.clone() if any(x is y for y in results[:place]) else x for place, x in enumerate(results)]
+
+
+def _evaluate(
+    node: Epilogue, dtype: DType | SpecialType, products: Sequence[Tensor], inputs: Sequence[Tensor]
+) -> Tensor:
+    node = substitute(node, lambda x: x.operand if isinstance(x, Store) else x)
+    for index, product in enumerate(products):
+        if product.dtype == torch_dtype(dtype) and node in (Accumulator(index), rounded(Accumulator(index), dtype)):
+            return product
+    return evaluate(node, [product.float() for product in products], inputs, _FUNCTIONS).to(torch_dtype(dtype))
+
+
+def kernel_tuners(fused: FusedSpec, problem: Problem, gpu: Gpu) -> dict[Problem, Tuner]:
+    """The tuners of `plugin_unfused`, by problem. There are none where it could not win, or where builds are slow."""
+    has_epilogue = fused.epilogue_dtype is not None and not fused.is_bias
+    if gpu.arch is not Arch.SM90 or not (has_epilogue or fused.parts):
+        return {}
+    problems = [problem._replace(n=n) for n in fused.spec.widths(problem.n)]
+    try:
+        tuners = {each: Tuner(jobs.Job(jobs.Way.UNFUSED, fused.gemm, (each,)), gpu) for each in problems}
+        return tuners if all(tuner.to_build for tuner in tuners.values()) else {}
+    except UnsupportedError:
+        return {}
+
+
+def plugin_choices(lowered: LoweredGemm, fused: FusedSpec) -> list[UnfusedChoice]:
+    tuners = kernel_tuners(fused, lowered.problem, gpu_of(lowered.device))
+    for tuner in tuners.values():
+        jobs.record(tuner.job)
+    return [_PluginUnfusedChoice(lowered, fused, tuners)] if tuners else []
+
+
+class _PluginUnfusedChoice(UnfusedChoice):
+    runs_our_kernels = True
+
+    def __init__(self, lowered: LoweredGemm, fused: FusedSpec, tuners: dict[Problem, Tuner]) -> None:
+        super().__init__("plugin_unfused", lowered, fused, self._run_gemm)
+        self._tuners = tuners
+        (self._fallback,) = _aten_gemms(lowered, fused.pattern, fused.gemm, compete=False).values()
+
+    @cached_property
+    def _winners(self) -> dict[int, Kernel | None]:
+        """The best kernel for each N. These are validated and autotuned separately, and the result is recorded."""
+        return {x.n: tuner.tune(self.lowered.device).outcomes[x.m].kernel for x, tuner in self._tuners.items()}
+
+    def prepare(self) -> None:
+        if None in self._winners.values():
+            self._multiply = self._fallback
+
+    def trace(self) -> torch.fx.GraphModule:
+        self.prepare()  # before tensors turn fake
+        return super().trace()
+
+    def to_callable(self) -> Any:
+        run = super().to_callable()
+
+        def checked(*inputs: Any, out: torch.Tensor) -> None:
+            if None in self._winners.values():
+                raise UnsupportedError("none of its kernels finished autotuning")
+            run(*inputs, out=out)
+
+        return checked
+
+    def _run_gemm(self, *operands: torch.Tensor) -> torch.Tensor:
+        is_alone = len(self._winners) == 1  # only then can N be symbolic
+        kernel = next(iter(self._winners.values())) if is_alone else self._winners[operands[1].shape[-1]]
+        assert kernel
+        result: torch.Tensor = _kernel_mm(list(operands), json.dumps(kernel.to_json()))
+        return result
+
+
+def _aten_gemms(lowered: LoweredGemm, pattern: Pattern, spec: GemmSpec, compete: bool) -> dict[str, Multiply]:
+    """The functions that compute the GEMM alone, by their choices' names. Unless `compete`, there is only one."""
+    if pattern is Pattern.DENSE:
+        return {"aten_unfused": partial(_8bit_mm if spec.operands else _dense_mm, spec)}
+    if spec.operands:
+        return {"scaled_mm": lambda *operands: ops.gemm(list(operands), ops.dumps(spec))}
+    if spec.semi_structured:
+        return {"sparse_semi_structured_mm": partial(fallback.sparse_mm, spec)}
+    if spec.sparse:
+        return {"decompress_mm": partial(_made_dense, _mm, spec)}
+    if pattern is Pattern.INT8PACK:
+        return {"weight_int8pack_mm": _int8pack_mm}
+    is_after = pattern is Pattern.SCALED_AFTER
+    prefix, scaled = ("cast", _scaled_after) if is_after else ("dequantize", _made_dense)
+    functions: dict[str, Multiply] = {f"{prefix}_mm": partial(scaled, _mm, spec)}
+    if compete and pattern is not Pattern.PACKED and lowered.max_m is None:
+        if lowered.problem.m == 1 and config.coordinate_descent_tuning:
+            functions[f"{prefix}_reduction"] = partial(scaled, _reduction, spec)
+        if is_after and _fits_int8pack(lowered):
+            functions["weight_int8pack_mm"] = _int8pack_mm
+    return functions
+
+
+def _is_addmm(fused: FusedSpec) -> bool:
+    """Whether a GEMM whose epilogue only adds a bias can be written as addmm."""
+    gemm = fused.gemm
+    is_mm = fused.pattern is Pattern.DENSE and gemm.epilogue == Accumulator() and not (gemm.batched or gemm.operands)
+    return is_mm and fused.epilogue.inputs[0].dtype is gemm.dtype is gemm.out_dtype
+
+
+def _dense_mm(spec: GemmSpec, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    if spec.epilogue == Accumulator():
+        mm = torch.bmm if spec.batched else torch.mm
+        return mm(a, b) if spec.out_dtype is spec.dtype else mm(a, b, out_dtype=torch_dtype(spec.out_dtype))
+    addmm = fallback.as_addmm(spec.epilogue)
+    assert addmm, "a dense GEMM op is an mm or an addmm"
+    return addmm(a, b, bias)
+
+
+def _8bit_mm(spec: GemmSpec, a: Tensor, b: Tensor, *inputs: Tensor) -> Tensor:
+    if spec.operands is WeightType.INT8:
+        return torch._int_mm(a, b)
+    bias = inputs[2] if len(inputs) > 2 else None
+    return torch._scaled_mm(a, b, inputs[0], inputs[1], bias, None, torch_dtype(spec.dtype), spec.fast_accumulation)
+
+
+def _fits_int8pack(lowered: LoweredGemm) -> bool:
+    """Inductor has a pattern that turns `F.linear(x, w.to(x.dtype)) * scales` into `_weight_int8pack_mm`."""
+    weights = lowered.spec.weights
+    is_scaled_int8 = weights is not None and weights.dtype is WeightType.INT8 and weights.scale_dtype is not None
+    return is_scaled_int8 and lowered.spec.b_is_k_major and lowered.problem.m <= _INT8PACK_MAX_M
+
+
+def _made_dense(multiply: Multiply, spec: GemmSpec, a: Tensor, b: Tensor, *inputs: Tensor) -> Tensor:
+    extras, bias = inputs[: spec.b.extra_tensors], inputs[spec.b.extra_tensors :]
+    exact = dense_weight(spec, a.shape[1], b, *extras, dtype=torch.float32 if spec.weights else a.dtype)
+    return multiply(a, _cast(spec, exact, a.dtype), *bias)
+
+
+def _scaled_after(multiply: Multiply, spec: GemmSpec, a: Tensor, b: Tensor, *inputs: Tensor) -> Tensor:
+    if not spec.b.extra_tensors:
+        return multiply(a, _cast(spec, b, a.dtype), *inputs)
+    scales, *bias = inputs
+    return _finish(multiply(a, _cast(spec, b, a.dtype)) * scales, a.dtype, *bias)
+
+
+def _cast(spec: GemmSpec, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Casts a weight in its own memory order. Inductor writes row-major results, and would otherwise transpose it."""
+    return weight.t().to(dtype).t() if spec.b_is_k_major else weight.to(dtype)
+
+
+def _int8pack_mm(a: Tensor, b: Tensor, scales: Tensor, *bias: Tensor) -> Tensor:
+    return _finish(torch._weight_int8pack_mm(a, b.t(), scales[0].contiguous()), a.dtype, *bias)
+
+
+def _mm(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.addmm(bias, a, b) if bias is not None and bias.dtype == a.dtype else _finish(a @ b, a.dtype, bias)
+
+
+def _reduction(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Inductor's form of a GEMM with M = 1. It fuses with the cast, and coordinate descent tunes it."""
+    return _finish((a.float().unsqueeze(2) * b.float().unsqueeze(0)).sum(1), a.dtype, bias)
+
+
+def _finish(product: Tensor, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
+    return (product if bias is None else product + bias).to(dtype)
+
+
+def _define_op(name: str, arguments: str, fake: Callable[..., Tensor], lower: Callable[..., Any]) -> Any:
+    """Defines an op that exists only to be traced into an unfused choice, and then lowered."""
+    torch.library.define(f"cutlass_backend::{name}", f"({arguments}) -> Tensor")
+    op = getattr(torch.ops.cutlass_backend, name).default
+    torch.library.register_fake(op, fake)
+    register_lowering(op, type_promotion_kind=None)(lower)
+    return op
+
+
+def _fake_kernel_mm(operands: list[torch.Tensor], kernel: str) -> torch.Tensor:
+    (a, b, *_), spec = operands, Kernel.from_json(json.loads(kernel)).spec
+    return a.new_empty((*a.shape[:-1], b.shape[-1]), dtype=torch_dtype(spec.out_dtype))
+
+
+def _lower_kernel_mm(operands: list[Any], text: str) -> Any:
+    (a, b, *_), kernel = operands, Kernel.from_json(json.loads(text))
+    layout = ir.FixedLayout(a.get_device(), torch_dtype(kernel.spec.out_dtype), [*a.get_size()[:-1], b.get_size()[-1]])
+    return KernelChoice(LoweredGemm.of([*map(in_memory, operands)], layout, kernel.spec), kernel).output_node()
+
+
+def round_in_kernel(dtype: torch.dtype, x: Any) -> Any:
+    """Rounds an fp32 value inside a generated kernel, where Inductor would drop an ordinary cast to 16 bits."""
+    return virtualized.ops.to_dtype(virtualized.ops.to_dtype(x, dtype, use_compute_types=False), torch.float32)
+
+
+def _lower_rounding(x: Any, dtype: torch.dtype) -> Any:
+    return make_pointwise(partial(round_in_kernel, dtype))(x)
+
+
+_kernel_mm = _define_op("kernel_mm", "Tensor[] operands, str kernel", _fake_kernel_mm, _lower_kernel_mm)
+_round_to = _define_op("round_to", "Tensor x, ScalarType dtype", lambda x, dtype: torch.empty_like(x), _lower_rounding)
+_FUNCTIONS = TORCH_FUNCTIONS | {name: partial(_round_to, dtype=torch_dtype(dtype)) for dtype, name in ROUNDINGS.items()}
