@@ -23,7 +23,7 @@ from cutlass_backend.runtime.reference import Reference
 from cutlass_backend.spec import Problem
 from cutlass_backend.standalone.manifest import recorded_times
 from tests.kernels import KERNELS
-from tests.lowering.on_cpu import Gate
+from tests.lowering.on_cpu import Validator
 from tests.test_reference import FORMS
 
 PROBLEM = Problem(16, 64, 128)
@@ -34,7 +34,7 @@ FORK = multiprocessing.get_context("fork")
 @pytest.fixture(autouse=True)
 def gate(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)  # a forked child cannot use CUDA
-    return Gate().install(monkeypatch)
+    return Validator().install(monkeypatch)
 
 
 @pytest.fixture

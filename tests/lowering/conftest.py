@@ -23,7 +23,7 @@ from cutlass_backend.inductor import timing
 from cutlass_backend.jit import locate
 from cutlass_backend.kernels import Plan, registry
 from cutlass_backend.runtime import device
-from tests.lowering.on_cpu import Gate, pretend
+from tests.lowering.on_cpu import Validator, pretend
 
 H100 = SimpleNamespace(
     name="NVIDIA H100 80GB HBM3",
@@ -50,14 +50,14 @@ class WrapperWritten(Exception):  # noqa: N818
 
 @dataclass
 class Lowering:
-    """Compiles a function, and keeps the wrapper and the names in each race. Names that match `winner` win."""
+    """Compiles a function, and keeps the wrapper and each list of timed choices. Names that match `winner` win."""
 
     fake_mode: FakeTensorMode
     card: SimpleNamespace
-    gate: Gate
+    validator: Validator
     winner: str = "cutlass_plugin_"
     code: str = ""
-    races: list[list[str]] = field(default_factory=list)
+    autotuned: list[list[str]] = field(default_factory=list)
 
     def tensor(self, *size, dtype=torch.bfloat16, stride=None):
         with self.fake_mode:
@@ -82,7 +82,7 @@ class Lowering:
         return [Plan.loads(ast.literal_eval(text)) for name, text in bound if f" {name}(" in self.code]
 
     def time(self, choices):
-        self.races.append([choice.name for choice in choices])
+        self.autotuned.append([choice.name for choice in choices])
         return {choice: 1.0 if re.match(self.winner, choice.name) else 2.0 for choice in choices}
 
 
@@ -98,16 +98,16 @@ def lowering(monkeypatch, fresh_inductor, empty_cache):
     if not torch.version.cuda:
         pytest.skip("lowering for a GPU needs a CUDA build of torch")
     state = Lowering(
-        FakeTensorMode(allow_non_fake_inputs=True), SimpleNamespace(**vars(H100)), Gate().install(monkeypatch)
+        FakeTensorMode(allow_non_fake_inputs=True), SimpleNamespace(**vars(H100)), Validator().install(monkeypatch)
     )
 
     def write_wrapper(graph):
         state.code = graph.codegen()[0].value
         raise WrapperWritten
 
-    def estimates(spec, problem, entrants, _device, *_strides):
+    def estimates(spec, problem, choices, _device, *_strides):
         gpu = device.gpu_of(torch.device("cuda:0"))
-        return {kernel: registry.estimate_us(kernel, problem, gpu) if kernel else 1e9 for kernel in entrants}
+        return {kernel: registry.estimate_us(kernel, problem, gpu) if kernel else 1e9 for kernel in choices}
 
     for owner in (torch.cuda, CudaInterface, CudaInterface.Worker):
         monkeypatch.setattr(owner, "get_device_properties", lambda *_: state.card)

@@ -1,4 +1,4 @@
-"""Races and runs compiled graphs on the CPU. The float64 reference stands in for our kernels."""
+"""Autotunes and runs compiled graphs on the CPU. The float64 reference stands in for our kernels."""
 
 import re
 import sys
@@ -28,7 +28,7 @@ class Cpu:
     gpu: Gpu = field(default_factory=Gpu)
     launches: list = field(default_factory=list)  # of (spec, operands)
     timed: list = field(default_factory=list)
-    gate: "Gate | None" = None
+    validator: "Validator | None" = None
 
     def launcher(self, kernel, _device):
         def launch(*operands, out):
@@ -40,16 +40,16 @@ class Cpu:
 
         return launch
 
-    def rank(self, contenders, weights):
-        names = {key: key.name if key else "aten" for key in contenders}
+    def rank(self, calls, weights):
+        names = {key: key.name if key else "aten" for key in calls}
         self.timed += names.values()
-        for contender in contenders.values():
+        for call in calls.values():
             for weight in weights:
-                contender(*weight)
+                call(*weight)
         return {key: 1.0 if re.match(self.winner, name) else 2.0 for key, name in names.items()}
 
     def specs_in(self, work):
-        """Its result, and the spec of each kernel that it launches."""
+        """The result of `work`, and the spec of each kernel that it launches."""
         self.launches.clear()
         return work(), [spec for spec, _ in self.launches]
 
@@ -90,8 +90,8 @@ def strided_copy(x):
 
 
 @dataclass
-class Gate:
-    """Stands in for the worker and its verdicts. Names that match `faulty` fail their check."""
+class Validator:
+    """Stands in for the worker and its results. Names that match `faulty` fail validation."""
 
     faulty: str = "$"
     checked: list = field(default_factory=list)  # of (kernel, problem)
@@ -115,7 +115,7 @@ class Gate:
 
 
 def pretend(monkeypatch):
-    state = Cpu(gate=Gate().install(monkeypatch))
+    state = Cpu(validator=Validator().install(monkeypatch))
     for name, module in list(sys.modules.items()):
         if name.startswith(("cutlass_backend.inductor", "cutlass_backend.autotune")) and hasattr(module, "gpu_of"):
             monkeypatch.setattr(module, "gpu_of", lambda _: state.gpu)

@@ -1,4 +1,4 @@
-"""The ways in which people write a product with an 8-bit weight, and the spec that each should become."""
+"""The ways in which people write a GEMM with an 8-bit weight, and the spec that each should become."""
 
 from collections.abc import Callable
 from typing import NamedTuple

@@ -90,7 +90,7 @@ def test_a_ragged_layer_gives_the_right_values(cpu, kind, options):
 
 @pytest.fixture
 def eager(cpu, monkeypatch):
-    """Eager products take the CPU for a GPU."""
+    """Makes eager GEMMs take the CPU for a GPU."""
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     monkeypatch.setattr(ops, "gpu_of", lambda _: cpu.gpu)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)

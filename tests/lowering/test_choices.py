@@ -1,4 +1,4 @@
-"""Records, ties, pins, deterministic mode and `warm`, through every way into a race."""
+"""Records, ties, pins, deterministic mode and `warm`, for eager calls, plain GEMMs and fused GEMMs."""
 
 import re
 import shutil
@@ -90,37 +90,37 @@ def forget_inductor(monkeypatch, tmp_path):
 
 
 def rig(monkeypatch, step):
-    """In every race, each entrant takes `step` times as long as the one before it."""
+    """Makes each choice take `step` times as long as the one before it."""
 
-    def times(entrants):
-        return {entrant: 100 * step**place for place, entrant in enumerate(entrants)}
+    def times(choices):
+        return {choice: 100 * step**place for place, choice in enumerate(choices)}
 
     def ours_first(choices):
         return sorted(choices, key=lambda choice: not choice.name.startswith("cutlass_plugin_"))
 
-    monkeypatch.setattr(measurement, "time_kernels", lambda _spec, _problem, entrants, *_: times(entrants))
+    monkeypatch.setattr(measurement, "time_kernels", lambda _spec, _problem, choices, *_: times(choices))
     monkeypatch.setattr(timing, "time_all", lambda _gemm, _inputs, choices: times(ours_first(choices)))
 
 
-def forbid_races(monkeypatch):
+def forbid_timing(monkeypatch):
     for module, name in [(measurement, "time_kernels"), (timing, "time_all")]:
         monkeypatch.setattr(module, name, lambda *_: pytest.fail("something was timed"))
 
 
-def test_our_records_answer_a_static_race_when_inductors_cache_is_empty(lowering, forget_inductor):
+def test_our_records_answer_for_a_static_shape_when_inductors_cache_is_empty(lowering, forget_inductor):
     lowering.winner = "triton"
     compile_at(lowering, 256, options=ALL_THREE)
     forget_inductor()
     lowering.winner = "mm"
     compile_at(lowering, 256, options=ALL_THREE)
-    assert len(lowering.races) == 1
+    assert len(lowering.autotuned) == 1
     assert "triton_tem_" in lowering.code
 
 
 def test_other_strides_are_another_problem(lowering):
     for pitch in (K, 2 * K):
         compile_at(lowering, 256, pitch=pitch)
-    assert len(lowering.races) == 2
+    assert len(lowering.autotuned) == 2
 
 
 def test_our_record_outranks_inductors_own(lowering, empty_cache, monkeypatch, tmp_path):
@@ -138,48 +138,48 @@ def test_our_record_outranks_inductors_own(lowering, empty_cache, monkeypatch, t
     assert compile_at(lowering, 256) == winner
 
 
-def test_a_race_that_inductor_remembers_reaches_a_new_cache(lowering, monkeypatch, tmp_path, forget_inductor):
+def test_timings_that_inductor_has_cached_reach_a_new_cache(lowering, monkeypatch, tmp_path, forget_inductor):
     lowering.winner = "triton"
     compile_at(lowering, 256, options=ALL_THREE)
     monkeypatch.setenv("CUTLASS_BACKEND_CACHE_DIR", str(tmp_path / "exported"))
-    forbid_races(monkeypatch)
+    forbid_timing(monkeypatch)
     compile_at(lowering, 256, options=ALL_THREE)
     forget_inductor()
     compile_at(lowering, 256, options=ALL_THREE)
     assert "triton_tem_" in lowering.code
 
 
-def test_ranks_that_cannot_build_the_same_kernel_still_race_once(lowering, monkeypatch, forget_inductor):
+def test_ranks_that_cannot_build_the_same_kernel_still_autotune_once(lowering, monkeypatch, forget_inductor):
     monkeypatch.setattr(dispatch.validation, "validated", lambda kernels, *_: kernels[1:])
     winners = warm_eager(16), compile_at(lowering, 256)
     forget_inductor()
-    forbid_races(monkeypatch)
+    forbid_timing(monkeypatch)
     assert all(winners)
     assert (warm_eager(16), compile_at(lowering, 256)) == winners
 
 
 def test_no_tensor_is_made_before_the_check_and_a_faulty_kernel_is_not_timed(lowering, monkeypatch, forget_inductor):
     first, second, third = ranked(DENSE, 256)
-    lowering.gate.faulty = f"{first.name}$"
+    lowering.validator.faulty = f"{first.name}$"
     checked = []
     monkeypatch.setattr(
-        timing.AlgorithmSelectorCache, "get_inputs", lambda *_, **__: checked.extend(lowering.gate.checked)
+        timing.AlgorithmSelectorCache, "get_inputs", lambda *_, **__: checked.extend(lowering.validator.checked)
     )
     assert compile_at(lowering, 256).kernels == [second]
     assert [kernel for kernel, _ in checked] == [first, second, third]
     forget_inductor()
     assert compile_at(lowering, 256).kernels == [second]
-    assert lowering.races == [["mm", second.name, third.name]]
+    assert lowering.autotuned == [["mm", second.name, third.name]]
 
 
 def test_a_kernel_that_fails_in_a_late_range_wins_no_early_one(lowering, monkeypatch):
-    victim, admit = ranked(DENSE, 16)[0], lowering.gate.validated
+    victim, validate = ranked(DENSE, 16)[0], lowering.validator.validated
     rig(monkeypatch, 2)
 
     def fail_at_32(kernels, problem, where):
         if problem.m >= 32:
-            lowering.gate.failed.add(victim)
-        return admit(kernels, problem, where)
+            lowering.validator.failed.add(victim)
+        return validate(kernels, problem, where)
 
     monkeypatch.setattr(dispatch.validation, "validated", fail_at_32)
     assert victim not in compile_at(lowering, None).kernels
@@ -198,15 +198,17 @@ def test_a_near_tie_goes_to_the_top_ranked_kernel(lowering, monkeypatch, step, p
 
 
 @pytest.mark.parametrize("is_deterministic", [False, True])
-def test_a_pin_holds_in_every_way_and_is_checked_but_not_raced(lowering, monkeypatch, pin, is_deterministic):
+def test_a_pin_holds_in_eager_and_compiled_calls_and_is_validated_but_not_timed(
+    lowering, monkeypatch, pin, is_deterministic
+):
     with_gelu = cutlass_backend.Kernel(GELU, ODD.config)
     pin(f"*x{N}x{K} {ODD.name}", f"*x{N}x{K} {with_gelu.name}")
     torch.use_deterministic_algorithms(is_deterministic)
-    forbid_races(monkeypatch)
+    forbid_timing(monkeypatch)
     assert eager_at(5) == ODD
     assert compile_at(lowering, 256).kernels == compile_at(lowering, None).kernels == [ODD]
     assert compile_at(lowering, 256, fused).kernels == [with_gelu]
-    assert {kernel for kernel, _ in lowering.gate.checked} == {ODD, with_gelu}
+    assert {kernel for kernel, _ in lowering.validator.checked} == {ODD, with_gelu}
 
 
 def test_pins_and_deny_patterns_may_leave_out_the_rounding(lowering, monkeypatch, pin):
@@ -221,22 +223,22 @@ def test_pins_and_deny_patterns_may_leave_out_the_rounding(lowering, monkeypatch
 def test_an_eager_call_times_nothing_and_runs_a_recorded_winner_or_the_cost_models_choice(lowering, monkeypatch):
     rig(monkeypatch, 0.5)
     warm_eager(16)
-    forbid_races(monkeypatch)
+    forbid_timing(monkeypatch)
     assert [eager_at(16), eager_at(32)] == [ranked(DENSE, 16)[-1], ranked(DENSE, 32)[0]]
-    assert {kernel for kernel, size in lowering.gate.checked if size.m == 32} == {eager_at(32)}
+    assert {kernel for kernel, size in lowering.validator.checked if size.m == 32} == {eager_at(32)}
 
 
-def test_a_pin_to_aten_holds_in_every_way(lowering, monkeypatch, pin):
+def test_a_pin_to_aten_holds_in_eager_and_compiled_calls(lowering, monkeypatch, pin):
     pin(f"*x{N}x{K} aten")
-    forbid_races(monkeypatch)
+    forbid_timing(monkeypatch)
     assert eager_at(5) is None
     for m, function in [(256, plain), (256, fused), (None, plain)]:
         assert not compile_at(lowering, m, function, ALL_THREE)
         assert "extern_kernels.mm(" in lowering.code
-    assert not lowering.races
+    assert not lowering.autotuned
 
 
-def test_a_pin_for_one_m_leaves_its_neighbours_to_their_race(lowering, pin):
+def test_a_pin_for_one_m_leaves_its_neighbours_to_autotuning(lowering, pin):
     pin(f"20x{N}x{K} {ODD.name}")
     plan = compile_at(lowering, None)
     for kernel_for in (plan.kernel_for, eager_at):
@@ -247,7 +249,7 @@ def test_a_pin_for_one_m_leaves_its_neighbours_to_their_race(lowering, pin):
 def test_a_pin_that_cannot_be_honoured_warns_and_is_not_cached(lowering, monkeypatch, pin, cause):
     pin(f"256x{N}x{K} {ODD.name}")
     if cause == "faulty":
-        lowering.gate.faulty = ODD.name
+        lowering.validator.faulty = ODD.name
     else:
         monkeypatch.setenv("CUTLASS_BACKEND_DENY", ODD.name)
     compile_expecting = with_the_fx_cache(lowering, monkeypatch)
@@ -267,7 +269,7 @@ def test_deterministic_mode_ignores_times_and_records(lowering, monkeypatch):
     assert warm_eager(16) == eager_at(16) != ranked(DENSE, 16)[0]
     assert not compile_at(lowering, 256)
     torch.use_deterministic_algorithms(True)
-    forbid_races(monkeypatch)
+    forbid_timing(monkeypatch)
     assert eager_at(16) == ranked(DENSE, 16)[0]
     assert compile_at(lowering, 256, options=ALL_THREE | {"deterministic": False}).kernels == ranked(DENSE, 256)[:1]
     assert compile_at(lowering, 256, fused).kernels == ranked(GELU, 256)[:1]
@@ -282,10 +284,10 @@ def test_in_deterministic_mode_a_faulty_kernel_gives_way_to_the_next_and_no_cach
     monkeypatch.setattr(registry, "find", lambda _: True)
     assert stock[0] in ranked(DENSE, 16)
     torch.use_deterministic_algorithms(True)
-    lowering.gate.faulty = f"{first.name}$"
+    lowering.validator.faulty = f"{first.name}$"
     assert eager_at(16) == second
     forget_eager_winners()
-    lowering.gate.faulty = "(?!.*stock)"
+    lowering.validator.faulty = "(?!.*stock)"
     assert eager_at(16) is None
 
 
@@ -368,9 +370,9 @@ def warm(lowering, monkeypatch, capsys):
 
 
 def test_after_warming_shapes_nothing_is_built_or_timed(lowering, monkeypatch, warm):
-    lowering.gate.faulty = f"{ranked(DENSE, 32)[0].name}$"
+    lowering.validator.faulty = f"{ranked(DENSE, 32)[0].name}$"
     table = warm("--shape", f"200x{N}x{K}", "--shape", f"1-64x{N}x{K}")
-    forbid_races(monkeypatch)
+    forbid_timing(monkeypatch)
     for options in (WITH_ATEN, UNTIMED_FUSION):
         for m in (200, None):
             assert all(kernel.name in table for kernel in compile_at(lowering, m, options=options).kernels)
@@ -380,7 +382,7 @@ def test_after_warming_shapes_nothing_is_built_or_timed(lowering, monkeypatch, w
 @pytest.mark.parametrize("options", ["--op=dense", "--op=int4", "--deterministic"])
 @pytest.mark.parametrize("m", ["16", "1-16"])
 def test_a_shape_at_which_every_kernel_failed_is_not_pinned_to_aten(lowering, tmp_path, warm, options, m):
-    lowering.gate.faulty = ""
+    lowering.validator.faulty = ""
     error = warm(options, "--shape", f"{m}x{N}x{K}", "--write-pins", tmp_path / "pins.txt", status=1)
     assert re.search(f"none of our kernels finished at .*16x{N}x{K}", error)
     assert not (tmp_path / "pins.txt").exists()
@@ -409,8 +411,8 @@ def test_a_recorded_run_warms_another_cache_and_its_winners_can_be_pinned(
     forget_inductor()
     rig(monkeypatch, 1.5)
     warm(run, "--write-pins", pins)
-    compile_at(lowering, 100, fused)  # which times Inductor's own rows
-    forbid_races(monkeypatch)
+    compile_at(lowering, 100, fused)  # which times Inductor's own choices
+    forbid_timing(monkeypatch)
     tuned = program()
 
     forget_inductor()
@@ -424,7 +426,7 @@ def test_the_pins_are_the_winners_of_a_compile_that_has_run(lowering, monkeypatc
     monkeypatch.setenv("CUTLASS_BACKEND_RECORD", str(tmp_path / "run.jsonl"))
     lowering.winner = f"{ranked(DENSE, 256)[-1].name}$"
     (winner,) = compile_at(lowering, 256).kernels
-    forbid_races(monkeypatch)
+    forbid_timing(monkeypatch)
     warm(tmp_path / "run.jsonl", "--write-pins", tmp_path / "pins.txt")
     assert (tmp_path / "pins.txt").read_text().split() == ["version", "1", f"256x{N}x{K}", winner.name]
 

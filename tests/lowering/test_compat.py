@@ -95,7 +95,7 @@ def test_without_tritons_templates_the_other_choices_remain(lowering, monkeypatc
     break_import(monkeypatch, "triton_choices")
     (warning,) = compile_twice(lowering, options=ALL_THREE)
     assert "Triton's templates" in warning
-    assert "triton" not in makers(lowering.races[-1])
+    assert "triton" not in makers(lowering.autotuned[-1])
     assert lowering.plans
 
 

@@ -36,8 +36,8 @@ def nhwc(lowering, n, c, h, w, **how):
 
 
 @pytest.fixture
-def verdicts(monkeypatch, empty_cache):
-    """A GEMM wins every race, which is listed here."""
+def timed_problems(monkeypatch, empty_cache):
+    """Makes the GEMM faster than cuDNN, and lists the problems that were timed."""
     problems = []
     monkeypatch.setattr(convolution, "_time_both", lambda *args: problems.append(args[-1]) or [2.0, 1.0])
     return problems
@@ -66,7 +66,7 @@ def test_values_and_strides(cpu, x, weight, layout, is_batched):
 
 
 @pytest.mark.parametrize("layout", [channels_last, torch.clone])
-def test_the_bias_and_the_tail_of_a_1x1_are_fused(cpu, layout):
+def test_the_bias_and_the_epilogue_of_a_1x1_are_fused(cpu, layout):
     cpu.winner = "GEMM|cutlass_plugin_"
     inputs = layout(random(2, 16, 4, 6)), random(40, 16, 1, 1), random(40), layout(random(2, 40, 4, 6))
     (spec,) = run(cpu, lambda x, weight, bias, skip: (convolve(x, weight, bias) + skip).relu(), inputs)
@@ -106,18 +106,18 @@ def test_cudnn_keeps_what_it_wins_and_the_verdict_is_remembered(cpu, caplog, pin
     assert caplog.text.count("cuDNN takes") == 2
 
 
-def test_vit_takes_a_copy_and_a_gemm_with_its_bias(lowering, verdicts):
+def test_vit_takes_a_copy_and_a_gemm_with_its_bias(lowering, timed_problems):
     def embed(*inputs):
         return functional.layer_norm(convolve(*inputs).flatten(2).mT, [768])
 
     tensors = lowering.tensor(64, 3, 224, 224), lowering.tensor(768, 3, 16, 16), lowering.tensor(768)
     code = lowering.compile(embed, *tensors, options=UNTIMED_FUSION)
-    assert verdicts == [(64 * 196, 768, 768, 1)]
+    assert timed_problems == [(64 * 196, 768, 768, 1)]
     assert [len(plan.spec.epilogue.inputs) for plan in lowering.plans] == [1]
     assert code.count(".run(") == 2  # the copy, and the norm
 
 
-def test_a_channels_last_1x1_takes_no_race_and_no_copy(lowering, verdicts):
+def test_a_channels_last_1x1_takes_no_timing_and_no_copy(lowering, timed_problems):
     def block(x, weight):
         y = x.sin()
         return convolve(y, weight).amax(1), y
@@ -125,37 +125,40 @@ def test_a_channels_last_1x1_takes_no_race_and_no_copy(lowering, verdicts):
     code = lowering.compile(
         block, nhwc(lowering, 8, 64, 14, 14), lowering.tensor(128, 64, 1, 1), options=UNTIMED_FUSION
     )
-    assert ([plan.spec for plan in lowering.plans], verdicts) == ([GemmSpec("bf16")], [])
+    assert ([plan.spec for plan in lowering.plans], timed_problems) == ([GemmSpec("bf16")], [])
     assert code.count("tl.store(") == 2  # the two results
 
 
-def test_conv_1x1_as_mm_needs_no_race(lowering, verdicts):
+def test_conv_1x1_as_mm_needs_no_timing(lowering, timed_problems):
     tensors = lowering.tensor(8, 64, 16, 16), lowering.tensor(128, 64, 1, 1)
     code = lowering.compile(convolve, *tensors, options=UNTIMED_FUSION | {"conv_1x1_as_mm": True})
-    assert ([plan.spec for plan in lowering.plans], verdicts) == ([GemmSpec("bf16", b_layout="row", batched=True)], [])
+    assert ([plan.spec for plan in lowering.plans], timed_problems) == (
+        [GemmSpec("bf16", b_layout="row", batched=True)],
+        [],
+    )
     assert ".run(" not in code
 
 
-def test_a_network_that_inductor_makes_channels_last_stays_so(lowering, verdicts):
+def test_a_network_that_inductor_makes_channels_last_stays_so(lowering, timed_problems):
     def network(x, spatial, pointwise):
         return convolve(functional.conv2d(x, spatial, padding=1).relu(), pointwise)
 
     tensors = lowering.tensor(8, 128, 16, 16), lowering.tensor(128, 128, 3, 3), lowering.tensor(256, 128, 1, 1)
     lowering.compile(network, *tensors, options=UNTIMED_FUSION)
-    assert ([plan.spec for plan in lowering.plans], verdicts) == ([GemmSpec("bf16")], [])
+    assert ([plan.spec for plan in lowering.plans], timed_problems) == ([GemmSpec("bf16")], [])
 
 
 @pytest.mark.parametrize("how", [{"stride": 1}, {"padding": 1}, {"dilation": 2}, {"groups": 2}])
-def test_other_convolutions_are_left_alone(lowering, verdicts, how):
+def test_other_convolutions_are_left_alone(lowering, timed_problems, how):
     tensors = lowering.tensor(8, 16, 32, 32), lowering.tensor(64, 16 // how.get("groups", 1), 2, 2)
     code = lowering.compile(lambda *x: functional.conv2d(*x, **{"stride": 2, **how}), *tensors, options=UNTIMED_FUSION)
     assert "extern_kernels.convolution(" in code
-    assert not verdicts
+    assert not timed_problems
 
 
 @pytest.mark.parametrize("window", [1, 4])
 @pytest.mark.parametrize(("in_matmuls", "in_convolutions"), [(True, True), (True, False), (False, True)])
-def test_fp32_needs_tf32_in_both(lowering, verdicts, monkeypatch, window, in_matmuls, in_convolutions):
+def test_fp32_needs_tf32_in_both(lowering, timed_problems, monkeypatch, window, in_matmuls, in_convolutions):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", in_convolutions)
     x, weight = nhwc(lowering, 8, 16, 32, 32, dtype=torch.float32), (64, 16, window, window)
     with tf32(in_matmuls):

@@ -1,4 +1,4 @@
-"""Fused GEMMs: who is in the race, and what each winner leaves in the wrapper."""
+"""Fused GEMMs: which choices they get, and what each winner leaves in the wrapper."""
 
 import re
 import shutil
@@ -12,7 +12,7 @@ from torch.nn.functional import gelu, linear, silu
 from cutlass_backend import Epilogue
 from cutlass_backend.kernels import registry
 from tests.lowering.test_gemms import UNTIMED_FUSION
-from tests.lowering.test_mixed import WITH_ATEN, launches, lower, rows
+from tests.lowering.test_mixed import WITH_ATEN, choice_kinds, launches, lower
 from tests.lowering.test_selection import ALL_THREE
 
 BF16, FP32, INT8, FP8 = torch.bfloat16, torch.float32, torch.int8, torch.float8_e4m3fn
@@ -55,24 +55,24 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_who_is_in_the_race_and_that_each_can_win(lowering, empty_cache, name):
+def test_the_choices_and_that_each_can_win(lowering, empty_cache, name):
     function, operands, template = CASES[name]
-    heads = 1 + (name == "gated")
+    gemms = 1 + (name == "gated")
     expected = {
         OURS: OURS,
-        "plugin_unfused": f"{OURS} " * heads + "triton_poi",
-        "aten_unfused|_?[a-z_]*mm$": r"extern_kernels\.\w+ " * heads + "triton_poi",
+        "plugin_unfused": f"{OURS} " * gemms + "triton_poi",
+        "aten_unfused|_?[a-z_]*mm$": r"extern_kernels\.\w+ " * gemms + "triton_poi",
         **({template: "triton_tem"} if template else {}),
     }
     for lowering.winner, calls in expected.items():
-        lowering.races.clear()
+        lowering.autotuned.clear()
         shutil.rmtree(empty_cache / "tuning", ignore_errors=True)
         lower(lowering, function, operands, ALL | {"autotune_local_cache": False})
-        assert rows(lowering.races[0]) == {"cutlass_plugin", *UNFUSED, *filter(None, [template])}
+        assert choice_kinds(lowering.autotuned[0]) == {"cutlass_plugin", *UNFUSED, *filter(None, [template])}
         assert re.fullmatch(calls, " ".join(launches(lowering)))
 
 
-def test_with_the_token_alone_our_kernel_runs(lowering):
+def test_with_our_backend_alone_our_kernel_runs(lowering):
     lowering.winner = "aten_unfused"
     lower(lowering, bias_gelu, [X, W, BIAS], UNTIMED_FUSION)
     assert launches(lowering) == [OURS]
@@ -80,7 +80,7 @@ def test_with_the_token_alone_our_kernel_runs(lowering):
 
 
 @pytest.mark.parametrize("winner", ["aten_unfused", "plugin_unfused"])
-def test_an_unfused_tail_joins_inductors_next_kernel(lowering, empty_cache, winner):
+def test_an_unfused_epilogue_joins_inductors_next_kernel(lowering, empty_cache, winner):
     lowering.winner = winner
     code = lower(
         lowering,
@@ -102,22 +102,22 @@ def test_a_residual_is_left_to_the_next_norm(lowering):
     assert launches(lowering) in ([OURS, "triton_per"], [OURS, "triton_red"])
 
 
-def test_equal_layers_share_a_race_and_different_tails_do_not(lowering):
+def test_equal_layers_are_autotuned_once_and_different_epilogues_apart(lowering):
     def layers(x, *weights):
         for w, slope in zip(weights, [0.1, 0.2, 0.1, 0.2], strict=True):
             x = functional.leaky_relu(linear(x, w), slope)
         return x
 
     lower(lowering, layers, [X, *[(BF16, K, K)] * 4], UNTIMED_FUSION | WITH_ATEN)
-    assert (len(launches(lowering)), len(lowering.races), len(lowering.plans)) == (4, 2, 2)
+    assert (len(launches(lowering)), len(lowering.autotuned), len(lowering.plans)) == (4, 2, 2)
 
 
 @pytest.mark.parametrize(("major", "builds"), [(9, 8 + 3), (8, 8)])
 def test_builds_start_before_lowering_and_are_few(lowering, monkeypatch, major, builds):
-    started, at_first_race = set(), []
+    started, at_first_timing = set(), []
     monkeypatch.setattr(registry, "start_builds", started.update)
     monkeypatch.setattr(
-        lowering, "time", lambda choices, time=lowering.time: at_first_race.append(len(started)) or time(choices)
+        lowering, "time", lambda choices, time=lowering.time: at_first_timing.append(len(started)) or time(choices)
     )
     lowering.card.major, lowering.winner = major, "aten_unfused"
     lower(
@@ -126,7 +126,7 @@ def test_builds_start_before_lowering_and_are_few(lowering, monkeypatch, major, 
         [X, W, BIAS, (BF16, K, N)],
         UNTIMED_FUSION | WITH_ATEN,
     )
-    assert at_first_race[0] == len(started) <= 2 * builds
+    assert at_first_timing[0] == len(started) <= 2 * builds
 
 
 @pytest.mark.parametrize("name", ["bias and GELU", "everything", "bmm", "gated", "stored"])
@@ -151,7 +151,7 @@ def test_m_may_depend_on_data(lowering, empty_cache):
 @pytest.mark.parametrize(
     ("winner", "gemms"), [(OURS, [OURS]), ("plugin_unfused", [OURS] * 3), ("aten", ["extern_kernels.mm"] * 3)]
 )
-def test_parts_race_separate_launches(lowering, empty_cache, winner, gemms):
+def test_horizontal_fusion_is_timed_against_separate_launches(lowering, empty_cache, winner, gemms):
     lowering.winner = winner
     operands = [(BF16, 16, K), (BF16, 512, K), (BF16, 128, K), (BF16, 128, K)]
     lower(lowering, lambda x, *weights: [linear(x, w).sin() for w in weights], operands, UNTIMED_FUSION | WITH_ATEN)
@@ -164,9 +164,9 @@ def test_the_last_tokens_of_a_batch_share_one_pass_over_the_weight(lowering):
     assert (lowering.plans[0].spec.batched, lowering.plans[0].spec.out_dtype) == (False, "fp32")
 
 
-def test_deterministic_mode_fuses_without_a_race(lowering):
+def test_deterministic_mode_fuses_without_timing(lowering):
     lower(lowering, *CASES["stored"][:2], UNTIMED_FUSION | {"deterministic": True})
-    assert (launches(lowering), lowering.races) == ([OURS], [])
+    assert (launches(lowering), lowering.autotuned) == ([OURS], [])
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Compiled models with fused GEMMs, raced and run on the CPU."""
+"""Compiled models with fused GEMMs, autotuned and run on the CPU."""
 
 import copy
 
@@ -28,13 +28,13 @@ FORMATS = {
 
 @pytest.fixture
 def fused(cpu, monkeypatch):
-    """Without the row that has a C++ compiler build each tail."""
+    """Drops `plugin_unfused`, which would have a C++ compiler build each epilogue."""
     monkeypatch.setattr(unfused, "kernel_tuners", lambda *_: {})
     return cpu
 
 
 class Mlp(nn.Module):
-    """Gate and up are halves of one weight, as in Phi-3."""
+    """Validator and up are halves of one weight, as in Phi-3."""
 
     def __init__(self):
         super().__init__()
@@ -85,7 +85,7 @@ def run_two_layers(cpu, function, inputs):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_random_tails(fused, seed):
+def test_random_epilogues(fused, seed):
     function, inputs = tails.random_tail(seed), tails.operands("cpu")
     tails.assert_like_float64(torch.compile(function, options=ALONE)(*inputs), function, inputs)
     assert fused.launches[-1][0].epilogue != ACC + BIAS
@@ -162,7 +162,7 @@ def test_training_llamas_mlp(fused):
 
 
 @pytest.mark.parametrize("winner", ["aten_unfused|mm|addmm", "plugin_unfused"])
-def test_unfused_rows_are_timed_and_right(cpu, winner):
+def test_unfused_choices_are_timed_and_right(cpu, winner):
     cpu.winner = winner
     forward, _ = train(cpu, llama("mlp").to(BF16), torch.randn(1, 72, 2 * WIDTH, dtype=BF16), ALONE | WITH_ATEN)
     assert {"aten_unfused", "plugin_unfused"} <= set(cpu.timed)

@@ -68,7 +68,7 @@ def test_operands_computed_in_the_graph(lowering):
         (torch.bfloat16, UNTIMED_FUSION | {"max_autotune_gemm_backends": "ATEN"}, True),
     ],
 )
-def test_a_sum_of_products_stays_two_gemms_when_we_can_run_them(lowering, dtype, options, is_merged):
+def test_a_sum_of_gemms_stays_two_gemms_when_we_can_run_them(lowering, dtype, options, is_merged):
     tensors = [lowering.tensor(128, 128, dtype=dtype) for _ in range(4)]
     code = lowering.compile(lambda a, b, c, d: a @ b + c @ d, *tensors, options=options)
     assert ("_mm_plus_mm(" in code) == is_merged
@@ -124,7 +124,7 @@ def test_ranges_stop_at_a_known_upper_bound(lowering, empty_cache):
 
 
 def test_a_range_that_does_not_fit_in_memory_leaves_the_others_to_us(lowering, empty_cache, monkeypatch):
-    def race(spec, problem, *rest, healthy=measurement.time_kernels):
+    def time_kernels(spec, problem, *rest, healthy=measurement.time_kernels):
         if problem.m > 4096:
             raise torch.OutOfMemoryError
         return healthy(spec, problem, *rest)
@@ -132,7 +132,7 @@ def test_a_range_that_does_not_fit_in_memory_leaves_the_others_to_us(lowering, e
     x, weight = lowering.tensor(8, 512), lowering.tensor(4096, 512)
     torch._dynamo.mark_dynamic(x, 0)
     with monkeypatch.context() as full, pytest.warns(CutlassBackendWarning, match="too little free GPU memory"):
-        full.setattr(measurement, "time_kernels", race)
+        full.setattr(measurement, "time_kernels", time_kernels)
         lowering.compile(lambda x, w: x @ w.T, x, weight, options=ALONE)
     *tuned, untuned = lowering.plans[0].ranges
     assert (tuned[-1].max_m, untuned.kernel) == (4096, None)
@@ -140,9 +140,9 @@ def test_a_range_that_does_not_fit_in_memory_leaves_the_others_to_us(lowering, e
     assert all(kernel for _, kernel in lowering.plans[0].ranges)
 
 
-def test_static_and_symbolic_races_keep_their_own_times(lowering, empty_cache, monkeypatch):
+def test_static_and_symbolic_shapes_keep_their_own_times(lowering, empty_cache, monkeypatch):
     monkeypatch.setattr(
-        measurement, "time_kernels", lambda _s, _p, entrants, _d: {x: 0.1 if x else 0.2 for x in entrants}
+        measurement, "time_kernels", lambda _s, _p, choices, _d: {x: 0.1 if x else 0.2 for x in choices}
     )
     options = ALONE | {"max_autotune_gemm_backends": "ATEN,CUTLASS_PLUGIN"}
     for is_symbolic in (False, True, False, True):
@@ -153,7 +153,7 @@ def test_static_and_symbolic_races_keep_their_own_times(lowering, empty_cache, m
         assert lowering.plans
 
 
-def test_the_demo_builds_the_kernels_that_its_block_would_race(lowering, monkeypatch):
+def test_the_demo_builds_the_kernels_that_its_block_would_autotune(lowering, monkeypatch):
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", lambda q, k, v, is_causal: q + k + v)
     with torch.device("meta"):
         block = Block()
@@ -161,5 +161,5 @@ def test_the_demo_builds_the_kernels_that_its_block_would_race(lowering, monkeyp
         linear.weight = torch.nn.Parameter(lowering.tensor(*linear.weight.shape))
     lowering.compile(block, lowering.tensor(1, DEMO_TOKENS, DEMO_WIDTH), options=UNTIMED_FUSION)
     offline = [[kernel.name for kernel in kernels] for kernels in block_kernels(Gpu()).values()]
-    raced = [[name for name in race if name.startswith("cutlass_plugin_")] for race in lowering.races]
-    assert sorted(raced) == sorted(offline)
+    timed = [[name for name in names if name.startswith("cutlass_plugin_")] for names in lowering.autotuned]
+    assert sorted(timed) == sorted(offline)

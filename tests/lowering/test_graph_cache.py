@@ -118,6 +118,6 @@ def test_a_failure_with_a_symbolic_m_does_not_stick(cpu, monkeypatch, tmp_path, 
         return bool(specs)
 
     with monkeypatch.context() as failing:
-        failing.setattr(timer, "rank", lambda contenders, _: {x: inf if x else 1.0 for x in contenders})
+        failing.setattr(timer, "rank", lambda calls, _: {x: inf if x else 1.0 for x in calls})
         assert not loaded_artifact_is_ours()
     assert loaded_artifact_is_ours()

@@ -23,7 +23,7 @@ from tests.gpu.suite import forget_eager_winners, one_kernel_for_each_spec
 
 @pytest.fixture
 def eager(cpu, monkeypatch):
-    """Eager products take the CPU for a GPU, and each launch passes the real C launcher's checks."""
+    """Makes eager GEMMs take the CPU for a GPU, and each launch passes the real C launcher's checks."""
     host_side.install(monkeypatch)
     one_kernel_for_each_spec(monkeypatch)
     for module in (dispatch, validation):
@@ -80,7 +80,7 @@ class UsersPass(CustomGraphPass):
         return "a user's pass"
 
 
-def test_the_token_reaches_a_backward_graph_beside_a_users_pass_and_no_other_cached_graph(cpu, monkeypatch):
+def test_the_selection_reaches_a_backward_graph_beside_a_users_pass_and_no_other_cached_graph(cpu, monkeypatch):
     monkeypatch.setattr(UsersPass, "calls", 0)
     x, w = (torch.randn(32, 32, dtype=torch.bfloat16, requires_grad=True) for _ in range(2))
 

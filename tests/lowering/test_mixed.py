@@ -1,4 +1,4 @@
-"""Quantised weights: which graphs are recognised, who is in the race, and what the winner leaves in the wrapper."""
+"""Quantised weights: which graphs are recognised, which choices they get, and what the winner leaves in the wrapper."""
 
 import logging
 import re
@@ -53,8 +53,8 @@ def launches(lowering):
     return re.findall(r"(cutlass_plugin_|triton_[a-z]{3}|extern_kernels\.\w+|torch\.ops\.[\w.]+mm)[\w.]*\(", body)
 
 
-def rows(race):
-    return {re.sub(r"_sm[89]0_.*|_\d+$", "", name) for name in race}
+def choice_kinds(names):
+    return {re.sub(r"_sm[89]0_.*|_\d+$", "", name) for name in names}
 
 
 def packed_int4(lowering, k=256, n=64):
@@ -115,7 +115,7 @@ def test_what_is_declined_says_why_and_is_left_to_inductor(lowering, caplog, fun
     assert any(name.startswith("extern_kernels.") for name in launches(lowering))
 
 
-def test_emulated_precision_rules_out_a_race(lowering, caplog):
+def test_emulated_precision_leaves_the_gemm_to_inductor(lowering, caplog):
     mode = "emulate_precision_casts"
     lower(lowering, gpt_fast, [X, W, VECTOR], UNTIMED_FUSION | WITH_ATEN | {mode: True})
     assert re.search(f"declined quantised mm.*{mode}", caplog.text)
@@ -136,7 +136,7 @@ def test_a_declined_single_row_becomes_the_reduction_that_inductor_would_write(l
 
 
 @pytest.mark.parametrize(
-    ("name", "rivals"),
+    ("name", "others"),
     [
         ("gpt-fast, one row", {"cast_mm", "cast_reduction", "weight_int8pack_mm", "triton_mm_cast"}),
         ("before", {"dequantize_mm", "triton_mm_cast"}),
@@ -145,10 +145,10 @@ def test_a_declined_single_row_becomes_the_reduction_that_inductor_would_write(l
         ("cast, fp8 stored as bytes", {"cast_mm"}),
     ],
 )
-def test_who_is_in_the_race(lowering, capsys, name, rivals):
+def test_the_choices(lowering, capsys, name, others):
     form = FORMS[name]
     lower(lowering, form.function, form.operands, ALL_THREE | SINGLE_ROWS_REDUCE)
-    assert [rows(race) for race in lowering.races] == [rivals | {"cutlass_plugin"}]
+    assert [choice_kinds(names) for names in lowering.autotuned] == [others | {"cutlass_plugin"}]
     assert lowering.plans[0].kernels[0].name in capsys.readouterr().err.partition("AUTOTUNE mixed_mm(")[2]
 
 
@@ -162,7 +162,7 @@ def test_who_is_in_the_race(lowering, capsys, name, rivals):
         ("weight_int8pack_mm", "extern_kernels._weight_int8pack_mm"),
     ],
 )
-def test_each_row_can_win(lowering, options, winner, expected):
+def test_each_choice_can_win(lowering, options, winner, expected):
     lowering.winner = winner
     form = FORMS["gpt-fast, one row"]
     lower(lowering, form.function, form.operands, options | SINGLE_ROWS_REDUCE)
@@ -170,7 +170,7 @@ def test_each_row_can_win(lowering, options, winner, expected):
 
 
 @pytest.mark.parametrize("name", ["cast, bias", "after, one scale", "before", "grouped", "grouped, repeated"])
-def test_when_atens_row_wins_the_graph_goes_on_as_it_was_written(lowering, name):
+def test_when_atens_choice_wins_the_graph_goes_on_as_it_was_written(lowering, name):
     lowering.winner = "(cast_|dequantize_|add)?mm"
     form = FORMS[name]
     found = []
@@ -181,7 +181,7 @@ def test_when_atens_row_wins_the_graph_goes_on_as_it_was_written(lowering, name)
     assert found[0] == found[1]
 
 
-def test_token_alone_gives_our_kernel_even_when_aten_is_faster(lowering):
+def test_our_backend_alone_gives_our_kernel_even_when_aten_is_faster(lowering):
     lowering.winner = "cast_mm"
     lower(lowering, gpt_fast, [X, W, VECTOR], ALONE)
     assert launches(lowering) == ["cutlass_plugin_"]
@@ -215,13 +215,13 @@ def test_inside_a_subgraph(lowering):
     assert {plan.spec for plan in lowering.plans} == {spec(scales="bf16")}
 
 
-def test_a_packed_weight_races_only_our_kernels(lowering, capsys):
+def test_a_packed_weight_is_autotuned_among_only_our_kernels(lowering, capsys):
     lowering.winner = "dequantize_mm|triton"
     lowering.compile(packed_linear, lowering.tensor(16, 256), *packed_int4(lowering), options=ALL_THREE)
     assert launches(lowering) == ["cutlass_plugin_"]
     assert str(lowering.plans[0].spec.weights) == "int4_g64bf16_point"
     table = capsys.readouterr().err.partition("AUTOTUNE mixed_mm(")[2]
-    assert rows(re.findall(r"^  (\w+) ", table, re.MULTILINE)) == {"cutlass_plugin"}
+    assert choice_kinds(re.findall(r"^  (\w+) ", table, re.MULTILINE)) == {"cutlass_plugin"}
 
 
 @pytest.mark.parametrize(
@@ -279,7 +279,7 @@ def test_deterministic_mode_takes_the_top_ranked_kernel_for_a_packed_weight(lowe
     options = ALL_THREE | {"deterministic": True}
     lowering.compile(packed_linear, lowering.tensor(16, 256), *packed_int4(lowering), options=options)
     assert launches(lowering) == ["cutlass_plugin_"]
-    assert not lowering.races
+    assert not lowering.autotuned
 
 
 def test_aten_takes_over_when_all_of_ours_fail_and_that_is_not_remembered(lowering, monkeypatch, caplog):
@@ -299,7 +299,7 @@ def test_a_packed_weight_that_is_declined_runs_as_an_op(lowering, caplog):
     assert re.search("declined quantised mixed_mm.*take bf16 or fp16", caplog.text)
 
 
-def test_compiles_without_the_token_are_untouched(lowering):
+def test_compiles_without_our_backend_are_untouched(lowering):
     def both(x, w, scales, *packed):
         return gpt_fast(x, w, scales), packed_linear(x, *packed)
 

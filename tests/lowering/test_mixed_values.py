@@ -1,4 +1,4 @@
-"""Compiled graphs with quantised weights, raced and run on the CPU."""
+"""Compiled graphs with quantised weights, autotuned and run on the CPU."""
 
 import subprocess
 import sys
@@ -41,18 +41,20 @@ def test_values(cpu, name):
         ("gpt-fast, one row", "cast_reduction"),
     ],
 )
-def test_rivals_are_timed_and_right(cpu, name, winner):
+def test_atens_choices_are_timed_and_right(cpu, name, winner):
     cpu.winner = f"{winner}|mm|addmm"
     form = FORMS[name]
     assert run(cpu, form.function, operands_of(form), ALONE | WITH_ATEN | SINGLE_ROWS_REDUCE) == []
     assert winner in cpu.timed
 
 
-@pytest.mark.parametrize(("recipe", "codes"), [("Int8WeightOnlyConfig", "int8"), ("Float8WeightOnlyConfig", "fp8")])
-def test_torchao(cpu, recipe, codes):
+@pytest.mark.parametrize(
+    ("config_name", "codes"), [("Int8WeightOnlyConfig", "int8"), ("Float8WeightOnlyConfig", "fp8")]
+)
+def test_torchao(cpu, config_name, codes):
     torchao = pytest.importorskip("torchao.quantization")
     model = nn.Sequential(nn.Linear(K, N, dtype=BF16)).requires_grad_(False)
-    torchao.quantize_(model, getattr(torchao, recipe)(set_inductor_config=False))
+    torchao.quantize_(model, getattr(torchao, config_name)(set_inductor_config=False))
     (found,) = run(cpu, model, [torch.randn(2, M, K, dtype=BF16)])
     assert found.weights.dtype == codes
     assert found.b.extra_tensors == len(found.epilogue.inputs) == 1

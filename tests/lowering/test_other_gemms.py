@@ -1,4 +1,4 @@
-"""Batched, 8-bit and TF32 GEMMs with no tail, which join Inductor's own race."""
+"""Batched, 8-bit and TF32 GEMMs with nothing to fuse, which join Inductor's own autotuning."""
 
 import logging
 
@@ -46,7 +46,7 @@ def test_bmm(lowering, a_stride, b_stride, layouts):
     tensors = lowering.tensor(4, 128, 64, stride=a_stride), lowering.tensor(4, 64, 128, stride=b_stride)
     expected = GemmSpec("bf16", a_layout=layouts[0], b_layout=layouts[1], batched=True)
     assert specs_of(lowering, torch.bmm, *tensors, options=ALL_THREE) == [expected]
-    assert makers(lowering.races[0]) == {"bmm", "triton", "cutlass"}
+    assert makers(lowering.autotuned[0]) == {"bmm", "triton", "cutlass"}
 
 
 @pytest.mark.parametrize(
@@ -69,9 +69,9 @@ def test_bmm_with_every_size_symbolic(cpu):
 
 def test_attention_is_tuned_at_square_scores(lowering, empty_cache, monkeypatch):
     problems = []
-    race = measurement.time_kernels
+    time_kernels = measurement.time_kernels
     monkeypatch.setattr(
-        measurement, "time_kernels", lambda spec, size, *rest: problems.append(size) or race(spec, size, *rest)
+        measurement, "time_kernels", lambda spec, size, *rest: problems.append(size) or time_kernels(spec, size, *rest)
     )
     q = lowering.tensor(256, 200, 64)
     torch._dynamo.mark_dynamic(q, 1)
@@ -128,7 +128,7 @@ def test_fp8_types_and_accumulation(lowering, dtypes, e5m2, out_dtype, is_fast):
     assert specs_of(lowering, function, *fp8_operands(lowering, dtypes=dtypes)) == [expected]
 
 
-@pytest.mark.skipif(not hasattr(mm, "tuned_scaled_mm_v2"), reason="this torch does not race it")
+@pytest.mark.skipif(not hasattr(mm, "tuned_scaled_mm_v2"), reason="this torch does not autotune it")
 def test_functional_scaled_mm(lowering):
     def function(a, b, a_scales, b_scales):
         by_row = functional.ScalingType.RowWise
@@ -173,7 +173,7 @@ def test_int8_is_exact_and_is_checked_on_real_codes(cpu, m):
 def test_int8_with_a_symbolic_m_never_calls_aten_directly(lowering, monkeypatch, pin, pinned):
     pin(pinned)
     monkeypatch.setattr(
-        measurement, "time_kernels", lambda _s, _p, entrants, _d: {x: 2.0 if x else 1.0 for x in entrants}
+        measurement, "time_kernels", lambda _s, _p, choices, _d: {x: 2.0 if x else 1.0 for x in choices}
     )
     a, b = lowering.tensor(32, 64, dtype=torch.int8), lowering.tensor(48, 64, dtype=torch.int8)
     torch._dynamo.mark_dynamic(a, 0)

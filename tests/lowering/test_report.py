@@ -31,7 +31,7 @@ class Upcasting(nn.Module):
 
 
 @torch.no_grad()
-def test_it_gives_each_race_and_decline_and_points_out_fp32_even_for_a_cached_graph(cpu):
+def test_it_gives_each_winner_and_decline_and_points_out_fp32_even_for_a_cached_graph(cpu):
     model, x = Upcasting(), torch.randn(48, 64, dtype=BF16)
     found = report(torch.compile(model, options=WITH_ATEN), x)
     first, second, router = found.gemms
@@ -111,7 +111,7 @@ def test_a_graph_that_cannot_be_listed_still_compiles(cpu, monkeypatch):
         report(compiled, x, x)
 
 
-def test_int8_products_do_not_make_a_model_one_of_half_precision(cpu):
+def test_int8_gemms_do_not_make_a_model_one_of_half_precision(cpu):
     compiled = torch.compile(lambda x, codes: (x @ x, torch._int_mm(codes, codes.t())), options=ALONE)
     found = report(compiled, torch.randn(32, 32), torch.ones(32, 32, dtype=torch.int8))
     assert ({gemm.a for gemm in found.gemms}, found.wide) == ({"fp32", "int8"}, ())

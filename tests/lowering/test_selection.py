@@ -1,4 +1,4 @@
-"""Who competes, for each way of selecting us."""
+"""Which backends compete, for each way of selecting us."""
 
 from concurrent.futures import ThreadPoolExecutor
 from math import inf
@@ -27,7 +27,7 @@ def makers(names):
     return {name.split("_")[0] for name in names}
 
 
-def test_token_alone_gives_our_kernel_even_when_aten_is_faster(lowering, capsys):
+def test_our_backend_alone_gives_our_kernel_even_when_aten_is_faster(lowering, capsys):
     lowering.winner = "mm"
     code = compile_mm(lowering, options=ALONE)
     ((kernel,),) = (plan.kernels for plan in lowering.plans)
@@ -43,7 +43,7 @@ def test_token_alone_gives_our_kernel_even_when_aten_is_faster(lowering, capsys)
 def test_each_of_three_backends_can_win(lowering, winner, call):
     lowering.winner = winner
     code = compile_mm(lowering, options=ALL_THREE)
-    assert [makers(race) for race in lowering.races] == [{"mm", "triton", "cutlass"}]
+    assert [makers(names) for names in lowering.autotuned] == [{"mm", "triton", "cutlass"}]
     assert call in code
     assert bool(lowering.plans) == (winner == "cutlass")
 
@@ -61,11 +61,11 @@ def test_named_backend(lowering, how, expected):
     from cutlass_backend.inductor.backend import backend
 
     compile_mm(lowering, backend=backend, **how)
-    assert makers(lowering.races[0]) == expected
+    assert makers(lowering.autotuned[0]) == expected
     assert lowering.plans
 
 
-def test_token_in_the_global_config(lowering):
+def test_our_backend_in_the_global_config(lowering):
     with config.patch(max_autotune_gemm_backends="aten,cutlass_plugin"):
         compile_mm(lowering, mode="max-autotune")
     assert lowering.plans
@@ -87,7 +87,7 @@ def test_single_row_reaches_us_under_max_autotune(lowering, dynamic):
     assert lowering.plans[0].kernels[0].config.swap
 
 
-def test_a_later_compile_without_the_token_gets_inductors_own_single_row(lowering):
+def test_a_later_compile_without_our_backend_gets_inductors_own_single_row(lowering):
     options = {**torch._inductor.list_mode_options("max-autotune"), **ALONE}
     compile_mm(lowering, m=1, options=options)
     assert "_fused_mm" in compile_mm(lowering, m=1, options=options | {"max_autotune_gemm_backends": "ATEN"})
@@ -103,11 +103,11 @@ def test_autotuning_off_warns_once(lowering):
 def test_other_compiles_see_neither_our_kernels_nor_our_timings(lowering):
     for _ in range(2):
         compile_mm(lowering, options=ALL_THREE)
-    assert len(lowering.races) == 1
+    assert len(lowering.autotuned) == 1
 
     code = compile_mm(lowering, options={**ALL_THREE, "max_autotune_gemm_backends": "ATEN,TRITON"})
     assert "cutlass" not in code.partition("def call(")[2]
-    assert [makers(race) for race in lowering.races[1:]] == [{"mm", "triton"}]
+    assert [makers(names) for names in lowering.autotuned[1:]] == [{"mm", "triton"}]
 
 
 def test_aten_takes_over_when_all_of_ours_fail_and_that_is_not_remembered(lowering, monkeypatch):
@@ -180,7 +180,7 @@ def test_more_equal_layers_start_no_more_builds(lowering, monkeypatch):
 def test_deterministic_mode_times_nothing(lowering):
     compile_mm(lowering, options={**ALONE, "deterministic": True})
     assert lowering.plans
-    assert not lowering.races
+    assert not lowering.autotuned
 
 
 @pytest.mark.parametrize("batch", [(), (1,)])

@@ -164,7 +164,7 @@ def test_torchs_kernel_stands_in_for_a_range_of_m(a100):
 
 
 @pytest.mark.parametrize("winner", ["cutlass_plugin_", "sparse_semi_structured_mm"])
-def test_a_tail_is_fused_and_keeps_eagers_strides(a100, winner):
+def test_an_epilogue_is_fused_and_keeps_eagers_strides(a100, winner):
     def transposed(values, meta, x, scales):
         return (torch._sparse_semi_structured_mm(values, meta, x.t()) * scales[:, None]).relu()
 

@@ -1,4 +1,4 @@
-"""What differs on sm80: stock kernels race by default, take any alignment, and need nvcc."""
+"""What differs on sm80: stock kernels are choices by default, take any alignment, and need nvcc."""
 
 import re
 
@@ -115,15 +115,15 @@ def test_a_compressed_weight_is_not_made_dense_at_any_m(a100, empty_cache, funct
 
 
 @pytest.fixture
-def raced(monkeypatch, lowering, empty_cache):
-    """The entrants at each problem."""
+def timed(monkeypatch, lowering, empty_cache):
+    """The choices that were timed at each problem."""
     seen = {}
 
-    def race(_spec, problem, entrants, _device):
-        seen[problem] = entrants
-        return dict.fromkeys(entrants, 1.0)
+    def time_kernels(_spec, problem, choices, _device):
+        seen[problem] = choices
+        return dict.fromkeys(choices, 1.0)
 
-    monkeypatch.setattr(measurement, "time_kernels", race)
+    monkeypatch.setattr(measurement, "time_kernels", time_kernels)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     yield seen
     on_demand._launches.clear()
@@ -133,19 +133,19 @@ def symbolic(spec, problems):
     return tuner.Tuner(Job(Way.SYMBOLIC, spec, tuple(problems)), gpu_of(DEVICE))
 
 
-def test_both_families_race_in_every_range(a100, raced):
+def test_both_families_are_timed_in_every_range(a100, timed):
     spec = GemmSpec("bf16", weights=WeightFormat("int8", scale_dtype="bf16"))
     problems = [Problem(m, 4096, 4096) for m in (8, 256, 4096)]
     assert symbolic(spec, problems).tune(DEVICE).used_preferred_kernels
-    assert [{kernel.family for kernel in raced[problem]} for problem in problems] == [set(Family)] * 3
+    assert [{kernel.family for kernel in timed[problem]} for problem in problems] == [set(Family)] * 3
 
 
-def test_a_kernel_enters_only_the_ranges_that_it_suits(a100, raced):
+def test_a_kernel_enters_only_the_ranges_that_it_suits(a100, timed):
     spec, problems = GemmSpec("bf16", a_layout="column"), [Problem(m, 512, 512) for m in (62, 64)]
     tuning = symbolic(spec, problems)
     assert tuning.tune(DEVICE).used_preferred_kernels
     assert not all(kernel.can_run(problems[0], Gpu.typical(Arch.SM80)) for kernel in tuning.pool)
-    assert all(kernel.can_run(each, Gpu.typical(Arch.SM80)) for each in problems for kernel in raced[each])
+    assert all(kernel.can_run(each, Gpu.typical(Arch.SM80)) for each in problems for kernel in timed[each])
 
 
 def test_eager_leaves_out_a_family_that_takes_only_the_rounded_size(monkeypatch):

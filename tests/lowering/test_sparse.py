@@ -1,4 +1,4 @@
-"""2:4 weights: who is in the race, and what the winner leaves in the wrapper."""
+"""2:4 weights: which choices they get, and what the winner leaves in the wrapper."""
 
 import logging
 import re
@@ -33,7 +33,7 @@ def weight(lowering, n=N, k=K, dtype=torch.bfloat16):
 
 
 @pytest.mark.parametrize("m", [1, 16, 1000])
-def test_only_our_kernels_race_and_the_bias_is_fused(lowering, capsys, m):
+def test_only_our_kernels_are_timed_and_the_bias_is_fused(lowering, capsys, m):
     lowering.winner = "decompress_mm|triton"
     lowering.compile(sparse_mm, lowering.tensor(m, K), *weight(lowering), options=ALL_THREE | SINGLE_ROWS_REDUCE)
     assert [plan.spec for plan in lowering.plans] == [WITH_BIAS]
@@ -70,7 +70,7 @@ def test_unreadable_activations_are_copied(lowering, size, k, activations):
 
 
 @pytest.mark.parametrize("dynamic", [None, True], ids=["M alone", "every size"])
-def test_symbolic_m_gets_one_row_with_a_winner_for_each_range(lowering, empty_cache, capsys, dynamic):
+def test_symbolic_m_gets_one_choice_with_a_winner_for_each_range(lowering, empty_cache, capsys, dynamic):
     x = lowering.tensor(2000, 4096)
     torch._dynamo.mark_dynamic(x, 0)
     lowering.compile(sparse_mm, x, *weight(lowering, 6144, 4096), options=ALL_THREE, dynamic=dynamic)
@@ -86,7 +86,7 @@ def test_symbolic_m_gets_one_row_with_a_winner_for_each_range(lowering, empty_ca
 def test_deterministic_mode_takes_the_top_ranked_kernel(lowering):
     lowering.compile(sparse_mm, lowering.tensor(16, K), *weight(lowering), options=ALL_THREE | {"deterministic": True})
     assert launches(lowering) == ["cutlass_plugin_"]
-    assert not lowering.races
+    assert not lowering.autotuned
 
 
 @pytest.mark.parametrize("options", [ALL_THREE, UNTIMED_FUSION], ids=["deferred", "at once"])
@@ -113,7 +113,7 @@ def test_what_is_declined_says_why_and_runs_as_an_op(lowering, caplog, reason):
     assert re.search(f"declined sparse_mm.*{reason}", caplog.text)
 
 
-def test_compiles_without_the_token_run_the_op(lowering):
+def test_compiles_without_our_backend_run_the_op(lowering):
     inputs = lowering.tensor(16, K), *weight(lowering)
     found = []
     for backends in (WITHOUT_US, WITH_ATEN, WITHOUT_US):

@@ -1,4 +1,4 @@
-"""Compiled graphs with 2:4 weights, raced and run on the CPU."""
+"""Compiled graphs with 2:4 weights, autotuned and run on the CPU."""
 
 import subprocess
 import sys

@@ -59,7 +59,7 @@ def test_a_wrapper_leaves_gemms_to_aten_and_compressed_weights_to_our_ops(loweri
         lowering.compile(model, lowering.tensor(16, K), options=ALONE | {wrapper: True})
     assert f"which {wrapper} replaces" in caplog.text
     assert lowered.calls - {"extern_kernels.addmm", "extern_kernels.mm"} == {*OUR_OPS, "extern_kernels.convolution"}
-    assert not any(name.startswith("cutlass") for race in lowering.races for name in race)
+    assert not any(name.startswith("cutlass") for names in lowering.autotuned for name in names)
 
 
 def test_the_warning_comes_once_and_the_next_compile_is_ours(lowering):

@@ -1,6 +1,7 @@
-"""Our pass alone, on traced graphs: what each tail becomes, and whether the graph still means the same."""
+"""Our pass alone, on traced graphs: what each epilogue becomes, and whether the graph still means the same."""
 
 import cProfile
+import importlib.util
 import logging
 import math
 from functools import partial
@@ -16,11 +17,12 @@ from torch.nn import functional
 from torch.nn.functional import gelu, linear, silu
 
 from cutlass_backend import Epilogue
-from cutlass_backend.inductor import fusion
+from cutlass_backend.inductor import epilogue_fusion, fusion
 from cutlass_backend.inductor.fused_op import FusedSpec, fused_gemm
 from cutlass_backend.runtime import reference
 from cutlass_backend.runtime.operands import torch_dtype
 from cutlass_backend.spec import Arch, Gpu
+from cutlass_backend.spec.functions import FUNCTIONS, Function
 from cutlass_backend.spec.tensors import parts_of
 from tests import tails
 from tests.lowering.on_cpu import assert_like_eager, pretend
@@ -89,12 +91,12 @@ def fuse(function, *shapes):
     return fused
 
 
-def after_linear(tail, *shapes):
-    return fuse(lambda x, w, *rest: tail(linear(x, w), *rest), (B, T, K), (N, K), *shapes)
+def after_linear(epilogue, *shapes):
+    return fuse(lambda x, w, *rest: epilogue(linear(x, w), *rest), (B, T, K), (N, K), *shapes)
 
 
 @pytest.mark.parametrize("seed", range(150))
-def test_random_tails_fuse_whole_and_keep_their_meaning(seed):
+def test_random_epilogues_fuse_whole_and_keep_their_meaning(seed):
     function, inputs = tails.random_tail(seed), tails.operands("cpu", [torch.bfloat16, torch.float16][seed % 2])
     fused = Fused(function, *inputs)
     assert (len(fused.specs), fused.pointwise) == (1, [])
@@ -139,7 +141,7 @@ def test_lookalikes_are_not(lookalike):
 
 
 FP32, FP16 = torch.float32, torch.float16
-TAILS = {
+EPILOGUES = {
     "bias first": (lambda y, c: c + y, [(N,)], RAW + ROW),
     "a cast bias": (lambda y, c: y + c.to(y.dtype), [(FP32, N)], RAW + Epilogue.input(0, "row", "fp32")),
     "by heads": (lambda y, s: y.view(B, T, 4, -1) * s, [(4, N // 4)], ACC * ROW),
@@ -156,14 +158,14 @@ TAILS = {
 }
 
 
-@pytest.mark.parametrize("name", TAILS)
-def test_what_a_tail_becomes(name):
-    tail, shapes, expected = TAILS[name]
-    assert after_linear(tail, *shapes).epilogues == [expected]
+@pytest.mark.parametrize("name", EPILOGUES)
+def test_what_an_epilogue_becomes(name):
+    epilogue, shapes, expected = EPILOGUES[name]
+    assert after_linear(epilogue, *shapes).epilogues == [expected]
 
 
 @pytest.mark.parametrize(("dtype", "name"), [(FP32, "fp32"), (FP16, "fp16")])
-def test_the_result_has_the_dtype_that_the_tail_ends_in(dtype, name):
+def test_the_result_has_the_dtype_that_the_epilogue_ends_in(dtype, name):
     (spec,) = after_linear(lambda y: y.to(dtype)).specs
     assert (spec.dtype, spec.out_dtype, spec.epilogue) == ("bf16", name, ACC)
 
@@ -183,9 +185,17 @@ LEFT_ALONE = {
 
 @pytest.mark.parametrize("reason", LEFT_ALONE)
 def test_what_is_left_alone(caplog, reason):
-    tail, shapes = LEFT_ALONE[reason]
-    assert not after_linear(tail, *shapes).specs
+    epilogue, shapes = LEFT_ALONE[reason]
+    assert not after_linear(epilogue, *shapes).specs
     assert reason in caplog.text
+
+
+def test_a_new_function_is_translated_from_the_aten_op_of_its_name(monkeypatch):
+    monkeypatch.setitem(FUNCTIONS, "sin", Function(1, "sinf(x)"))
+    spec = importlib.util.find_spec("cutlass_backend.inductor.pointwise")
+    spec.loader.exec_module(reloaded := importlib.util.module_from_spec(spec))
+    monkeypatch.setattr(epilogue_fusion, "pointwise", reloaded)
+    assert Fused(lambda x, w: linear(x, w).sin(), *tails.operands("cpu")[:2]).epilogues == [ACC.apply("sin")]
 
 
 def test_numbers_are_compared_in_the_tensors_dtype():
@@ -196,7 +206,7 @@ def test_numbers_are_compared_in_the_tensors_dtype():
     assert torch.equal(Fused(masked, *inputs).run(*inputs), linear(*inputs[:2]))
 
 
-def test_limits_shorten_a_tail():
+def test_limits_shorten_an_epilogue():
     (many_inputs,) = after_linear(lambda y, *rows: sum(rows, y), *[(N,)] * 10).specs
     (many_stores,) = after_linear(lambda y: [y, *((y := y.tanh()) for _ in range(4))]).specs
     (doubling,) = after_linear(lambda y: [(y := y * 0.5 + y * 0.25) for _ in range(40)][-1].isfinite()).specs
@@ -267,7 +277,7 @@ def test_gated_from_two_weights():
     assert fuse(two_weights, (B, T, K), (N, K), (N, K)).epilogues == [ACC.apply("silu") * GATE]
 
 
-def test_no_gate_once_another_kernel_has_taken_a_products_scales():
+def test_no_gate_once_another_kernel_has_taken_a_gemms_scales():
     def mlp(x, h, w, gate_codes, up_codes, gate_scales, up_scales):
         other = linear(h, w)
         gate = linear(x, gate_codes.bfloat16()) * gate_scales
@@ -277,7 +287,7 @@ def test_no_gate_once_another_kernel_has_taken_a_products_scales():
     assert [spec.gated for spec in fused.specs] == [False] * 3
 
 
-def test_halves_keep_the_tail_before_them():
+def test_halves_keep_the_epilogue_before_them():
     def mlp(a, w, scales):
         up, gate = (torch._int_mm(a, w.T) * scales / 64).bfloat16().chunk(2, -1)
         return silu(gate) * up
@@ -300,7 +310,7 @@ def test_what_are_not_halves(use):
     assert not fuse(lambda x, w: use(linear(x, w)), (B, T, K), (2 * N, K)).specs
 
 
-def test_sm80_gets_the_longest_tail_that_it_serves(machine):
+def test_sm80_gets_the_longest_epilogue_that_it_serves(machine):
     machine.gpu = Gpu.typical(Arch.SM80)
     assert after_linear(lambda y: (y.relu() * 2).float()).epilogues == [ACC.apply("relu") * 2]
     assert fuse(two_weights, (T, K), (N, K), (N, K)).epilogues == [ACC.apply("silu") * FULL]
@@ -317,14 +327,14 @@ def attend(x, *weights):
 QKV = [(512, K), (512,), (128, K), (128,), (128, K), (128,)]
 
 
-def test_linears_that_share_a_small_input_are_parts():
+def test_linears_that_share_a_small_input_are_fused_horizontally():
     (spec,) = fuse(attend, (B, 8, K), *QKV).specs
     assert (spec.parts, spec.epilogue) == ((4, 1, 1), RAW + ROW)
     assert not fuse(attend, (B, 40, K), *QKV).specs
 
 
 @pytest.mark.parametrize(("m", "parts"), [(1, [(1, 1, 1), (1, 1)]), (8, [])])
-def test_parts_are_returned_only_with_eagers_strides(m, parts):
+def test_horizontally_fused_results_are_returned_only_with_eagers_strides(m, parts):
     fused = fuse(lambda x, *weights: [linear(x, w) for w in weights], (m, K), *[(128, K)] * 5)
     assert [spec.parts for spec in fused.specs] == parts
 
@@ -338,12 +348,12 @@ def test_parts_are_returned_only_with_eagers_strides(m, parts):
         (8, lambda y: y.slice_scatter(y[:1] * 2, 0, 1, 2).sin(), True),
     ],
 )
-def test_parts_are_followed_through_splits_and_writes(m, use, is_joined):
+def test_horizontally_fused_results_are_followed_through_splits_and_writes(m, use, is_joined):
     fused = fuse(lambda x, *weights: [use(linear(x, w)) for w in weights], (m, K), *[(128, K)] * 2)
     assert any(spec.parts for spec in fused.specs) == is_joined
 
 
-def test_a_part_cannot_wait_for_another():
+def test_a_gemm_is_not_fused_horizontally_with_one_that_it_depends_on():
     def chained(x, v, w):
         return linear(x, w * linear(x, v).mean()).sin()
 
