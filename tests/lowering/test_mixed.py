@@ -296,7 +296,7 @@ def test_aten_takes_over_when_all_of_ours_fail_and_that_is_not_remembered(loweri
 def test_a_packed_weight_that_is_declined_runs_as_an_op(lowering, caplog):
     lowering.compile(packed_linear, lowering.tensor(16, 256, dtype=FP32), *packed_int4(lowering), options=ALONE)
     assert launches(lowering) == ["torch.ops.cutlass_backend.gemm"]
-    assert re.search("declined quantised mixed_mm.*take bf16 or fp16", caplog.text)
+    assert re.search("declined mixed_mm.*take bf16 or fp16", caplog.text)
 
 
 def test_compiles_without_our_backend_are_untouched(lowering):
