@@ -173,7 +173,8 @@ def test_deterministic_mode_fuses_without_timing(lowering):
     ("n", "is_forced", "is_padded"), [(N, False, False), (N, True, True), (N + 1, False, True)], ids=str
 )
 def test_inductor_pads_only_what_that_would_align(lowering, monkeypatch, n, is_forced, is_padded):
-    monkeypatch.setattr(pad_mm, "has_triton", lambda: True)
+    for name in {"has_triton", "has_triton_for_device"} & vars(pad_mm).keys():  # the second is torch 2.16's
+        monkeypatch.setattr(pad_mm, name, lambda *_: True)
     monkeypatch.setattr(pad_mm, "_should_pad", lambda *_, **__: True)
     options = UNTIMED_FUSION | {"shape_padding": True, "force_shape_pad": is_forced}
     lower(lowering, gated, [(BF16, 18, K), (BF16, n, K), (BF16, n, K)], options)
