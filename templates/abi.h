@@ -1,4 +1,4 @@
-// The C interface of every kernel library. runtime/library.py mirrors it.
+// The C interface of every kernel library. runtime/launcher.py mirrors it.
 #pragma once
 
 #include <stdint.h>

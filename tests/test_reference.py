@@ -1,4 +1,4 @@
-"""The check that admits a kernel to a race, and ATen's way to compute a spec, on every form of GEMM."""
+"""The check of a kernel before it is timed, and ATen's way to compute a spec, on every form of GEMM."""
 
 import itertools
 from math import inf
@@ -131,7 +131,7 @@ def test_a_shared_subtree_is_evaluated_once(monkeypatch):
 
 
 @each_form
-def test_every_weight_rotates_in_a_race(spec):
+def test_every_weight_rotates_during_timing(spec):
     names = [operand.name for operand in tensors_of(spec, Problem(8, 96, 128))]
     weights = [name for name in names if name.startswith(("b", "scales", "zeros", "metadata"))]
     assert [names[place] for place in weight_places(spec)] == weights

@@ -38,22 +38,22 @@ def gate(monkeypatch):
 
 
 @pytest.fixture
-def races(monkeypatch, empty_cache):
-    """The outcomes that the next races will have."""
+def timings(monkeypatch, empty_cache):
+    """The times that the next measurements will give."""
     outcomes = []
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "H100")
     monkeypatch.setattr(
-        measurement, "time_kernels", lambda _s, _p, entrants, _d: dict(zip(entrants, outcomes.pop(0), strict=True))
+        measurement, "time_kernels", lambda _s, _p, choices, _d: dict(zip(choices, outcomes.pop(0), strict=True))
     )
     return outcomes
 
 
-def measure(entrants=(KERNELS[0], None), problem=PROBLEM):
-    return measurement.measure(KERNELS[0].spec, problem, entrants, DEVICE)
+def measure(choices=(KERNELS[0], None), problem=PROBLEM):
+    return measurement.measure(KERNELS[0].spec, problem, choices, DEVICE)
 
 
-def test_a_race_is_remembered_until_the_gpu_or_a_setting_changes(races, monkeypatch):
-    races += [1.0, 2.0], [4.0, 3.0], [5.0, 6.0]
+def test_a_measurement_is_remembered_until_the_gpu_or_a_setting_changes(timings, monkeypatch):
+    timings += [1.0, 2.0], [4.0, 3.0], [5.0, 6.0]
     assert measure() == measure() == {KERNELS[0]: 1.0, None: 2.0}
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "H200")
     assert measurement.winner(measure()) is None
@@ -61,13 +61,13 @@ def test_a_race_is_remembered_until_the_gpu_or_a_setting_changes(races, monkeypa
     assert measure()[None] == 6.0
 
 
-def test_a_failure_is_not_remembered(races):
-    races += [inf, 2.0], [1.0, 2.0]
+def test_a_failure_is_not_remembered(timings):
+    timings += [inf, 2.0], [1.0, 2.0]
     assert [measurement.winner(measure()) for _ in range(2)] == [None, KERNELS[0]]
 
 
-def test_another_driver_or_toolchain_has_its_own_records_and_fingerprint(races, monkeypatch):
-    races += [1.0, 2.0], [3.0, 4.0], [5.0, 6.0]
+def test_another_driver_or_toolchain_has_its_own_records_and_fingerprint(timings, monkeypatch):
+    timings += [1.0, 2.0], [3.0, 4.0], [5.0, 6.0]
     seen = [(measure()[None], records.fingerprint())]
     monkeypatch.setattr(locate, "machine", lambda: locate.Machine("H100", "999.1"))
     seen.append((measure()[None], records.fingerprint()))
@@ -77,8 +77,8 @@ def test_another_driver_or_toolchain_has_its_own_records_and_fingerprint(races, 
     assert len({fingerprint for _, fingerprint in seen}) == 3
 
 
-def test_pins_and_denials_change_the_fingerprint_and_keep_the_records(races, monkeypatch, tmp_path):
-    races.append([1.0, 2.0])
+def test_pins_and_denials_change_the_fingerprint_and_keep_the_records(timings, monkeypatch, tmp_path):
+    timings.append([1.0, 2.0])
     times, fingerprints = measure(), [records.fingerprint()]
     monkeypatch.setenv("CUTLASS_BACKEND_DENY", "*_pingpong*")
     fingerprints.append(records.fingerprint())
@@ -106,7 +106,7 @@ def test_the_toolchain_is_known_without_compilers_and_has_no_paths(monkeypatch):
     assert identify(None).keys() == {"cutlass_backend", "templates", "torch"}
 
 
-def test_a_version_2_record_is_readable_and_a_damaged_one_is_a_miss(races, empty_cache, monkeypatch):
+def test_a_version_2_record_is_readable_and_a_damaged_one_is_a_miss(timings, empty_cache, monkeypatch):
     monkeypatch.setattr(locate, "machine", lambda: locate.Machine("H100", "580.1"))
     record = Record(PROBLEM, ["kernel", "aten", "triton"], DEVICE)
     record.save([1.505, 1.5, inf], {})
@@ -134,58 +134,58 @@ def test_a_version_2_record_is_readable_and_a_damaged_one_is_a_miss(races, empty
 
 
 @pytest.mark.parametrize(("times", "place"), [([100.9, 100.5, 100], 0), ([101.2, 100.5, 100], 1), ([103, 102, 100], 2)])
-def test_a_near_tie_goes_to_the_first_listed(races, times, place):
-    entrants = [*KERNELS[:2], None]
-    races.append(times)
-    assert measurement.winner(measure(entrants)) == entrants[place]
+def test_a_near_tie_goes_to_the_first_listed(timings, times, place):
+    choices = [*KERNELS[:2], None]
+    timings.append(times)
+    assert measurement.winner(measure(choices)) == choices[place]
 
 
-def test_a_kernel_that_fails_its_check_is_not_raced_and_the_rest_are_remembered(races, gate):
+def test_a_kernel_that_fails_its_check_is_not_timed_and_the_rest_are_remembered(timings, gate):
     gate.faulty = KERNELS[0].name
-    races.append([1.0, 2.0])
+    timings.append([1.0, 2.0])
     assert measure([*KERNELS[:2], None]) == measure([*KERNELS[:2], None]) == {KERNELS[1]: 1, None: 2}
     assert gate.checked == [(kernel, PROBLEM) for kernel in KERNELS[:2]]
 
 
-def test_a_race_with_aten_answers_for_one_without(races):
-    races.append([2.0, 1.0])
+def test_a_measurement_with_aten_answers_for_one_without(timings):
+    timings.append([2.0, 1.0])
     assert (measurement.winner(measure()), measure(KERNELS[:1])) == (None, {KERNELS[0]: 2})
 
 
-def test_a_cache_that_cannot_be_written_costs_one_race_and_one_warning(races, empty_cache):
+def test_a_cache_that_cannot_be_written_costs_one_measurement_and_one_warning(timings, empty_cache):
     empty_cache.touch()
-    races.append([1.0, 2.0])
+    timings.append([1.0, 2.0])
     with pytest.warns(CutlassBackendWarning, match="not being saved"):
         assert measure() == measure()
 
 
-def test_threads_race_each_problem_once_and_one_at_a_time(races, monkeypatch):
-    inside, raced = threading.Lock(), []
+def test_threads_tune_each_problem_once_and_one_at_a_time(timings, monkeypatch):
+    inside, timed = threading.Lock(), []
 
-    def race(_spec, problem, entrants, _device):
+    def time_them(_spec, problem, choices, _device):
         assert inside.acquire(blocking=False)
         time.sleep(0.05)
-        raced.append(problem.m)
+        timed.append(problem.m)
         inside.release()
-        return dict.fromkeys(entrants, 1.0)
+        return dict.fromkeys(choices, 1.0)
 
-    monkeypatch.setattr(measurement, "time_kernels", race)
+    monkeypatch.setattr(measurement, "time_kernels", time_them)
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(lambda m: measure(problem=PROBLEM._replace(m=m)), [8, 16] * 3))
-    assert sorted(raced) == [8, 16]
+    assert sorted(timed) == [8, 16]
 
 
-def test_ranks_race_once_and_agree_even_if_the_first_is_killed(races, monkeypatch, tmp_path):
+def test_ranks_tune_once_and_agree_even_if_the_first_is_killed(timings, monkeypatch, tmp_path):
     is_racing, answers = FORK.Semaphore(0), FORK.SimpleQueue()
 
     def stall(*_):
         is_racing.release()
         time.sleep(60)
 
-    def race(_spec, _problem, entrants, _device):
-        (tmp_path / f"raced-{os.getpid()}").touch()
+    def time_them(_spec, _problem, choices, _device):
+        (tmp_path / f"timed-{os.getpid()}").touch()
         time.sleep(0.1)
-        return dict.fromkeys(entrants, float(os.getpid()))
+        return dict.fromkeys(choices, float(os.getpid()))
 
     def start(how):
         monkeypatch.setattr(measurement, "time_kernels", how)
@@ -196,24 +196,24 @@ def test_ranks_race_once_and_agree_even_if_the_first_is_killed(races, monkeypatc
     records.toolchain()
     first = start(stall)
     assert is_racing.acquire(timeout=30)
-    others = [start(race) for _ in range(3)]
+    others = [start(time_them) for _ in range(3)]
     os.kill(first.pid, signal.SIGKILL)
     for rank in [first, *others]:
         rank.join(30)
     assert [rank.exitcode for rank in others] == [0] * 3
-    assert len({answers.get() for _ in others}) == len(list(tmp_path.glob("raced-*"))) == 1
+    assert len({answers.get() for _ in others}) == len(list(tmp_path.glob("timed-*"))) == 1
 
 
-def test_a_child_that_is_forked_during_a_race_can_hold_its_own(races):
-    races.append([1.0, 2.0])
+def test_a_child_that_is_forked_during_timing_can_time_too(timings):
+    timings.append([1.0, 2.0])
     is_inside, may_leave = threading.Event(), threading.Event()
 
-    def race():
+    def time_them():
         with timer.alone():
             is_inside.set()
             may_leave.wait()
 
-    threading.Thread(target=race, daemon=True).start()
+    threading.Thread(target=time_them, daemon=True).start()
     is_inside.wait()
     child = FORK.Process(target=measure, daemon=True)
     child.start()
@@ -231,7 +231,7 @@ def test_only_strides_that_matter_are_unusual():
     assert operands.unless_usual(*batched, [(2048, 128, 1), (8192, 1, 128)]) == ()
 
 
-def test_a_race_runs_on_the_strides_that_it_is_given(monkeypatch):
+def test_timing_runs_on_the_strides_that_it_is_given(monkeypatch):
     spec, given, seen = GemmSpec("bf16", batched=True), ((4096, 256, 1), (0, 1, 128)), set()
 
     def launch(a, b, out):
@@ -240,7 +240,7 @@ def test_a_race_runs_on_the_strides_that_it_is_given(monkeypatch):
 
     monkeypatch.setattr(validation, "Launcher", lambda *_: launch)
     monkeypatch.setattr(timer, "weight_copies", lambda weight, _m: [weight])
-    monkeypatch.setattr(timer, "rank", lambda contenders, _: dict.fromkeys(contenders, 1.0))
+    monkeypatch.setattr(timer, "rank", lambda choices, _: dict.fromkeys(choices, 1.0))
     kernel = candidates(spec, *PROBLEM[:3])[0]
     assert measurement.time_kernels(spec, PROBLEM._replace(batches=3), [kernel], torch.device("cpu"), *given) == {
         kernel: 1
@@ -248,8 +248,8 @@ def test_a_race_runs_on_the_strides_that_it_is_given(monkeypatch):
     assert seen == {given}
 
 
-def test_a_clock_step_does_not_reorder_contenders():
-    # The clock drops by a tenth in the fourth round, after the slower contender has had its turn.
+def test_a_clock_step_does_not_reorder_choices():
+    # The clock drops by a tenth in the fourth round, after the slower choice has had its turn.
     slower, faster = [101] * 4 + [111.1] * 3, [100] * 3 + [110] * 4
     levelled = timer.level([slower, faster])
     assert levelled[0] / levelled[1] == pytest.approx(1.01)
@@ -268,15 +268,15 @@ def test_the_check_passes_rounding_and_catches_a_bad_corner(wrong):
 
 
 @pytest.mark.parametrize("form", ["stores", "gated_int4", "parts", "masked_bmm", "int32"])
-def test_a_race_admits_a_right_kernel_and_drops_one_that_writes_nothing(monkeypatch, form):
+def test_timing_accepts_a_right_kernel_and_drops_one_that_writes_nothing(monkeypatch, form):
     spec, problem = FORMS[form], Problem(16, 96, 128, 2)
     right, idle = candidates(spec, *problem[:3])[:2]
 
     def launcher(kernel, _device):
         return lambda *operands, out: kernel == right and reference.run(spec, *operands, out=out)
 
-    def rank(contenders, copies):
-        return {kernel: contender(*copies[1]) or 1.0 for kernel, contender in contenders.items()}
+    def rank(choices, copies):
+        return {kernel: choice(*copies[1]) or 1.0 for kernel, choice in choices.items()}
 
     monkeypatch.setattr(validation, "Launcher", launcher)
     monkeypatch.setattr(timer, "weight_copies", lambda weight, _m: [weight, [x.clone() for x in weight]])

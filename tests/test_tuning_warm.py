@@ -23,7 +23,7 @@ def test_without_a_gpu_it_builds_and_says_so(warm):
     status, out, err = warm("--op int4 --shape 16x512x3584 --bias --arch SM_90")
     assert status == 0
     assert "2 sm90 kernels in" in out
-    assert "only built, not checked or tuned, because torch" in out
+    assert "only built, not validated or tuned, because torch" in out
     assert "built 2 of 2" in err
     assert all(map(registry.find, candidates(usual_spec("int4", DType.BF16, bias=True), 16, 512, 3584)))
 

@@ -31,7 +31,7 @@ assert "cutlass_backend" not in sys.modules
 
 
 class EveryLayer(nn.ModuleList):
-    """Gives a result for each kind, after a tail that we would fuse."""
+    """Gives a result for each kind, after an epilogue that we would fuse."""
 
     def __init__(self, kinds, device="cpu"):
         super().__init__(_layer(kind, device) for kind in kinds)

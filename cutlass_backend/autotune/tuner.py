@@ -106,7 +106,7 @@ class Search:
             if kernel.family not in self.families or not kernel.can_run(self.size, self.gpu):
                 raise UnsupportedError("its kernel cannot run this size on this GPU")
             if not validation.validated([kernel], self.size, device):
-                raise UnsupportedError("its kernel is denied, cannot be built, or failed its check")
+                raise UnsupportedError("its kernel is denied, cannot be built, or failed validation")
         return kernel
 
 

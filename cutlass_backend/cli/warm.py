@@ -88,7 +88,7 @@ def warm(runs: Sequence[Path], shapes: Sequence[pins.Shapes], arch: Arch, write_
         winners = [] if obstacle else _tune(jobs, kernels, announce)
     ready = f"{len(kernels)} {gpu.arch} kernel{'s' * (len(kernels) != 1)} in {settings.cache_dir()}"
     if obstacle:
-        click.echo(f"{ready}. They were only built, not checked or tuned, because {obstacle}.")
+        click.echo(f"{ready}. They were only built, not validated or tuned, because {obstacle}.")
         return
     if lost := list(dict.fromkeys(str(x.shapes) for x in winners if x.has_failed)):
         raise TuningError(f"none of our kernels finished at {', '.join(lost)}; the warnings above say why")

@@ -5,7 +5,7 @@ from cutlass_backend.spec.tags import DType, WeightType
 
 MAX_CALLS = 256
 REPLAY_US = 1000  # long enough that the gap between replays does not count
-MAX_REPLAY_US = 10_000  # a contender this slow gains nothing from L2, so it need not finish a lap
+MAX_REPLAY_US = 10_000  # a choice this slow gains nothing from L2, so it need not finish a lap
 
 
 def accumulator_tolerance(spec: GemmSpec, k: int) -> float:

@@ -30,7 +30,7 @@ EMPTY = {
     "no columns": Awkward(lambda a, b: a @ b, [(64, 32), (32, 0)], 0),
     "no terms": Awkward(lambda a, b: a @ b, [(64, 0), (0, 128)], 0),
     "no terms, with a bias": Awkward(lambda a, b, c: torch.addmm(c, a, b), [(64, 0), (0, 128), (128,)], 0),
-    "no terms, with a tail": Awkward(lambda a, b, c: (a @ b + c).sigmoid(), [(64, 0), (0, 128), (128,)], 0),
+    "no terms, with an epilogue": Awkward(lambda a, b, c: (a @ b + c).sigmoid(), [(64, 0), (0, 128), (128,)], 0),
 }
 ALIASED = {
     "a gram matrix": Awkward(lambda x: x @ x.T, [_X]),

@@ -47,7 +47,7 @@ def exact(kernel, a, b, *rest):
 
 
 def assert_right(kernel, operands, out, where=""):
-    """Checks any kernel's output and stores on `unrounded_operands`, and that a race would admit it."""
+    """Checks any kernel's output and stores on `unrounded_operands`, and that it passes validation."""
     spec = kernel.spec
     functions = {node.function for node in spec.epilogue.nodes() if isinstance(node, Call)}
     is_smooth = functions <= {"add", "mul", *ACTIVATIONS} and spec.operands is not WeightType.INT8

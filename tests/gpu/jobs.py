@@ -112,7 +112,7 @@ def threads():
 
 
 def forks():
-    """A DataLoader's workers are forked, and end, while another thread builds and tunes, and between two races."""
+    """A DataLoader's workers are forked, and end, while another thread builds and validates, and between two builds."""
 
     def load():
         loader = DataLoader(range(8), num_workers=2, multiprocessing_context="fork", timeout=60)

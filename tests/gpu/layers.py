@@ -12,7 +12,7 @@ from cutlass_backend.spec import Arch, Family
 from cutlass_backend.spec.ops import OPS
 from tests.gpu.checks import ALONE, assert_close_in_norm, assert_rounded_once, ours_alone, poisoned, randn
 from tests.gpu.random_layers import compressed, exact_weight
-from tests.gpu.suite import Matrix, each, race_only
+from tests.gpu.suite import Matrix, each, use_only
 
 M, N, K = 48, 256, 512  # M ends a range, so eager tunes at the same size
 DTYPES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
@@ -64,7 +64,7 @@ class Layers(Matrix):
     @each("case", CASES)
     @torch.no_grad()
     def test_a_layer_runs_eagerly_and_compiled(self, case, monkeypatch, fresh_inductor):
-        race_only(case.family, monkeypatch)
+        use_only(case.family, monkeypatch)
         layer = layer_for(case.op, case.dtype)
         check_layer(case, layer, eagerly(layer), M)
         check_layer(case, layer, ours_alone(layer), M)
@@ -84,7 +84,7 @@ class Layers(Matrix):
 
     @torch.no_grad()
     def test_a_stock_kernel_under_inductors_cuda_graphs(self, monkeypatch, fresh_inductor):
-        race_only(Family.STOCK, monkeypatch)
+        use_only(Family.STOCK, monkeypatch)
         case, layer = Case(self.arch, Family.STOCK, "dense", torch.bfloat16), layer_for("dense")
         compiled = torch.compile(layer, options=ALONE | {"triton.cudagraphs": True}, fullgraph=True)
         compiled(randn(M, K))

@@ -9,7 +9,7 @@ from cutlass_backend.runtime.device import our_launches
 from cutlass_backend.spec import Arch, Family, Problem
 from tests.gpu.checks import ours_alone, randn
 from tests.gpu.layers import CASES, K, M, layer_for
-from tests.gpu.suite import LISTED, ROUND, Matrix, each, race_only
+from tests.gpu.suite import LISTED, ROUND, Matrix, each, use_only
 from tests.standalone.programs import manifest_of, raw, run
 from tests.supported import OP_KERNELS, SUPPORTED, fitted
 
@@ -65,7 +65,7 @@ class Programs(Matrix):
     def test_a_compiled_graphs_output_is_reproduced_bit_for_bit(self, case, tmp_path, monkeypatch, fresh_inductor):
         monkeypatch.setenv("CUTLASS_BACKEND_REPRO_DIR", str(tmp_path / "repros"))
         monkeypatch.setenv("CUTLASS_BACKEND_REPRO_TENSORS", "1")
-        race_only(case.family, monkeypatch)
+        use_only(case.family, monkeypatch)
         compiled, x = ours_alone(layer_for(case.op)), randn(M, K).relu()
         compiled(x)
         out, (name,) = our_launches(lambda: compiled(x))
@@ -77,5 +77,5 @@ class Programs(Matrix):
         assert report["tuner_us"] > 0
         assert manifest_of(folder)["gpu"] == report["gpu"] == torch.cuda.get_device_name()
         assert manifest_of(folder)["driver"]
-        # Other tests race the same kernel at other sizes, and the name finds the latest of those races.
+        # Other tests time the same kernel at other sizes, and the name finds the latest of those records.
         assert assert_passes(cutlass_backend.repro(name, tmp_path / "named"))["kernel"] == name

@@ -48,7 +48,7 @@ def enter(arch, request, monkeypatch):
     """Skips the test unless this GPU runs the arch's kernels."""
     monkeypatch.setenv(settings.arch.variable, "sm80" if arch is Arch.SM80 else "")
     monkeypatch.setenv(settings.stock.variable, "")
-    monkeypatch.setenv(settings.candidates.variable, "2")  # enough for a race
+    monkeypatch.setenv(settings.candidates.variable, "2")  # enough to choose from
     monkeypatch.setattr(registry, "indexed_stock_kernels", lambda *_: [])  # other tests may have built some
     try:
         require_gpu()
@@ -77,8 +77,8 @@ def forget_eager_winners():
     ops._calls.clear()
 
 
-def race_only(family, monkeypatch):
-    """A stock kernel is slow to build, so it has no rivals, and is a listed one if that will do."""
+def use_only(family, monkeypatch):
+    """A stock kernel is slow to build, so it is the only choice, and is a listed one if that will do."""
     candidates = registry.candidates
 
     def of_one_family(spec, problem, gpu):

@@ -96,7 +96,7 @@ def test_gradients(cpu):
         assert_like_eager(*pair)
 
 
-def test_cudnn_keeps_what_it_wins_and_the_verdict_is_remembered(cpu, caplog, pin):
+def test_cudnn_keeps_what_it_wins_and_the_result_is_remembered(cpu, caplog, pin):
     pin("*x40x48 aten")  # which says nothing of convolutions
     caplog.set_level(logging.INFO, "cutlass_backend")
     cpu.winner = "CUDNN"

@@ -24,9 +24,9 @@ from cutlass_backend.runtime.operands import torch_dtype
 from cutlass_backend.spec import Arch, Gpu
 from cutlass_backend.spec.functions import FUNCTIONS, Function
 from cutlass_backend.spec.tensors import parts_of
-from tests import tails
+from tests import epilogues
+from tests.epilogues import B, K, N, T
 from tests.lowering.on_cpu import assert_like_eager, pretend
-from tests.tails import B, K, N, T
 
 RAW, RAW_GATE = Epilogue.acc(), Epilogue.acc(1)
 ACC, GATE = RAW.apply("to_bf16"), RAW_GATE.apply("to_bf16")  # as eager would store them
@@ -97,19 +97,22 @@ def after_linear(epilogue, *shapes):
 
 @pytest.mark.parametrize("seed", range(150))
 def test_random_epilogues_fuse_whole_and_keep_their_meaning(seed):
-    function, inputs = tails.random_tail(seed), tails.operands("cpu", [torch.bfloat16, torch.float16][seed % 2])
+    function, inputs = (
+        epilogues.random_epilogue(seed),
+        epilogues.operands("cpu", [torch.bfloat16, torch.float16][seed % 2]),
+    )
     fused = Fused(function, *inputs)
     assert (len(fused.specs), fused.pointwise) == (1, [])
-    tails.assert_like_float64(fused.run(*inputs), function, inputs)
+    epilogues.assert_like_float64(fused.run(*inputs), function, inputs)
 
 
 @pytest.mark.parametrize("seed", range(60))
 def test_overflows_comparisons_and_ties_are_eagers(seed):
-    function = tails.random_comparisons(seed)
-    inputs = tails.tying_operands("cpu", [torch.bfloat16, torch.float16][seed % 2])
+    function = epilogues.random_comparisons(seed)
+    inputs = epilogues.tying_operands("cpu", [torch.bfloat16, torch.float16][seed % 2])
     fused = Fused(function, *inputs)
     assert (len(fused.specs), fused.pointwise) == (1, [])
-    tails.assert_same(fused.run(*inputs), function(*inputs))
+    epilogues.assert_same(fused.run(*inputs), function(*inputs))
 
 
 ROOT = math.sqrt(2 / math.pi)
@@ -195,14 +198,14 @@ def test_a_new_function_is_translated_from_the_aten_op_of_its_name(monkeypatch):
     spec = importlib.util.find_spec("cutlass_backend.inductor.pointwise")
     spec.loader.exec_module(reloaded := importlib.util.module_from_spec(spec))
     monkeypatch.setattr(epilogue_fusion, "pointwise", reloaded)
-    assert Fused(lambda x, w: linear(x, w).sin(), *tails.operands("cpu")[:2]).epilogues == [ACC.apply("sin")]
+    assert Fused(lambda x, w: linear(x, w).sin(), *epilogues.operands("cpu")[:2]).epilogues == [ACC.apply("sin")]
 
 
 def test_numbers_are_compared_in_the_tensors_dtype():
     def masked(x, w, levels):
         return linear(x, w) * (levels == 0.1)
 
-    inputs = *tails.operands("cpu")[:2], torch.full([N], 0.1, dtype=torch.bfloat16)
+    inputs = *epilogues.operands("cpu")[:2], torch.full([N], 0.1, dtype=torch.bfloat16)
     assert torch.equal(Fused(masked, *inputs).run(*inputs), linear(*inputs[:2]))
 
 

@@ -10,7 +10,7 @@ from torch.nn import functional
 from cutlass_backend import Epilogue, quantize_, sparsify_
 from cutlass_backend.inductor import unfused
 from cutlass_backend.runtime import fallback
-from tests import tails
+from tests import epilogues
 from tests.lowering.on_cpu import assert_like_eager, run
 from tests.lowering.test_mixed import WITH_ATEN
 from tests.lowering.test_selection import ALONE
@@ -86,29 +86,32 @@ def run_two_layers(cpu, function, inputs):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_random_epilogues(fused, seed):
-    function, inputs = tails.random_tail(seed), tails.operands("cpu")
-    tails.assert_like_float64(torch.compile(function, options=ALONE)(*inputs), function, inputs)
+    function, inputs = epilogues.random_epilogue(seed), epilogues.operands("cpu")
+    epilogues.assert_like_float64(torch.compile(function, options=ALONE)(*inputs), function, inputs)
     assert fused.launches[-1][0].epilogue != ACC + BIAS
 
 
 @pytest.mark.parametrize(("seed", "winner"), [(1, "cutlass_plugin_"), (3, "aten_unfused"), (6, "aten_unfused")])
 def test_overflows_comparisons_and_ties_are_plain_inductors(fused, seed, winner):
-    function, inputs = tails.random_comparisons(seed), tails.tying_operands("cpu", [BF16, torch.float16][seed % 2])
+    function, inputs = (
+        epilogues.random_comparisons(seed),
+        epilogues.tying_operands("cpu", [BF16, torch.float16][seed % 2]),
+    )
     fused.winner = winner
     found = torch.compile(function, options=ALONE | WITH_ATEN if winner == "aten_unfused" else ALONE)(*inputs)
     assert any(name.startswith(winner) for name in fused.timed)
     torch.compiler.reset()
-    tails.assert_same(found, torch.compile(function)(*inputs))
+    epilogues.assert_same(found, torch.compile(function)(*inputs))
 
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_an_epilogue_sees_the_stored_value_in_every_format_and_in_the_fallback(fused, name):
-    layer, x = tails.overflowing_layer(FORMATS[name], "cpu")
-    tails.assert_saw_fp16(out := torch.compile(tails.widened(layer), options=ALONE)(x))
+    layer, x = epilogues.overflowing_layer(FORMATS[name], "cpu")
+    epilogues.assert_saw_fp16(out := torch.compile(epilogues.widened(layer), options=ALONE)(x))
     spec, operands = fused.launches[-1]
     assert spec.out_dtype == "fp32"
     fallback.run(spec, *operands, out=out.zero_())
-    tails.assert_saw_fp16(out)
+    epilogues.assert_saw_fp16(out)
 
 
 @pytest.mark.parametrize("name", FORMATS)

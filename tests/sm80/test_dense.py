@@ -18,7 +18,7 @@ from tests.gpu.checks import (
 )
 from tests.gpu.layers import K, M, N
 from tests.gpu.programs import check_that_an_edit_is_caught
-from tests.gpu.suite import race_only
+from tests.gpu.suite import use_only
 from tests.stock_sm80_kernels import STOCK_SM80_KERNELS
 
 pytestmark = pytest.mark.usefixtures("fresh_inductor")
@@ -27,14 +27,14 @@ FP16 = torch.float16
 
 @pytest.fixture
 def few_builds(monkeypatch):
-    race_only(Family.STOCK, monkeypatch)
+    use_only(Family.STOCK, monkeypatch)
 
 
 def linear(x, w, bias):
     return functional.linear(x, w, bias)
 
 
-def test_stock_kernels_race_cublas_by_default(monkeypatch, capfd):
+def test_stock_kernels_compete_with_cublas_by_default(monkeypatch, capfd):
     monkeypatch.setenv("CUTLASS_BACKEND_CANDIDATES", "1")
     inputs = randn(M, K), randn(N, K), randn(N)
     out = torch.compile(linear, options=ALONE | {"max_autotune_gemm_backends": "ATEN,CUTLASS_PLUGIN"})(*inputs)

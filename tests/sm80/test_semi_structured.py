@@ -12,7 +12,7 @@ from cutlass_backend.spec import Family
 from cutlass_backend.spec.formats import semi_structured_shape
 from tests.gpu.checks import ALONE, assert_close_in_norm, assert_rounded_once, ours_alone, poisoned, randn, timed_rows
 from tests.gpu.layers import K, M, N
-from tests.gpu.suite import race_only
+from tests.gpu.suite import use_only
 from tests.stock_sm80_kernels import STOCK_SM80_KERNELS
 from tests.weights import layer_of, two_of_four
 
@@ -22,7 +22,7 @@ OURS = "cutlass_plugin_sm80_sparse_semi_bf16_rc_stock_"
 
 @pytest.fixture(autouse=True)
 def _few_builds_and_no_gradients(monkeypatch, fresh_inductor):
-    race_only(Family.STOCK, monkeypatch)
+    use_only(Family.STOCK, monkeypatch)
     with torch.no_grad():
         yield
 

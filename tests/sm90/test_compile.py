@@ -163,9 +163,9 @@ from unittest import mock
 from torch._dynamo.utils import counters
 from cutlass_backend.autotune import timer, measurement
 from tests.sm90.test_compile import check, linear, ours_alone, randn
-with mock.patch.object(timer, "time_rounds", wraps=timer.time_rounds) as race:
+with mock.patch.object(timer, "time_rounds", wraps=timer.time_rounds) as timed:
     ours = check(ours_alone(linear), linear, randn(64, 512), randn(256, 512), randn(256))
-print(*ours, counters["inductor"]["fxgraph_cache_hit"], race.call_count)
+print(*ours, counters["inductor"]["fxgraph_cache_hit"], timed.call_count)
 """
     lines = []
     for name in ("first", "second"):

@@ -106,7 +106,7 @@ def test_tritons_row_is_right_when_it_wins():
 def test_symbolic_m_changes_kernel_without_recompiling():
     x, w, s = randn(1024, K), codes(N, K), scales(N)
     torch._dynamo.mark_dynamic(x, 0, min=2, max=1024)
-    compiled = torch.compile(scaled_after, options=ALONE | {"deterministic": True})  # in a race, one could win all
+    compiled = torch.compile(scaled_after, options=ALONE | {"deterministic": True})  # if timed, one could win all
     large = check(compiled, scaled_after, x, w, s)
     with torch.compiler.set_stance("fail_on_recompile"):
         kernels = [check(compiled, scaled_after, randn(m, K), w, s) for m in (2, 17, 100)]

@@ -1,4 +1,4 @@
-"""A candidate with a real fault, in a real race."""
+"""A candidate with a real fault, in real autotuning."""
 
 import re
 import warnings

@@ -11,7 +11,7 @@ from torch.nn.functional import gelu, linear, silu
 from cutlass_backend import quantize_, sparsify_
 from cutlass_backend.autotune.records import Record
 from cutlass_backend.inductor import timing, unfused
-from tests import tails
+from tests import epilogues
 from tests.gpu.checks import ALONE, assert_close_in_norm, assert_rounded_once, ours_alone, poisoned, randn
 
 pytestmark = pytest.mark.usefixtures("fresh_inductor")
@@ -44,29 +44,32 @@ def layers(name, *widths):
 
 
 @pytest.mark.parametrize("seed", range(16))
-def test_random_tails_with_nan_and_infinity(only_fused, seed):
-    function, inputs = tails.random_tail(seed), tails.operands("cuda", [torch.bfloat16, torch.float16][seed % 2])
+def test_random_epilogues_with_nan_and_infinity(only_fused, seed):
+    function, inputs = (
+        epilogues.random_epilogue(seed),
+        epilogues.operands("cuda", [torch.bfloat16, torch.float16][seed % 2]),
+    )
     found, ours = run(ours_alone(function), *inputs)
     assert len(ours) == 1
-    tails.assert_like_float64(found, function, inputs, 2**-7)  # later steps magnify a fast function's error
+    epilogues.assert_like_float64(found, function, inputs, 2**-7)  # later steps magnify a fast function's error
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_overflows_comparisons_and_ties_are_plain_inductors(only_fused, seed):
-    function = tails.random_comparisons(seed)
-    inputs = tails.tying_operands("cuda", [torch.bfloat16, torch.float16][seed % 2])
+    function = epilogues.random_comparisons(seed)
+    inputs = epilogues.tying_operands("cuda", [torch.bfloat16, torch.float16][seed % 2])
     found, ours = run(ours_alone(function), *inputs)
     assert len(ours) == 1
     torch.compiler.reset()
-    tails.assert_same(found, torch.compile(function)(*inputs))
+    epilogues.assert_same(found, torch.compile(function)(*inputs))
 
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_an_epilogue_sees_the_stored_value_in_every_format(only_fused, name):
-    layer, x = tails.overflowing_layer(FORMATS[name], "cuda")
-    out, (kernel,) = run(ours_alone(tails.widened(layer)), x)
+    layer, x = epilogues.overflowing_layer(FORMATS[name], "cuda")
+    out, (kernel,) = run(ours_alone(epilogues.widened(layer)), x)
     assert "_to_fp16_" in kernel
-    tails.assert_saw_fp16(out)
+    epilogues.assert_saw_fp16(out)
 
 
 def test_gelu_sees_the_rounded_sum_with_its_bias(only_fused):
@@ -141,7 +144,7 @@ def int8(a, w, scales):
 @pytest.mark.parametrize(
     ("function", "winner"), [(masked, "aten_unfused"), (masked, "plugin_unfused"), (masked, "triton"), (int8, "triton")]
 )
-def test_every_row_finishes_its_race_and_is_right(monkeypatch, function, winner):
+def test_every_choice_is_timed_and_is_right(monkeypatch, function, winner):
     rig(monkeypatch, winner)
     if function is int8:
         inputs = *(randn(rows, K).mul(20).to(torch.int8) for rows in (M, N)), randn(N, dtype=torch.float32)
@@ -159,8 +162,8 @@ def test_every_row_sees_the_stored_value(monkeypatch, winner):
         return torch.where(y == stored, torch.nan_to_num(y), 0)
 
     rig(monkeypatch, winner)
-    inputs = tails.tying_operands("cuda", torch.float16)
-    tails.assert_same(torch.compile(compare, options=ALL_THREE)(*inputs), torch.nan_to_num(inputs[2]))
+    inputs = epilogues.tying_operands("cuda", torch.float16)
+    epilogues.assert_same(torch.compile(compare, options=ALL_THREE)(*inputs), torch.nan_to_num(inputs[2]))
 
 
 def rig(monkeypatch, winner):
@@ -177,4 +180,4 @@ def rig(monkeypatch, winner):
     selector = torch._inductor.select_algorithm.get_algorithm_selector_cache()
     monkeypatch.setattr(selector, "preprocessing_fns", [*selector.preprocessing_fns, few_templates])
     monkeypatch.setattr(timing, "time_all", rigged)
-    monkeypatch.setattr(Record, "load", lambda _: None)  # or another case's rigged race would answer
+    monkeypatch.setattr(Record, "load", lambda _: None)  # or another case's rigged timing would answer

@@ -94,11 +94,11 @@ def test_a_vision_transformer_and_its_report():
 
     found = report(compiled, images)
     assert not found.wide
-    raced = [gemm for gemm in found.gemms if not gemm.declined]
-    assert len(raced) >= 9
-    assert all(0 < gemm.winner_us <= gemm.runner_up_us for gemm in raced)
+    timed = [gemm for gemm in found.gemms if not gemm.declined]
+    assert len(timed) >= 9
+    assert all(0 < gemm.winner_us <= gemm.runner_up_us for gemm in timed)
     assert ours
-    assert {gemm.winner for gemm in raced if gemm.winner.startswith("cutlass_plugin_")} <= set(ours)
+    assert {gemm.winner for gemm in timed if gemm.winner.startswith("cutlass_plugin_")} <= set(ours)
 
 
 @pytest.mark.parametrize("weights", ["dense", "int8", "int4"])
@@ -132,7 +132,7 @@ def test_the_example_generates_and_reports(tmp_path, monkeypatch, capsys):
     assert re.search(r"lm_head +mm +1x512x256 +bf16 x int8 -> bf16 +(\w+)", out)[1] in ours
 
 
-def test_the_benchmark_races_contenders_that_each_have_a_process():
+def test_the_benchmark_times_backends_that_each_have_a_process():
     small, works = partial(models.llama, "cuda"), [DECODES[1], PREFILL._replace(size=64)]
     configurations = [(Configuration(small, compiler), works) for compiler in COMPILERS]
     configurations.append((Configuration(small, OURS, "fp8 x fp8"), works[1:]))

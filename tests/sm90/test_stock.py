@@ -1,4 +1,4 @@
-"""When stock kernels join a race on Hopper."""
+"""When stock kernels join autotuning on Hopper."""
 
 import torch
 
@@ -12,7 +12,7 @@ def linear(x, w, bias):
     return torch.nn.functional.linear(x, w, bias)
 
 
-def test_they_race_when_asked_for_and_then_because_they_are_cached(monkeypatch, capfd, fresh_inductor):
+def test_they_compete_when_asked_for_and_then_because_they_are_cached(monkeypatch, capfd, fresh_inductor):
     monkeypatch.setenv("CUTLASS_BACKEND_CANDIDATES", "1")
     monkeypatch.setattr(registry, "indexed_stock_kernels", indexed_stock_kernels)
     for setting in ("1", ""):

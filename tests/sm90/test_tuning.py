@@ -1,4 +1,4 @@
-"""Choices that repeat, that are made ahead of time, and that are made without room for a race."""
+"""Choices that repeat, that are made ahead of time, and that are made without room for timing."""
 
 import gc
 import itertools
@@ -136,7 +136,11 @@ def test_a_compile_gives_back_the_memory_that_timing_took(monkeypatch, is_symbol
     x, w = randn(16, 4096), randn(4096, 4096)
     if is_symbolic:
         torch._dynamo.mark_dynamic(x, 0, min=2, max=16)
+    gc.collect()
     torch.cuda.empty_cache()
+    # Earlier tests may have left free blocks in segments that cannot be released, and timing would fit into those.
+    blocks = [block for segment in torch.cuda.memory_snapshot() for block in segment["blocks"]]
+    _fillers = [x.new_empty(block["size"], dtype=torch.uint8) for block in blocks if block["state"] == "inactive"]
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_reserved()
     ours_alone(product)(x, w)

@@ -59,7 +59,7 @@ class Machine:
         return {name for pid, name in self.launches() if pid == os.getpid()}
 
 
-def admitted(kernels, problem=PROBLEM):
+def validated(kernels, problem=PROBLEM):
     return validation.validated(kernels, problem, CPU)
 
 

@@ -15,7 +15,7 @@ from cutlass_backend.jit import cache, locate
 from cutlass_backend.kernels import Plan, Range
 from cutlass_backend.runtime import dispatch, validation
 from cutlass_backend.runtime.operands import RandomOperands, empty_output
-from tests.validation.conftest import CPU, PROBLEM, SPEC, admitted
+from tests.validation.conftest import CPU, PROBLEM, SPEC, validated
 
 pytestmark = pytest.mark.filterwarnings("error::cutlass_backend.CutlassBackendWarning")
 
@@ -30,7 +30,7 @@ def test_a_pass_holds_for_one_size_gpu_driver_and_library(machine, monkeypatch):
     (kernel,) = machine.kernels(None)
 
     def is_tried(problem=PROBLEM):
-        assert admitted([kernel], problem) == [kernel]
+        assert validated([kernel], problem) == [kernel]
         return bool(machine.launches())
 
     assert [is_tried(), is_tried(), is_tried(PROBLEM._replace(m=1)), is_tried()] == [True, False, True, False]
@@ -46,32 +46,32 @@ def test_a_pass_holds_for_one_size_gpu_driver_and_library(machine, monkeypatch):
 
 def test_a_failure_at_one_size_holds_at_all_until_the_driver_changes(machine, monkeypatch):
     kernels = faulty, good = machine.kernels("wrong when tall", None)
-    assert admitted(kernels) == kernels
+    assert validated(kernels) == kernels
     with pytest.warns(CutlassBackendWarning, match="at 200x40x24"):
-        assert admitted(kernels, PROBLEM._replace(m=200)) == [good]
+        assert validated(kernels, PROBLEM._replace(m=200)) == [good]
     machine.launches()
-    assert admitted(kernels) == validation.not_rejected(kernels, CPU) == [good]
+    assert validated(kernels) == validation.not_rejected(kernels, CPU) == [good]
     assert validation.not_rejected([faulty], CPU) == [faulty]
     assert not validation.may_run(faulty, PROBLEM, CPU)
     assert not machine.launches()
     monkeypatch.setattr(locate, "machine", lambda: locate.Machine(driver="999.1"))
-    assert admitted(kernels) == kernels
+    assert validated(kernels) == kernels
 
 
 def test_a_version_1_result_is_read_and_a_damaged_one_says_nothing(machine):
     (kernel,) = machine.kernels(None)
-    admitted([kernel])
+    validated([kernel])
     (path,) = settings.cache_dir().glob("verdicts/*.json")
     written = json.loads(path.read_text())
     assert written.items() >= {"version": 1, "kernel": kernel.name, "gpu": "Fake GPU", "passed": ["70x40x24"]}.items()
     for damage in ("", "[]", '{"version": 1}', '{"version": 1, "passed": 3, "failure": null}', "[" * 10**5):
         path.write_text(damage)
         machine.launches()
-        assert admitted([kernel]) == [kernel]
+        assert validated([kernel]) == [kernel]
         assert machine.launches()
     path.write_text('{"version": 1, "passed": [], "failure": {"problem": "1x2x3", "cause": "it hung", "repro": null}}')
     with pytest.warns(CutlassBackendWarning, match="was dropped: at 1x2x3, it hung$"):
-        assert admitted([kernel]) == []
+        assert validated([kernel]) == []
 
 
 def test_a_cache_that_cannot_store_results_leaves_them_in_the_process(machine, monkeypatch):
@@ -82,9 +82,9 @@ def test_a_cache_that_cannot_store_results_leaves_them_in_the_process(machine, m
     monkeypatch.setattr(cache, "update_file", refuse)
     monkeypatch.setattr(cache, "section", refuse)
     with pytest.warns(CutlassBackendWarning, match="values are wrong"):
-        assert admitted(kernels) == kernels[1:]
+        assert validated(kernels) == kernels[1:]
     machine.launches()
-    assert admitted(kernels) == kernels[1:]
+    assert validated(kernels) == kernels[1:]
     assert not machine.launches()
 
 
@@ -92,7 +92,7 @@ def test_a_repro_goes_where_the_setting_says(machine, monkeypatch, tmp_path):
     monkeypatch.setenv("CUTLASS_BACKEND_REPRO_DIR", str(tmp_path / "bugs"))
     (kernel,) = machine.kernels("wrong")
     with pytest.warns(CutlassBackendWarning, match=f"bugs/{kernel.name}-70x40x24/repro reproduces it"):
-        assert admitted([kernel]) == []
+        assert validated([kernel]) == []
 
 
 def test_a_plan_from_elsewhere_is_tried_in_the_worker_before_it_runs(machine):
@@ -121,7 +121,7 @@ def test_an_empty_first_call_costs_a_plan_nothing(machine, empty):
 
 def test_a_denied_kernel_does_not_run_even_from_a_cached_plan(machine, monkeypatch):
     (kernel,) = machine.kernels(None)
-    admitted([kernel])
+    validated([kernel])
     monkeypatch.setenv("CUTLASS_BACKEND_DENY", kernel.name)
     with pytest.warns(CutlassBackendWarning, match="was dropped, as CUTLASS_BACKEND_DENY asks"):
         assert_right(dispatch.bind(Plan.single(kernel).dumps()))

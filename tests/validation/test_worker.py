@@ -21,7 +21,7 @@ from cutlass_backend.standalone.manifest import Case
 from tests.kernels import FEATURE_KERNELS
 from tests.standalone.test_program import answer_rightly, each_spec_of, seeded_operands
 from tests.supported import OP_KERNELS, fitted
-from tests.validation.conftest import CPU, PROBLEM, admitted
+from tests.validation.conftest import CPU, PROBLEM, validated
 
 pytestmark = pytest.mark.filterwarnings("error::cutlass_backend.CutlassBackendWarning")
 
@@ -49,7 +49,7 @@ def test_a_faulty_kernel_is_dropped_with_one_warning_and_a_repro(machine, fault)
     cause, status = FAULTS[fault]
     kernels = before, faulty, after = machine.kernels(None, fault, None)
     with pytest.warns(CutlassBackendWarning) as caught:
-        assert admitted(kernels) == admitted(kernels, Problem(8, 16, 32)) == [before, after]
+        assert validated(kernels) == validated(kernels, Problem(8, 16, 32)) == [before, after]
     (message,) = (str(warning.message) for warning in caught)
     found = re.search(f"{faulty.name} was dropped: at 70x40x24, .*{cause}.*\\. (.*) reproduces it", message)
     assert found, message
@@ -71,7 +71,7 @@ def test_a_faulty_kernel_is_dropped_with_one_warning_and_a_repro(machine, fault)
 def test_a_kernel_that_is_not_to_blame_is_dropped_but_no_failure_is_stored(machine, fault, cause):
     kernels = machine.kernels(fault, None)
     with pytest.warns(CutlassBackendWarning, match=f"was dropped: .*{cause}") as caught:
-        assert admitted(kernels) == kernels[1:]
+        assert validated(kernels) == kernels[1:]
     assert len(caught) == 1
     assert validation.not_rejected(kernels, CPU) == kernels
 
@@ -80,7 +80,7 @@ def test_a_launcher_that_hangs_on_the_host_is_dropped(machine, monkeypatch):
     monkeypatch.setattr(worker, "_GRACE_SECONDS", 2)
     kernels = machine.kernels("host stall", None)
     with pytest.warns(CutlassBackendWarning, match="was dropped: the worker process was silent for 3 s"):
-        assert admitted(kernels) == kernels[1:]
+        assert validated(kernels) == kernels[1:]
     assert not is_alive(machine.launches()[0][0])
 
 
@@ -88,7 +88,7 @@ def test_one_process_serves_every_problem_and_keeps_no_operands(machine, monkeyp
     monkeypatch.setenv("FAKE_MEMORY", str(6 << 20))  # room for one problem and one workspace
     kernels = machine.kernels(None, "chatter", None)
     for m in (1, 17, 300):
-        assert admitted(kernels, PROBLEM._replace(m=m)) == kernels
+        assert validated(kernels, PROBLEM._replace(m=m)) == kernels
     (pid,) = {pid for pid, _ in machine.launches()}
     assert not re.search("libtorch|libpython", Path(f"/proc/{pid}/maps").read_text())
 
@@ -97,19 +97,19 @@ def test_a_worker_that_is_killed_is_replaced(machine, monkeypatch, tmp_path):
     monkeypatch.setenv("KILL_TOKEN", str(token := tmp_path / "token"))
     token.touch()
     kernels = machine.kernels("killed", None)
-    assert admitted(kernels) == kernels
+    assert validated(kernels) == kernels
     _, second = dict.fromkeys(pid for pid, _ in machine.launches())
     os.kill(second, signal.SIGKILL)
-    assert admitted(kernels, PROBLEM._replace(m=3)) == kernels
+    assert validated(kernels, PROBLEM._replace(m=3)) == kernels
     assert not machine.ran_here()
 
 
 def test_an_idle_worker_ends_and_comes_back(machine, monkeypatch):
     monkeypatch.setattr(worker, "_IDLE_SECONDS", 1)
     kernels = machine.kernels(None)
-    admitted(kernels)
+    validated(kernels)
     assert not is_alive(machine.launches()[0][0], within=20)
-    assert admitted(kernels, PROBLEM._replace(m=3)) == kernels
+    assert validated(kernels, PROBLEM._replace(m=3)) == kernels
     assert not machine.ran_here()
 
 
@@ -117,27 +117,27 @@ def test_on_a_nearly_full_gpu_the_worker_ends_at_once(machine, monkeypatch):
     monkeypatch.setenv("FAKE_FREE", "1000")
     kernels = machine.kernels(None)
     for m in (3, 4):
-        assert admitted(kernels, PROBLEM._replace(m=m)) == kernels
+        assert validated(kernels, PROBLEM._replace(m=m)) == kernels
         assert not is_alive(machine.launches()[0][0], within=1)
 
 
 def test_an_interrupt_leaves_no_reply_behind_for_the_next_kernel(machine):
     stuck, good = machine.kernels("host stall", None)
-    admitted([good])
+    validated([good])
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
     signal.setitimer(signal.ITIMER_REAL, 1)
     try:
         with pytest.raises(KeyboardInterrupt):
-            admitted([stuck])
+            validated([stuck])
     finally:
         signal.signal(signal.SIGALRM, previous)
-    assert admitted([good], PROBLEM._replace(m=3)) == [good]
+    assert validated([good], PROBLEM._replace(m=3)) == [good]
 
 
 def test_threads_share_the_worker(machine):
     kernels = machine.kernels(None, None)
     with ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(lambda m: admitted(kernels, PROBLEM._replace(m=m)), range(1, 13)))
+        results = list(pool.map(lambda m: validated(kernels, PROBLEM._replace(m=m)), range(1, 13)))
     assert results == [kernels] * 12
     assert len({pid for pid, _ in machine.launches()}) == 1
 
@@ -145,16 +145,16 @@ def test_threads_share_the_worker(machine):
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_has_a_worker_of_its_own(machine):
     kernels = machine.kernels(None)
-    admitted(kernels)
+    validated(kernels)
     with worker.of(0)._lock:
         if not (child := os.fork()):
             try:
                 signal.alarm(60)
-                os._exit(admitted(kernels, PROBLEM._replace(m=3)) != kernels)
+                os._exit(validated(kernels, PROBLEM._replace(m=3)) != kernels)
             finally:
                 os._exit(2)
     assert os.waitpid(child, 0)[1] == 0
-    assert admitted(kernels, PROBLEM._replace(m=4)) == kernels
+    assert validated(kernels, PROBLEM._replace(m=4)) == kernels
     first, childs, last = [pid for pid, _ in machine.launches()][::2]
     assert first == last != childs
 
@@ -183,7 +183,7 @@ def test_without_a_worker_kernels_are_checked_here_and_it_is_said_once(machine, 
     OBSTACLES[cause](monkeypatch)
     kernels = good, wrong, overrunning = machine.kernels(None, "wrong", "overrun")
     with pytest.warns(CutlassBackendWarning) as caught:
-        assert admitted(kernels) == admitted(kernels, PROBLEM._replace(m=3)) == [good]
+        assert validated(kernels) == validated(kernels, PROBLEM._replace(m=3)) == [good]
     notice, first, second = (str(warning.message) for warning in caught)
     assert re.search(f"being checked in this process, .*{cause}", notice)
     assert f"{wrong.name} was dropped: at 70x40x24, it got" in first
@@ -194,7 +194,7 @@ def test_without_a_worker_kernels_are_checked_here_and_it_is_said_once(machine, 
 def test_the_worker_can_be_switched_off(machine, monkeypatch):
     monkeypatch.setenv("CUTLASS_BACKEND_WORKER", "0")
     kernels = machine.kernels(None)
-    assert admitted(kernels) == kernels
+    assert validated(kernels) == kernels
     assert {pid for pid, _ in machine.launches()} == {os.getpid()}
 
 
@@ -206,7 +206,7 @@ def test_with_no_room_for_any_check_a_kernel_runs_with_a_warning_and_no_result_i
     monkeypatch.setattr(validation, "RandomOperands", full)
     kernels = machine.kernels(None)
     with pytest.warns(CutlassBackendWarning) as caught:
-        assert admitted(kernels) == kernels
+        assert validated(kernels) == kernels
     assert "run without a check, because the GPU has too little free memory" in str(caught[-1].message)
     assert not list(settings.cache_dir().glob("verdicts/*.json"))
 

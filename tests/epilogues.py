@@ -1,4 +1,4 @@
-"""Seeded random pointwise tails after a linear layer, written as a model would write them."""
+"""Seeded random pointwise epilogues after a linear layer, written as a model would write them."""
 
 import random
 
@@ -36,21 +36,21 @@ BINARY = [
 MASKED = [lambda x, mask: x.masked_fill(mask, -torch.inf), lambda x, mask: x * mask]
 
 
-def random_tail(seed):
+def random_epilogue(seed):
     """A function of `operands`. It returns its result, and for some seeds an intermediate too."""
     chance = random.Random(seed)
     kinds = chance.choices([UNARY, BINARY, MASKED], [5, 5, 1], k=chance.randint(2, 4))
     steps = [(kind, chance.choice(kind), chance.randrange(5)) for kind in kinds]
     kept = chance.randrange(3 * len(steps))
 
-    def tail(x, weight, bias, mask, *others):
+    def layer_and_epilogue(x, weight, bias, mask, *others):
         values = [functional.linear(x, weight, bias)]
         for kind, step, which in steps:
             extra = [] if kind is UNARY else [mask] if kind is MASKED else [[*others, values[0]][which]]
             values.append(step(values[-1], *extra))
         return values[-1], *values[:-1][kept : kept + 1]
 
-    return tail
+    return layer_and_epilogue
 
 
 def operands(device, dtype=torch.bfloat16):
@@ -94,13 +94,13 @@ def random_comparisons(seed):
     steps = [(chance.choice(EXACT), chance.randrange(2)) for _ in range(chance.randint(1, 3))]
     steps += [(torch.sub, 0)] * chance.randrange(2)
 
-    def tail(x, weight, *ties):
+    def layer_and_epilogue(x, weight, *ties):
         y = functional.linear(x, weight)
         for step, which in steps:
             y = step(y, ties[which])
         return y
 
-    return tail
+    return layer_and_epilogue
 
 
 def tying_operands(device, dtype):
