@@ -27,8 +27,10 @@ def test_linear_traces_without_a_graph_break():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace.*deprecated")
-@pytest.mark.parametrize("trace", [torch.jit.trace, lambda function, x: make_fx(function)(x)])
+@pytest.mark.parametrize("trace", [getattr(torch.jit, "trace", None), lambda function, x: make_fx(function)(x)])
 def test_other_tracers_get_torch_ops(trace, monkeypatch):
+    if trace is None:
+        pytest.skip("this torch has no torch.jit.trace")
     monkeypatch.setattr("cutlass_backend.eager.matmul", lambda a, b, *_: a.new_zeros(a.shape[0], b.shape[1]))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", torch.jit.TracerWarning)
