@@ -16,7 +16,7 @@ from typing import NamedTuple
 from cutlass_backend import log, settings
 from cutlass_backend.errors import CacheError, CutlassBackendError, MismatchError
 from cutlass_backend.jit import cache, locate
-from cutlass_backend.jit.inventory import FAILURES, VERDICTS
+from cutlass_backend.jit.inventory import FAILURES, VALIDATIONS
 from cutlass_backend.kernels import Kernel, registry
 from cutlass_backend.spec import Problem
 from cutlass_backend.standalone import folder, worker
@@ -65,7 +65,7 @@ class ResultFile:
         self._place = settings.cache_dir(), self._file
 
     def read(self) -> ValidationResult:
-        return _parse(cache.read_file(VERDICTS, self._file)) | _unsaved.get(self._place, ValidationResult())
+        return _parse(cache.read_file(VALIDATIONS, self._file)) | _unsaved.get(self._place, ValidationResult())
 
     def add_pass(self, problem: Problem) -> None:
         self._add(ValidationResult(frozenset([str(problem)])))
@@ -80,7 +80,7 @@ class ResultFile:
             return json.dumps({**self._header, "passed": sorted(result.passed), "failure": failure}, indent=2)
 
         try:
-            cache.update_file(VERDICTS, self._file, merged)
+            cache.update_file(VALIDATIONS, self._file, merged)
         except CacheError as error:
             log.info(f"a validation result is not being saved: {error}")
             _unsaved[self._place] = self.read() | new

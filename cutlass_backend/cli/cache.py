@@ -21,7 +21,7 @@ from cutlass_backend.spec.tags import quoted
 _NOUNS = {
     "stock": "stock description",
     inventory.TUNING: "tuning record",
-    inventory.VERDICTS: "validation result",
+    inventory.VALIDATIONS: "validation result",
     inventory.FAILURES: "failure folder",
 }
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})\s*(?:([kmgt])(i)?)?(?:b|bytes?)?", re.ASCII)
@@ -63,7 +63,7 @@ def list_(kernels: bool) -> None:
 @click.option("--max-size", metavar="SIZE", callback=_parse_size, help="Shrink to this size, such as 2GB or 500MiB.")
 @click.option(
     "--forget",
-    type=click.Choice([inventory.TUNING, inventory.VERDICTS], case_sensitive=False),
+    type=click.Choice([inventory.TUNING, inventory.VALIDATIONS], case_sensitive=False),
     multiple=True,
     help="Remove all tuning records, or all validation results (verdicts), failures included.",
 )

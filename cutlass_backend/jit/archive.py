@@ -20,7 +20,7 @@ from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile, ZipInfo
 from cutlass_backend.errors import CacheError
 from cutlass_backend.jit import cache, inventory
 from cutlass_backend.jit.cache import checksum
-from cutlass_backend.jit.inventory import KEY, PRODUCTS, RECORD_FIELDS, RECORD_NAME, VERDICTS, Item
+from cutlass_backend.jit.inventory import KEY, PRODUCTS, RECORD_FIELDS, RECORD_NAME, VALIDATIONS, Item
 
 FORMAT, FORMAT_VERSION = "cutlass-backend cache", 1
 MAX_FILE_BYTES, MAX_TOTAL_BYTES = 2**28, 2**36
@@ -164,7 +164,7 @@ def _merge_record(name: str, theirs: dict[str, Any]) -> bool:
     def change(text: bytes | None) -> str:
         nonlocal changed
         ours = inventory.parse_record(section, text)
-        merged = theirs if not ours else _merged_validation(ours, theirs) if section == VERDICTS else ours
+        merged = theirs if not ours else _merged_validation(ours, theirs) if section == VALIDATIONS else ours
         changed = merged != ours
         return _text(merged) if changed or not text else text.decode()
 

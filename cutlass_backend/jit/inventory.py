@@ -18,9 +18,9 @@ from cutlass_backend.errors import CacheError
 from cutlass_backend.jit import cache
 
 # The sections. "verdicts" holds validation results, and "failures" the standalone folders of kernels that failed.
-KERNELS, STOCK, VERDICTS, TUNING, FAILURES = "kernels", "stock", "verdicts", "tuning", "failures"
+KERNELS, STOCK, VALIDATIONS, TUNING, FAILURES = "kernels", "stock", "verdicts", "tuning", "failures"
 PRODUCTS = {KERNELS: "kernel.so", "runners": "repro", "workers": "worker"}  # each section of entries, and its main file
-RECORD_FIELDS = {STOCK: {"kernel"}, TUNING: {"gpu", "problem"}, VERDICTS: {"kernel", "passed", "failure"}}
+RECORD_FIELDS = {STOCK: {"kernel"}, TUNING: {"gpu", "problem"}, VALIDATIONS: {"kernel", "passed", "failure"}}
 TUNING_VERSION = 2  # of tuning records, which the autotuner writes and standalone folders quote
 SECTIONS = (*PRODUCTS, *RECORD_FIELDS, FAILURES)
 KEY = "[0-9a-f]{32}"
@@ -45,7 +45,7 @@ class Item:
 
     @property
     def is_validation_failure(self) -> bool:
-        return self.section == VERDICTS and bool(self.record and self.record["failure"])
+        return self.section == VALIDATIONS and bool(self.record and self.record["failure"])
 
 
 def items(*sections: str) -> list[Item]:

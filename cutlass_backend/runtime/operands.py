@@ -121,11 +121,11 @@ class RandomOperands:
 
     def _matrix(self, operand: TensorSpec) -> torch.Tensor:
         is_row_major = operand.layout is Layout.ROW
-        lines, width = operand.shape if is_row_major else reversed(operand.shape)
+        outer, width = operand.shape if is_row_major else reversed(operand.shape)
         # No better aligned than the spec promises, or cuBLAS would be timed on easier operands than it will get.
         skipped_bytes = self._spec.alignment % ALIGNMENT_BYTES if operand.name in ("a", "b") else 0
         skipped = skipped_bytes // torch_dtype(operand.element).itemsize
-        size = (*size_of(operand)[:-2], lines, skipped + operand.pitch)
+        size = (*size_of(operand)[:-2], outer, skipped + operand.pitch)
         values = self._values(operand, size)[..., skipped : skipped + width]
         return values if is_row_major else values.mT
 

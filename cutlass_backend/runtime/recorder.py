@@ -61,7 +61,7 @@ def _describe(role: TensorSpec, x: torch.Tensor, with_values: bool) -> Tensor:
 def _write_values(matrices: torch.Tensor, file: BinaryIO) -> None:
     """Copies to the file in pieces, since the GPU may be nearly full."""
     count = max(1, _PIECE_BYTES // (matrices.shape[2] * matrices.element_size()))
-    for piece in chain.from_iterable(lines.split(count) for lines in matrices.view(_BITS[matrices.element_size()])):
+    for piece in chain.from_iterable(matrix.split(count) for matrix in matrices.view(_BITS[matrices.element_size()])):
         values = bytearray(piece.numel() * piece.element_size())
         torch.frombuffer(values, dtype=piece.dtype).view(piece.shape).copy_(piece)
         file.write(values)

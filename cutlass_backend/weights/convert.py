@@ -145,13 +145,15 @@ def warn_if_mostly_skipped(report: Report) -> None:
 def _sharing_a_weight(layers: dict[str, nn.Module]) -> list[list[str]]:
     groups: dict[object, list[str]] = {}
     for name, layer in layers.items():
-        weight = layer._parameters.get("weight")
+        weight = stored_weight(layer)
         groups.setdefault(id(layer) if weight is None else _identity(weight), []).append(name)
     return list(groups.values())
 
 
 def _identity(x: torch.Tensor) -> object:
     """A key that shared weights have in common, even as separate parameters after `assign=True`."""
+    if isinstance(x, PackedWeight):
+        return x.transposed, *map(_identity, x.parts.values())
     if type(x) is nn.Parameter and x.layout == torch.strided and x.data_ptr():
         return x.device, x.data_ptr(), x.dtype, x.shape, x.stride()
     return id(x)

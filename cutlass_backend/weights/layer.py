@@ -6,20 +6,24 @@ than an int4 GEMM saves. So the layer calls the op itself, and makes `layer.weig
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, SupportsIndex
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.optim.swa_utils import AveragedModel
 
+from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.ops import FLOAT_DTYPES
 from cutlass_backend.weights import formats
 from cutlass_backend.weights.formats import Format, Parts, as_literal, from_literal
 from cutlass_backend.weights.header import HEADERS, HeaderStorage
 from cutlass_backend.weights.packed import LAYER_WEIGHTS, PackedWeight
 
-_STATE = ("_packing", "_weight_dtype", "_headers", "_part_names", "_literals")
+_STATE = ("_packing", "_declared_dtype", "_headers", "_part_names", "_literals")
 
 
 class PackedLinear(nn.Linear):
@@ -27,7 +31,7 @@ class PackedLinear(nn.Linear):
 
     _dense_class: type[nn.Linear] = nn.Linear
     _packing: Format
-    _weight_dtype: torch.dtype
+    _declared_dtype: torch.dtype
     _headers: HeaderStorage
     _part_names: tuple[str, ...]
     # The first two again, for Dynamo. It skips a module's guards altogether if they cover only tensors and literals.
@@ -35,21 +39,34 @@ class PackedLinear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         if torch.compiler.is_dynamo_compiling():
-            packing, dtype = self._traced_format()
-            return formats.linear(from_literal(packing), self._parts(), dtype, input, self.bias)
-        self._headers.check()
-        return formats.linear(self._packing, self._parts(), self._weight_dtype, input, self.bias)
+            packing = from_literal(self._traced_format()[0])
+        elif isinstance(input, fx.Proxy):  # symbolic_trace keeps an nn.Linear whole, and cannot trace our checks
+            return input.tracer.create_proxy("call_module", input.tracer.path_of_module(self), (input,), {})
+        else:
+            self._headers.check()
+            packing = self._packing
+        parts = self._parts()
+        # Codes have no dtype for the input to match, and code that casts a model parameter by parameter, as peft does,
+        # cannot tell the layer its new one.
+        dtype = parts["kept"].dtype if "kept" in parts else input.dtype
+        return formats.linear(packing, parts, dtype, input, self.bias)
 
     @property
     def weight(self) -> PackedWeight:  # type: ignore[override]
         if torch.compiler.is_dynamo_compiling():
-            return PackedWeight(self._parts(), *self._traced_format())
+            packing, dtype = self._traced_format()
+            return PackedWeight(self._parts(), packing, self._weight_dtype(dtype))
         if (weight := LAYER_WEIGHTS.get(self._weight_key())) is None:
-            return self._share(PackedWeight(self._parts(), self._packing, self._weight_dtype))
+            with torch.inference_mode(False):  # or nothing could be loaded into it while the caller holds it
+                weight = PackedWeight(self._parts(), self._packing, self._weight_dtype(self._declared_dtype))
+            return self._share(weight)
         return weight
 
+    def _weight_dtype(self, declared: torch.dtype) -> torch.dtype:
+        return self._parts()["kept"].dtype if "kept" in self._part_names else declared
+
     def _set_format(self, packing: Format, dtype: torch.dtype) -> None:
-        self._packing, self._weight_dtype = packing, dtype
+        self._packing, self._declared_dtype = packing, dtype
         self._literals = (FLOAT_DTYPES.index(dtype), *as_literal(packing))
 
     def _traced_format(self) -> tuple[tuple[Any, ...], torch.dtype]:
@@ -62,7 +79,7 @@ class PackedLinear(nn.Linear):
 
     def _weight_key(self) -> object:
         parts = list(self._parts().values())
-        return *map(id, parts), parts[0].device, self._weight_dtype
+        return *map(id, parts), parts[0].device, parts[0].dtype, self._declared_dtype
 
     def _share(self, weight: PackedWeight) -> PackedWeight:
         """Makes this the object that `weight` returns, here and in every layer that has the same parameters."""
@@ -71,16 +88,11 @@ class PackedLinear(nn.Linear):
         return weight
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name != "weight":
-            return super().__setattr__(name, value)
-        old = _make_dense_class(self)
-        try:
-            self.weight = value  # type: ignore[misc]
-        except TypeError:
-            self.weight = old  # type: ignore[misc]
-            raise
-        finally:
-            hold_parts(self)
+        if name == "weight":
+            with _holding_whole_weight(self):
+                setattr(self, name, value)
+        else:
+            super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:
         if name == "weight":
@@ -104,11 +116,10 @@ class PackedLinear(nn.Linear):
             del destination[f"{prefix}weight_{name}"]
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        _make_dense_class(self)
-        try:
+        key = self._weight_key()
+        with _holding_whole_weight(self):
+            LAYER_WEIGHTS.pop(key)  # torch may load by swapping tensors, which a weak reference forbids
             nn.Linear._load_from_state_dict(self, *args, **kwargs)
-        finally:
-            hold_parts(self)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         """Pickles hold the layer's own class and its whole weight, and so do not depend on how this class works."""
@@ -158,13 +169,38 @@ def _packed_class(dense_class: Any) -> type[PackedLinear]:
     return type(f"Packed{dense_class.__name__}", (dense_class, PackedLinear), {"_dense_class": dense_class})
 
 
-def _make_dense_class(layer: PackedLinear) -> PackedWeight:
-    """The inverse of `hold_parts`. Returns the weight, which is now the layer's parameter."""
+@contextmanager
+def _holding_whole_weight(layer: PackedLinear) -> Iterator[None]:
+    """Lets nn.Module's own code replace or fill the `weight` parameter."""
+    own_class = type(layer)  # a parametrisation may have derived it from ours
+    _make_dense_class(layer)
+    try:
+        yield
+    finally:
+        hold_parts(layer)
+        if isinstance(layer, PackedLinear):
+            layer.__class__ = own_class
+
+
+def _make_dense_class(layer: PackedLinear) -> None:
+    """The inverse of `hold_parts`."""
     parameters = layer._whole_parameters()
     layer._parameters.clear()
     layer._parameters.update(parameters)
     for name in _STATE:
         del vars(layer)[name]
     layer.__class__ = layer._dense_class  # type: ignore[assignment]
-    weight: PackedWeight = parameters["weight"]
-    return weight
+
+
+def _refuse_averaging(parent: nn.Module, _name: str, child: nn.Module | None) -> None:
+    """AveragedModel averages integer parameters in fp32, which changes packed codes even when both sides are equal."""
+    if isinstance(parent, AveragedModel) and child is not None:
+        for name, layer in child.named_modules():
+            if isinstance(layer, PackedLinear):
+                raise UnsupportedError(
+                    f"AveragedModel would corrupt the packed weight of {name or 'the layer'}; "
+                    "average only the modules that you train, or convert the model afterwards"
+                )
+
+
+register_module_module_registration_hook(_refuse_averaging)

@@ -96,14 +96,14 @@ class ReferenceAccumulators {
 };
 
 inline std::vector<Evaluation> evaluate_block(const Problem& problem, const Part& part, const Block& block) {
-  std::vector<ReferenceAccumulators> sums;
-  for (const Weight& weight : part.weights) sums.emplace_back(problem, weight, block);
+  std::vector<ReferenceAccumulators> exact;
+  for (const Weight& weight : part.weights) exact.emplace_back(problem, weight, block);
   std::vector<Evaluation> found(block.height * block.width);
   for (int i = 0; i < block.height; i++)
     for (int j = 0; j < block.width; j++) {
       Evaluation& at = found[i * block.width + j];
       at.position = {block.batch, block.rows[i], block.cols[j]};
-      for (size_t weight = 0; weight < sums.size(); weight++) at.accumulators[weight] = sums[weight](i, j);
+      for (size_t weight = 0; weight < exact.size(); weight++) at.accumulators[weight] = exact[weight](i, j);
       part.evaluate(at);
       at.position.col += part.first_col;
     }

@@ -1,0 +1,82 @@
+"""A converted layer holds plain parameters, and code that walks or replaces those must not break it."""
+
+import copy
+
+import pytest
+import torch
+from torch import fx, nn
+from torch.nn.utils import parametrize
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+
+import cutlass_backend
+from cutlass_backend.errors import SpecError, UnsupportedError
+from tests.weights import ALL_KINDS, convert_
+
+X = torch.randn(3, 128, generator=torch.Generator().manual_seed(0)).bfloat16()
+
+
+def dense_model():
+    return nn.Sequential(nn.Linear(128, 128), nn.Linear(128, 128, bias=False)).bfloat16().requires_grad_(False)
+
+
+@pytest.fixture(params=ALL_KINDS)
+def model(request):
+    convert_(model := dense_model(), request.param)
+    return model
+
+
+def test_averaging_is_refused_since_it_would_change_the_codes(model):
+    with pytest.raises(UnsupportedError, match="AveragedModel would corrupt the packed weight of 0"):
+        AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.9999))
+    AveragedModel(dense_model())
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_a_cast_of_each_parameter_as_peft_does_it(model, backend):
+    expected = copy.deepcopy(model).float()(X.float())
+    for parameter in model.parameters():
+        if parameter.dtype == torch.bfloat16:
+            parameter.data = parameter.data.float()
+    torch.compiler.reset()
+    call = torch.compile(model, backend=backend, fullgraph=True) if backend else model
+    torch.testing.assert_close(call(X.float()), expected)
+    torch.testing.assert_close(copy.deepcopy(model)(X.float()), expected)
+
+
+def test_an_input_of_integers_is_refused(model):
+    with pytest.raises(SpecError, match="int32"):
+        model[1](X.int())
+
+
+def test_loading_keeps_a_parametrisation_of_the_bias(model):
+    parametrize.register_parametrization(model[0], "bias", nn.Tanh())
+    expected = model(X)
+    model.load_state_dict(copy.deepcopy(model.state_dict()))
+    assert torch.equal(model(X), expected)
+
+
+@pytest.mark.parametrize("kind", ALL_KINDS)
+@pytest.mark.parametrize("swaps", [False, True])
+def test_loading_while_a_weight_from_inference_mode_is_held(kind, swaps, monkeypatch):
+    model, source = dense_model(), dense_model()
+    convert_(model, kind)
+    convert_(source, kind)
+    with torch.inference_mode():
+        _held = model[0].weight
+    monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", swaps)
+    model.load_state_dict(source.state_dict())
+    assert torch.equal(model(X), source(X))
+
+
+def test_symbolic_trace_keeps_the_layers_whole(model):
+    traced = fx.symbolic_trace(model)
+    assert [node.target for node in traced.graph.nodes if node.op == "call_module"] == ["0", "1"]
+    assert torch.equal(traced(X), model(X))
+
+
+def test_tied_2_4_weights_stay_tied_in_fp8():
+    model = dense_model()
+    model[1].weight = model[0].weight
+    cutlass_backend.sparsify_(model, prune=True)
+    cutlass_backend.quantize_(model, "fp8", activations="fp8")
+    assert model[0].weight is model[1].weight
