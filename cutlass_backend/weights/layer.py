@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, SupportsIndex
+from typing import Any, SupportsIndex, cast
 
 import torch
 from torch import Tensor, fx, nn
@@ -41,7 +41,8 @@ class PackedLinear(nn.Linear):
         if torch.compiler.is_dynamo_compiling():
             packing = from_literal(self._traced_format()[0])
         elif isinstance(input, fx.Proxy):  # symbolic_trace keeps an nn.Linear whole, and cannot trace our checks
-            return input.tracer.create_proxy("call_module", input.tracer.path_of_module(self), (input,), {})
+            tracer = cast(fx.Tracer, input.tracer)
+            return cast(Tensor, tracer.create_proxy("call_module", tracer.path_of_module(self), (input,), {}))
         else:
             self._headers.check()
             packing = self._packing
