@@ -115,8 +115,14 @@ def forks():
     """A DataLoader's workers are forked, and end, while another thread builds and validates, and between two builds."""
 
     def load():
-        loader = DataLoader(range(8), num_workers=2, multiprocessing_context="fork", timeout=60)
-        assert [int(item) for item in loader] == list(range(8))
+        loader = DataLoader(range(8), batch_size=None, num_workers=2, multiprocessing_context="fork", timeout=60)
+        assert list(loader) == list(range(8))
+
+    # The first call of any torch function registers C++ destructors, under a glibc lock that a fork can inherit held.
+    # So make a worker's calls here first, and keep tensors out of its work.
+    torch.set_num_threads(torch.get_num_threads())
+    torch.manual_seed(0)
+    torch.Generator()
 
     x, first, second = randn(48, 512), _layer("dense"), _layer("int4")
     with ThreadPoolExecutor(1) as pool:
