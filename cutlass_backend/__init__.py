@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from cutlass_backend.reporting import report
     from cutlass_backend.reproduce import repro
     from cutlass_backend.runtime.single import run
+    from cutlass_backend.weights.dequantize import dequantize_
     from cutlass_backend.weights.importers import load_quantized, repack_
     from cutlass_backend.weights.quantize import quantize_
     from cutlass_backend.weights.sparsify import sparsify_
@@ -34,6 +35,7 @@ __all__ = [
     "WeightFormat",
     "build",
     "candidates",
+    "dequantize_",
     "linear",
     "load_quantized",
     "quantize_",
@@ -57,6 +59,7 @@ _LAZY = {
     "linear": "eager",
     "quantize_": "weights.quantize",
     "sparsify_": "weights.sparsify",
+    "dequantize_": "weights.dequantize",
     "load_quantized": "weights.importers",
     "repack_": "weights.importers",
 }

@@ -97,7 +97,7 @@ def replace_weights(
     is packed and replaced in turn, which frees its old weight; so `check` must raise whatever `pack` would.
     """
     layers = {name: model.get_submodule(name) for name in names}
-    groups = _sharing_a_weight(layers)
+    groups = sharing_a_weight(layers)
 
     def packed(name: str) -> PackedWeight:
         with naming(name), torch.inference_mode(False), torch.no_grad():
@@ -142,7 +142,7 @@ def warn_if_mostly_skipped(report: Report) -> None:
         warnings.warn(message, CutlassBackendWarning, stacklevel=3)
 
 
-def _sharing_a_weight(layers: dict[str, nn.Module]) -> list[list[str]]:
+def sharing_a_weight(layers: dict[str, nn.Module]) -> list[list[str]]:
     groups: dict[object, list[str]] = {}
     for name, layer in layers.items():
         weight = stored_weight(layer)

@@ -26,6 +26,13 @@ def add_hooks(layer: nn.Module) -> None:
         layer.register_load_state_dict_pre_hook(join_weight)
 
 
+def remove_hooks(layer: nn.Module) -> None:
+    for hooks in (layer._state_dict_hooks, layer._load_state_dict_pre_hooks):
+        for key, hook in list(hooks.items()):
+            if getattr(hook, "hook", hook) in (split_weight, join_weight):
+                del hooks[key]
+
+
 def add_model_hook(model: nn.Module) -> None:
     if all(getattr(hook, "hook", None) is not check_weights for hook in model._load_state_dict_pre_hooks.values()):
         model.register_load_state_dict_pre_hook(check_weights)

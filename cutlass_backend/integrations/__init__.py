@@ -1,0 +1,1 @@
+"""Fits converted models to other libraries. Each module is imported only once its library is."""
