@@ -1,28 +1,23 @@
 """The models that `bench` runs, and the process in which one of them is compiled in one way and timed.
 
-The models are from transformers and timm, at full width and with random weights. Several processes compile at once and
-share the GPU, so whatever times it, autotuners included, first takes a file lock.
+The models are from transformers and timm, at full width and with random weights.
 """
 
-import multiprocessing
-import os
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack
 from functools import partial
 from math import ceil
 from typing import Any, NamedTuple
 
 import torch
-import wrapt
-from filelock import FileLock
 from torch import nn
-from torch._inductor.runtime.benchmarking import benchmarker
 from torch.nn import functional
 
 from cutlass_backend.autotune import timer
 from cutlass_backend.bench import harness
 from cutlass_backend.bench.harness import DEVICE
+from cutlass_backend.bench.processes import Process, gpu_lock
 from cutlass_backend.bench.report import library
 from cutlass_backend.bench.startup import Cost, cost_of, replaced
 from cutlass_backend.errors import MismatchError
@@ -33,7 +28,7 @@ from cutlass_backend.weights.quantize import quantize_
 from cutlass_backend.weights.sparsify import sparsify_
 
 LLAMA_LAYERS = 8
-_LLAMA_3_8B = {
+LLAMA_3_8B = {
     "hidden_size": 4096,
     "intermediate_size": 14336,
     "num_attention_heads": 32,
@@ -83,7 +78,7 @@ def llama(layers: int = LLAMA_LAYERS) -> nn.Module:
     transformers = library("transformers")
     torch.manual_seed(0)
     with DEVICE:
-        config = transformers.LlamaConfig(num_hidden_layers=layers, **_LLAMA_3_8B)
+        config = transformers.LlamaConfig(num_hidden_layers=layers, **LLAMA_3_8B)
         model: nn.Module = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     return model.eval()
 
@@ -148,37 +143,18 @@ class Compiled(NamedTuple):
     dtypes: list[str]  # of the GEMMs, under our backend only
 
 
-class Runner:
-    """A process that holds one configuration. Calls run there in order. Loading uses the GPU without the lock."""
+class Runner(Process):
+    """A process that holds one configuration. Loading uses the GPU without the lock."""
 
     def __init__(self, config: Configuration, works: Sequence[Workload], lock: str, variables: dict[str, str]) -> None:
-        self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-        with _environment(variables):  # the first job starts the process
-            self.loaded: Future[Any] = self._pool.submit(_load, config, works, lock)
+        super().__init__(partial(_Process, config, works, lock), variables)
 
     def compile(self, workload: Workload) -> Future[Compiled]:
         """Waits until the model is loaded, then starts to compile. If loading failed, the future has that error."""
-        return self.loaded if self.loaded.exception() else self._pool.submit(_call, _Process.compile, workload)
+        return self.call(_Process.compile, workload)
 
     def lap_us(self, workload: Workload) -> float:
-        us: float = self._pool.submit(_call, _Process.lap_us, workload).result()
-        return us
-
-    def close(self) -> None:
-        self._pool.shutdown(cancel_futures=True)
-
-
-@contextmanager
-def _environment(variables: dict[str, str]) -> Iterator[None]:
-    """A spawned process inherits these, and Inductor reads some of them as soon as it is imported."""
-    before = {name: os.environ[name] for name in variables if name in os.environ}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name in variables:
-            del os.environ[name]
-        os.environ.update(before)
+        return self.call(_Process.lap_us, workload).result()
 
 
 class _Process:
@@ -186,7 +162,7 @@ class _Process:
 
     @torch.no_grad()
     def __init__(self, config: Configuration, works: Sequence[Workload], lock: str) -> None:
-        self._config, self._gpu = config, FileLock(lock, poll_interval=0.002)
+        self._config, self._gpu = config, gpu_lock(lock)
         self._graphs: dict[Workload, torch.cuda.CUDAGraph] = {}
         self._functions: list[object] = []  # kept alive, since they own buffers that the graphs read
         self._model = config.model().requires_grad_(False)
@@ -195,8 +171,6 @@ class _Process:
         self._expected = {work: _reference(self._model, step) for work, step in self._steps.items()}
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
-        for owner, name in [(timer, "time_rounds"), (benchmarker, "benchmark_gpu")]:
-            wrapt.wrap_function_wrapper(owner, name, self._locked)
 
     @torch.no_grad()
     def compile(self, workload: Workload) -> Compiled:
@@ -229,10 +203,6 @@ class _Process:
             count = min(ceil(_LAP_US / timer.Stopwatch(graph.replay).us()), MOST_STEPS - 2)
             return timer.Stopwatch(partial(_replay, graph, count)).us() / count
 
-    def _locked(self, time: Callable[..., Any], _instance: object, args: Any, kwargs: dict[str, Any]) -> Any:
-        with self._gpu:
-            return time(*args, **kwargs)
-
 
 def _replay(graph: torch.cuda.CUDAGraph, count: int) -> None:
     for _ in range(count):
@@ -252,15 +222,3 @@ def _reference(model: nn.Module, step: Step) -> torch.Tensor:
         logits: torch.Tensor = step.function(model, *step.arguments)[0]
     step.rewind()
     return logits.float()
-
-
-_process: _Process
-
-
-def _load(config: Configuration, works: Sequence[Workload], lock: str) -> None:
-    global _process
-    _process = _Process(config, works, lock)
-
-
-def _call(method: Callable[[_Process, Workload], Any], workload: Workload) -> Any:
-    return method(_process, workload)

@@ -4,12 +4,11 @@ import os
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from contextlib import ExitStack, closing
 from functools import partial
 from typing import NamedTuple
 
-from cutlass_backend import settings
 from cutlass_backend.autotune import timer
 from cutlass_backend.bench.model_process import (
     CLASSIFY,
@@ -25,13 +24,13 @@ from cutlass_backend.bench.model_process import (
     llama,
     vit,
 )
+from cutlass_backend.bench.processes import close_all, shared_cores
 from cutlass_backend.bench.report import Options, Report, library
 from cutlass_backend.bench.results import Figure, Time
 from cutlass_backend.bench.startup import COST_COLUMNS, Cost, private_caches
 from cutlass_backend.kernels.kernel import NAME_PREFIX
 
 _PEERS = [name for name in COMPILERS if name != OURS]
-_COMPILES_AT_ONCE = 3  # roughly how many processes build kernels at a time, while the others trace
 _LLAMA_WORKS = (*DECODES, PREFILL)
 Configurations = Sequence[tuple[Configuration, Sequence[Workload]]]  # each gets a process
 CONFIGURATIONS: Configurations = [
@@ -72,25 +71,16 @@ def step_time(options: Options, configurations: Configurations = CONFIGURATIONS)
 
 def _start(configurations: Configurations, options: Options, stack: ExitStack) -> dict[Workload, list[_Entry]]:
     """Starts a process for each configuration. The compiles begin once every model is loaded."""
-    jobs = str(max(1, settings.build_jobs() // _COMPILES_AT_ONCE))
-    variables = dict.fromkeys([settings.build_jobs.variable, "TORCHINDUCTOR_COMPILE_THREADS"], jobs)
     lock = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "gpu.lock")
     options.announce(f"loading models in {len(configurations)} processes")
-    runners = [Runner(each, works, lock, variables) for each, works in configurations]
-    stack.callback(_close_all, runners)
-    wait([runner.loaded for runner in runners])
+    runners = [Runner(each, works, lock, shared_cores()) for each, works in configurations]
+    stack.callback(close_all, runners)
+    wait([runner.started for runner in runners])
     entries = defaultdict(list)
     for runner, (each, works) in zip(runners, configurations, strict=True):
         for work in works:
             entries[work].append(_Entry(each, runner, runner.compile(work)))
     return entries
-
-
-def _close_all(runners: Sequence[Runner]) -> None:
-    """Closes them in parallel, since each process takes seconds to exit."""
-    with ThreadPoolExecutor(len(runners)) as pool:
-        for runner in runners:
-            pool.submit(runner.close)
 
 
 def _finished(work: Workload, entries: Sequence[_Entry], options: Options, report: Report) -> Iterator[_Entry]:

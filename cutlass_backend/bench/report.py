@@ -3,7 +3,7 @@
 import importlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from cutlass_backend.bench.results import Figure
 from cutlass_backend.errors import UnsupportedError
@@ -35,6 +35,15 @@ DEMO_LINEARS = {
 }
 
 
+class Generation(NamedTuple):
+    """What the generate section runs."""
+
+    models: Sequence[str] = ("llama-3-8b", "qwen3-8b")
+    weights: Sequence[str] = ("int4", "int8", "bf16")
+    batches: Sequence[int] = (1, 8)
+    is_cold: bool = False  # whether each compile has empty caches, and the machine to itself
+
+
 @dataclass(frozen=True)
 class Options:
     """What the user asked of `bench`."""
@@ -44,6 +53,7 @@ class Options:
     rounds: int
     announce: Callable[[str], None]  # told each step before it starts
     peers: bool = True  # whether to time others' kernels for quantised or sparse weights
+    generation: Generation = field(default_factory=Generation)
 
     @property
     def is_suite(self) -> bool:
@@ -56,7 +66,7 @@ class Options:
 
 @dataclass
 class Report:
-    """One section's table, the lines printed under it, and its figures for `--json` and `--plot`."""
+    """A section's table, the lines printed under it, and its figures for `--json` and `--plot`."""
 
     title: str
     columns: Sequence[str]

@@ -13,8 +13,8 @@ import click
 
 from cutlass_backend import settings
 from cutlass_backend.bench import plot, results
-from cutlass_backend.bench.report import DEMO_LINEARS, DEMO_TOKENS, DEMO_WIDTH, SUITE, Options, Report
-from cutlass_backend.cli.common import Shape, dtype_option, progress, require_gpu, show_table
+from cutlass_backend.bench.report import DEMO_LINEARS, DEMO_TOKENS, DEMO_WIDTH, SUITE, Generation, Options, Report
+from cutlass_backend.cli.common import Shape, dtype_option, is_given, progress, require_gpu, show_table
 from cutlass_backend.errors import CutlassBackendError, FormatError, LaunchError, UnsupportedError
 from cutlass_backend.kernels import Kernel, registry
 from cutlass_backend.spec import DType, Epilogue, GemmSpec, Gpu, Problem
@@ -44,9 +44,11 @@ _SECTIONS = {  # each one's function in cutlass_backend.bench, which is imported
     "model": "compiled:bert",
     "models": "models:step_time",
     "models-startup": "models:compile_time",
+    "generate": "generate:wall_clock",
     "repro": "kernels:repro",
 }
-_WITHOUT_M = {"host", "host-layers", "startup", "model", "models", "models-startup", "repro"}
+_WITHOUT_M = {"host", "host-layers", "startup", "model", "models", "models-startup", "generate", "repro"}
+_USUAL = Generation()
 _INPUT = click.Path(exists=True, dir_okay=False, path_type=Path)
 _STORED = Epilogue.acc().apply("to_bf16")
 _DEMO_EPILOGUES = {
@@ -64,6 +66,31 @@ _DEMO_EPILOGUES = {
 @click.option("--rounds", type=click.IntRange(7, 1000), default=31, show_default=True, help="Rounds in a median.")
 @click.option("--peers/--no-peers", default=True, help="Time others' quantised or sparse kernels too, which is slow.")
 @click.option("--warm", is_flag=True, help="Compile for scaled-mm to fp8-linear first, in several processes at once.")
+@click.option(
+    "--model",
+    "models",
+    multiple=True,
+    default=_USUAL.models,
+    show_default=True,
+    help="For generate: one of the defaults, with random weights, or a model's folder or Hub name. Repeatable.",
+)
+@click.option(
+    "--weights",
+    type=click.Choice(_USUAL.weights, case_sensitive=False),
+    multiple=True,
+    default=_USUAL.weights,
+    help="For generate. Repeatable. Default: all.",
+)
+@click.option(
+    "--batch",
+    "batches",
+    type=click.IntRange(1),
+    multiple=True,
+    default=_USUAL.batches,
+    show_default=True,
+    help="For generate. Repeatable.",
+)
+@click.option("--cold", is_flag=True, help="For generate: compile one at a time, on empty caches, to time first calls.")
 @click.option("--json", "json_file", type=_OUTPUT, help="Add the results to this file, as JSON lines for `compare`.")
 @click.option("--plot", "plot_file", type=_OUTPUT, help="Draw speed-up against M, as .png, .svg or .pdf.")
 def bench(
@@ -73,6 +100,10 @@ def bench(
     rounds: int,
     peers: bool,
     warm: bool,
+    models: tuple[str, ...],
+    weights: tuple[str, ...],
+    batches: tuple[int, ...],
+    cold: bool,
     json_file: Path | None,
     plot_file: Path | None,
 ) -> None:
@@ -99,30 +130,35 @@ def bench(
     model            BERT-base's accuracy, and the kernels in its profile
     models           Llama and ViT, against Inductor's default and max-autotune
     models-startup   Llama's cold compile, as the layers grow tenfold
+    generate         transformers' generate by the wall clock, against Inductor
     repro            standalone programs' times, against the sections above
     """
     names = list(_SECTIONS) if "all" in sections else list(dict.fromkeys(sections)) or ["kernels"]
+    if "generate" not in names and any(map(is_given, ["models", "weights", "batches", "cold"])):
+        raise click.UsageError("--model, --weights, --batch and --cold are for the generate section")
     _check_outputs(names, json_file, plot_file)
     click.echo(f"{(gpu := require_gpu())}, {dtype}")
 
     from cutlass_backend.bench import harness
     from cutlass_backend.bench.warm import warm as warm_up
 
-    options = partial(Options, shapes or SUITE, dtype, rounds, peers=peers)
+    generation = Generation(models, weights, batches, cold)
+    options = partial(Options, shapes or SUITE, dtype, rounds, peers=peers, generation=generation)
     if warm:
         with progress() as announce:
             warm_up(names, options(announce))
 
     environment = harness.environment(gpu, rounds)
-    failed, figures = [], []
+    failed: list[str] = []
+    figures = []
     for name in names:
-        report = _run_section(name, options, is_alone=len(names) == 1)
-        _show(name, report)
-        failed += [name] * bool(report.failures)
-        figures += (own := [replace(figure, section=name, environment=environment) for figure in report.figures])
-        if json_file:
-            with _writing(json_file):
-                results.append(json_file, own)
+        for report in _run_section(name, options, is_alone=len(names) == 1):
+            _show(name, report)
+            failed += [name] * bool(report.failures and name not in failed)
+            figures += (own := [replace(figure, section=name, environment=environment) for figure in report.figures])
+            if json_file:
+                with _writing(json_file):
+                    results.append(json_file, own)
     if plot_file and (figures or not failed):
         with _writing(plot_file):
             plot.draw(figures, plot_file)
@@ -145,16 +181,29 @@ def _check_outputs(names: list[str], json_file: Path | None, plot_file: Path | N
             raise click.UsageError(f"there is no M to plot against in {', '.join(names)}")
 
 
-def _run_section(name: str, options: Callable[[Callable[[str], None]], Options], is_alone: bool) -> Report:
-    """Where there are several sections, an error in one is only reported, so that the others still run."""
+def _run_section(name: str, options: Callable[[Callable[[str], None]], Options], is_alone: bool) -> Iterator[Report]:
+    """A section returns one report, or yields each as soon as it is known.
+
+    Where there are several sections, an error in one is only reported, so that the others still run.
+    """
+
+    def reports() -> Iterator[Report]:
+        section = pkgutil.resolve_name(f"cutlass_backend.bench.{_SECTIONS[name]}")
+        result = section(options(lambda step: announce(step)))
+        yield from [result] if isinstance(result, Report) else result
+
+    remaining = reports()
     try:
-        with progress() as announce:
-            report: Report = pkgutil.resolve_name(f"cutlass_backend.bench.{_SECTIONS[name]}")(options(announce))
-            return report
+        while True:
+            with progress() as announce:  # a new spinner each time, since it must be gone while a report is printed
+                report = next(remaining, None)
+            if report is None:
+                return
+            yield report
     except (CutlassBackendError, RuntimeError) as error:  # the latter are torch's
         if is_alone:
             raise
-        return Report("", [], failures=[str(error)])
+        yield Report("", [], failures=[str(error)])
 
 
 def _show(name: str, report: Report) -> None:

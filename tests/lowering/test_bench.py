@@ -4,9 +4,12 @@ import json
 import os
 import pkgutil
 import re
+import signal
 import sys
 from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,21 +19,25 @@ from cutlass_backend.bench import (
     aten,
     compiled,
     fusion,
+    generate,
+    generate_process,
     harness,
     kernels,
-    model_process,
     models,
+    processes,
     results,
     startup,
     warm,
 )
+from cutlass_backend.bench.generate_process import Contender, Errors, Generator, Lap, Prepared, Profile, Span
 from cutlass_backend.bench.model_process import Compiled
-from cutlass_backend.bench.report import SUITE, Options
+from cutlass_backend.bench.report import SUITE, Generation, Options
 from cutlass_backend.cli.bench import _SECTIONS
 from cutlass_backend.cli.main import main
-from cutlass_backend.errors import MismatchError
+from cutlass_backend.errors import CutlassBackendError, MismatchError, UnsupportedError
 from cutlass_backend.kernels import registry
 from cutlass_backend.spec import DType, Problem
+from tests.models import save_llama
 from tests.test_compare import V1
 
 SMALL = Options([Problem(32, 96, 128)], DType.BF16, rounds=7, announce=print)
@@ -112,7 +119,7 @@ def test_the_cost_of_a_compile_counts_its_autotuning_runs(bench):
 def test_what_a_model_process_replaces_is_put_back(monkeypatch):
     layer = torch.nn.Identity()
     monkeypatch.setenv("KEPT", "before")
-    with startup.replaced(layer, "forward", torch.neg), model_process._environment({"KEPT": "1", "ADDED": "2"}):
+    with startup.replaced(layer, "forward", torch.neg), processes._environment({"KEPT": "1", "ADDED": "2"}):
         assert (layer(torch.ones(())), os.environ["KEPT"], os.environ["ADDED"]) == (-1, "1", "2")
     assert ("forward" in vars(layer), os.environ["KEPT"], "ADDED" in os.environ) == (False, "before", False)
 
@@ -189,6 +196,7 @@ def test_lean_and_stock_kernels_are_side_by_side(bench):
         ("--json wide.jsonl", "not in UTF-8"),
         ("--plot notes.txt", "must end in .png"),
         ("models --plot out.png", "no M to plot against"),
+        ("models --batch 4", "are for the generate section"),
     ],
 )
 def test_outputs_are_checked_before_anything_is_measured(bench, cpu, tmp_path, monkeypatch, options, cause):
@@ -203,8 +211,8 @@ def test_outputs_are_checked_before_anything_is_measured(bench, cpu, tmp_path, m
 def test_a_configuration_that_fails_costs_only_its_own_rows(monkeypatch):
     class Runner:
         def __init__(self, config, *_):
-            self.config, self.loaded = config, Future()
-            self.loaded.set_result(None)
+            self.config, self.started = config, Future()
+            self.started.set_result(None)
 
         def compile(self, _):
             result = Future()
@@ -254,3 +262,164 @@ def test_warming_shares_binaries_and_no_choices(bench, monkeypatch, empty_cache)
     (arguments,) = children
     warm.compile_row(*arguments)
     assert shapes == [(96, 128)]
+
+
+class InThisProcess:
+    """Stands in for a Process."""
+
+    def __init__(self, make, _variables):
+        self.held = make()
+
+    def call(self, method):
+        future = Future()
+        try:
+            future.set_result(getattr(self.held, method.__name__)())
+        except CutlassBackendError as error:
+            future.set_exception(error)
+        return future
+
+    def close(self):
+        pass
+
+
+@pytest.fixture
+def generating(bench, cpu, monkeypatch):
+    """The CPU has no CUDA graphs or kernels to profile, so the launches of the stand-in are listed instead."""
+
+    def spans(_, work):
+        _, specs = cpu.specs_in(work)
+        return [Span("cutlass_plugin_ours", index, index + 1) for index in range(len(specs))]
+
+    transformers = pytest.importorskip("transformers")
+    monkeypatch.setattr(transformers.CompileConfig, "_compile_all_devices", True)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (80e9, 80e9))
+    monkeypatch.setattr(generate, "Process", InThisProcess)
+    monkeypatch.setattr(generate_process, "gpu_lock", lambda _: torch.no_grad())
+    monkeypatch.setattr(Generator, "_spans", spans)
+    return bench
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*computed by torch")
+def test_generate_compiles_checks_and_profiles_a_quantised_model(generating, cpu, monkeypatch):
+    sizes = {"num_hidden_layers": 1, "hidden_size": 128, "intermediate_size": 256, "head_dim": 32, "vocab_size": 256}
+    monkeypatch.setitem(generate_process._RANDOM_MODELS, "tiny", generate_process._RANDOM_MODELS["qwen3-8b"] | sizes)
+    generator = Generator(Contender("tiny", 1, "int4", "cutlass"), "")
+    generator.load()
+    _, errors, uncompiled = generator.prepare()
+    assert cpu.timed
+    assert all(0 < x.found < 2 * x.eager < 0.05 for x in (errors, uncompiled))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        with pytest.raises(UnsupportedError, match="replayed only 0 CUDA graphs"):
+            generator.lap()
+        profile = generator.profile()
+        assert profile.us == {"cutlass_plugin_ours": profile.launches}
+        assert profile.launches >= 5
+        assert "bf16 x int4" in profile.dtypes
+        cpu.spoil = True
+        assert generator.prepare().errors.found > 1
+
+
+def test_generate_takes_a_folder_and_never_stops_at_its_eos(generating, tmp_path):
+    generator = Generator(Contender(save_llama(tmp_path / "model"), 2), "")
+    generator.load()
+    generator._model.generation_config.eos_token_id = list(range(512))
+    assert generator._generate(3, is_compiled=False).shape == (2, 104)
+    status, _, err = generating(f"generate --model {tmp_path}")
+    assert (status, "is not llama-3-8b, qwen3-8b or a model that loads" in err) == (2, True)
+
+
+@pytest.mark.parametrize(("model", "billions"), [("llama-3-8b", 8.03), ("qwen3-8b", 8.19)])
+def test_the_random_models_have_the_real_sizes(generating, model, billions):
+    needs = [Generator(Contender(model, batch), "").needed_bytes() for batch in (0, 8)]
+    assert (needs[0] - generate_process._WORKING_BYTES) / 2e9 == pytest.approx(billions, abs=0.005)
+    assert 1e9 < needs[1] - needs[0] < 1.3e9
+
+
+@pytest.fixture
+def scripted(generating, monkeypatch):
+    """Gives each contender fixed results, with the changes that a test puts in the dict under its weights."""
+    changes = {}
+
+    def scripted_generator(contender, _lock):
+        def result(name, value):
+            value = changes.get(contender.weights, {}).get(name, value)
+            if isinstance(value, BaseException):
+                raise value
+            return value
+
+        gpu, errors = 3000 if contender.backend == "cutlass" else 7000, Errors(0.01, 0.01)
+        usual = {
+            "needed_bytes": 30e9,  # so that each wave has a baseline and one of ours
+            "load": None,
+            "prepare": Prepared(startup.Cost(20, 0, 0), errors, errors),
+            "lap": Lap(25_000, gpu + 1000, gpu),
+            "uncompiled_lap": 20_000,
+            "profile": Profile({"cutlass_plugin_ours": 1500, "norm": 500}, 5, 8, 8, ["bf16 x bf16"]),
+        }
+        return SimpleNamespace(**{name: partial(result, name, value) for name, value in usual.items()})
+
+    monkeypatch.setattr(generate, "Process", lambda make, _: InThisProcess(partial(scripted_generator, *make.args), {}))
+    return changes
+
+
+@pytest.mark.parametrize("cold", ["", "--cold"])
+def test_generate_prints_and_stores_its_figures(bench, scripted, tmp_path, cold):
+    status, out, _ = bench(f"generate --model one --weights int4 {cold} --json {tmp_path}/out.jsonl")
+    assert status == 0
+    assert re.findall(r"int4 +cutlass +(\S+) +2.000 +4000 +3000 +1000 +25.0 +1.000 +20.0", out) == ["250.0", "2000.0"]
+    assert re.search(r"int4 +2000 +1500 +75% +5 +8", out)
+    assert ("not cold waits" in out) != bool(cold)
+    figures = {x.op: x.speedup for x in results.read(tmp_path / "out.jsonl") if x.work == "one, batch 1"}
+    alike = ["host time", "first token", "token with no compile", *["cold first call"] * bool(cold)]
+    assert figures == {"int4, token": 2, "int4, GPU time": 7 / 3, **{f"int4, {what}": 1 for what in alike}}
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"load": CutlassBackendError("out of memory")}, "out of memory"),
+        ({"lap": UnsupportedError("no CUDA graphs")}, "no CUDA graphs"),
+        ({"prepare": Prepared(startup.Cost(1, 0, 0), Errors(torch.nan, 0.01), Errors(0, 0))}, "error is nan"),
+        ({"prepare": Prepared(startup.Cost(1, 0, 0), Errors(0, 0), Errors(0.03, 0.01))}, "error is 3.0e-02"),
+        ({"profile": Profile({"cublas": 1}, 0, 8, 8, [])}, "none of our kernels ran in a compiled step"),
+        ({"profile": Profile({"cutlass_plugin_ours": 1}, 5, 8, 0, [])}, "none of our kernels ran in an eager call"),
+    ],
+)
+def test_a_contender_that_fails_has_no_figures_and_costs_no_others(bench, scripted, tmp_path, change, cause):
+    scripted["int4"] = change
+    status, _, err = bench(f"generate --model one --batch 1 --json {tmp_path}/out.jsonl")
+    assert status == 1
+    assert re.search(f"generate failed: one, batch 1, int4 under cutlass: .*{cause}", err)
+    assert {x.op.partition(",")[0] for x in results.read(tmp_path / "out.jsonl")} == {"int8", "bf16"}
+
+
+def test_a_run_that_is_cut_off_has_given_its_first_figures(bench, scripted, tmp_path):
+    scripted["int8"] = {"prepare": KeyboardInterrupt()}
+    status, out, _ = bench(f"generate --json {tmp_path}/out.jsonl")
+    assert status
+    assert re.search(r"int4 +cutlass +250.0", out)
+    assert {x.work for x in results.read(tmp_path / "out.jsonl")} == {"llama-3-8b, batch 1"}
+
+
+@pytest.mark.parametrize(("free", "sizes"), [(1, [1] * 6), (35, [2, 1, 2, 1]), (50, [3, 3]), (100, [6])])
+def test_a_wave_fits_on_the_gpu_with_its_baselines(free, sizes):
+    ours = generate.contenders(Generation(batches=[1]))
+    needs = {x: {"int4": 5, "int8": 9, "bf16": 16}[x.weights] for each in ours for x in (each, each.baseline)}
+    assert [len(wave) for wave in generate.waves(ours, needs, free)] == sizes
+
+
+def test_kernels_that_overlap_are_not_counted_twice():
+    spans = [Span("gemm", 1, 9), Span("norm", 0, 3), Span("norm", 20, 22)]
+    assert generate_process.busy_us(spans) == {"norm": 5, "gemm": 6}
+
+
+@pytest.mark.slow
+def test_a_process_holds_its_object_and_reports_errors_and_its_death():
+    process = processes.Process(partial(os.getenv, "WORDS"), {"WORDS": "a b"})
+    assert process.call(str.split).result() == ["a", "b"]
+    assert "ValueError: invalid literal" in str(process.call(int).exception())
+    os.kill(*process._pool._processes, signal.SIGKILL)
+    assert all("terminated abruptly" in str(process.call(len).exception()) for _ in range(2))
+    process.close()
