@@ -28,7 +28,7 @@ class Hook:
     """Torch's names are written `module:attribute`, then in brackets the leading parameters that we rely on."""
 
     name: str
-    module: str  # our module that holds the hook; importing it probes the names that it imports
+    module: str  # ours that holds the hook, here unless it names its package; importing it probes its imports
     wraps: Mapping[str, str] = field(default_factory=dict)  # torch's function, and its wrapper in our module
     uses: Sequence[str] = ()  # what we read or change as attributes, which no import would miss
     loss: str = _LEFT_TO_INDUCTOR  # what happens without it
@@ -198,6 +198,39 @@ PACKAGES = Hook(
     uses=_in("_inductor.fx_passes.post_grad", "pass_patterns"),
     loss="AOTInductor packages of quantised or 2:4 layers keep our ops, and need this library to run",
 )
+_FSDP = "torch.distributed.fsdp._fully_shard"
+FSDP = Hook(
+    "FSDP2",
+    "integrations.distributed",
+    wraps={f"{_FSDP}._fsdp_param:FSDPParam.init_dtype_attrs(mp_policy)": "keep_part_dtypes"},
+    uses=[
+        f"{_FSDP}._fsdp_param:FSDPParam(param, module_info, mesh_info, post_forward_mesh_info, device, "
+        "shard_placement_fn, mp_policy, offload_policy)",
+        f"{_FSDP}._fsdp_param_group:FSDPParamGroup._init_mp_dtypes",
+    ],
+    loss="fully_shard may refuse quantised and 2:4 layers, or round their scales under mixed precision",
+)
+_TENSOR_PARALLEL = "torch.distributed.tensor.parallel"
+TENSOR_PARALLEL = Hook(
+    "tensor parallelism",
+    "integrations.distributed",
+    wraps={
+        f"{_TENSOR_PARALLEL}:ColwiseParallel._partition_linear_fn(name, module, device_mesh)": "partition",
+        f"{_TENSOR_PARALLEL}:RowwiseParallel._partition_linear_fn(name, module, device_mesh)": "partition",
+        f"{_TENSOR_PARALLEL}.api:parallelize_module(module, device_mesh, parallelize_plan)": "check_plan",
+    },
+    loss="parallelize_module cannot shard quantised or 2:4 layers",
+)
+_STATE_DICT = "torch.distributed.checkpoint.state_dict"
+STATE_DICT = Hook(
+    "distributed state dicts",
+    "integrations.distributed",
+    wraps={
+        f"{_STATE_DICT}:_iterate_valid_model_state(model)": "saved_state",
+        f"{_STATE_DICT}:_get_fqns(model, name)": "saved_fqns",
+    },
+    loss="set_model_state_dict cannot load quantised or 2:4 layers that are sharded, compiled or under DDP",
+)
 HOOKS = [value for value in list(globals().values()) if isinstance(value, Hook)]
 
 
@@ -250,7 +283,7 @@ def _wrap(hook: Hook) -> None:
 
 
 def _our_module(hook: Hook) -> Any:
-    return pkgutil.resolve_name(f"{__package__}.{hook.module}:")
+    return pkgutil.resolve_name(f"{'cutlass_backend' if '.' in hook.module else __package__}.{hook.module}:")
 
 
 def _owner_of(name: str) -> tuple[Any, str]:

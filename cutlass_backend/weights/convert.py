@@ -1,9 +1,11 @@
 """Finds the layers to convert, and puts packed weights in the place of their own: all of them, or none."""
 
+import sys
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import TypeGuard
+from typing import Any, TypeGuard, cast
 
 import torch
 from torch import nn
@@ -11,7 +13,7 @@ from torch import nn
 from cutlass_backend.errors import CutlassBackendWarning, SpecError, WeightError, require_type
 from cutlass_backend.runtime.operands import TORCH_DTYPES
 from cutlass_backend.weights import naming, saving
-from cutlass_backend.weights.formats import Sparse
+from cutlass_backend.weights.formats import Sparse, gathered, is_distributed
 from cutlass_backend.weights.layer import PackedLinear, hold_parts
 from cutlass_backend.weights.packed import PackedWeight
 
@@ -97,11 +99,12 @@ def replace_weights(
     is packed and replaced in turn, which frees its old weight; so `check` must raise whatever `pack` would.
     """
     layers = {name: model.get_submodule(name) for name in names}
+    refuse_offloaded(layers)
     groups = sharing_a_weight(layers)
 
     def packed(name: str) -> PackedWeight:
         with naming(name), torch.inference_mode(False), torch.no_grad():
-            weight, old = pack(name, layers[name]), getattr(layers[name], "weight", None)
+            weight, old = pack(name, unsharded(layers[name])), getattr(layers[name], "weight", None)
             if old is not None and old.shape != weight.shape:
                 raise WeightError(f"its weight is {list(old.shape)}, but the packed one is {list(weight.shape)}")
             return weight
@@ -112,7 +115,9 @@ def replace_weights(
     else:
         for first, *_ in groups:
             with naming(first), torch.no_grad():
-                check(first, layers[first])
+                check(first, whole := unsharded(layers[first]))
+                if whole is not layers[first]:
+                    _sharding().check(layers[first], pack(first, _holding(cast(torch.Tensor, whole.weight).to("meta"))))
 
     converted_bytes = packed_bytes = 0
     for group, weight in zip(groups, weights, strict=True):
@@ -124,14 +129,55 @@ def replace_weights(
     return Report(converted_bytes, packed_bytes, sum(dense.values()), tuple(layers), tuple(dense))
 
 
-def install(weight: PackedWeight, layers: Iterable[nn.Module]) -> None:
-    """Makes it the weight of each layer, which then holds plain tensors, as does its state dict."""
-    with torch.inference_mode(False):
-        parameter = nn.Parameter(weight, requires_grad=False)
-    for layer in layers:
-        layer.weight = parameter
-        hold_parts(layer)
-        saving.add_hooks(layer)
+def install(weight: torch.Tensor, layers: Sequence[nn.Module]) -> None:
+    """Makes a whole weight, packed or dense, that of each layer. A layer that was sharded is sharded as before."""
+    is_packed = isinstance(weight, PackedWeight)
+    with torch.inference_mode(False), _sharding().kept(layers) if is_sharded(layers[0]) else nullcontext():
+        parameter = nn.Parameter(weight, requires_grad=not is_packed)
+        for layer in layers:
+            layer.weight = parameter
+            hold_parts(layer)
+            (saving.add_hooks if is_packed else saving.remove_hooks)(layer)
+
+
+def refuse_offloaded(layers: dict[str, nn.Module]) -> None:
+    """accelerate keeps such a weight's values elsewhere, and would put them back in their old form."""
+    for name, layer in layers.items():
+        if hasattr(layer, "_hf_hook") and any(x.is_meta for x in layer.parameters(recurse=False)):
+            with naming(name):
+                raise WeightError(f"accelerate has offloaded it; convert the model before offloading, {_OR_FILTER}")
+
+
+def is_sharded(layer: nn.Module) -> bool:
+    """Whether tensor parallelism or FSDP manages its weight. Between forward and backward, FSDP's may be plain."""
+    if any(is_distributed(x) for name, x in layer._parameters.items() if name != "bias"):
+        return True
+    return (
+        "torch.distributed.fsdp" in sys.modules
+        and bool(layer._load_state_dict_post_hooks)
+        and _sharding().is_managed(layer)
+    )
+
+
+def unsharded(layer: nn.Module) -> nn.Module:
+    """The layer, or a stand-in that holds its whole weight. Every rank then converts the same values alike."""
+    if (weight := stored_weight(layer)) is None or not is_sharded(layer):
+        return layer
+    if isinstance(weight, PackedWeight):
+        return _holding(PackedWeight(weight.gathered_parts(), weight.packing, weight.dtype))
+    return _holding(gathered(weight.detach()))
+
+
+def _holding(weight: torch.Tensor) -> nn.Module:
+    layer = nn.Linear(1, 1, bias=False, device="meta")
+    layer.weight = nn.Parameter(weight, requires_grad=False)
+    return layer
+
+
+def _sharding() -> Any:
+    from cutlass_backend.weights import sharding  # torch's DTensor and FSDP take a second to import
+
+    return sharding
 
 
 def warn_if_mostly_skipped(report: Report) -> None:

@@ -3,8 +3,14 @@
 import torch
 from torch import nn
 
-from cutlass_backend.weights import saving
-from cutlass_backend.weights.convert import Filter, linear_layers, sharing_a_weight, stored_weight
+from cutlass_backend.weights.convert import (
+    Filter,
+    install,
+    linear_layers,
+    refuse_offloaded,
+    sharing_a_weight,
+    stored_weight,
+)
 from cutlass_backend.weights.packed import PackedWeight
 
 
@@ -15,9 +21,8 @@ def dequantize_(model: nn.Module, filter_fn: Filter | None = None) -> None:
     """
     layers = {name: model.get_submodule(name) for name in linear_layers(model, filter_fn)}
     packed = {name: layer for name, layer in layers.items() if isinstance(stored_weight(layer), PackedWeight)}
+    refuse_offloaded(packed)
     for group in sharing_a_weight(packed):
-        with torch.inference_mode(False):
-            dense = nn.Parameter(packed[group[0]].weight.to_dense())  # type: ignore[operator]
-        for name in group:
-            packed[name].weight = dense
-            saving.remove_hooks(packed[name])
+        with torch.inference_mode(False), torch.no_grad():
+            dense = packed[group[0]].weight.to_dense()  # type: ignore[operator]
+        install(dense, [packed[name] for name in group])

@@ -9,7 +9,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import astuple, dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ from cutlass_backend.runtime import compressed
 from cutlass_backend.runtime.evaluation import activate
 from cutlass_backend.runtime.operands import TORCH_DTYPES
 from cutlass_backend.spec import WeightFormat, Zeros
-from cutlass_backend.spec.formats import kept_values, metadata_shape
+from cutlass_backend.spec.formats import ATOM_CHANNELS, INT4_CHUNK, METADATA_BYTES, kept_values, metadata_shape
 from cutlass_backend.weights import activations
 
 Parts = dict[str, Tensor]
@@ -40,6 +40,25 @@ _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in ops.FLOAT_DTYPE
 _META = torch.device("meta")
 
 
+class Tiling(NamedTuple):
+    """How a part follows N or K: each tile of `values` rows or columns takes `elements` along the part's `axis`."""
+
+    axis: int
+    values: int
+    elements: int
+
+    def length(self, values: int) -> int:
+        return -(-values // self.values) * self.elements
+
+
+_ALONG_N = {
+    **dict.fromkeys(("codes", "kept"), Tiling(0, 1, 1)),
+    **dict.fromkeys(("scales", "points", "offsets"), Tiling(1, PITCH, PITCH)),
+    "metadata": Tiling(1, ATOM_CHANNELS, ATOM_CHANNELS * METADATA_BYTES),
+}
+_METADATA_ALONG_K = Tiling(0, 8 * METADATA_BYTES, 1)
+
+
 @dataclass(frozen=True)
 class Format(ABC):
     """An [N, K] weight's format. It holds what the parts themselves do not tell."""
@@ -48,6 +67,7 @@ class Format(ABC):
     k: int
 
     PARTS: ClassVar[tuple[str, ...]]  # every weight has the first, and may lack some of the others
+    SAVED_AS: ClassVar[dict[str, str]] = {}  # the parts that files hold under another name
     FALLBACK: ClassVar[str] = "a quantised weight is dequantised"
 
     @abstractmethod
@@ -79,11 +99,19 @@ class Format(ABC):
     def from_header(cls, header: Header, saved: Parts) -> tuple[Format, Parts, torch.dtype] | None:
         """The format, the saved parts that it calls for as meta tensors, and the dtype; or None for another format."""
 
+    def tilings(self, parts: Parts, dim: int) -> dict[str, Tiling]:
+        """How each part follows the weight's N (0) or K (1). A part that is left out serves every slice whole."""
+        tilings = self._along_k(parts) if dim else _ALONG_N
+        return {name: tiling for name, tiling in tilings.items() if name in parts}
+
+    @abstractmethod
+    def _along_k(self, parts: Parts) -> dict[str, Tiling]: ...
+
     def from_saved(self, saved: Parts) -> Parts:
         return saved
 
     def to_saved(self, parts: Parts) -> Parts:
-        return parts
+        return {self.SAVED_AS.get(name, name): part for name, part in parts.items()}
 
 
 @dataclass(frozen=True)
@@ -129,6 +157,13 @@ class Quantized(Format):
         dense = compressed.dequantize(self.weight_format(parts), self.k, *operands, dtype=dtype).t()
         return dense.index_select(1, parts["order"].argsort()) if "order" in parts else dense
 
+    def _along_k(self, parts: Parts) -> dict[str, Tiling]:
+        codes = Tiling(1, INT4_CHUNK if parts["codes"].dtype == torch.uint8 else CODE_PITCH, CODE_PITCH)
+        if self.group_size is None:
+            return {"codes": codes}
+        group = Tiling(0, self.group_size, 1)
+        return {"codes": codes, "scales": group, "points": group, "offsets": group}
+
     def describe(self, parts: Parts) -> str:
         groups = f"in groups of {self.group_size}" if self.group_size else "per channel"
         extras = [name for name in self.PARTS[2:] if name in parts]
@@ -159,7 +194,8 @@ class Sparse(Format):
     Every dtype has the metadata of the 16-bit kernels, so that a cast can keep it.
     """
 
-    PARTS = ("kept", "metadata")  # the first is saved as "values", a name that a method of Tensor has
+    PARTS = ("kept", "metadata")
+    SAVED_AS: ClassVar[dict[str, str]] = {"kept": "values"}  # a method of Tensor has that name
     FALLBACK = "a 2:4 weight is made dense"
 
     def allocate(self, dtype: torch.dtype, device: torch.device) -> Parts:
@@ -188,6 +224,9 @@ class Sparse(Format):
     def to_dense(self, parts: Parts, dtype: torch.dtype) -> Tensor:
         return compressed.to_dense(self.k, *self.operands(parts, dtype)).t()
 
+    def _along_k(self, parts: Parts) -> dict[str, Tiling]:
+        return {"kept": Tiling(1, 2 * PITCH, PITCH), "metadata": _METADATA_ALONG_K}
+
     def describe(self, parts: Parts) -> str:
         return f"2:4 {[self.n, self.k]}"
 
@@ -209,9 +248,6 @@ class Sparse(Format):
 
     def from_saved(self, saved: Parts) -> Parts:
         return {"kept": saved["values"]} | _metadata_in(saved, 2)
-
-    def to_saved(self, parts: Parts) -> Parts:
-        return {"values": parts["kept"], "metadata": parts["metadata"]}
 
 
 @dataclass(frozen=True)
@@ -250,6 +286,10 @@ class W8A8(Format):
 
     def to_dense(self, parts: Parts, dtype: torch.dtype) -> Tensor:
         return _dequantize_w8a8(self.k, dtype, *self.operands(parts)).t()
+
+    def _along_k(self, parts: Parts) -> dict[str, Tiling]:
+        codes = Tiling(1, 2 * CODE_PITCH if "metadata" in parts else CODE_PITCH, CODE_PITCH)
+        return {"codes": codes, "metadata": _METADATA_ALONG_K}
 
     def describe(self, parts: Parts) -> str:
         codes = self.weight_format(parts).dtype
@@ -320,6 +360,27 @@ def linear(
     if bias is not None and bias.shape != (n,) and bias.shape in [(), (1,), (1, n)]:  # as F.linear broadcasts them
         bias = bias.reshape(-1).expand(n).contiguous()
     return weight.multiply(parts, x.reshape(-1, k), bias, activation).view(*x.shape[:-1], n)
+
+
+def is_distributed(x: object) -> bool:
+    """Whether it is a DTensor, without the second that importing that class takes."""
+    return hasattr(x, "device_mesh")
+
+
+def local(x: Tensor) -> Tensor:
+    """What this rank holds of a tensor."""
+    return x.to_local() if is_distributed(x) else x  # type: ignore[attr-defined]
+
+
+def gathered(x: Any) -> Tensor:
+    """The whole of a tensor. For a DTensor, every rank must call this."""
+    if not is_distributed(x):
+        whole: Tensor = x
+    elif x.is_meta:
+        whole = torch.empty(x.shape, dtype=x.dtype, device=_META)
+    else:
+        whole = x.to(x.device_mesh.device_type).full_tensor()  # FSDP may have offloaded it to the CPU
+    return whole
 
 
 def write_rows(parts: Parts, first: int, codes: Tensor, by_group: Mapping[str, Tensor]) -> None:

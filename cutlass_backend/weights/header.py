@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from cutlass_backend.errors import FormatError, SpecError
-from cutlass_backend.weights.formats import FORMATS, NEWEST_VERSION, Format, Parts, describe_part
+from cutlass_backend.weights.formats import FORMATS, NEWEST_VERSION, Format, Parts, describe_part, local
 
 
 def read(text: str | bytes, saved: Parts) -> tuple[Parts, Format, torch.dtype]:
@@ -20,7 +20,7 @@ def read(text: str | bytes, saved: Parts) -> tuple[Parts, Format, torch.dtype]:
     if len(devices := {str(part.device) for part in saved.values()}) > 1:
         raise FormatError(f"the saved weight's parts are on several devices: {', '.join(sorted(devices))}")
     for name in saved.keys() & {"positions", "metadata"}:
-        _check_positions(name, saved[name])
+        _check_positions(name, local(saved[name]))
     return packing.from_saved({name: part.contiguous() for name, part in saved.items()}), packing, dtype
 
 
@@ -114,7 +114,7 @@ class _Headers:
     def is_overwritten(self, place: tuple[int, str]) -> bool:
         buffer, text = self.buffers.get(place), self.expected.get(place)
         if buffer and text and buffer != text:
-            if _format(buffer) != _format(text):
+            if not is_same_format(buffer, text):
                 return True
             buffer[:] = text
         return False
@@ -130,6 +130,10 @@ class _Headers:
 
 
 HEADERS = _Headers()
+
+
+def is_same_format(first: bytes | bytearray, second: bytes | bytearray) -> bool:
+    return _format(first) == _format(second)
 
 
 def _format(header: bytes | bytearray) -> object:

@@ -6,12 +6,15 @@ than an int4 GEMM saves. So the layer calls the op itself, and makes `layer.weig
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
+from types import MethodType
 from typing import Any, SupportsIndex, cast
 
 import torch
+import wrapt
 from torch import Tensor, fx, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.optim.swa_utils import AveragedModel
@@ -24,6 +27,14 @@ from cutlass_backend.weights.header import HEADERS, HeaderStorage
 from cutlass_backend.weights.packed import LAYER_WEIGHTS, PackedWeight
 
 _STATE = ("_packing", "_declared_dtype", "_headers", "_part_names", "_literals")
+# Libraries that move, shard or merge parameters, and our module that teaches each about converted layers.
+_INTEGRATIONS = {
+    "accelerate": "accelerate:install",
+    "peft": "peft:install",
+    "torch.distributed.checkpoint.state_dict": "distributed:install_state_dict",
+    "torch.distributed.fsdp": "distributed:install_fsdp",
+    "torch.distributed.tensor.parallel": "distributed:install_tensor_parallel",
+}
 
 
 class PackedLinear(nn.Linear):
@@ -36,6 +47,8 @@ class PackedLinear(nn.Linear):
     _part_names: tuple[str, ...]
     # The first two again, for Dynamo. It skips a module's guards altogether if they cover only tensors and literals.
     _literals: tuple[Any, ...]
+    # Under tensor parallelism: the weight's dimension that is cut, and where this rank's share starts and stops.
+    _shard: tuple[int, int, int] | None = None
 
     def forward(self, input: Tensor) -> Tensor:
         if torch.compiler.is_dynamo_compiling():
@@ -50,6 +63,10 @@ class PackedLinear(nn.Linear):
         # Codes have no dtype for the input to match, and code that casts a model parameter by parameter, as peft does,
         # cannot tell the layer its new one.
         dtype = parts["kept"].dtype if "kept" in parts else input.dtype
+        if self._shard is not None:
+            from cutlass_backend.weights import tensor_parallel  # which takes a second to import
+
+            return tensor_parallel.linear(packing, parts, self._shard, dtype, input, self.bias)
         return formats.linear(packing, parts, dtype, input, self.bias)
 
     @property
@@ -143,6 +160,7 @@ def hold_parts(layer: nn.Module) -> None:
     weight = layer._parameters.get("weight")
     if not isinstance(layer, nn.Linear) or not isinstance(weight, PackedWeight) or weight.transposed:
         return
+    _install_integrations()
     # The weight gets the parameters too, so that every layer which is given it shares them.
     with torch.inference_mode(False):
         parts = {name: x if isinstance(x, nn.Parameter) else nn.Parameter(x, False) for name, x in weight.parts.items()}
@@ -155,6 +173,45 @@ def hold_parts(layer: nn.Module) -> None:
     layer._headers, layer._part_names = weight.headers, tuple(parts)
     layer._set_format(weight.packing, weight.dtype)
     layer._share(weight)
+    _rebind_forward(layer)
+
+
+def saved_name(layer: nn.Module, parameter: str) -> str:
+    """The key in a layer's state dict for one of its parameters: "weight.codes" for "weight_codes"."""
+    return _saved_names(layer).get(parameter, parameter)
+
+
+def parameter_name(layer: nn.Module, key: str) -> str | None:
+    """The inverse of `saved_name`, for the key of a part."""
+    return next((name for name, saved in _saved_names(layer).items() if saved == key), None)
+
+
+def _saved_names(layer: nn.Module) -> dict[str, str]:
+    if not isinstance(layer, PackedLinear):
+        return {}
+    return {f"weight_{name}": f"weight.{layer._packing.SAVED_AS.get(name, name)}" for name in layer._part_names}
+
+
+@cache
+def _install_integrations() -> None:
+    for library, function in _INTEGRATIONS.items():
+        wrapt.register_post_import_hook(f"cutlass_backend.integrations.{function}", library)
+
+
+def _rebind_forward(layer: nn.Module) -> None:
+    """accelerate and transformers wrap `forward` by keeping the bound method, which a new class would not change."""
+
+    def is_stale(x: object) -> bool:
+        return inspect.ismethod(x) and x.__self__ is layer and x.__func__ in (nn.Linear.forward, PackedLinear.forward)
+
+    current = MethodType(type(layer).forward, layer)
+    for name in vars(layer).keys() & {"forward", "_old_forward"}:
+        if is_stale(wrapper := vars(layer)[name]):
+            vars(layer)[name] = current
+        for cell in getattr(wrapper, "__closure__", None) or ():
+            with suppress(ValueError):  # an empty cell
+                if is_stale(cell.cell_contents):
+                    cell.cell_contents = current
 
 
 def new_layer(dense_class: Any) -> PackedLinear:
@@ -191,6 +248,7 @@ def _make_dense_class(layer: PackedLinear) -> None:
     for name in _STATE:
         del vars(layer)[name]
     layer.__class__ = layer._dense_class  # type: ignore[assignment]
+    _rebind_forward(layer)
 
 
 def _refuse_averaging(parent: nn.Module, _name: str, child: nn.Module | None) -> None:

@@ -129,11 +129,14 @@ class PackedWeight(Tensor):
         return self.packing.operands(self._checked_parts(), dtype)
 
     def to_dense(self, dtype: torch.dtype | None = None) -> Tensor:  # type: ignore[override]
-        """The plain tensor that this stands for, rounded at most once."""
-        dense = self.packing.to_dense(self._checked_parts(), dtype or self.dtype)
+        """The plain tensor that this stands for, rounded at most once. If it is sharded, every rank must call this."""
+        dense = self.packing.to_dense(self.gathered_parts(), dtype or self.dtype)
         return dense.t() if self.transposed else dense.contiguous()
 
     dequantize = to_dense
+
+    def gathered_parts(self) -> Parts:
+        return {name: formats.gathered(part) for name, part in self._checked_parts().items()}
 
     def linear(
         self, x: Tensor, bias: Tensor | None = None, activation: str | None = None, flip: bool = False
@@ -183,6 +186,17 @@ class PackedWeight(Tensor):
 
     def is_shared(self) -> bool:
         return all(part.is_shared() for part in self.parts.values())
+
+    def pin_memory(self, device: Any = None) -> PackedWeight:
+        parts = {name: part.pin_memory() for name, part in self._checked_parts().items()}
+        return PackedWeight(parts, self.packing, self.dtype, self.transposed)
+
+    def is_pinned(self, device: Any = None) -> bool:
+        return all(part.is_pinned() for part in self.parts.values())
+
+    def record_stream(self, stream: Any) -> None:
+        for part in self.parts.values():
+            part.record_stream(stream)
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Format, torch.dtype, bool]]:
         return list(self._checked_parts()), (self.packing, self.dtype, self.transposed)

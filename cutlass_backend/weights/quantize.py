@@ -26,6 +26,7 @@ from cutlass_backend.weights.convert import (
 )
 from cutlass_backend.weights.formats import W8A8, Parts, Quantized, Sparse, row_chunks, write_rows
 from cutlass_backend.weights.packed import PackedWeight
+from cutlass_backend.weights.sparsify import compress
 
 _PER_CHANNEL = -1
 _INTEGER_WEIGHT_LIMIT = 4 * SCALE_LIMIT  # no scale exceeds a seventh of its group's largest weight
@@ -79,6 +80,20 @@ def quantize_(
     report = replace_weights(model, names, pack, check)
     warn_if_mostly_skipped(report)
     return report
+
+
+def requantize(dense: torch.Tensor, like: PackedWeight) -> PackedWeight:
+    """A dense weight, rounded or pruned to another's kind of format. Raises WeightError."""
+    weights = like.format
+    _check_range(dense, _INTEGER_WEIGHT_LIMIT if weights and weights.dtype is not WeightType.FP8 else math.inf)
+    if "metadata" in like.parts:
+        pruned = compress(dense, prune=True)
+        return _to_fp8(pruned) if weights else pruned
+    assert weights
+    # An imported weight's last group may be short. Smaller groups that divide K are at least as exact.
+    size = weights.group_size and math.gcd(weights.group_size, dense.shape[1])
+    packed = round_to_nearest(dense, weights.dtype, size if size and size >= min(GROUP_SIZES) else None)
+    return packed.with_activations(like.activations)
 
 
 def _to_fp8(weight: PackedWeight) -> PackedWeight:

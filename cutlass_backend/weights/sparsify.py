@@ -35,7 +35,7 @@ def sparsify_(model: nn.Module, prune: bool = False, filter_fn: convert.Filter |
             _check_pattern(weight)
 
     def pack(_name: str, layer: nn.Module) -> PackedWeight:
-        return _compress(_dense_weight(layer), prune)
+        return compress(_dense_weight(layer), prune)
 
     report = replace_weights(model, names, pack, check)
     warn_if_mostly_skipped(report)
@@ -64,7 +64,7 @@ def _check_pattern(dense: torch.Tensor) -> None:
             )
 
 
-def _compress(dense: torch.Tensor, prune: bool) -> PackedWeight:
+def compress(dense: torch.Tensor, prune: bool) -> PackedWeight:
     """A 2:4 weight from a dense one. Without `prune`, that must have passed `_check_pattern`."""
     packing = Sparse(*dense.shape)
     parts = packing.allocate(dense.dtype, dense.device)
