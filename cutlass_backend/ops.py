@@ -18,7 +18,8 @@ from cutlass_backend.autotune import on_demand
 from cutlass_backend.errors import SpecError, UnsupportedError
 from cutlass_backend.runtime import evaluation, fallback
 from cutlass_backend.runtime.device import gpu_of
-from cutlass_backend.runtime.dispatch import Launch
+from cutlass_backend.runtime.dispatch import Dispatcher, Launch
+from cutlass_backend.runtime.launcher import Launcher
 from cutlass_backend.runtime.operands import dtype_of, torch_dtype, weight_type_of
 from cutlass_backend.spec import Accumulator, Call, DType, GemmSpec, Input, Problem, WeightFormat, Zeros
 from cutlass_backend.spec.epilogue import linear_epilogue, scaled_linear_epilogue
@@ -39,8 +40,7 @@ def run(describe: Describe, tensors: Sequence[Optional], *options: Hashable) -> 
 
     If no kernel can run it, ATen does, with a warning on a GPU.
     """
-    signature = [x if x is None else (x.shape, x.dtype, x.device) for x in tensors]
-    key = (describe, *signature, *options, torch.are_deterministic_algorithms_enabled())
+    key = _key(describe, tensors, options)
     a, b, *rest = [x for x in tensors if x is not None]
     if not (call := _calls.get(key)):
         spec, dtype = describe(*tensors, *options)
@@ -53,6 +53,19 @@ def run(describe: Describe, tensors: Sequence[Optional], *options: Hashable) -> 
     out = a.new_empty((a.shape[0], b.shape[1]), dtype=dtype)
     launch(aligned(a), b, *rest, out=out)
     return out
+
+
+def launcher_of(describe: Describe, tensors: Sequence[Optional], *options: Hashable) -> Launcher | None:
+    """The kernel that `run` has settled on for these arguments, if it has."""
+    launch, _ = _calls.get(_key(describe, tensors, options), (None, None))
+    a = tensors[0]
+    assert a is not None
+    return launch.launcher(a.shape[0], a.get_device()) if isinstance(launch, Dispatcher) else None
+
+
+def _key(describe: Describe, tensors: Sequence[Optional], options: Sequence[Hashable]) -> Hashable:
+    signature = [x if x is None else (x.shape, x.dtype, x.device) for x in tensors]
+    return describe, *signature, *options, torch.are_deterministic_algorithms_enabled()
 
 
 def aligned(a: Tensor) -> Tensor:

@@ -1,10 +1,12 @@
 """A converted layer holds plain parameters, and code that walks or replaces those must not break it."""
 
 import copy
+import pickle
 
 import pytest
 import torch
 from torch import fx, nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
 from torch.nn.utils import parametrize
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
@@ -80,3 +82,56 @@ def test_tied_2_4_weights_stay_tied_in_fp8():
     cutlass_backend.sparsify_(model, prune=True)
     cutlass_backend.quantize_(model, "fp8", activations="fp8")
     assert model[0].weight is model[1].weight
+
+
+@pytest.mark.parametrize("flag", [True, False])
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_inside_cond(model, flag, backend):
+    def either(x, flag):
+        return torch.cond(flag, lambda y: model[0](y), lambda y: model[1](y), (x,))
+
+    torch.compiler.reset()
+    call = torch.compile(either, backend=backend, fullgraph=True) if backend else either
+    torch.testing.assert_close(call(X, torch.tensor(flag)), model[not flag](X))
+
+
+@pytest.mark.parametrize("needs_gradient", [False, True])
+def test_inside_a_nested_compile_region(model, needs_gradient):
+    @torch.compiler.nested_compile_region
+    def block(layer, x):
+        return layer(x).relu()
+
+    def both(x):
+        return block(model[1], block(model[0], x))
+
+    torch.compiler.reset()
+    x = X.clone().requires_grad_(needs_gradient)
+    results = [call(x) for call in (torch.compile(both, backend="aot_eager", fullgraph=True), both)]
+    torch.testing.assert_close(*results)
+    if needs_gradient:
+        torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in results))
+
+
+@pytest.mark.parametrize("kind", ALL_KINDS)
+@pytest.mark.parametrize("compiled", [False, True])
+def test_distributed_state_dicts_round_trip(kind, compiled):
+    model, source = convert_(dense_model(), kind), convert_(dense_model(), kind)
+    target = torch.compile(model, backend="eager") if compiled else model
+    set_model_state_dict(target, get_model_state_dict(source))
+    assert torch.equal(model(X), source(X))
+    trained = get_model_state_dict(target, options=StateDictOptions(ignore_frozen_params=True))
+    assert list(trained) == ["0.weight", "1.weight"]  # only the headers
+
+
+def test_dequantising_gives_plain_layers_that_stay_tied_and_can_be_trained(model):
+    model[1].weight = model[0].weight
+    expected = model[0].weight.to_dense()
+    cutlass_backend.dequantize_(model)
+    assert [type(layer) for layer in model] == [nn.Linear, nn.Linear]
+    assert model[1].weight is model[0].weight
+    assert torch.equal(model[0].weight, expected)
+    assert model.state_dict().keys() == dense_model().state_dict().keys()
+    model.load_state_dict(dense_model().state_dict())
+    model(X).sum().backward()
+    assert model[0].weight.grad is not None
+    assert b"cutlass_backend" not in pickle.dumps(model)

@@ -210,6 +210,12 @@ FSDP = Hook(
     ],
     loss="fully_shard may refuse quantised and 2:4 layers, or round their scales under mixed precision",
 )
+BROADCAST = Hook(
+    "DDP's first broadcast",
+    "integrations.distributed",
+    wraps={"torch.distributed.utils:_sync_params_and_buffers(process_group, module_states)": "broadcast_fp8_as_bytes"},
+    loss="DDP over gloo refuses FP8 layers",
+)
 _TENSOR_PARALLEL = "torch.distributed.tensor.parallel"
 TENSOR_PARALLEL = Hook(
     "tensor parallelism",

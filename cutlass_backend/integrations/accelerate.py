@@ -13,7 +13,8 @@ from cutlass_backend.weights import naming
 from cutlass_backend.weights.header import is_same_format
 from cutlass_backend.weights.layer import PackedLinear, parameter_name, saved_name
 
-Arguments, Keywords = tuple[Any, ...], dict[str, Any]
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
 _HOOK = compat.Hook(
     "accelerate",
     "integrations.accelerate",

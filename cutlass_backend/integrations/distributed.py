@@ -1,4 +1,4 @@
-"""Teaches FSDP2, `parallelize_module` and torch's distributed state dicts about converted layers."""
+"""Teaches DDP, FSDP2, `parallelize_module` and torch's distributed state dicts about converted layers."""
 
 import inspect
 import sys
@@ -17,8 +17,13 @@ from cutlass_backend.inductor import compat
 from cutlass_backend.weights import naming
 from cutlass_backend.weights.layer import PackedLinear, saved_name
 
-Arguments, Keywords = tuple[Any, ...], dict[str, Any]
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
 _CHECKED = "cutlass_backend has checked the plan"
+
+
+def install_ddp(_module: ModuleType) -> None:
+    compat.apply(compat.BROADCAST)
 
 
 def install_fsdp(_module: ModuleType) -> None:
@@ -31,6 +36,14 @@ def install_tensor_parallel(_module: ModuleType) -> None:
 
 def install_state_dict(_module: ModuleType) -> None:
     compat.apply(compat.STATE_DICT)
+
+
+def broadcast_fp8_as_bytes(original: Callable[..., None], _instance: None, args: Arguments, kwargs: Keywords) -> None:
+    """gloo has no FP8 type."""
+    call = inspect.signature(original).bind(*args, **kwargs)
+    tensors = call.arguments["module_states"]
+    call.arguments["module_states"] = [x.view(torch.uint8) if x.dtype == torch.float8_e4m3fn else x for x in tensors]
+    original(*call.args, **call.kwargs)
 
 
 class _IntegersNeedNoGradient(wrapt.ObjectProxy):  # type: ignore[misc]

@@ -57,6 +57,12 @@ class Dispatcher:
                 log.warn_once(f"{reason}, so ATen runs this GEMM")
         return fallback.run(self._plan.spec, a, b, *inputs, out=out)
 
+    def launcher(self, m: int, device: int) -> Launcher | None:
+        """What a call with that M runs, if it is a loaded kernel whose launches are not being recorded."""
+        launchers = self._launchers.get(device)
+        found = launchers[bisect_left(self._bounds, m)] if launchers else None
+        return found if isinstance(found, Launcher) else None
+
     def _load(self, problem: Problem, out: torch.Tensor) -> list[Launch | None]:
         """Loads the kernels of every range at once, so that a later M costs nothing, even under graph capture."""
         if not min(problem[1:]):  # there is nothing to multiply, and no size to check a kernel at

@@ -2,6 +2,7 @@
 
 import ctypes
 import struct
+from collections.abc import Sequence
 from enum import IntEnum
 from functools import lru_cache
 from pathlib import Path
@@ -80,11 +81,22 @@ class Launcher:
             m, k = a.shape
             n = out.shape[1]
             matrices = [out.data_ptr(), *out.stride(), a.data_ptr(), *a.stride(), b.data_ptr(), *b.stride()]
-        for x, (down, across) in zip(inputs, self._varies, strict=True) if inputs else ():
-            strides = x.stride()
-            matrices += x.data_ptr(), strides[-2] if down else 0, strides[-1] if across else 0
+        if inputs:
+            matrices += self.describe_inputs(inputs)
         if self._is_batched:
             matrices += batches, *map(batch_stride, (out, a, b, *inputs))
+        self.launch(m, n, k, matrices, out)
+
+    def describe_inputs(self, inputs: Sequence[torch.Tensor]) -> list[int]:
+        """The address and two strides of each operand after B."""
+        fields: list[int] = []
+        for x, (down, across) in zip(inputs, self._varies, strict=True):
+            strides = x.stride()
+            fields += x.data_ptr(), strides[-2] if down else 0, strides[-1] if across else 0
+        return fields
+
+    def launch(self, m: int, n: int, k: int, matrices: Sequence[int], out: torch.Tensor) -> None:
+        """`matrices` has the address and two strides of the output and of each operand, then any batch strides."""
         stream = self._current_stream(self._device)
         status = self._launch(args := self._pack(m, n, k, stream, 0, 0, self._device, self._flags, *matrices))
         if status and status == Status.NEEDS_WORKSPACE:

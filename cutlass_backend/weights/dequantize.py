@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+from cutlass_backend.weights import saving
 from cutlass_backend.weights.convert import (
     Filter,
     install,
@@ -26,3 +27,6 @@ def dequantize_(model: nn.Module, filter_fn: Filter | None = None) -> None:
         with torch.inference_mode(False), torch.no_grad():
             dense = packed[group[0]].weight.to_dense()  # type: ignore[operator]
         install(dense, [packed[name] for name in group])
+    if not any(isinstance(stored_weight(module), PackedWeight) for module in model.modules()):
+        for module in model.modules():  # so that a pickle of the model opens without this package
+            saving.remove_hooks(module)

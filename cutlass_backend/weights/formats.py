@@ -9,7 +9,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import astuple, dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -38,6 +38,15 @@ NEWEST_VERSION = _METADATA_VERSION = 3  # 2:4 weights have the kernels' metadata
 _SPARSE_HEADER = {"version": _METADATA_VERSION, "sparsity": "2:4", "metadata": "sm90"}
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in ops.FLOAT_DTYPES}
 _META = torch.device("meta")
+
+
+class OpCall(NamedTuple):
+    """One of our ops, with its arguments. The activations are the first tensor, and the bias is the last."""
+
+    op: Any
+    describe: ops.Describe
+    tensors: tuple[Any, ...]
+    options: tuple[Hashable, ...]
 
 
 class Tiling(NamedTuple):
@@ -77,6 +86,10 @@ class Format(ABC):
     @abstractmethod
     def multiply(self, parts: Parts, rows: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
         """`activation(rows @ W.T + bias)`, in the dtype of `rows`."""
+
+    def single_call(self, parts: Parts, rows: Tensor, bias: Tensor | None) -> OpCall | None:
+        """All that `multiply` does, if that is one op on these same rows."""
+        return None
 
     def multiply_in_torch(self, parts: Parts, x: Tensor, bias: Tensor | None) -> Tensor:
         """`x @ W.T + bias` as `multiply` defines it, in ops that vmap and forward-mode autograd have rules for."""
@@ -148,9 +161,13 @@ class Quantized(Format):
     def multiply(self, parts: Parts, rows: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
         if "order" in parts:
             rows = rows.index_select(1, parts["order"])
-        return _call(
-            ops.mixed_mm, ops.describe_mixed, (rows, *self.operands(parts), bias), (self.group_size,), activation
-        )
+        return _call(*self._op_call(parts, rows, bias), activation)
+
+    def single_call(self, parts: Parts, rows: Tensor, bias: Tensor | None) -> OpCall | None:
+        return None if "order" in parts else self._op_call(parts, rows, bias)
+
+    def _op_call(self, parts: Parts, rows: Tensor, bias: Tensor | None) -> OpCall:
+        return OpCall(ops.mixed_mm, ops.describe_mixed, (rows, *self.operands(parts), bias), (self.group_size,))
 
     def to_dense(self, parts: Parts, dtype: torch.dtype) -> Tensor:
         operands = [x for x in self.operands(parts) if x is not None]
@@ -217,9 +234,10 @@ class Sparse(Format):
         return (kept if kept.shape[1] == width else kept[:, :width]).t(), metadata
 
     def multiply(self, parts: Parts, rows: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
-        return _call(
-            ops.sparse_mm, ops.describe_sparse, (rows, *self.operands(parts, rows.dtype), bias), (), activation
-        )
+        return _call(*self.single_call(parts, rows, bias), activation)
+
+    def single_call(self, parts: Parts, rows: Tensor, bias: Tensor | None) -> OpCall:
+        return OpCall(ops.sparse_mm, ops.describe_sparse, (rows, *self.operands(parts, rows.dtype), bias), ())
 
     def to_dense(self, parts: Parts, dtype: torch.dtype) -> Tensor:
         return compressed.to_dense(self.k, *self.operands(parts, dtype)).t()
@@ -353,7 +371,7 @@ def linear(
     if is_transposed:
         return activate(functional.linear(x, weight.to_dense(parts, dtype).t(), bias), activation)
     # The op has no rule for vmap or forward-mode autograd, and would silently drop a tangent.
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if is_transformed():
         if x.is_cuda and not torch.compiler.is_compiling():
             ops.warn_fallback(weight.FALLBACK, "it is under a function transform, or forward-mode autograd")
         return activate(weight.multiply_in_torch(parts, x, bias), activation)
@@ -375,12 +393,13 @@ def local(x: Tensor) -> Tensor:
 def gathered(x: Any) -> Tensor:
     """The whole of a tensor. For a DTensor, every rank must call this."""
     if not is_distributed(x):
-        whole: Tensor = x
-    elif x.is_meta:
-        whole = torch.empty(x.shape, dtype=x.dtype, device=_META)
-    else:
-        whole = x.to(x.device_mesh.device_type).full_tensor()  # FSDP may have offloaded it to the CPU
-    return whole
+        return cast(Tensor, x)
+    if x.is_meta:
+        return torch.empty(x.shape, dtype=x.dtype, device=_META)
+    own = x.to_local().to(x.device_mesh.device_type)  # FSDP may have offloaded it to the CPU
+    sent = own.view(torch.uint8) if own.itemsize == 1 else own  # not every backend can send FP8
+    shards = type(x).from_local(sent, x.device_mesh, x.placements, shape=x.shape, stride=x.stride())
+    return cast(Tensor, shards.full_tensor().view(x.dtype))
 
 
 def write_rows(parts: Parts, first: int, codes: Tensor, by_group: Mapping[str, Tensor]) -> None:
@@ -422,6 +441,21 @@ def _metadata_in(saved: Parts, element_bytes: int) -> Parts:
     return {"metadata": saved["metadata"]} if "metadata" in saved else {}
 
 
+def is_transformed() -> bool:
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_observed(x: Tensor, bias: Tensor | None) -> bool:
+    """Whether autograd, a tracer, a dispatch mode or a tensor subclass needs to see a product with these as an op."""
+    return bool(
+        torch.compiler.is_compiling()
+        or type(x) is not Tensor
+        or _needs_gradient(x, bias)
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._get_tracing_state()
+    )
+
+
 def _needs_gradient(rows: Tensor, bias: Tensor | None) -> bool:
     return torch.is_grad_enabled() and (rows.requires_grad or (bias is not None and bias.requires_grad))
 
@@ -429,15 +463,8 @@ def _needs_gradient(rows: Tensor, bias: Tensor | None) -> bool:
 def _call(
     op: Any, describe: ops.Describe, tensors: tuple[Any, ...], options: tuple[Hashable, ...], activation: str | None
 ) -> Tensor:
-    """Skips torch's dispatcher, which costs more than a launch, unless autograd or a tracer needs to see the op."""
-    if (
-        torch.compiler.is_compiling()
-        or type(tensors[0]) is not Tensor
-        or type(tensors[1]) is not Tensor
-        or _needs_gradient(tensors[0], tensors[-1])
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._get_tracing_state()
-    ):
+    """Skips torch's dispatcher, which costs more than a launch, unless something needs to see the op."""
+    if is_observed(tensors[0], tensors[-1]) or type(tensors[1]) is not Tensor:
         return activate(op(*tensors, *options), activation)
     return ops.run(describe, tensors, *options, activation)
 

@@ -21,12 +21,13 @@ from torch.optim.swa_utils import AveragedModel
 
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.ops import FLOAT_DTYPES
-from cutlass_backend.weights import formats
+from cutlass_backend.weights import formats, shortcut
 from cutlass_backend.weights.formats import Format, Parts, as_literal, from_literal
 from cutlass_backend.weights.header import HEADERS, HeaderStorage
 from cutlass_backend.weights.packed import LAYER_WEIGHTS, PackedWeight
+from cutlass_backend.weights.shortcut import Shortcut
 
-_STATE = ("_packing", "_declared_dtype", "_headers", "_part_names", "_literals")
+_STATE = ("_packing", "_declared_dtype", "_headers", "_part_names", "_literals", "_shortcut")
 # Libraries that move, shard or merge parameters, and our module that teaches each about converted layers.
 _INTEGRATIONS = {
     "accelerate": "accelerate:install",
@@ -34,6 +35,7 @@ _INTEGRATIONS = {
     "torch.distributed.checkpoint.state_dict": "distributed:install_state_dict",
     "torch.distributed.fsdp": "distributed:install_fsdp",
     "torch.distributed.tensor.parallel": "distributed:install_tensor_parallel",
+    "torch.distributed.utils": "distributed:install_ddp",
 }
 
 
@@ -47,18 +49,25 @@ class PackedLinear(nn.Linear):
     _part_names: tuple[str, ...]
     # The first two again, for Dynamo. It skips a module's guards altogether if they cover only tensors and literals.
     _literals: tuple[Any, ...]
+    _shortcut: Shortcut
     # Under tensor parallelism: the weight's dimension that is cut, and where this rank's share starts and stops.
     _shard: tuple[int, int, int] | None = None
 
     def forward(self, input: Tensor) -> Tensor:
         if torch.compiler.is_dynamo_compiling():
-            packing = from_literal(self._traced_format()[0])
-        elif isinstance(input, fx.Proxy):  # symbolic_trace keeps an nn.Linear whole, and cannot trace our checks
+            return self._multiply(from_literal(self._traced_format()[0]), input)
+        if isinstance(input, fx.Proxy):  # symbolic_trace keeps an nn.Linear whole, and cannot trace our checks
             tracer = cast(fx.Tracer, input.tracer)
             return cast(Tensor, tracer.create_proxy("call_module", tracer.path_of_module(self), (input,), {}))
-        else:
-            self._headers.check()
-            packing = self._packing
+        self._headers.check()
+        if not shortcut.applies(input, self._parameters) or self._shard:
+            return self._multiply(self._packing, input)
+        if (out := self._shortcut(input, self._parameters)) is None:
+            out = self._multiply(self._packing, input)
+            vars(self)["_shortcut"] = shortcut.learn(self._packing, self._parts(), self._parameters, input)
+        return out
+
+    def _multiply(self, packing: Format, input: Tensor) -> Tensor:
         parts = self._parts()
         # Codes have no dtype for the input to match, and code that casts a model parameter by parameter, as peft does,
         # cannot tell the layer its new one.
@@ -84,7 +93,7 @@ class PackedLinear(nn.Linear):
         return self._parts()["kept"].dtype if "kept" in self._part_names else declared
 
     def _set_format(self, packing: Format, dtype: torch.dtype) -> None:
-        self._packing, self._declared_dtype = packing, dtype
+        self._packing, self._declared_dtype, self._shortcut = packing, dtype, shortcut.none_yet
         self._literals = (FLOAT_DTYPES.index(dtype), *as_literal(packing))
 
     def _traced_format(self) -> tuple[tuple[Any, ...], torch.dtype]:

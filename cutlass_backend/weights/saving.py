@@ -26,10 +26,10 @@ def add_hooks(layer: nn.Module) -> None:
         layer.register_load_state_dict_pre_hook(join_weight)
 
 
-def remove_hooks(layer: nn.Module) -> None:
-    for hooks in (layer._state_dict_hooks, layer._load_state_dict_pre_hooks):
+def remove_hooks(module: nn.Module) -> None:
+    for hooks in (module._state_dict_hooks, module._load_state_dict_pre_hooks):
         for key, hook in list(hooks.items()):
-            if getattr(hook, "hook", hook) in (split_weight, join_weight):
+            if getattr(hook, "hook", hook) in (split_weight, join_weight, check_weights):
                 del hooks[key]
 
 

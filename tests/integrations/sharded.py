@@ -79,6 +79,7 @@ def shards_match(device, kind, how, convert_first):
     assert not isinstance(model[0], PackedLinear)
     assert isinstance(model[0], FSDPModule) == (how == "fsdp layers")
     assert_same_model(model, dequantized(whole), device, tolerance(device))
+    output_and_gradients(model, tokens(**place(device)))
     assert isinstance(model[0].weight.grad, DTensor)
 
 
@@ -169,6 +170,8 @@ def checkpoints_do_not_depend_on_the_ranks(device, kind, how, folder):
         set_model_state_dict(model, state)
         assert_near(model(x) + 0, whole(x), allowed)
 
+    if "fp8" in kind:
+        return  # gloo cannot gather FP8
     full = get_model_state_dict(saved, options=StateDictOptions(full_state_dict=True))
     assert {key: x.flatten().view(torch.uint8).tolist() for key, x in full.items()} == {
         key: x.flatten().view(torch.uint8).tolist() for key, x in whole.state_dict().items()
