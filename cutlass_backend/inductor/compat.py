@@ -206,7 +206,8 @@ FSDP = Hook(
     uses=[
         f"{_FSDP}._fsdp_param:FSDPParam(param, module_info, mesh_info, post_forward_mesh_info, device, "
         "shard_placement_fn, mp_policy, offload_policy)",
-        f"{_FSDP}._fsdp_param_group:FSDPParamGroup._init_mp_dtypes",
+        f"{_FSDP}._fsdp_param_group:FSDPParamGroup.lazy_init",
+        f"{_FSDP}._fsdp_param_group:FSDPParamGroup._to_sharded",
     ],
     loss="fully_shard may refuse quantised and 2:4 layers, or round their scales under mixed precision",
 )

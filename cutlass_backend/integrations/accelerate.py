@@ -56,7 +56,7 @@ class _ByParameter(Mapping[str, torch.Tensor]):
 def init_hook(original: Callable[..., nn.Module], hook: Any, args: Arguments, kwargs: Keywords) -> nn.Module:
     (module,) = (*args, *kwargs.values())
     if hook.offload and hook.weights_map is not None:
-        keys = {}
+        keys: dict[str, str] = {}
         for path, layer in module.named_modules() if hook.place_submodules else [("", module)]:
             if isinstance(layer, PackedLinear):
                 prefix = path and f"{path}."

@@ -46,7 +46,7 @@ def broadcast_fp8_as_bytes(original: Callable[..., None], _instance: None, args:
     original(*call.args, **call.kwargs)
 
 
-class _IntegersNeedNoGradient(wrapt.ObjectProxy):  # type: ignore[misc]
+class _IntegersNeedNoGradient(wrapt.ObjectProxy):  # type: ignore[type-arg]
     """Stands for `torch.nn` in FSDP, which before torch 2.16 asks for gradients of a shard and only then freezes it."""
 
     @staticmethod

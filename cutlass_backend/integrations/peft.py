@@ -36,7 +36,7 @@ def install(_module: ModuleType) -> None:
             setattr(tuner, name, _on_a_dense_weight(vars(tuner)[name]))
 
 
-def _subclasses(base: type) -> Iterator[type]:
+def _subclasses(base: type[Any]) -> Iterator[type[Any]]:
     for subclass in base.__subclasses__():
         yield subclass
         yield from _subclasses(subclass)

@@ -86,9 +86,12 @@ def _holders(parameter: Any) -> dict[nn.Module, str]:
 
 def _parallelism(layer: nn.Module) -> _Parallelism | None:
     """How tensor parallelism cuts the weight, if it does. Raises WeightError for any other placement."""
-    managed = _fsdp_parameters(layer)
-    spec: Any = getattr(managed[0][1], "_tp_spec", None) if managed else getattr(layer, _weight_names(layer)[0])
-    if spec is None or (not managed and not isinstance(spec, DTensor)):
+    if managed := _fsdp_parameters(layer):
+        _, parameter = managed[0]
+        if not parameter.is_dtensor:
+            return None
+        spec = getattr(parameter, "_tp_spec", None) or parameter._unsharded_dtensor_spec  # its name in later releases
+    elif not isinstance(spec := getattr(layer, _weight_names(layer)[0]), DTensor):
         return None
     if isinstance(layer, PackedLinear) and layer._shard:
         return _Parallelism(spec.device_mesh, layer._shard[0])
@@ -122,4 +125,5 @@ def _hand_to_fsdp(layers: Sequence[nn.Module], group: Any, old: Sequence[Any]) -
             parameter._post_load_hook_handle.remove()
             group.fsdp_params.remove(parameter)
     group.fsdp_params += new
-    group._init_mp_dtypes()
+    if group._reset_sharded_params:  # the model has run, so FSDP will not finish the set-up by itself
+        group.lazy_init()

@@ -29,15 +29,19 @@ def place(device):
 
 
 def tolerance(device, kind="", how=""):
-    if how == "tp" and kind in ("W8A8", "fp8 W8A8", "fp8 2:4"):
+    if how.startswith("tp") and kind in ("W8A8", "fp8 W8A8", "fp8 2:4"):
         return 0.06  # each rank scales its own share of a token
     return 1e-5 if device == "cpu" else 0.02
 
 
 def shard_(model, how, device):
+    plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
+    if how == "tp and fsdp":
+        mesh = init_device_mesh(device, (distributed.get_world_size() // 2, 2), mesh_dim_names=("dp", "tp"))
+        return fully_shard(parallelize_module(model, mesh["tp"], plan), mesh=mesh["dp"])
     mesh = init_device_mesh(device, (2,))
     if how == "tp":
-        return parallelize_module(model, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
+        return parallelize_module(model, mesh, plan)
     for layer in (model[0], model[2]) if how == "fsdp layers" else ():
         fully_shard(layer, mesh=mesh)
     return fully_shard(model, mesh=mesh)

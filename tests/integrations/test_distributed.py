@@ -8,7 +8,7 @@ from tests.weights import ALL_KINDS
 
 
 @pytest.mark.parametrize("kind", ALL_KINDS)
-@pytest.mark.parametrize("how", ["tp", "fsdp", "fsdp layers"])
+@pytest.mark.parametrize("how", ["tp", "fsdp", "fsdp layers", "tp and fsdp"])
 @pytest.mark.parametrize("convert_first", [True, False])
 def test_each_rank_holds_its_share_and_the_results_are_unchanged(ranks, kind, how, convert_first):
     ranks.run(sharded.shards_match, "cpu", kind, how, convert_first)
