@@ -1,7 +1,8 @@
 """CUTLASS GEMM kernels for torch.compile.
 
 Importing this makes `CUTLASS_PLUGIN` a valid entry of Inductor's `max_autotune_gemm_backends`.
-It imports no torch, touches no GPU and compiles nothing.
+It also lets transformers load and save converted models.
+It imports neither torch nor transformers, touches no GPU and compiles nothing.
 """
 
 import importlib
@@ -14,13 +15,15 @@ from cutlass_backend.spec import Epilogue, GemmSpec, WeightFormat
 
 if TYPE_CHECKING:
     from cutlass_backend.eager import linear
+    from cutlass_backend.integrations.transformers.config import CutlassConfig
+    from cutlass_backend.integrations.transformers.dequantize import dequantize_
+    from cutlass_backend.integrations.transformers.load import load_quantized
     from cutlass_backend.kernels import Kernel, LeanConfig
     from cutlass_backend.offline import build, candidates, render
     from cutlass_backend.reporting import report
     from cutlass_backend.reproduce import repro
     from cutlass_backend.runtime.single import run
-    from cutlass_backend.weights.dequantize import dequantize_
-    from cutlass_backend.weights.importers import load_quantized, repack_
+    from cutlass_backend.weights.importers.torchao import repack_
     from cutlass_backend.weights.quantize import quantize_
     from cutlass_backend.weights.sparsify import sparsify_
 
@@ -28,6 +31,7 @@ __version__ = "0.1.0"
 __all__ = [
     "CutlassBackendError",
     "CutlassBackendWarning",
+    "CutlassConfig",
     "Epilogue",
     "GemmSpec",
     "Kernel",
@@ -59,9 +63,10 @@ _LAZY = {
     "linear": "eager",
     "quantize_": "weights.quantize",
     "sparsify_": "weights.sparsify",
-    "dequantize_": "weights.dequantize",
-    "load_quantized": "weights.importers",
-    "repack_": "weights.importers",
+    "dequantize_": "integrations.transformers.dequantize",
+    "repack_": "weights.importers.torchao",
+    "load_quantized": "integrations.transformers.load",
+    "CutlassConfig": "integrations.transformers.config",
 }
 
 
@@ -74,3 +79,4 @@ def __getattr__(name: str) -> Any:
 
 wrapt.register_post_import_hook(f"{__name__}.inductor.entry:install", "torch._inductor.compile_fx")
 wrapt.register_post_import_hook(f"{__name__}.weights.pickling:allow", "torch.serialization")
+wrapt.register_post_import_hook(f"{__name__}.integrations.transformers:install", "transformers.modeling_utils")

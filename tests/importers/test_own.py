@@ -53,7 +53,7 @@ def test_layers_that_transformers_merges_on_saving(name, kind, tmp_path):
     model_class = getattr(transformers, name)
     model = model_class(model_class.config_class(**SIZES, num_attention_heads=4)).eval()
     CONVERSIONS[kind](model)
-    model.save_pretrained(tmp_path / "first", max_shard_size="50KB")
+    model.save_pretrained(tmp_path / "first", max_shard_size="50KB", save_original_format=True)
     assert "qkv" in (tmp_path / "first" / "model.safetensors.index.json").read_text()
 
     loaded = load_quantized(tmp_path / "first")
@@ -84,7 +84,7 @@ def test_merged_layers_may_differ_in_format(name, mix, tmp_path):
             quantize_(model, **how, filter_fn=filter_fn)
         else:
             sparsify_(model, prune=True, filter_fn=filter_fn)
-    model.save_pretrained(tmp_path)
+    model.save_pretrained(tmp_path, save_original_format=True)
     assert_same_state(load_quantized(tmp_path), model)
 
 
@@ -98,6 +98,7 @@ def test_saving_over_the_checkpoint_that_was_imported(old_shards, shard_size, tm
     model.model.norm.weight.data += 1
     model.save_pretrained(tmp_path, max_shard_size=shard_size)
     assert_same_state(load_quantized(tmp_path), model)
+    assert_same_state(type(model).from_pretrained(tmp_path), model)
 
 
 def test_a_config_that_still_names_another_library(tmp_path):
@@ -128,6 +129,6 @@ def test_a_refused_state_dict_changes_no_layer_of_a_loaded_model(tmp_path):
     assert_same_state(loaded, model)
 
 
-def test_a_device_map_is_refused(tmp_path):
+def test_a_device_map_is_no_device(tmp_path):
     with pytest.raises(SpecError, match="one device"):
         load_quantized(tmp_path, device="auto")

@@ -3,15 +3,12 @@
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import cast
 
 import torch
 
 from cutlass_backend.errors import FormatError, UnsupportedError
 from cutlass_backend.weights import header, naming, saving
 from cutlass_backend.weights.importers.fields import Fields
-from cutlass_backend.weights.importers.layer import StoredLayer
-from cutlass_backend.weights.packed import PackedWeight
 
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 
@@ -35,7 +32,7 @@ def map_tensors(folder: Path) -> dict[str, torch.Tensor]:
         with suppress(FormatError):
             if has_headers(shards := _map_shards(index)):
                 return shards
-    return _map_shards(entry) if entry.suffix == ".json" else _map_file(entry)
+    return _map_shards(entry) if entry.suffix == ".json" else map_file(entry)
 
 
 def _entry_file(folder: Path) -> Path:
@@ -61,7 +58,7 @@ def _map_shards(index: Path) -> dict[str, torch.Tensor]:
         # The name is checked, not where it resolves: the files of a Hugging Face cache are links out of the folder.
         if Path(shard).name != shard or not shard.endswith(".safetensors"):
             raise FormatError(f"{index} lists {shard!r}, which is not the name of a .safetensors file beside it")
-        found = _map_file(index.parent / shard)
+        found = map_file(index.parent / shard)
         if repeated := found.keys() & tensors.keys():
             raise FormatError(f"{index}: {min(repeated)} is in both {shard} and another shard")
         tensors |= found
@@ -70,7 +67,7 @@ def _map_shards(index: Path) -> dict[str, torch.Tensor]:
     return tensors
 
 
-def _map_file(path: Path) -> dict[str, torch.Tensor]:
+def map_file(path: Path) -> dict[str, torch.Tensor]:
     import safetensors.torch
 
     try:
@@ -114,12 +111,3 @@ def split_by_headers(tensors: dict[str, torch.Tensor], keys: list[str]) -> None:
             tensors[f"{key}.{name}"], rest[name] = rest[name][:rows].to(expected[name].dtype), rest[name][rows:]
     if extra := sorted(name for name, x in rest.items() if len(x)):
         raise FormatError(f"{', '.join(keys)} were saved as one, with more {extra[0]} than their headers call for")
-
-
-def read_saved(layer: StoredLayer, dtype: torch.dtype) -> PackedWeight:
-    key = f"{layer.name}.weight"
-    parts = {name: x.to(layer.device, copy=True) for name, x in saving.pop_parts(layer.unread, key).items()}
-    weight = saving.restore(bytes(layer.unread.pop(key).tolist()), parts)
-    if weight.shape != layer.shape:
-        raise FormatError(f"its weight is {list(weight.shape)}, but the config implies {list(layer.shape)}")
-    return cast(PackedWeight, weight.to(dtype))

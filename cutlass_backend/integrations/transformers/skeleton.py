@@ -1,4 +1,4 @@
-"""The transformers model that a checkpoint is for. All that we know of transformers is here."""
+"""The transformers model that a checkpoint is for, as `load_quantized` needs it."""
 
 import copy
 import re
@@ -11,11 +11,10 @@ import torch
 import transformers
 from torch import nn
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
 from cutlass_backend.errors import CutlassBackendWarning, FormatError, UnsupportedError
-from cutlass_backend.weights.formats import SAVED_PARTS
-from cutlass_backend.weights.importers import files
+from cutlass_backend.integrations.transformers.quantizer import Repacked
+from cutlass_backend.integrations.transformers.stored import StoredNames
 from cutlass_backend.weights.importers.fields import Fields
 from cutlass_backend.weights.importers.formats import CONFIG_FIELDS
 
@@ -36,10 +35,7 @@ class Skeleton:
         except Exception as error:  # transformers raises many kinds for a wrong value
             cause = f"{type(error).__name__}: {error}"
             raise FormatError(f"{config.place} does not describe a {self._class.__name__}: {cause}") from error
-        self._state = self._model.state_dict()
-        transforms = get_model_conversion_mapping(self._model)
-        self._renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
-        self._converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
+        self.names = StoredNames(self._model, get_model_conversion_mapping(self._model))
 
     @property
     def dtype(self) -> torch.dtype | None:
@@ -48,87 +44,46 @@ class Skeleton:
     def ignores(self, key: str) -> bool:
         """Whether a tensor is no part of the model. Some checkpoints hold more, such as a speculative head."""
         patterns = self._model._keys_to_ignore_on_load_unexpected or ()
-        return key not in self._state and any(re.search(pattern, key) for pattern in patterns)
+        return key not in self.names.state and any(re.search(pattern, key) for pattern in patterns)
 
     def has(self, stored_key: str) -> bool:
-        return self._rename(stored_key)[0] in self._state
-
-    def take_packed(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """Removes the headers and parts of our own weights, and returns them as the model's state dict had them.
-
-        save_pretrained renames them as if they were dense, and merges or splits some, such as q, k and v.
-        """
-        weights = [f"{name}.weight" for name, layer in self._model.named_modules() if isinstance(layer, nn.Linear)]
-        parts = {key.rpartition(".")[2] for key in tensors} & set(SAVED_PARTS)
-        state = dict.fromkeys([*weights, *(f"{key}.{part}" for key in weights for part in parts)], True)
-        by_pattern = {pattern: converter for converter in self._converters for pattern in converter.source_patterns}
-
-        taken, pending = {}, {}
-        for key in sorted(tensors, key=dot_natural_key):
-            renamed, pattern = self._rename(key, state)
-            if renamed not in state or (renamed in self._state and tensors[key].dtype != torch.uint8):
-                continue
-            if pattern is None:
-                taken[renamed] = tensors.pop(key)
-                continue
-            if renamed not in pending:
-                pending[renamed] = copy.deepcopy(by_pattern[pattern])
-            pending[renamed].add_tensor(renamed, key, pattern, tensors.pop(key))
-        merged = []
-        for renamed, converter in pending.items():
-            converted = converter.convert(renamed, model=self._model, config=self._config)
-            taken |= {key: x[0] if isinstance(x, list) else x for key, x in converted.items()}
-            if len(converted) > 1 and renamed in self._state:
-                merged.append(list(converted))
-        for keys in merged:
-            files.split_by_headers(taken, keys)
-        return taken
+        return self.names.rename(stored_key)[0] in self.names.state
 
     def find_linear(self, stored_name: str) -> tuple[str, nn.Linear]:
         """A stored layer's name in the model, which may differ, and the layer itself."""
-        key, pattern = self._rename(f"{stored_name}.weight")
+        key, pattern = self.names.rename(f"{stored_name}.weight")
         if pattern is not None:
             raise UnsupportedError(f"transformers merges or reshapes it into {key}, which is not supported")
         return key.rpartition(".")[0], self.linear(key.rpartition(".")[0])
 
     def linear(self, name: str) -> nn.Linear:
-        if f"{name}.weight" not in self._state:
+        if f"{name}.weight" not in self.names.state:
             raise FormatError(f"a {self._class.__name__} with this config has no such layer")
         layer = self._model.get_submodule(name)
         if not isinstance(layer, nn.Linear):
             raise UnsupportedError(f"it is a quantised {type(layer).__name__}, and only nn.Linear is supported")
         return layer
 
-    def dtype_of(self, name: str, dtype: torch.dtype) -> torch.dtype:
-        """Some models keep a few layers in fp32."""
-        plan = self._model._get_dtype_plan(dtype)
-        return next(
-            (kept for glob, kept in plan.items() if re.search(glob.replace("*", ".*"), f"{name}.weight")), dtype
-        )
-
-    def fill(self, tensors: dict[str, torch.Tensor], dtype: torch.dtype) -> nn.Module:
-        """A model on the CPU that holds `tensors`, uncopied, with its buffers made and its weights tied."""
+    def fill(self, tensors: dict[str, torch.Tensor], packed: Repacked, dtype: torch.dtype, **options: Any) -> nn.Module:
+        """The real model, with its buffers made and its weights tied. `options` are those of `from_pretrained`."""
         with torch.device("cpu"):
             model, outcome = self._class.from_pretrained(
                 None,
                 config=self._config,
                 state_dict=tensors,
+                quantization_config=packed,
                 dtype=dtype,
                 generation_config=self._generation_config(),
                 use_kernels=False,  # newer releases would fetch them from the Hub, and they expect dense weights
                 ignore_mismatched_sizes=True,  # to name them below
                 output_loading_info=True,
+                **options,
             )
+        # As after `quantize_`. Trainer would otherwise refuse to train its dense layers.
+        model.is_quantized = False
         self._check(outcome, tensors)
         model.name_or_path = model.config.name_or_path = str(self._folder)
         return cast(nn.Module, model)
-
-    def _rename(self, key: str, state: dict[str, Any] | None = None) -> tuple[str, str | None]:
-        """The key in `state` that a stored one means, and the pattern of the converter that it goes through."""
-        state = self._state if state is None else state
-        prefix = self._model.base_model_prefix
-        renamed, pattern = rename_source_key(key, self._renamings, self._converters, prefix, state)
-        return (key, None) if renamed not in state and key in state else (renamed, pattern)
 
     def _generation_config(self) -> Any:
         path = self._folder / "generation_config.json"

@@ -1,8 +1,10 @@
 """`cutlass_backend.load_quantized`."""
 
+import glob
 import os
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,15 +14,19 @@ from cutlass_backend.ops import FLOAT_DTYPES
 from cutlass_backend.runtime.operands import TORCH_DTYPES
 from cutlass_backend.spec import DType
 from cutlass_backend.spec.tags import as_path, quoted, word
-from cutlass_backend.weights import naming, saving
+from cutlass_backend.weights import naming
 from cutlass_backend.weights.activations import activation_type
-from cutlass_backend.weights.convert import install
 from cutlass_backend.weights.importers import files
 from cutlass_backend.weights.importers.fields import Fields
 from cutlass_backend.weights.importers.files import map_tensors, refuse_adapter
 from cutlass_backend.weights.importers.formats import find_format, has_markers
 from cutlass_backend.weights.importers.layer import Format, StoredLayer, warn_not_quantized
-from cutlass_backend.weights.packed import PackedWeight
+
+_HUB_OPTIONS = ("revision", "cache_dir", "token", "local_files_only", "force_download")
+_MODEL_OPTIONS = (
+    *("device_map", "max_memory", "offload_folder", "offload_buffers"),
+    *("attn_implementation", "experts_implementation", "distributed_config"),
+)
 
 
 def load_quantized(
@@ -29,21 +35,28 @@ def load_quantized(
     dtype: torch.dtype | str | None = None,
     device: torch.device | str | int | None = None,
     activations: str | None = None,
+    subfolder: str = "",
+    **options: Any,
 ) -> nn.Module:
     """The transformers model in a GPTQ, AWQ, AutoRound, compressed-tensors or FP8 checkpoint, repacked.
 
-    A model that was saved after `quantize_` or `sparsify_` loads too.
+    `folder` may be the name of a model on the Hub. One that was saved after `quantize_` or `sparsify_` loads too.
 
     `dtype` is that of the activations and the unquantised tensors, and is the checkpoint's by default. Scales keep
-    their own. `activations` works as in `quantize_`, for every quantised layer.
+    their own. `activations` works as in `quantize_`, for every quantised layer. `options` are those of
+    `from_pretrained` for downloading, such as `revision`, for placing, such as `device_map`, and `attn_implementation`.
     Raises FormatError, UnsupportedError or WeightError.
     """
-    dtype = None if dtype is None else _activation_dtype(dtype)
-    device = _one_device(device)
+    if unknown := options.keys() - {*_HUB_OPTIONS, *_MODEL_OPTIONS}:
+        known = ", ".join((*_HUB_OPTIONS, *_MODEL_OPTIONS))
+        raise SpecError(f"load_quantized does not take {min(unknown)}; of from_pretrained's options it takes {known}")
+    has_device_map = options.get("device_map") is not None
+    if has_device_map and device is not None:
+        raise SpecError("give either device or device_map, not both")
+    dtype = None if dtype in (None, "auto") else _activation_dtype(dtype)
+    device = _one_device("cpu" if has_device_map else device)
     rounded_to = None if activations is None else activation_type(activations)
-    path = as_path(folder)
-    if not os.path.isdir(path):
-        raise FormatError(f"{path} is not a folder; huggingface_hub.snapshot_download gives one for a model's name")
+    path = _find_folder(folder, subfolder, {name: options.pop(name) for name in _HUB_OPTIONS if name in options})
     refuse_adapter(path)
     config = Fields.read(path / "config.json")
     tensors = map_tensors(path)
@@ -52,10 +65,12 @@ def load_quantized(
     stored_as = None if only_ours else find_format(path, config, tensors)
     activation_parts = stored_as.activation_parts if stored_as else ()
 
-    from cutlass_backend.weights.importers.skeleton import Skeleton  # transformers is optional, and slow to import
+    # transformers is optional, and slow to import.
+    from cutlass_backend.integrations.transformers.quantizer import Repacked
+    from cutlass_backend.integrations.transformers.skeleton import Skeleton
 
     skeleton = Skeleton(path, config)
-    ours = skeleton.take_packed(tensors) if files.has_headers(tensors) else {}
+    weights = skeleton.names.take_weights(tensors) if files.has_headers(tensors) else {}
     unread = {
         key: tensor
         for key, tensor in tensors.items()
@@ -63,30 +78,39 @@ def load_quantized(
     }
     dtype = dtype or skeleton.dtype or _commonest_dtype(unread)
 
-    weights: dict[str, PackedWeight] = {}
-    stand_ins: dict[str, torch.Tensor] = {}
-    for name in files.saved_layers(ours):
-        with naming(name):
-            layer = StoredLayer(name, name, skeleton.linear(name), ours, device)
-            weights[name] = files.read_saved(layer, skeleton.dtype_of(name, dtype)).with_activations(rounded_to)
-        stand_ins[f"{name}.weight"] = _stand_in(weights[name])
     if stored_as:
         for stored_name in _quantized_layers(path, unread, stored_as):
             with naming(stored_name):
                 name, linear = skeleton.find_linear(stored_name)
                 layer = StoredLayer(stored_name, name, linear, unread, device)
-                weights[name] = stored_as.read(layer).pack(skeleton.dtype_of(name, dtype)).with_activations(rounded_to)
+                weights[name] = stored_as.read(layer).pack(dtype)
                 if layer.peek("weight") is not None:
                     raise FormatError("it has both a quantised weight and a dense one")
-            stand_ins[f"{stored_name}.weight"] = _stand_in(weights[name])
+    for name in weights:
+        with naming(name):
+            weights[name] = weights[name].with_activations(rounded_to)
+    _refuse_stray_codes(unread)
 
-    model = skeleton.fill(_dense_tensors(unread | ours) | stand_ins, dtype)
-    for name, weight in weights.items():
-        install(weight, [model.get_submodule(name)])
-    saving.add_model_hook(model)
+    model = skeleton.fill(unread, Repacked(weights, device), dtype, **options)
     if activation_parts and not rounded_to:
         warn_not_quantized(str(path))
-    return model.to(device)
+    return model if has_device_map else model.to(device)
+
+
+def _find_folder(name: str | os.PathLike[str], subfolder: str, hub_options: dict[str, Any]) -> Path:
+    """A folder of that name, or else the Hub's cache, into which it downloads only the files that are read."""
+    if os.path.isdir(path := as_path(name)):
+        return path / subfolder
+    if not isinstance(name, str):
+        raise FormatError(f"{path} is not a folder")
+    import huggingface_hub
+
+    inside = glob.escape(PurePosixPath(subfolder, "_").as_posix()).removesuffix("_")
+    patterns = {"allow_patterns": [f"{inside}*.json", f"{inside}*.safetensors"], "ignore_patterns": [f"{inside}*/*"]}
+    try:
+        return Path(huggingface_hub.snapshot_download(name, **patterns, **hub_options), subfolder)
+    except (OSError, ValueError) as error:
+        raise FormatError(f"{path} is not a folder, and cannot be had from the Hub: {error}") from error
 
 
 def _activation_dtype(dtype: torch.dtype | str) -> torch.dtype:
@@ -100,7 +124,7 @@ def _one_device(device: torch.device | str | int | None) -> torch.device:
         return torch.get_default_device() if device is None else torch.device(device)
     except (RuntimeError, TypeError):
         raise SpecError(
-            f'device must be one device for the whole model, such as "cuda", not {quoted(device)}'
+            f'device must be one device, such as "cuda", not {quoted(device)}; device_map takes several'
         ) from None
 
 
@@ -111,18 +135,12 @@ def _quantized_layers(folder: Path, tensors: dict[str, torch.Tensor], stored_as:
     return sorted(names)
 
 
-def _stand_in(weight: PackedWeight) -> torch.Tensor:
-    """One value with the weight's shape satisfies transformers, and takes no memory."""
-    return torch.zeros((), dtype=weight.dtype, device="cpu").expand(weight.shape)
-
-
-def _dense_tensors(unread: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Copies, so that the model outlives its files. transformers would cast stray codes, and use them unscaled."""
+def _refuse_stray_codes(unread: dict[str, torch.Tensor]) -> None:
+    """transformers would cast them, and use them unscaled."""
     for key, tensor in unread.items():
         is_integer_weight = key.endswith(".weight") and not tensor.is_floating_point()
         if is_integer_weight or (tensor.dtype.itemsize == 1 and tensor.dtype.is_signed):
             raise FormatError(f"{key} is stored as {tensor.dtype}, but is not a linear layer's weight with a scale")
-    return {key: tensor.clone() for key, tensor in unread.items()}
 
 
 def _commonest_dtype(tensors: dict[str, torch.Tensor]) -> torch.dtype:

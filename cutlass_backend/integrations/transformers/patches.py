@@ -1,0 +1,185 @@
+"""Every patch of transformers' `PreTrainedModel`. Each leaves a model that has no converted layer as it was.
+
+They look at the layers on every call, since `quantize_` and `dequantize_` may have been given only a part of the model.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import wrapt
+from torch import Tensor, nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter
+from transformers.quantizers.auto import register_quantization_config, register_quantizer
+
+from cutlass_backend.errors import FormatError
+from cutlass_backend.integrations.transformers.config import QUANT_METHOD, CutlassConfig
+from cutlass_backend.integrations.transformers.quantizer import CutlassQuantizer
+from cutlass_backend.integrations.transformers.resize import resize_head
+from cutlass_backend.integrations.transformers.stored import linear_layers
+from cutlass_backend.weights.convert import is_torchao
+from cutlass_backend.weights.layer import PackedLinear
+
+Method = Callable[..., Any]
+
+
+def apply(model_class: type) -> None:
+    """Raises AttributeError, with nothing patched, if the class lacks a method."""
+    for name in _PATCHES:
+        getattr(model_class, name)
+    for name, patch in _PATCHES.items():
+        wrapt.wrap_function_wrapper(model_class, name, patch)
+    register_quantization_config(QUANT_METHOD)(CutlassConfig)
+    register_quantizer(QUANT_METHOD)(CutlassQuantizer)
+
+
+def _load_pretrained_model(original: Method, _: object, args: Any, kwargs: Any) -> Any:
+    given = _arguments(original, args, kwargs)
+    load_config = given["load_config"]
+    quantizer = load_config.hf_quantizer
+    loader = quantizer.loader if isinstance(quantizer, CutlassQuantizer) else None
+    if loader:
+        info, offloaded = loader.load(original, given["state_dict"], given["checkpoint_files"], load_config)
+    else:
+        info, offloaded = original(*args, **kwargs)
+    # transformers would go on to advise ignore_mismatched_sizes, which gives those layers random weights.
+    parts = [key for key in info.unexpected_keys if key.endswith((".weight.codes", ".weight.values"))]
+    if parts and (not loader or loader.rounds):
+        raise FormatError(
+            f"{load_config.pretrained_model_name_or_path or 'the state dict'} holds weights that cutlass_backend "
+            f"converted, such as {min(parts)}, but its config does not say so; load it with "
+            "cutlass_backend.load_quantized, after which save_pretrained writes a folder that from_pretrained reads"
+        )
+    return info, offloaded
+
+
+def _finalize_model_loading(original: Method, _: object, args: Any, kwargs: Any) -> Any:
+    info = original(*args, **kwargs)
+    quantizer = _arguments(original, args, kwargs)["load_config"].hf_quantizer
+    if isinstance(quantizer, CutlassQuantizer) and quantizer.loader:
+        quantizer.loader.install()
+        quantizer.loader = None
+    return info
+
+
+def _save_pretrained(original: Method, model: Any, args: Any, kwargs: Any) -> Any:
+    layers = _packed_layers(model)
+    if not _is_ours_to_describe(model, layers):
+        return original(*args, **kwargs)
+    call = inspect.signature(original).bind(*args, **kwargs)
+    if layers and "save_original_format" not in call.arguments:
+        call.arguments["save_original_format"] = not _would_merge(model, layers)
+    if offloaded := _offloaded_state(layers):
+        state = call.arguments.get("state_dict") or model.state_dict()
+        call.arguments["state_dict"] = {key: offloaded.get(key, x) if x.is_meta else x for key, x in state.items()}
+    # With a quantiser, transformers ignores a state dict that it is given, and torchao's would rewrite ours.
+    with (
+        _replacing(model, "hf_quantizer", None),
+        _replacing(model.config, "quantization_config", CutlassConfig.describing(model) if layers else None),
+    ):
+        return original(*call.args, **call.kwargs)
+
+
+def _dequantize(original: Method, model: Any, args: Any, kwargs: Any) -> Any:
+    layers = _packed_layers(model)
+    if layers and _is_ours_to_describe(model, layers):
+        return CutlassQuantizer(CutlassConfig(None)).dequantize(model, *args, **kwargs)
+    return original(*args, **kwargs)
+
+
+def _cast(original: Method, model: Any, args: Any, kwargs: Any) -> Any:
+    """transformers refuses `half` and `float` for any quantised model, but a cast costs our weights nothing."""
+    if not isinstance(getattr(model, "hf_quantizer", None), CutlassQuantizer):
+        return original(*args, **kwargs)
+    with _replacing(model, "is_quantized", None):
+        return original(*args, **kwargs)
+
+
+def _get_expanded_tied_weights_keys(original: Method, model: Any, args: Any, kwargs: Any) -> Any:
+    """`tie_weights` would replace a converted head by the dense embedding."""
+    tied = original(*args, **kwargs)
+    packed = {f"{name}.weight" for name in _packed_layers(model)} if tied else ()
+    return {target: source for target, source in tied.items() if target not in packed and source not in packed}
+
+
+def _get_resized_lm_head(original: Method, model: Any, args: Any, kwargs: Any) -> Any:
+    given = _arguments(original, args, kwargs)
+    head = given.pop("old_lm_head")
+    if not isinstance(head, PackedLinear) or given.get("new_num_tokens") in (None, head.weight.shape[0]):
+        return original(*args, **kwargs)
+    return resize_head(model, head, lambda dense: original(dense, **given))
+
+
+def _num_parameters(original: Method, model: Any, args: Any, kwargs: Any) -> Any:
+    """Counts a packed weight as the matrix that it stands for."""
+    count = original(*args, **kwargs)
+    if _arguments(original, args, kwargs).get("only_trainable"):
+        return count
+    weights = {id(weight): weight for weight in [layer.weight for layer in _packed_layers(model).values()]}
+    return count + sum(x.numel() - sum(part.numel() for part in x.parts.values()) for x in weights.values())
+
+
+_PATCHES: dict[str, Method] = {
+    "_load_pretrained_model": _load_pretrained_model,
+    "_finalize_model_loading": _finalize_model_loading,
+    "save_pretrained": _save_pretrained,
+    "dequantize": _dequantize,
+    "half": _cast,
+    "float": _cast,
+    "get_expanded_tied_weights_keys": _get_expanded_tied_weights_keys,
+    "_get_resized_lm_head": _get_resized_lm_head,
+    "num_parameters": _num_parameters,
+}
+
+
+def _arguments(method: Method, args: Any, kwargs: Any) -> dict[str, Any]:
+    return inspect.signature(method).bind(*args, **kwargs).arguments
+
+
+def _packed_layers(model: nn.Module) -> dict[str, PackedLinear]:
+    return {name: layer for name, layer in linear_layers(model).items() if isinstance(layer, PackedLinear)}
+
+
+def _is_ours_to_describe(model: Any, layers: dict[str, PackedLinear]) -> bool:
+    """False if the model has nothing to do with us, or still has weights that another library quantised."""
+    quantizer = getattr(model, "hf_quantizer", None)
+    config = getattr(model.config, "quantization_config", None)
+    method = config.get("quant_method") if isinstance(config, dict) else getattr(config, "quant_method", None)
+    if method == "torchao":  # which `repack_` converts
+        return not any(map(is_torchao, model.parameters()))
+    return method == QUANT_METHOD or (quantizer is None and bool(layers))
+
+
+def _would_merge(model: Any, layers: dict[str, PackedLinear]) -> bool:
+    """Whether saving in the original format would merge, split or permute a packed weight's parts."""
+    transforms = getattr(model, "_weight_conversions", None) or get_model_conversion_mapping(model)
+    inverses = [transform.reverse_transform() for transform in transforms if isinstance(transform, WeightConverter)]
+    return any(inverse.rename_source_key(f"{name}.weight")[1] for inverse in inverses for name in layers)
+
+
+def _offloaded_state(layers: dict[str, PackedLinear]) -> dict[str, Tensor]:
+    """transformers reads offloaded tensors back by the names of parameters, which are not the keys of our parts."""
+    state: dict[str, Tensor] = {}
+    for name, layer in layers.items():
+        if hasattr(layer, "_hf_hook") and layer.weight.is_meta:
+            from accelerate.utils import align_module_device
+
+            with align_module_device(layer, "cpu"):
+                state |= layer.state_dict(prefix=f"{name}.")
+    return state
+
+
+@contextmanager
+def _replacing(owner: object, name: str, value: object) -> Iterator[None]:
+    """Gives an attribute that value for a while, or removes it if the value is None."""
+    state = vars(owner)
+    before = {name: state.pop(name)} if name in state else {}
+    if value is not None:
+        state[name] = value
+    try:
+        yield
+    finally:
+        state.pop(name, None)
+        state.update(before)

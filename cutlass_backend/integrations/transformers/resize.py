@@ -1,0 +1,86 @@
+"""Gives a converted output head more or fewer rows, for `resize_token_embeddings`."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, cast
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from cutlass_backend.runtime.compressed import to_positions
+from cutlass_backend.weights.convert import install
+from cutlass_backend.weights.formats import PITCH, Parts, Quantized, Sparse
+from cutlass_backend.weights.layer import PackedLinear
+from cutlass_backend.weights.packed import PackedWeight
+from cutlass_backend.weights.quantize import quantize_, round_to_nearest
+from cutlass_backend.weights.sparsify import sparsify_
+
+_BY_GROUP = ("scales", "points", "offsets")  # these are [groups, N], and the other parts [N, ...]
+
+
+def resize_head(model: Any, head: PackedLinear, resize_dense: Callable[[nn.Linear], nn.Linear]) -> nn.Linear:
+    """Rows that remain keep their codes. New ones get the values that a dense head would, in the head's format."""
+    old = head.weight
+    resized = resize_dense(_layer(old.to_dense(), head.bias))
+    dense = resized.weight.detach()
+    is_tied = getattr(model.config, "tie_word_embeddings", False) and model._tied_weights_keys
+    if is_tied and (embedding := model.get_input_embeddings().weight).shape == dense.shape:
+        dense = embedding.detach().to(dense)
+
+    rows = _by_row(old)
+    if len(dense) > len(old):
+        added = _rows_like(old, dense[len(old) :])
+        names = {*rows, *added}
+        rows = {name: torch.cat([_part(rows, name), _part(added, name)]) for name in names}
+    parts = {name: x[: len(dense)].clone() for name, x in rows.items()}
+    parts |= {name: _by_channel(parts[name]) for name in _BY_GROUP if name in parts}
+    parts |= {name: x.detach() for name, x in old.parts.items() if name == "order"}
+    packing = replace(old.packing, n=len(dense))
+    install(PackedWeight(packing.from_saved(parts), packing, old.dtype), [resized])
+    return resized
+
+
+def _layer(weight: torch.Tensor, bias: nn.Parameter | None = None) -> nn.Linear:
+    layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+    layer.weight, layer.bias = nn.Parameter(weight, requires_grad=False), bias  # type: ignore[assignment]
+    return layer
+
+
+def _by_row(weight: PackedWeight) -> Parts:
+    """The parts that have a row for each channel, in that form."""
+    (n, k), parts = weight.shape, dict(weight.saved()[1])
+    parts.pop("order", None)
+    if "metadata" in parts:
+        parts["positions"] = to_positions(parts.pop("metadata"), 2 if isinstance(weight.packing, Sparse) else 1, n, k)
+    return {name: x[:, :n].t() if name in _BY_GROUP else x for name, x in parts.items()}
+
+
+def _by_channel(rows: torch.Tensor) -> torch.Tensor:
+    return functional.pad(rows.t(), (0, -len(rows) % PITCH)).contiguous()
+
+
+def _part(rows: Parts, name: str) -> torch.Tensor:
+    """Symmetric weights have no zero points, which is the same as all zero."""
+    return rows[name] if name in rows else torch.zeros_like(rows["scales"])
+
+
+def _rows_like(old: PackedWeight, dense: torch.Tensor) -> Parts:
+    """Converts new rows as `old` was, even if another library chose its format."""
+    if "metadata" in old.parts:
+        sparsify_(layer := _layer(dense), prune=True)
+        if old.activations:
+            quantize_(layer, "fp8", activations="fp8")
+        rows = _by_row(cast(PackedWeight, layer.weight))
+        return rows | {name: x.to(old.scales.dtype) for name, x in rows.items() if name == "scales"}
+
+    assert old.format
+    size = old.packing.group_size if isinstance(old.packing, Quantized) else None
+    if "order" in old.parts:
+        dense = dense[:, old.parts["order"]]
+    dense = functional.pad(dense, (0, -dense.shape[1] % (size or 1)))  # the last group may be short
+    rows = _by_row(round_to_nearest(dense.to(old.scales.dtype), old.format.dtype, size))
+    rows = {name: x.to(old.scales.dtype) if name in _BY_GROUP else x for name, x in rows.items()}
+    if "offsets" in old.parts and "points" in rows:
+        rows["offsets"] = -rows.pop("points") * rows["scales"]
+    return rows | {"codes": rows["codes"][:, : old.codes.shape[1]]}
