@@ -11,7 +11,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from cutlass_backend import CutlassConfig, quantize_
+from cutlass_backend import CutlassBackendWarning, CutlassConfig, quantize_
 from cutlass_backend.errors import SpecError, UnsupportedError, WeightError
 from cutlass_backend.integrations.transformers import quantizer
 from tests.integrations.pretrained import PROMPT, assert_same, build, llama, load, not_head, output, packed, saved, t5
@@ -98,6 +98,13 @@ def test_a_new_head_is_dense_and_a_wrong_shape_is_reported(dense):
         load(dense, quantization_config=config, vocab_size=100)
     model = load(dense, quantization_config=config, vocab_size=100, ignore_mismatched_sizes=True)
     assert model.model.embed_tokens.weight.shape == (100, 128) and output(model).shape == (1, 4, 100)
+
+
+def test_a_model_without_linear_layers_gets_a_warning(tmp_path):
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=96, n_embd=32, n_layer=1, n_head=1))
+    with pytest.warns(CutlassBackendWarning, match="most weights were skipped, such as transformer.h.0.mlp"):
+        loaded = load(saved(model, tmp_path), quantization_config=CutlassConfig("int8"))
+    assert not hasattr(loaded.config, "quantization_config")
 
 
 def test_errors_name_the_layer_and_the_cause(dense, tmp_path):

@@ -1,9 +1,8 @@
 """A transformers model's own methods, once it is converted."""
 
-import types
-
 import pytest
 import torch
+import transformers
 
 from cutlass_backend import CutlassBackendWarning, CutlassConfig, quantize_, sparsify_
 from cutlass_backend.integrations.transformers import install as install_patches
@@ -95,6 +94,7 @@ def test_casts_and_dequantize(tmp_path):
     assert not any(hasattr(x, name) for x in (model, model.config) for name in ("is_quantized", "quantization_config"))
 
 
-def test_a_release_that_lacks_a_method_still_imports():
-    with pytest.warns(CutlassBackendWarning, match="cannot load or save converted models"):
-        install_patches(types.SimpleNamespace(PreTrainedModel=type("Old", (), {})))
+def test_a_release_that_lacks_a_method_costs_one_warning(monkeypatch):
+    monkeypatch.delattr(transformers.PreTrainedModel, "_finalize_model_loading")
+    with pytest.warns(CutlassBackendWarning, match="cannot load converted models.*_finalize_model_loading is missing"):
+        install_patches(transformers.modeling_utils)

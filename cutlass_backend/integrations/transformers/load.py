@@ -108,7 +108,7 @@ def _find_folder(name: str | os.PathLike[str], subfolder: str, hub_options: dict
     inside = glob.escape(PurePosixPath(subfolder, "_").as_posix()).removesuffix("_")
     patterns = {"allow_patterns": [f"{inside}*.json", f"{inside}*.safetensors"], "ignore_patterns": [f"{inside}*/*"]}
     try:
-        return Path(huggingface_hub.snapshot_download(name, **patterns, **hub_options), subfolder)
+        return Path(huggingface_hub.snapshot_download(name, **(hub_options | patterns)), subfolder)
     except (OSError, ValueError) as error:
         raise FormatError(f"{path} is not a folder, and cannot be had from the Hub: {error}") from error
 

@@ -8,11 +8,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import wrapt
 from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter
-from transformers.quantizers.auto import register_quantization_config, register_quantizer
 
 from cutlass_backend.errors import FormatError
 from cutlass_backend.integrations.transformers.config import QUANT_METHOD, CutlassConfig
@@ -25,17 +23,7 @@ from cutlass_backend.weights.layer import PackedLinear
 Method = Callable[..., Any]
 
 
-def apply(model_class: type) -> None:
-    """Raises AttributeError, with nothing patched, if the class lacks a method."""
-    for name in _PATCHES:
-        getattr(model_class, name)
-    for name, patch in _PATCHES.items():
-        wrapt.wrap_function_wrapper(model_class, name, patch)
-    register_quantization_config(QUANT_METHOD)(CutlassConfig)
-    register_quantizer(QUANT_METHOD)(CutlassQuantizer)
-
-
-def _load_pretrained_model(original: Method, _: object, args: Any, kwargs: Any) -> Any:
+def load_pretrained_model(original: Method, _: object, args: Any, kwargs: Any) -> Any:
     given = _arguments(original, args, kwargs)
     load_config = given["load_config"]
     quantizer = load_config.hf_quantizer
@@ -55,7 +43,7 @@ def _load_pretrained_model(original: Method, _: object, args: Any, kwargs: Any) 
     return info, offloaded
 
 
-def _finalize_model_loading(original: Method, _: object, args: Any, kwargs: Any) -> Any:
+def finalize_model_loading(original: Method, _: object, args: Any, kwargs: Any) -> Any:
     info = original(*args, **kwargs)
     quantizer = _arguments(original, args, kwargs)["load_config"].hf_quantizer
     if isinstance(quantizer, CutlassQuantizer) and quantizer.loader:
@@ -64,7 +52,7 @@ def _finalize_model_loading(original: Method, _: object, args: Any, kwargs: Any)
     return info
 
 
-def _save_pretrained(original: Method, model: Any, args: Any, kwargs: Any) -> Any:
+def save_pretrained(original: Method, model: Any, args: Any, kwargs: Any) -> Any:
     layers = _packed_layers(model)
     if not _is_ours_to_describe(model, layers):
         return original(*args, **kwargs)
@@ -82,14 +70,14 @@ def _save_pretrained(original: Method, model: Any, args: Any, kwargs: Any) -> An
         return original(*call.args, **call.kwargs)
 
 
-def _dequantize(original: Method, model: Any, args: Any, kwargs: Any) -> Any:
+def dequantize(original: Method, model: Any, args: Any, kwargs: Any) -> Any:
     layers = _packed_layers(model)
     if layers and _is_ours_to_describe(model, layers):
         return CutlassQuantizer(CutlassConfig(None)).dequantize(model, *args, **kwargs)
     return original(*args, **kwargs)
 
 
-def _cast(original: Method, model: Any, args: Any, kwargs: Any) -> Any:
+def cast(original: Method, model: Any, args: Any, kwargs: Any) -> Any:
     """transformers refuses `half` and `float` for any quantised model, but a cast costs our weights nothing."""
     if not isinstance(getattr(model, "hf_quantizer", None), CutlassQuantizer):
         return original(*args, **kwargs)
@@ -97,14 +85,14 @@ def _cast(original: Method, model: Any, args: Any, kwargs: Any) -> Any:
         return original(*args, **kwargs)
 
 
-def _get_expanded_tied_weights_keys(original: Method, model: Any, args: Any, kwargs: Any) -> Any:
+def get_expanded_tied_weights_keys(original: Method, model: Any, args: Any, kwargs: Any) -> Any:
     """`tie_weights` would replace a converted head by the dense embedding."""
     tied = original(*args, **kwargs)
     packed = {f"{name}.weight" for name in _packed_layers(model)} if tied else ()
     return {target: source for target, source in tied.items() if target not in packed and source not in packed}
 
 
-def _get_resized_lm_head(original: Method, model: Any, args: Any, kwargs: Any) -> Any:
+def get_resized_lm_head(original: Method, model: Any, args: Any, kwargs: Any) -> Any:
     given = _arguments(original, args, kwargs)
     head = given.pop("old_lm_head")
     if not isinstance(head, PackedLinear) or given.get("new_num_tokens") in (None, head.weight.shape[0]):
@@ -112,26 +100,13 @@ def _get_resized_lm_head(original: Method, model: Any, args: Any, kwargs: Any) -
     return resize_head(model, head, lambda dense: original(dense, **given))
 
 
-def _num_parameters(original: Method, model: Any, args: Any, kwargs: Any) -> Any:
+def num_parameters(original: Method, model: Any, args: Any, kwargs: Any) -> Any:
     """Counts a packed weight as the matrix that it stands for."""
     count = original(*args, **kwargs)
     if _arguments(original, args, kwargs).get("only_trainable"):
         return count
     weights = {id(weight): weight for weight in [layer.weight for layer in _packed_layers(model).values()]}
     return count + sum(x.numel() - sum(part.numel() for part in x.parts.values()) for x in weights.values())
-
-
-_PATCHES: dict[str, Method] = {
-    "_load_pretrained_model": _load_pretrained_model,
-    "_finalize_model_loading": _finalize_model_loading,
-    "save_pretrained": _save_pretrained,
-    "dequantize": _dequantize,
-    "half": _cast,
-    "float": _cast,
-    "get_expanded_tied_weights_keys": _get_expanded_tied_weights_keys,
-    "_get_resized_lm_head": _get_resized_lm_head,
-    "num_parameters": _num_parameters,
-}
 
 
 def _arguments(method: Method, args: Any, kwargs: Any) -> dict[str, Any]:

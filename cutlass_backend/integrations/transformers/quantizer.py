@@ -7,6 +7,7 @@ meta device. Its packed weight waits on its own device, and is installed just be
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, cast
@@ -19,7 +20,7 @@ from transformers.integrations.accelerate import get_device, offload_weight
 from transformers.quantizers import HfQuantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
 
-from cutlass_backend.errors import FormatError, SpecError, UnsupportedError
+from cutlass_backend.errors import CutlassBackendWarning, FormatError, SpecError, UnsupportedError
 from cutlass_backend.integrations.transformers.config import CutlassConfig
 from cutlass_backend.integrations.transformers.stored import StoredNames, linear_layers, tied_weights
 from cutlass_backend.weights import convert, saving
@@ -44,6 +45,7 @@ class Repacked(CutlassConfig):
 
 
 class CutlassQuantizer(HfQuantizer):  # type: ignore[misc]
+    pre_quantized: bool
     is_trainable = True  # with adapters
     is_compileable = True
     loader: Loader | None = None  # only until the weights are installed; adapters are loaded later, by the same code
@@ -152,6 +154,8 @@ class Loader(ConversionOps):  # type: ignore[misc]
             layers = [self._model.get_submodule(key.removesuffix(".weight")) for key in keys]
             convert.install(self._placed[keys[0]], layers)
         saving.add_model_hook(self._model)
+        if self.rounds:
+            self._warn_if_mostly_dense()
 
     def quantizes(self, key: str) -> bool:
         """Whether `convert` needs to see that tensor, which it may for the sake of a layer that is tied to it."""
@@ -237,6 +241,20 @@ class Loader(ConversionOps):  # type: ignore[misc]
         if self._load_config.device_map is None and isinstance(self._config, Repacked):
             return self._config.device
         return get_device(self._load_config.device_map, key, valid_torch_device=True)
+
+    def _warn_if_mostly_dense(self) -> None:
+        """Such as GPT-2, whose layers are not nn.Linear. Embeddings, and layers that were left out, are no surprise."""
+        others = {
+            name: x.numel()
+            for owner, module in self._model.named_modules()
+            if not isinstance(module, nn.Linear | nn.Embedding)
+            for name, x in module.named_parameters(owner, recurse=False)
+            if x.dim() >= 2
+        }
+        if sum(others.values()) >= sum(weight.numel() for weight in self._placed.values()):
+            such_as = f", such as {max(others, key=others.__getitem__)}" if others else ""
+            message = f"cutlass_backend: most weights were skipped{such_as}. Only nn.Linear layers are converted"
+            warnings.warn(message, CutlassBackendWarning, stacklevel=1)
 
     def _report_mismatches(self, info: Any) -> None:
         """With a quantiser, transformers may take a tensor of any shape."""
