@@ -30,6 +30,9 @@ class Setting(Generic[T]):
         except ValueError as error:
             raise SettingError(f"{self.variable}={text!r}: {error}") from None
 
+    def is_set(self) -> bool:
+        return bool(os.environ.get(self.variable, "").strip())
+
 
 def _count(text: str) -> int:
     if not text.isdecimal() or not 1 <= int(text) <= 1024:

@@ -170,7 +170,7 @@ def _header_files(sources: Sources) -> dict[str, Path | bytes]:
 def _included(sources: Sources) -> set[Path]:
     searches = [(text, sources.search_path()) for text in sources.files.values()]
     searches += [(path.read_text(encoding="utf-8"), locate.search_path()) for path in runner.SOURCES.iterdir()]
-    return {path for text, search_path in searches for path in keys.headers(text, search_path)}
+    return {Path(path) for text, search_path in searches for path in keys.headers(text, search_path)}
 
 
 def _licences(origin: _Origin) -> Iterator[Path]:

@@ -6,10 +6,12 @@ import pytest
 
 import cutlass_backend
 from cutlass_backend import settings
-from cutlass_backend.jit import locate
+from cutlass_backend.jit import locate, nvrtc
+from cutlass_backend.kernels import registry
 from tests.ampere_kernels import AMPERE_KERNELS
 from tests.builds import ONE_OF_EACH_KIND, ONE_OF_EACH_MAINLOOP, each_of
-from tests.kernels import KERNELS
+from tests.kernels import KERNELS, MIXED_KERNELS
+from tests.test_build_server import HAS_PCH
 
 
 def log_of(kernel):
@@ -23,6 +25,20 @@ def test_each_kind_builds_with_unserialised_wgmmas(kernel):
     assert f"Compiling entry function '{kernel.name}'" in log
     assert "(C75" not in log  # ptxas's numbers for "wgmma.mma_async instructions are serialized"
     assert "warning" not in log
+
+
+@pytest.mark.slow
+def test_the_compile_server_changes_no_byte(tmp_path, monkeypatch):
+    sources, cubins = registry.render(MIXED_KERNELS[0]), set()
+    for name in ("first", "forked", "alone"):
+        if name == "alone":
+            monkeypatch.setattr(nvrtc, "_server_for", lambda *_: None)
+        (directory := tmp_path / name).mkdir()
+        (directory / nvrtc.SOURCE).write_text(sources.device)
+        nvrtc.compile_in(directory, sources.flags["nvrtc"])
+        cubins.add((directory / nvrtc.CUBIN).read_bytes())
+    assert len(cubins) == 1
+    assert ("using precompiled header" in (tmp_path / "forked/build.log").read_text()) == HAS_PCH
 
 
 def test_kernels_build_with_the_include_cycle_of_cutlass_4_4(tmp_path, monkeypatch):

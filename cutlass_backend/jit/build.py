@@ -1,26 +1,23 @@
 """Builds sources into a shared library, with NVRTC and a C compiler or with nvcc, unless the cache has it."""
 
 import os
-import platform
 import shutil
-import sys
 import threading
-import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from cutlass_backend import settings, templates
 from cutlass_backend.errors import ToolchainError
-from cutlass_backend.jit import cache, command, keys, locate
+from cutlass_backend.jit import cache, command, keys, locate, nvrtc, slots
 from cutlass_backend.jit.command import LIBRARY
 from cutlass_backend.jit.inventory import KERNELS
 
 _DEVICE_FLAGS = ("-std=c++17", "-default-device", "-minimal", "-DNDEBUG", "--ptxas-options=-v")
 _NVCC_CUBIN_FLAGS = ("-std=c++17", "--expt-relaxed-constexpr", "-DNDEBUG", "--ptxas-options=-v")
-_HOST_FLAGS = ("-std=gnu11", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-pthread")
+# -O2 takes half as long again to compile a launcher, which then launches no sooner.
+_HOST_FLAGS = ("-std=gnu11", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-pthread")
 NVCC_BYTES_PER_BUILD = 5 * 2**30
 # Every library holds its own CUDA runtime and template instances. Hiding them keeps two libraries from sharing one.
 _NVCC_LIBRARY_FLAGS = (
@@ -28,6 +25,7 @@ _NVCC_LIBRARY_FLAGS = (
     *("-Xcompiler=-fPIC,-fvisibility=hidden,-fno-strict-aliasing", "-Xlinker=--version-script=exports.map"),
 )
 _FLAG_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
+_NVRTC_PATIENCE_SECONDS = 60  # a process that is suspended keeps its slots
 
 
 @dataclass(frozen=True)
@@ -40,12 +38,12 @@ class NvrtcSources:
 
     @property
     def files(self) -> dict[str, str]:
-        return {"kernel.cu": self.device, "launcher.c": self.host}
+        return {nvrtc.SOURCE: self.device, "launcher.c": self.host}
 
     @property
     def products(self) -> tuple[str, ...]:
         """The files that a build makes, in the order in which it makes them."""
-        return "kernel.ptx", "kernel.cubin", LIBRARY
+        return nvrtc.PTX, nvrtc.CUBIN, LIBRARY
 
     @property
     def flags(self) -> dict[str, tuple[str, ...]]:
@@ -69,10 +67,10 @@ class NvrtcSources:
         return keys.of(self.files, self.target, _DEVICE_FLAGS, _HOST_FLAGS, compiler, headers)
 
     def compile(self, directory: Path) -> None:
-        cc, paths = locate.c_compiler(), locate.include_flags()
-        nvrtc = [sys.executable, "-S", str(Path(__file__).with_name("nvrtc_worker.py")), str(locate.nvrtc())]
-        command.run([*nvrtc, "kernel.cu", "kernel.cubin", *self.flags["nvrtc"], *paths], directory)
-        command.run([*cc, "launcher.c", "-o", LIBRARY, *self.flags["cc"], *paths, "-ldl"], directory)
+        cc = [*locate.c_compiler(), "launcher.c", "-o", LIBRARY, *self.flags["cc"], *locate.include_flags(), "-ldl"]
+        with _nvrtc_slot():
+            nvrtc.compile_in(directory, self.flags["nvrtc"])
+            command.run(cc, directory)
 
 
 @dataclass(frozen=True)
@@ -120,7 +118,7 @@ class NvccSources:
         links.append(directory / "lib")
         links[-1].symlink_to(nvcc.resolve().parent.parent / "lib")  # a wheel has no lib64
         paths = [*(f"-I{link.name}" for link in links[:-1]), "-Llib"]
-        with _nvcc_slot():
+        with slots.hold("nvcc", nvcc_jobs):
             command.run(
                 [str(nvcc), "kernel.cu", "-o", LIBRARY, *self.flags["nvcc"], *paths, *nvcc_host_flags()], directory
             )
@@ -152,22 +150,10 @@ def nvcc_jobs() -> int:
     return max(1, min(settings.build_jobs(), command.available_bytes() // NVCC_BYTES_PER_BUILD))
 
 
-@contextmanager
-def _nvcc_slot() -> Iterator[None]:
-    """Waits for a turn to run nvcc. The locks are in the cache, so all of a host's processes share the limit."""
-    prefix = f"nvcc-{cache.digest(platform.node())[:8]}"
-    with ExitStack() as held:
-        with cache.hold(cache.lock_file(f"{prefix}-queue")):  # or a process with many builds would keep every slot
-            while not any(_take(f"{prefix}-{index}", held) for index in range(nvcc_jobs())):
-                time.sleep(0.1)
-        yield
-
-
-def _take(slot: str, held: ExitStack) -> bool:
-    with suppress(BlockingIOError):
-        held.enter_context(cache.hold(cache.lock_file(slot), wait=False))
-        return True
-    return False
+def _nvrtc_slot() -> AbstractContextManager[None]:
+    """By default there is a slot for each core that we may use, so ranks that are pinned apart do not share theirs."""
+    cores = None if settings.build_jobs.is_set() else sorted(os.sched_getaffinity(0))
+    return slots.hold("nvrtc", settings.build_jobs, group=cores, patience=_NVRTC_PATIENCE_SECONDS)
 
 
 Sources = NvrtcSources | NvccSources

@@ -44,7 +44,7 @@ os.register_at_fork(before=_opening.acquire, after_in_parent=_opening.release, a
 def root() -> Path:
     """The cache's directory, which need not exist. Raises CacheError for a default one that others can write to."""
     path = settings.cache_dir()
-    if not os.environ.get(settings.cache_dir.variable, "").strip():
+    if not settings.cache_dir.is_set():
         with suppress(OSError):
             _keep_private(path)
     return path

@@ -32,12 +32,17 @@ def run(command: Sequence[str], directory: Path) -> None:
             f"a compiler cannot write to the cache at {directory.parent.parent}, or to TMPDIR: {full[0]}. "
             "Make room there, as `cutlass-backend cache prune --max-size SIZE` does."
         )
-    with open(directory / LOG, "ab") as log:
-        log.write(os.fsencode(f"$ {shlex.join(command)}\n{output}\n"))
+    record(command, output, directory)
     if status:
         errors = (line.strip() for line in output.splitlines() if _ERROR.search(line))
         cause = next(errors, f"the compiler exited with status {status}")
         raise BuildError(f"{cause} (log: {directory / LOG})")
+
+
+def record(command: Sequence[str], output: str, directory: Path) -> None:
+    """Adds a command and its output to the directory's log."""
+    with open(directory / LOG, "ab") as log:
+        log.write(os.fsencode(f"$ {shlex.join(command)}\n{output}\n"))
 
 
 def ask(*command: str) -> str:

@@ -21,8 +21,9 @@ def fingerprint(source: str, search_path: Sequence[Path]) -> str:
     return hashlib.sha256(b"".join(digests.values())).hexdigest()
 
 
-def headers(source: str, search_path: Sequence[Path]) -> list[Path]:
-    return list(map(Path, _follow(_includes(source.encode()), tuple(map(str, search_path)))))
+def headers(source: str, search_path: Sequence[Path]) -> list[str]:
+    """The path of every header that `source` may include."""
+    return list(_follow(_includes(source.encode()), tuple(map(str, search_path))))
 
 
 @memoize

@@ -2,9 +2,7 @@
 #pragma once
 
 #include "lean/common.cuh"
-
-#include <cute/arch/copy_sm75.hpp>
-#include <cute/arch/mma_sm80.hpp>
+#include "lean/sm80/cutlass.cuh"
 
 namespace lean {
 

@@ -6,8 +6,6 @@
 #include "lean/weight_format.cuh"
 #include "pointwise.cuh"
 
-#include <cute/numeric/integer_sequence.hpp>
-
 namespace lean {
 
 // How a thread walks along K: its share of the codes, their scales and zero points, and the activations.

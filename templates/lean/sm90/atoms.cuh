@@ -2,14 +2,7 @@
 #pragma once
 
 #include "lean/common.cuh"
-
-#include <cutlass/arch/barrier.h>
-#include <cutlass/arch/reg_reconfig.h>
-#include <cute/arch/cluster_sm90.hpp>
-#include <cute/arch/copy_sm75.hpp>
-#include <cute/arch/copy_sm90.hpp>
-#include <cute/arch/mma_sm90_desc.hpp>
-#include <cute/arch/mma_sm90_gmma.hpp>
+#include "lean/sm90/cutlass.cuh"
 
 namespace lean {
 
