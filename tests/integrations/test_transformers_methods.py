@@ -8,7 +8,7 @@ from cutlass_backend import CutlassBackendWarning, CutlassConfig, quantize_, spa
 from cutlass_backend.integrations.transformers import install as install_patches
 from cutlass_backend.weights.convert import install
 from cutlass_backend.weights.packed import PackedWeight
-from tests.integrations.pretrained import assert_same, llama, load, output, packed, saved
+from tests.integrations.pretrained import assert_same, build, llama, load, output, packed, saved
 from tests.weights import scale_
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*most weights were skipped")
@@ -62,12 +62,13 @@ def test_new_rows_start_at_the_mean_and_a_bias_is_kept():
     assert torch.equal(model.lm_head.bias[:96], bias)
 
 
-def test_tie_weights_leaves_a_converted_head():
-    quantize_(model := llama(tied=True), "int4")
+@pytest.mark.parametrize("name", ["LlamaForCausalLM", "BertForMaskedLM"])  # the second ties by patterns
+def test_tie_weights_leaves_a_converted_head(name):
+    quantize_(model := build(name, tie_word_embeddings=True), "int4")
     before = output(model)
     model.tie_weights()
     model.resize_token_embeddings(96)
-    assert "lm_head" in packed(model) and torch.equal(output(model), before)
+    assert isinstance(model.get_output_embeddings().weight, PackedWeight) and torch.equal(output(model), before)
 
 
 @pytest.mark.parametrize("kind", ["int4", "2:4"])

@@ -3,6 +3,7 @@
 import shutil
 from functools import partial
 
+import huggingface_hub
 import pytest
 import torch
 
@@ -81,3 +82,16 @@ def test_load_quantized_s_wrong_options(tmp_path):
         load_quantized(tmp_path, device="cpu", device_map="auto")
     with pytest.raises(FormatError, match="owner/model is not a folder, and cannot be had from the Hub"):
         load_quantized("owner/model", cache_dir=tmp_path, local_files_only=True)
+
+
+def test_only_the_files_that_are_read_are_downloaded(tmp_path, monkeypatch):
+    quantize_(model := llama(), "int8")
+    saved(model, tmp_path / "int8")
+    listed = ["config.json", "int8/config.json", "int8/model.safetensors", "int8/model.bin", "int8/old/a.safetensors"]
+
+    def download(name, **patterns):
+        assert list(huggingface_hub.utils.filter_repo_objects(listed, **patterns)) == listed[1:3]
+        return tmp_path
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    assert_same(load_quantized("owner/model", subfolder="int8"), model)

@@ -87,8 +87,15 @@ def cast(original: Method, model: Any, args: Any, kwargs: Any) -> Any:
 
 def get_expanded_tied_weights_keys(original: Method, model: Any, args: Any, kwargs: Any) -> Any:
     """`tie_weights` would replace a converted head by the dense embedding."""
-    tied = original(*args, **kwargs)
-    packed = {f"{name}.weight" for name in _packed_layers(model)} if tied else ()
+    layers = _packed_layers(model)
+    if not layers:
+        return original(*args, **kwargs)
+    # The model's patterns are matched against the names of its parameters, and "weight" would match "weight_codes".
+    packed = {f"{name}.weight": layer.weight for name, layer in layers.items()}
+    parts = {f"{key}_{part}" for key, weight in packed.items() for part in weight.parts}
+    whole = {name: x for name, x in model.named_parameters(remove_duplicate=False) if name not in parts} | packed
+    with _replacing(model, "named_parameters", lambda **_: whole.items()):
+        tied = original(*args, **kwargs)
     return {target: source for target, source in tied.items() if target not in packed and source not in packed}
 
 
