@@ -106,11 +106,12 @@ def _find_folder(name: str | os.PathLike[str], subfolder: str, hub_options: dict
     import huggingface_hub
 
     inside = glob.escape(PurePosixPath(subfolder, "_").as_posix()).removesuffix("_")
-    patterns = {"allow_patterns": [f"{inside}*.json", f"{inside}*.safetensors"], "ignore_patterns": [f"{inside}*/*"]}
+    allowed, ignored = [f"{inside}*.json", f"{inside}*.safetensors"], [f"{inside}*/*"]
     try:
-        return Path(huggingface_hub.snapshot_download(name, **(hub_options | patterns)), subfolder)
+        cache = huggingface_hub.snapshot_download(name, allow_patterns=allowed, ignore_patterns=ignored, **hub_options)
     except (OSError, ValueError) as error:
         raise FormatError(f"{path} is not a folder, and cannot be had from the Hub: {error}") from error
+    return Path(cache, subfolder)
 
 
 def _activation_dtype(dtype: torch.dtype | str) -> torch.dtype:
