@@ -399,7 +399,9 @@ def gathered(x: Any) -> Tensor:
     own = x.to_local().to(x.device_mesh.device_type)  # FSDP may have offloaded it to the CPU
     sent = own.view(torch.uint8) if own.itemsize == 1 else own  # not every backend can send FP8
     shards = type(x).from_local(sent, x.device_mesh, x.placements, shape=x.shape, stride=x.stride())
-    return cast(Tensor, shards.full_tensor().view(x.dtype))
+    if any("cuda:gloo" in torch.distributed.get_backend_config(group) for group in x.device_mesh.get_all_groups()):
+        shards = shards.cpu()  # gloo crashes in DTensor's all-gather of CUDA tensors
+    return cast(Tensor, shards.full_tensor().view(x.dtype).to(own.device))
 
 
 def write_rows(parts: Parts, first: int, codes: Tensor, by_group: Mapping[str, Tensor]) -> None:

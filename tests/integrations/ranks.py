@@ -21,7 +21,13 @@ def _serve(rank, store, device, pipe):
         torch.cuda.set_device(0)
     # NCCL refuses two ranks on one GPU, and gloo takes CUDA tensors too.
     timeout = timedelta(seconds=_PATIENCE // 2)
-    distributed.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2, timeout=timeout)
+    distributed.init_process_group(
+        "cpu:gloo,cuda:gloo" if device == "cuda" else "gloo",
+        init_method=f"file://{store}",
+        rank=rank,
+        world_size=2,
+        timeout=timeout,
+    )
     while True:
         job = pipe.recv()
         try:

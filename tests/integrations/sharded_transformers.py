@@ -1,0 +1,84 @@
+"""Checks of transformers' own sharding, and of its Trainer. Each runs on every rank."""
+
+import runpy
+import sys
+from unittest import mock
+
+import pytest
+import torch
+from torch import distributed
+from transformers import AutoModelForCausalLM
+from transformers.distributed import DistributedConfig
+
+import cutlass_backend
+from cutlass_backend.errors import WeightError
+from cutlass_backend.runtime.device import our_launches
+from cutlass_backend.weights.layer import PackedLinear
+from tests.integrations.models import assert_near
+from tests.integrations.sharded import held_bytes, place, tolerance
+from tests.weights import convert_
+
+
+def load(folder, device, how=None, **options):
+    if how:
+        options["distributed_config"] = DistributedConfig(**{f"{how}_size": 2})
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=place(device)["dtype"], **options)
+    return model if how else model.to(device)
+
+
+def assert_same_model(model, whole, device):
+    ids = torch.arange(12, device=device).view(2, 6)
+    assert held_bytes(model.model.layers) < 0.55 * held_bytes(whole.model.layers)
+    assert [isinstance(x, PackedLinear) for x in model.modules()] == [
+        isinstance(x, PackedLinear) for x in whole.modules()
+    ]
+    gradients = []
+    for each in (model, whole):  # with gradients, transformers calls a layer on DTensors
+        each(ids, labels=ids).loss.backward()
+        gradients.append(each.model.norm.weight.grad)
+    assert_near(getattr(gradients[0], "full_tensor", lambda: gradients[0])(), gradients[1], 3 * tolerance(device))
+    with torch.no_grad():
+        assert_near(model(ids).logits + 0, whole(ids).logits, 3 * tolerance(device))
+        if device == "cuda":
+            assert our_launches(lambda: model(ids))[1]
+    assert model.generate(ids, max_new_tokens=2, do_sample=False).shape == (2, 8)
+
+
+def converted_after_sharding(device, folder, kind, how):
+    model, whole = convert_(load(folder, device, how), kind), convert_(load(folder, device), kind)
+    assert_same_model(model, whole, device)
+
+
+def converted_while_loading(device, folder, how):
+    model, whole = (
+        load(folder, device, x, quantization_config=cutlass_backend.CutlassConfig("int4")) for x in (how, None)
+    )
+    assert_same_model(model, whole, device)
+
+
+def saved_and_loaded(device, folder, kind, how):
+    whole = convert_(load(folder, device), kind)
+    whole.save_pretrained(first := f"{folder}/{kind} {how}")
+    distributed.barrier()
+    model = load(first, device, how)
+    model.save_pretrained(second := f"{first} again")
+    distributed.barrier()
+    assert_same_model(model, whole, device)
+    again = load(second, device).state_dict()
+    assert all(torch.equal(again[key], x) for key, x in whole.state_dict().items())
+
+
+def cutting_a_group_is_refused(device, folder):
+    with pytest.raises(WeightError, match=r"layer 'model\.layers\.0\.mlp\.down_proj'.* group of 128"):
+        load(folder, device, "tp", quantization_config=cutlass_backend.CutlassConfig("int4"))
+
+
+def finetunes(*arguments):
+    with mock.patch.object(sys, "argv", ["finetune", *map(str, arguments)]):
+        trainer = runpy.run_path("examples/finetune.py", run_name="__main__")["trainer"]
+    assert isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
+    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    assert losses[-1] < losses[0]
+    mine = torch.cat([x.detach().flatten() for x in trainer.model.parameters() if x.requires_grad])
+    distributed.broadcast(first := mine.clone(), 0)
+    assert torch.equal(mine, first)
