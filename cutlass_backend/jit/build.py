@@ -16,7 +16,7 @@ from cutlass_backend.jit.inventory import KERNELS
 
 _DEVICE_FLAGS = ("-std=c++17", "-default-device", "-minimal", "-DNDEBUG", "--ptxas-options=-v")
 _NVCC_CUBIN_FLAGS = ("-std=c++17", "--expt-relaxed-constexpr", "-DNDEBUG", "--ptxas-options=-v")
-# -O2 takes half as long again to compile a launcher, which then launches no sooner.
+# A launcher takes longer to compile at -O2, and launches no faster.
 _HOST_FLAGS = ("-std=gnu11", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-pthread")
 NVCC_BYTES_PER_BUILD = 5 * 2**30
 # Every library holds its own CUDA runtime and template instances. Hiding them keeps two libraries from sharing one.

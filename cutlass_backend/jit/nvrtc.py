@@ -31,7 +31,7 @@ SOURCE, CUBIN, PTX = "kernel.cu", "kernel.cubin", "kernel.ptx"
 IDLE_SECONDS = 60.0
 _HEADER_STOP = "#pragma nv_hdrstop"
 _FIRST_WITH_HEADERS = (12, 8)  # precompiled ones
-_WORKER = Path(__file__).with_name("nvrtc_worker.py")
+_WORKER = str(Path(__file__).with_name("nvrtc_worker.py"))
 _VARIABLES = ("NV", "LIBNVVM_", "EDG_", "LLVM_", "LD_")  # the prefixes of those that NVRTC and the loader read
 _MAX_FAILED_SERVERS = 3  # for one preamble, after which its builds do without
 _ROOM_BYTES = 2**30  # a header takes up to 370 MB, and must not fill the temporary directory for the C compiler
@@ -42,7 +42,7 @@ _HEAD_START_SECONDS = 0.5
 def compile_in(directory: Path, flags: Sequence[str]) -> None:
     """Builds the directory's SOURCE into CUBIN and PTX. Raises BuildError, ToolchainError, CacheError or OSError."""
     flags = [*flags, *locate.include_flags()]
-    line = [sys.executable, "-S", str(_WORKER), str(locate.nvrtc()), SOURCE, CUBIN, *flags]
+    line = [sys.executable, "-S", _WORKER, str(locate.nvrtc()), SOURCE, CUBIN, *flags]
     text = (directory / SOURCE).read_bytes()
     server = _server_for(text.decode(), flags)
     if server and (reply := server.build(text)):
@@ -73,8 +73,8 @@ class _Server:
             self._scratch = os.path.abspath(tempfile.mkdtemp(prefix="cutlass_backend-nvrtc-"))
             undo.callback(os.rmdir, self._scratch)
             self._process = subprocess.Popen(
-                [sys.executable, "-S", _WORKER, "--serve", str(IDLE_SECONDS), locate.nvrtc(), SOURCE, *flags],
-                stdin=theirs,
+                [sys.executable, "-S", _WORKER, "--serve", str(IDLE_SECONDS), str(locate.nvrtc()), SOURCE, *flags],
+                stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 cwd=self._scratch,
@@ -154,7 +154,7 @@ def _server_for(source: str, flags: Sequence[str]) -> _Server | None:
 
 def _key(preamble: str, flags: Sequence[str]) -> str:
     """Covers all that a server keeps in memory, so that a change to any of it gets a new server."""
-    paths = [str(_WORKER), str(locate.nvrtc()), *keys.headers(preamble, locate.search_path())]
+    paths = [_WORKER, str(locate.nvrtc()), *keys.headers(preamble, locate.search_path())]
     files = [(x.st_ino, x.st_size, x.st_mtime_ns, x.st_ctime_ns) for x in map(os.stat, paths)]
     variables = {name: value for name, value in os.environ.copy().items() if name.startswith(_VARIABLES)}
     return cache.digest(preamble, flags, files, variables)
