@@ -264,7 +264,9 @@ def apply(hook: Hook, *set_up: Callable[[], None]) -> bool:
         except (AttributeError, ImportError, LookupError, TypeError) as error:
             fault = f"{type(error).__name__}: {error}"
     if fault:
-        message = f"{hook.loss}, because a hook does not fit this torch ({fault}). `cutlass-backend doctor` lists them"
+        advice = ". `cutlass-backend doctor` lists them" * (hook in HOOKS)
+        library = "torch" if hook in HOOKS else hook.name
+        message = f"{hook.loss}, because a hook does not fit this {library} ({fault}){advice}"
         log.warn_once(message, topic=(__name__, fault))
     return not fault
 

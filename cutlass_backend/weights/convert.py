@@ -112,12 +112,15 @@ def replace_weights(
     weights: Iterable[PackedWeight] = (packed(first) for first, *_ in groups)
     if check is None:
         weights = list(weights)
+        for (first, *_), weight in zip(groups, weights, strict=True):
+            with naming(first):
+                check_sharding(layers[first], weight)
     else:
         for first, *_ in groups:
             with naming(first), torch.no_grad():
                 check(first, whole := unsharded(layers[first]))
                 if whole is not layers[first]:
-                    _sharding().check(layers[first], pack(first, _holding(cast(torch.Tensor, whole.weight).to("meta"))))
+                    check_sharding(layers[first], pack(first, _holding(cast(torch.Tensor, whole.weight).to("meta"))))
 
     converted_bytes = packed_bytes = 0
     for group, weight in zip(groups, weights, strict=True):
@@ -157,6 +160,12 @@ def is_sharded(layer: nn.Module) -> bool:
         and bool(layer._load_state_dict_post_hooks)
         and _sharding().is_managed(layer)
     )
+
+
+def check_sharding(layer: nn.Module, weight: PackedWeight) -> None:
+    """Raises WeightError unless that weight can be sharded as the layer's own is."""
+    if is_sharded(layer):
+        _sharding().check(layer, weight)
 
 
 def unsharded(layer: nn.Module) -> nn.Module:

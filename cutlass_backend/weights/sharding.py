@@ -35,7 +35,6 @@ def shard_(layer: nn.Module, mesh: DeviceMesh, dim: int, source_rank: int | None
 
 
 def check(layer: nn.Module, weight: PackedWeight) -> None:
-    """Raises WeightError unless that weight can be sharded as the layer's own is."""
     if parallelism := _parallelism(layer):
         tensor_parallel.check(weight.packing, weight.parts, *parallelism)
 
@@ -75,7 +74,8 @@ def _fsdp_parameters(layer: nn.Module) -> list[tuple[Any, Any]]:
         # Later releases of torch have several groups for each module.
         groups = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
         for group in filter(None, groups):
-            found += [(group, x) for x in group.fsdp_params if any(_holders(x).get(layer) == name for name in names)]
+            near = [x for x in group.fsdp_params if x._module_info.module is layer or x._module_info.shared_modules]
+            found += [(group, x) for x in near if _holders(x).get(layer) in names]
     return found
 
 

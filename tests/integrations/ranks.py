@@ -15,7 +15,7 @@ _PATIENCE = 240
 
 
 def _serve(rank, store, device, pipe):
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", RANK=str(rank), WORLD_SIZE="2", LOCAL_RANK="0")
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1", RANK=str(rank), WORLD_SIZE="2", LOCAL_RANK="0")
     torch.set_num_threads(1)
     if device == "cuda":
         torch.cuda.set_device(0)

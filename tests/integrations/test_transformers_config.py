@@ -12,7 +12,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from cutlass_backend import CutlassBackendWarning, CutlassConfig, quantize_
-from cutlass_backend.errors import SpecError, UnsupportedError, WeightError
+from cutlass_backend.errors import SpecError, WeightError
 from cutlass_backend.integrations.transformers import quantizer
 from tests.integrations.pretrained import PROMPT, assert_same, build, llama, load, not_head, output, packed, saved, t5
 
@@ -132,13 +132,6 @@ def test_errors_name_the_layer_and_the_cause(dense, tmp_path):
 def test_a_wrong_option(wrong):
     with pytest.raises(SpecError):
         CutlassConfig(**{"weights": "int8"} | wrong)
-
-
-def test_tensor_parallelism_is_refused(dense):
-    config = transformers.AutoConfig.from_pretrained(dense)
-    config.distributed_config = transformers.distributed.DistributedConfig(tp_size=2)
-    with pytest.raises(UnsupportedError, match="distributed_config"):
-        load(dense, config=config, quantization_config=CutlassConfig("int8"))
 
 
 def test_a_loaded_model_s_config_quantises_another_alike(dense):

@@ -23,8 +23,9 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 from cutlass_backend.errors import CutlassBackendWarning, FormatError, SpecError, UnsupportedError
 from cutlass_backend.integrations.transformers.config import CutlassConfig
 from cutlass_backend.integrations.transformers.stored import StoredNames, linear_layers, tied_weights
-from cutlass_backend.weights import convert, saving
+from cutlass_backend.weights import convert, naming, saving
 from cutlass_backend.weights.dequantize import dequantize_
+from cutlass_backend.weights.formats import gathered, is_distributed, local
 from cutlass_backend.weights.importers import files
 from cutlass_backend.weights.layer import PackedLinear
 from cutlass_backend.weights.packed import PackedWeight
@@ -54,8 +55,6 @@ class CutlassQuantizer(HfQuantizer):  # type: ignore[misc]
         return True
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: list[str] | None, **_: Any) -> None:
-        if getattr(model.config, "distributed_config", None) is not None:
-            raise UnsupportedError("a converted model cannot be loaded with tp_plan or distributed_config")
         with torch.device("cpu"):  # transformers calls this on the meta device
             self.loader = Loader(model, self.quantization_config, self.pre_quantized, checkpoint_files)
         self.pre_quantized = False  # what transformers itself gets to load is dense, and must be cast as usual
@@ -105,6 +104,7 @@ class Loader(ConversionOps):  # type: ignore[misc]
         self.rounds = not is_saved and not isinstance(config, Repacked)
         self._placed: dict[str, PackedWeight] = {}
         self._offloaded: dict[str, Any] = {}
+        self._sharded: dict[str, Any] = {}  # the DTensors that transformers reads only this rank's share of
         self._error: Exception | None = None
         # These give a device map its sizes, and hold no memory of their own.
         self.planned: dict[str, PackedWeight] = {}
@@ -130,14 +130,18 @@ class Loader(ConversionOps):  # type: ignore[misc]
             self._plan_saved(tensors, load_config.weight_mapping)
         if tensors and not self.rounds:
             mapped = {x.untyped_storage().data_ptr() for x in tensors.values()}
+        self._sharded = {key: x for key, x in self._model.named_parameters(remove_duplicate=False) if is_distributed(x)}
+        for key in filter(self._sharded.__contains__, self.planned):
+            with naming(name := key.removesuffix(".weight")):
+                convert.check_sharding(self._model.get_submodule(name), self.planned[key])
 
         info, offloaded = load_dense(self._model, tensors, paths, load_config)
         if self._error:
             raise self._error
         self._report_mismatches(info)
         for x in (*self._model.parameters(), *self._model.buffers()):
-            if x.is_cpu and x.untyped_storage().data_ptr() in mapped:
-                x.data = x.data.clone()  # so that the model outlives its files, and can be saved over them
+            if (own := getattr(x, "_local_tensor", x)).is_cpu and own.untyped_storage().data_ptr() in mapped:
+                own.data = own.data.clone()  # so that the model outlives its files, and can be saved over them
         if not self.rounds:
             self._place_planned(info)
         if offloaded is not None:
@@ -152,7 +156,8 @@ class Loader(ConversionOps):  # type: ignore[misc]
             sharing.setdefault(id(weight), []).append(key)
         for keys in sharing.values():
             layers = [self._model.get_submodule(key.removesuffix(".weight")) for key in keys]
-            convert.install(self._placed[keys[0]], layers)
+            weight = self._placed[keys[0]]
+            convert.install(weight.to(self._device(keys[0])) if keys[0] in self._sharded else weight, layers)
         saving.add_model_hook(self._model)
         if self.rounds:
             self._warn_if_mostly_dense()
@@ -166,19 +171,32 @@ class Loader(ConversionOps):  # type: ignore[misc]
         dense: Tensors = {}
         for key, found in tensors.items():
             x = found[0] if isinstance(found, list) else found
-            if not self.quantizes(key) or x.shape != self._dense[key].shape:
+            like = self._sharded.get(key)
+            if not self.quantizes(key) or x.shape != local(self._dense[key] if like is None else like).shape:
                 dense[key] = x
                 continue
+            if like is not None:  # every rank quantises the whole layer, to the bits that one process would get
+                x = gathered(
+                    type(like).from_local(x, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
+                )
             # A checkpoint holds a tied parameter once, or else under each key, and then each gets its own.
             keys = [key, *(other for other in self._tied.get(key, ()) if other != key and other in missing_keys)]
             untied = [other for other in keys if other == key or other not in self._model.all_tied_weights_keys]
-            dense |= {other: x.to(self._device(other)) for other in untied if other not in self.planned}
+            dense |= {other: self._share(other, x) for other in untied if other not in self.planned}
             if (packed := [other for other in keys if other in self.planned]) and not self._error:
                 try:
                     self._place(packed, self._quantize(packed[0], x.to(self._device(packed[0]))), missing_keys)
                 except Exception as error:  # transformers would log it, go on, and raise one that names no cause
                     self._error = error
         return dense
+
+    def _share(self, key: str, whole: torch.Tensor) -> torch.Tensor:
+        """What this rank keeps of a dense tensor."""
+        if (like := self._sharded.get(key)) is None:
+            return whole.to(self._device(key))
+        from torch.distributed.tensor import distribute_tensor
+
+        return local(distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None))
 
     def _selected(self) -> list[str]:
         config, model = self._config, self._model
@@ -234,7 +252,8 @@ class Loader(ConversionOps):  # type: ignore[misc]
                     offload_weight(part, f"{key}_{name}", folder, self._offloaded)
                 self._placed[key] = weight.to("meta")
             else:
-                self._placed[key] = weight.to(self._device(key))
+                # Whole weights that wait to be sharded might not all fit on the GPU.
+                self._placed[key] = weight.to("cpu" if key in self._sharded else self._device(key))
             missing_keys.discard(key)
 
     def _device(self, key: str) -> Any:
