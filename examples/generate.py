@@ -1,4 +1,4 @@
-"""Generates text with int8 weights, a static cache and CUDA graphs. Needs transformers and a GPU.
+"""Generates text with int8 weights, a static cache and CUDA graphs. Needs transformers, accelerate and a GPU.
 
 python examples/generate.py HuggingFaceTB/SmolLM2-135M-Instruct "The capital of France is"
 """
@@ -11,8 +11,8 @@ import cutlass_backend
 
 name, *prompts = sys.argv[1:] if len(sys.argv) > 2 else sys.exit(__doc__)
 tokenizer = AutoTokenizer.from_pretrained(name)
-model = AutoModelForCausalLM.from_pretrained(name, dtype="bfloat16").cuda()
-print(cutlass_backend.quantize_(model, "int8"))
+int8 = cutlass_backend.CutlassConfig("int8", modules_to_not_convert=[])  # by default, the head would stay dense
+model = AutoModelForCausalLM.from_pretrained(name, dtype="bfloat16", quantization_config=int8, device_map="cuda")
 
 # One cache for all prompts keeps each step's shapes and addresses the same, so one CUDA graph serves them all.
 cache = StaticCache(model.config, max_cache_len=256)

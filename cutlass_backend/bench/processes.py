@@ -53,9 +53,8 @@ def close_all(processes: Collection[Process]) -> None:
 
 
 def shared_cores() -> dict[str, str]:
-    """The variables that keep a process to its share of the cores while others compile too."""
-    jobs = str(max(1, settings.build_jobs() // _COMPILES_AT_ONCE))
-    return dict.fromkeys([settings.build_jobs.variable, "TORCHINDUCTOR_COMPILE_THREADS"], jobs)
+    """Keeps Inductor to its share of the cores while others compile too. Our builds share them by themselves."""
+    return {"TORCHINDUCTOR_COMPILE_THREADS": str(max(1, settings.build_jobs() // _COMPILES_AT_ONCE))}
 
 
 def gpu_lock(path: str) -> BaseFileLock:

@@ -10,7 +10,6 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -102,7 +101,7 @@ def compile_time(options: Options) -> Report:
         times[label] = Time.once(cost.seconds)
 
     for task, label in [
-        ("build", "one kernel on one core, slowest of three"),
+        ("build", "one kernel on one core, mean of eight"),
         ("aten", _ATEN),
         ("dynamic", "cold, with our backend, symbolic M"),
         ("static", "cold, with our backend"),
@@ -119,8 +118,9 @@ def compile_time(options: Options) -> Report:
 
 def _build_on_one_core(spec: GemmSpec, problem: Problem) -> Cost:
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-    kernels = registry.candidates(spec, problem, Gpu(), count=3, family=Family.LEAN)
-    return max(cost_of(partial(registry.build, kernel)) for kernel in kernels)
+    kernels = registry.candidates(spec, problem, Gpu(), count=8, family=Family.LEAN)
+    cost = cost_of(lambda: list(map(registry.build, kernels)))  # the first also parses the headers
+    return cost._replace(seconds=cost.seconds / len(kernels))
 
 
 def _first_call(task: str, spec: GemmSpec, problem: Problem) -> Cost:

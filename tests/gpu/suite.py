@@ -11,6 +11,7 @@ from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.kernels import registry
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.spec import Arch, Family, Gpu, Problem
+from cutlass_backend.weights import shortcut
 from tests.ampere_kernels import AMPERE_KERNELS
 from tests.kernels import FEATURE_KERNELS, KERNELS, MIXED_KERNELS, SPARSE_KERNELS
 from tests.stock_sm80_kernels import STOCK_SM80_KERNELS
@@ -75,6 +76,8 @@ def forget_eager_winners():
     on_demand._launches.clear()
     eager_linear._prepare.cache_clear()
     ops._calls.clear()
+    for launchers in shortcut._launchers.values():
+        launchers.clear()
 
 
 def use_only(family, monkeypatch):
