@@ -15,7 +15,7 @@ from cutlass_backend.spec import Epilogue, GemmSpec, WeightFormat
 
 if TYPE_CHECKING:
     from cutlass_backend.eager import linear
-    from cutlass_backend.integrations.transformers.config import CutlassConfig
+    from cutlass_backend.integrations.transformers.config import CutlassConfig as CutlassConfig
     from cutlass_backend.integrations.transformers.dequantize import dequantize_
     from cutlass_backend.integrations.transformers.load import load_quantized
     from cutlass_backend.kernels import Kernel, LeanConfig
@@ -28,10 +28,9 @@ if TYPE_CHECKING:
     from cutlass_backend.weights.sparsify import sparsify_
 
 __version__ = "0.1.0"
-__all__ = [
+__all__ = [  # without CutlassConfig, which needs transformers
     "CutlassBackendError",
     "CutlassBackendWarning",
-    "CutlassConfig",
     "Epilogue",
     "GemmSpec",
     "Kernel",

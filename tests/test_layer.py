@@ -120,11 +120,12 @@ def test_distributed_state_dicts_round_trip(kind, compiled):
     set_model_state_dict(target, get_model_state_dict(source))
     assert torch.equal(model(X), source(X))
     trained = get_model_state_dict(target, options=StateDictOptions(ignore_frozen_params=True))
-    assert list(trained) == ["0.weight", "1.weight"]  # only the headers
+    assert not trained
 
 
 def test_dequantising_gives_plain_layers_that_stay_tied_and_can_be_trained(model):
     model[1].weight = model[0].weight
+    model[0].bias.requires_grad_()
     expected = model[0].weight.to_dense()
     cutlass_backend.dequantize_(model)
     assert [type(layer) for layer in model] == [nn.Linear, nn.Linear]

@@ -9,6 +9,8 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import wraps
+from types import FunctionType, MethodType
 from typing import Any
 
 import wrapt
@@ -235,6 +237,8 @@ STATE_DICT = Hook(
     wraps={
         f"{_STATE_DICT}:_iterate_valid_model_state(model)": "saved_state",
         f"{_STATE_DICT}:_get_fqns(model, name)": "saved_fqns",
+        f"{_STATE_DICT}:_get_model_state_dict(model, info)": "get_state",
+        f"{_STATE_DICT}:_load_model_state_dict(model, state_dict, info)": "load_state",
     },
     loss="set_model_state_dict cannot load quantised or 2:4 layers that are sharded, compiled or under DDP",
 )
@@ -287,8 +291,21 @@ def _wrap(hook: Hook) -> None:
     with _lock:
         for name, wrapper in hook.wraps.items():
             if (hook.name, name) not in _wrapped:
-                wrapt.wrap_function_wrapper(*_owner_of(name), getattr(_our_module(hook), wrapper))
+                _wrap_function(*_owner_of(name), getattr(_our_module(hook), wrapper))
                 _wrapped.add((hook.name, name))
+
+
+def _wrap_function(owner: Any, attribute: str, wrapper: Callable[..., Any]) -> None:
+    """A plain method stays a plain function, since the bound methods that wrapt makes cannot be pickled or copied."""
+    if not isinstance(owner, type) or type(original := inspect.getattr_static(owner, attribute)) is not FunctionType:
+        wrapt.wrap_function_wrapper(owner, attribute, wrapper)
+        return
+
+    @wraps(original)
+    def method(self: object, /, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(MethodType(original, self), self, args, kwargs)
+
+    setattr(owner, attribute, method)
 
 
 def _our_module(hook: Hook) -> Any:

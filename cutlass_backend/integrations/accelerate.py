@@ -1,10 +1,11 @@
 """Lets accelerate offload and load converted layers, whose parameters have other names in a state dict."""
 
 from collections.abc import Callable, Iterator, Mapping
-from types import ModuleType
-from typing import Any
+from types import ModuleType, SimpleNamespace
+from typing import Any, cast
 
 import torch
+import wrapt
 from torch import nn
 
 from cutlass_backend.errors import FormatError
@@ -21,6 +22,7 @@ _HOOK = compat.Hook(
     wraps={
         "accelerate.hooks:AlignDevicesHook.init_hook(module)": "init_hook",
         "accelerate.utils.modeling:set_module_tensor_to_device(module, tensor_name, device, value)": "set_tensor",
+        "accelerate.utils.fsdp_utils:fsdp2_load_full_state_dict(accelerator, model, full_sd)": "load_into_fsdp",
     },
     loss="accelerate cannot offload quantised or 2:4 layers",
 )
@@ -82,6 +84,22 @@ def set_tensor(original: Callable[..., None], _instance: None, args: Arguments, 
             raise FormatError(f"it has no weight{part}; convert the model as the checkpoint's was")
     dtype = call.get("dtype") if part == ".values" else None  # codes and scales keep theirs
     return original(**call | {"module": layer, "tensor_name": name, "dtype": dtype})
+
+
+def load_into_fsdp(original: Callable[..., nn.Module], _instance: None, args: Arguments, kwargs: Keywords) -> nn.Module:
+    accelerator, model, *rest = args
+    original(accelerator, _WeightsAsModules(model), *rest, **kwargs)
+    return cast(nn.Module, model)
+
+
+class _WeightsAsModules(wrapt.ObjectProxy):  # type: ignore[type-arg]
+    """A model, for code that takes all but the last name in a state dict's key for the path of a module."""
+
+    def get_submodule(self, target: str) -> object:
+        path, _, name = target.rpartition(".")
+        if name == "weight" and isinstance(layer := _submodule(self.__wrapped__, path), PackedLinear):
+            return SimpleNamespace(**layer.weight.saved()[1])
+        return self.__wrapped__.get_submodule(target)
 
 
 def _submodule(model: nn.Module, path: str) -> object:

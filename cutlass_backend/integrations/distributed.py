@@ -13,8 +13,12 @@ import torch
 import wrapt
 from torch import nn
 
+from cutlass_backend.errors import FormatError
 from cutlass_backend.inductor import compat
-from cutlass_backend.weights import naming
+from cutlass_backend.weights import naming, saving
+from cutlass_backend.weights.convert import is_sharded
+from cutlass_backend.weights.formats import SAVED_PARTS
+from cutlass_backend.weights.importers.files import is_header
 from cutlass_backend.weights.layer import PackedLinear, saved_name
 
 Arguments = tuple[Any, ...]
@@ -142,8 +146,7 @@ def saved_state(
             yield name, value
             continue
         if leaf == f"weight_{layer._part_names[0]}":
-            header = bytearray(layer.weight.saved()[0].encode())
-            yield f"{path}{dot}weight", torch.frombuffer(header, dtype=torch.uint8).to(value.device)
+            yield f"{path}{dot}weight", _as_tensor(layer.weight.saved()[0]).to(value.device)
         yield f"{path}{dot}{saved_name(layer, leaf)}", value
 
 
@@ -155,3 +158,50 @@ def saved_fqns(original: Callable[..., set[str]], _instance: None, args: Argumen
         with suppress(AttributeError):
             name = f"{path}{dot}{saved_name(model.get_submodule(path), leaf)}"
     return original(model, name, *rest, **kwargs)
+
+
+def get_state(original: Callable[..., Keywords], _instance: None, args: Arguments, kwargs: Keywords) -> Keywords:
+    """`ignore_frozen_params` removes a converted layer's parameters, and its header must go with them."""
+    state, (_, options) = original(*args, **kwargs), args
+    if options.ignore_frozen_params:
+        for key in [key for key, x in state.items() if isinstance(x, torch.Tensor) and is_header(key, x)]:
+            del state[key]
+    return state
+
+
+def load_state(original: Callable[..., Any], _instance: None, args: Arguments, kwargs: Keywords) -> Any:
+    """Torch copies a full state dict into the shards before a layer can check or cast it, so that is done first."""
+    from torch.distributed.checkpoint.state_dict import _get_fqns
+
+    model, state, options = args
+    sharded = {name: x for name, x in model.named_modules() if isinstance(x, PackedLinear) and is_sharded(x)}
+    if sharded and (options.full_state_dict or options.broadcast_from_rank0):
+        errors: list[FormatError | None] = [None]
+        try:
+            for name, layer in sharded.items():
+                (key,) = _get_fqns(model, f"{name}.weight".lstrip("."))
+                _fit(layer, state, key)
+        except FormatError as error:
+            errors = [error]
+        if options.broadcast_from_rank0:
+            torch.distributed.broadcast_object_list(errors, src=0)
+        if errors[0]:
+            raise errors[0]
+    return original(*args, **kwargs)
+
+
+def _fit(layer: PackedLinear, state: Keywords, key: str) -> None:
+    """Rewrites one saved weight in the layer's own version and dtypes. Raises FormatError."""
+    names = [key, *(f"{key}.{part}" for part in SAVED_PARTS)]
+    saved = {name: state[name] for name in names if name in state}
+    if all(is_header(name, x) for name, x in saved.items()):
+        return  # another rank has it, or it is left out
+    saving.join_weight(layer, saved, key.removesuffix("weight"), {}, False, [])
+    text, parts = saved[key].saved()
+    saving.pop_parts(state, key)
+    state[key] = _as_tensor(text)
+    state.update({f"{key}.{name}": part for name, part in parts.items()})
+
+
+def _as_tensor(header: str) -> torch.Tensor:
+    return torch.frombuffer(bytearray(header.encode()), dtype=torch.uint8)

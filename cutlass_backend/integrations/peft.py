@@ -2,16 +2,18 @@
 
 import sys
 import warnings
+import zlib
 from collections.abc import Callable, Iterator
 from functools import wraps
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
 
 from cutlass_backend.errors import CutlassBackendWarning, UnsupportedError
 from cutlass_backend.weights import convert
+from cutlass_backend.weights.dequantize import dequantize_
 from cutlass_backend.weights.layer import PackedLinear
 from cutlass_backend.weights.packed import PackedWeight
 from cutlass_backend.weights.quantize import requantize
@@ -23,6 +25,7 @@ def install(_module: ModuleType) -> None:
     """The wrappers are plain functions, which Dynamo can trace."""
     from peft.tuners.tuners_utils import BaseTunerLayer
     from peft.utils.integrations import dequantize_module_weight
+    from peft.utils.other import AuxiliaryTrainingWrapper
 
     @wraps(dequantize_module_weight)
     def dense_weight(module: nn.Module) -> Any:
@@ -34,6 +37,22 @@ def install(_module: ModuleType) -> None:
     for tuner in set(_subclasses(BaseTunerLayer)):
         for name in vars(tuner).keys() & {"merge", "unmerge"}:
             setattr(tuner, name, _on_a_dense_weight(vars(tuner)[name]))
+    AuxiliaryTrainingWrapper.__init__ = _dequantizing(AuxiliaryTrainingWrapper.__init__)
+
+
+def _dequantizing(initialize: Callable[..., None]) -> Callable[..., None]:
+    """`modules_to_save` and `trainable_token_indices` train a module's own values, which must be dense for that."""
+
+    @wraps(initialize)
+    def wrapper(self: nn.Module, module_to_save: nn.Module, *args: Any, **kwargs: Any) -> None:
+        layers = [layer for layer in module_to_save.modules() if isinstance(layer, PackedLinear)]
+        if layers:
+            dequantize_(module_to_save)
+        for layer in layers:
+            layer.weight.requires_grad_(False)  # peft unfreezes its own copy
+        initialize(self, module_to_save, *args, **kwargs)
+
+    return wrapper
 
 
 def _subclasses(base: type[Any]) -> Iterator[type[Any]]:
@@ -61,17 +80,21 @@ def _on_a_dense_weight(method: Callable[..., Any]) -> Callable[..., Any]:
             finally:
                 convert.install(packed, [layer])
             if tuner.merged_adapters != before:
-                _replace(layer, _repacked(tuner, dense, packed))
+                _replace(layer, _repacked(tuner, dense, packed, bool(before)))
         return result
 
     return wrapper
 
 
-def _repacked(tuner: Any, dense: torch.Tensor, packed: PackedWeight) -> PackedWeight:
+def _repacked(tuner: Any, dense: torch.Tensor, packed: PackedWeight, was_merged: bool) -> PackedWeight:
     """Rounding cannot be undone, so the weight from before the first merge waits on the CPU for the last unmerge."""
-    if not tuner.merged_adapters and _BEFORE_MERGE in vars(tuner):
-        original: PackedWeight = vars(tuner).pop(_BEFORE_MERGE).to(packed.device, packed.dtype)
-        return original
+    original, checksums = vars(tuner).pop(_BEFORE_MERGE, (None, None))
+    if checksums is None or checksums != _checksums(
+        packed
+    ):  # there has been no merge, or other weights were loaded since
+        original = None if was_merged else packed.to("cpu", copy=True)
+    if original is not None and not tuner.merged_adapters:
+        return cast(PackedWeight, original.to(packed.device, packed.dtype))
     how = "prunes the merged weights to 2:4 again" if packed.format is None else "requantises the merged weights"
     warnings.warn(  # the text names no layer, so Python shows it once for a whole model
         f"cutlass_backend: merging an adapter {how}, which changes the model's results and can erase a small update. "
@@ -79,9 +102,14 @@ def _repacked(tuner: Any, dense: torch.Tensor, packed: PackedWeight) -> PackedWe
         CutlassBackendWarning,
         stacklevel=1,
     )
-    if _BEFORE_MERGE not in vars(tuner):
-        vars(tuner)[_BEFORE_MERGE] = packed.to("cpu", copy=True)
-    return requantize(dense.detach(), packed)
+    merged = requantize(dense.detach(), packed)
+    if original is not None:
+        vars(tuner)[_BEFORE_MERGE] = original, _checksums(merged)
+    return merged
+
+
+def _checksums(weight: PackedWeight) -> list[int]:
+    return [zlib.crc32(part.detach().cpu().view(torch.uint8).numpy().data) for part in weight.parts.values()]
 
 
 def _replace(layer: PackedLinear, weight: PackedWeight) -> None:

@@ -14,7 +14,7 @@ from cutlass_backend.errors import CutlassBackendWarning, SpecError, WeightError
 from cutlass_backend.runtime.operands import TORCH_DTYPES
 from cutlass_backend.weights import naming, saving
 from cutlass_backend.weights.formats import Sparse, gathered, is_distributed
-from cutlass_backend.weights.layer import PackedLinear, hold_parts
+from cutlass_backend.weights.layer import PackedLinear, set_weight
 from cutlass_backend.weights.packed import PackedWeight
 
 Filter = Callable[[nn.Module, str], bool]
@@ -26,8 +26,20 @@ def linear_layers(model: nn.Module, filter_fn: Filter | None) -> list[str]:
     require_type("model", model, nn.Module)
     if filter_fn is not None and not callable(filter_fn):
         raise SpecError(f"filter_fn must be a function of a module and its name, not {type(filter_fn).__name__}")
-    linears = [(name, layer) for name, layer in model.named_modules() if isinstance(layer, nn.Linear)]
+    adapters = _adapters(model)
+    linears = [(name, x) for name, x in model.named_modules() if isinstance(x, nn.Linear) and x not in adapters]
     return [name for name, layer in linears if filter_fn is None or filter_fn(layer, name)]
+
+
+def _adapters(model: nn.Module) -> set[nn.Module]:
+    """The modules that peft trains, which conversion would freeze."""
+    return {
+        module
+        for parent in model.modules()
+        for name in getattr(type(parent), "adapter_layer_names", ())
+        if (adapter := parent._modules.get(name)) is not None
+        for module in adapter.modules()
+    }
 
 
 def stored_weight(layer: nn.Module) -> torch.Tensor | None:
@@ -132,14 +144,13 @@ def replace_weights(
     return Report(converted_bytes, packed_bytes, sum(dense.values()), tuple(layers), tuple(dense))
 
 
-def install(weight: torch.Tensor, layers: Sequence[nn.Module]) -> None:
+def install(weight: torch.Tensor, layers: Sequence[nn.Module], requires_grad: bool = False) -> None:
     """Makes a whole weight, packed or dense, that of each layer. A layer that was sharded is sharded as before."""
     is_packed = isinstance(weight, PackedWeight)
-    with torch.inference_mode(False), _sharding().kept(layers) if is_sharded(layers[0]) else nullcontext():
-        parameter = nn.Parameter(weight, requires_grad=not is_packed)
+    with torch.inference_mode(False), _sharding().resharding(layers) if is_sharded(layers[0]) else nullcontext():
+        parameter = nn.Parameter(weight, requires_grad)
         for layer in layers:
-            layer.weight = parameter
-            hold_parts(layer)
+            set_weight(layer, parameter)
             (saving.add_hooks if is_packed else saving.remove_hooks)(layer)
 
 

@@ -49,8 +49,8 @@ class OpCall(NamedTuple):
     options: tuple[Hashable, ...]
 
 
-class Tiling(NamedTuple):
-    """How a part follows N or K: each tile of `values` rows or columns takes `elements` along the part's `axis`."""
+class Blocking(NamedTuple):
+    """How a part follows N or K: each block of `values` rows or columns takes `elements` along the part's `axis`."""
 
     axis: int
     values: int
@@ -61,11 +61,11 @@ class Tiling(NamedTuple):
 
 
 _ALONG_N = {
-    **dict.fromkeys(("codes", "kept"), Tiling(0, 1, 1)),
-    **dict.fromkeys(("scales", "points", "offsets"), Tiling(1, PITCH, PITCH)),
-    "metadata": Tiling(1, ATOM_CHANNELS, ATOM_CHANNELS * METADATA_BYTES),
+    **dict.fromkeys(("codes", "kept"), Blocking(0, 1, 1)),
+    **dict.fromkeys(("scales", "points", "offsets"), Blocking(1, PITCH, PITCH)),
+    "metadata": Blocking(1, ATOM_CHANNELS, ATOM_CHANNELS * METADATA_BYTES),
 }
-_METADATA_ALONG_K = Tiling(0, 8 * METADATA_BYTES, 1)
+_METADATA_ALONG_K = Blocking(0, 8 * METADATA_BYTES, 1)
 
 
 @dataclass(frozen=True)
@@ -112,13 +112,13 @@ class Format(ABC):
     def from_header(cls, header: Header, saved: Parts) -> tuple[Format, Parts, torch.dtype] | None:
         """The format, the saved parts that it calls for as meta tensors, and the dtype; or None for another format."""
 
-    def tilings(self, parts: Parts, dim: int) -> dict[str, Tiling]:
+    def blockings(self, parts: Parts, dim: int) -> dict[str, Blocking]:
         """How each part follows the weight's N (0) or K (1). A part that is left out serves every slice whole."""
-        tilings = self._along_k(parts) if dim else _ALONG_N
-        return {name: tiling for name, tiling in tilings.items() if name in parts}
+        blockings = self._along_k(parts) if dim else _ALONG_N
+        return {name: blocking for name, blocking in blockings.items() if name in parts}
 
     @abstractmethod
-    def _along_k(self, parts: Parts) -> dict[str, Tiling]: ...
+    def _along_k(self, parts: Parts) -> dict[str, Blocking]: ...
 
     def from_saved(self, saved: Parts) -> Parts:
         return saved
@@ -174,11 +174,11 @@ class Quantized(Format):
         dense = compressed.dequantize(self.weight_format(parts), self.k, *operands, dtype=dtype).t()
         return dense.index_select(1, parts["order"].argsort()) if "order" in parts else dense
 
-    def _along_k(self, parts: Parts) -> dict[str, Tiling]:
-        codes = Tiling(1, INT4_CHUNK if parts["codes"].dtype == torch.uint8 else CODE_PITCH, CODE_PITCH)
+    def _along_k(self, parts: Parts) -> dict[str, Blocking]:
+        codes = Blocking(1, INT4_CHUNK if parts["codes"].dtype == torch.uint8 else CODE_PITCH, CODE_PITCH)
         if self.group_size is None:
             return {"codes": codes}
-        group = Tiling(0, self.group_size, 1)
+        group = Blocking(0, self.group_size, 1)
         return {"codes": codes, "scales": group, "points": group, "offsets": group}
 
     def describe(self, parts: Parts) -> str:
@@ -242,8 +242,8 @@ class Sparse(Format):
     def to_dense(self, parts: Parts, dtype: torch.dtype) -> Tensor:
         return compressed.to_dense(self.k, *self.operands(parts, dtype)).t()
 
-    def _along_k(self, parts: Parts) -> dict[str, Tiling]:
-        return {"kept": Tiling(1, 2 * PITCH, PITCH), "metadata": _METADATA_ALONG_K}
+    def _along_k(self, parts: Parts) -> dict[str, Blocking]:
+        return {"kept": Blocking(1, 2 * PITCH, PITCH), "metadata": _METADATA_ALONG_K}
 
     def describe(self, parts: Parts) -> str:
         return f"2:4 {[self.n, self.k]}"
@@ -305,8 +305,8 @@ class W8A8(Format):
     def to_dense(self, parts: Parts, dtype: torch.dtype) -> Tensor:
         return _dequantize_w8a8(self.k, dtype, *self.operands(parts)).t()
 
-    def _along_k(self, parts: Parts) -> dict[str, Tiling]:
-        codes = Tiling(1, 2 * CODE_PITCH if "metadata" in parts else CODE_PITCH, CODE_PITCH)
+    def _along_k(self, parts: Parts) -> dict[str, Blocking]:
+        codes = Blocking(1, 2 * CODE_PITCH if "metadata" in parts else CODE_PITCH, CODE_PITCH)
         return {"codes": codes, "metadata": _METADATA_ALONG_K}
 
     def describe(self, parts: Parts) -> str:

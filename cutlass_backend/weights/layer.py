@@ -7,8 +7,9 @@ than an int4 GEMM saves. So the layer calls the op itself, and makes `layer.weig
 from __future__ import annotations
 
 import inspect
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 from types import MethodType
 from typing import Any, SupportsIndex, cast
@@ -21,13 +22,13 @@ from torch.optim.swa_utils import AveragedModel
 
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.ops import FLOAT_DTYPES
-from cutlass_backend.weights import formats, shortcut
+from cutlass_backend.weights import cached_launch, formats
+from cutlass_backend.weights.cached_launch import CachedLaunch
 from cutlass_backend.weights.formats import Format, Parts, as_literal, from_literal
 from cutlass_backend.weights.header import HEADERS, HeaderStorage
 from cutlass_backend.weights.packed import LAYER_WEIGHTS, PackedWeight
-from cutlass_backend.weights.shortcut import Shortcut
 
-_STATE = ("_packing", "_declared_dtype", "_headers", "_part_names", "_literals", "_shortcut")
+_STATE = ("_packing", "_declared_dtype", "_headers", "_part_names", "_literals", "_cached_launch")
 # Libraries that move, shard or merge parameters, and our module that teaches each about converted layers.
 _INTEGRATIONS = {
     "accelerate": "accelerate:install",
@@ -47,9 +48,9 @@ class PackedLinear(nn.Linear):
     _declared_dtype: torch.dtype
     _headers: HeaderStorage
     _part_names: tuple[str, ...]
-    # The first two again, for Dynamo. It skips a module's guards altogether if they cover only tensors and literals.
+    # The format and dtype as numbers, since Dynamo skips the guards of a module that has only tensors and literals.
     _literals: tuple[Any, ...]
-    _shortcut: Shortcut
+    _cached_launch: CachedLaunch
     # Under tensor parallelism: the weight's dimension that is cut, and where this rank's share starts and stops.
     _shard: tuple[int, int, int] | None = None
 
@@ -60,11 +61,11 @@ class PackedLinear(nn.Linear):
             tracer = cast(fx.Tracer, input.tracer)
             return cast(Tensor, tracer.create_proxy("call_module", tracer.path_of_module(self), (input,), {}))
         self._headers.check()
-        if not shortcut.applies(input, self._parameters) or self._shard:
+        if not cached_launch.applies(input, self._parameters) or self._shard:
             return self._multiply(self._packing, input)
-        if (out := self._shortcut(input, self._parameters)) is None:
+        if (out := self._cached_launch(input, self._parameters)) is None:
             out = self._multiply(self._packing, input)
-            vars(self)["_shortcut"] = shortcut.learn(self._packing, self._parts(), self._parameters, input)
+            vars(self)["_cached_launch"] = cached_launch.make(self._packing, self._parts(), self._parameters, input)
         return out
 
     def _multiply(self, packing: Format, input: Tensor) -> Tensor:
@@ -93,7 +94,7 @@ class PackedLinear(nn.Linear):
         return self._parts()["kept"].dtype if "kept" in self._part_names else declared
 
     def _set_format(self, packing: Format, dtype: torch.dtype) -> None:
-        self._packing, self._declared_dtype, self._shortcut = packing, dtype, shortcut.none_yet
+        self._packing, self._declared_dtype, self._cached_launch = packing, dtype, cached_launch.miss
         self._literals = (FLOAT_DTYPES.index(dtype), *as_literal(packing))
 
     def _traced_format(self) -> tuple[tuple[Any, ...], torch.dtype]:
@@ -143,10 +144,16 @@ class PackedLinear(nn.Linear):
             del destination[f"{prefix}weight_{name}"]
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        key = self._weight_key()
-        with _holding_whole_weight(self):
-            LAYER_WEIGHTS.pop(key)  # torch may load by swapping tensors, which a weak reference forbids
-            nn.Linear._load_from_state_dict(self, *args, **kwargs)
+        hooks = self._load_state_dict_pre_hooks
+        for hook in hooks.values():  # first, since FSDP's replaces the parts by their shards
+            hook(*args, **kwargs)
+        key, self._load_state_dict_pre_hooks = self._weight_key(), OrderedDict()
+        try:
+            with _holding_whole_weight(self):
+                LAYER_WEIGHTS.pop(key)  # torch may load by swapping tensors, which a weak reference forbids
+                nn.Linear._load_from_state_dict(self, *args, **kwargs)
+        finally:
+            self._load_state_dict_pre_hooks = hooks
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         """Pickles hold the layer's own class and its whole weight, and so do not depend on how this class works."""
@@ -183,6 +190,13 @@ def hold_parts(layer: nn.Module) -> None:
     layer._set_format(weight.packing, weight.dtype)
     layer._share(weight)
     _rebind_forward(layer)
+
+
+def set_weight(layer: nn.Module, weight: nn.Parameter) -> None:
+    """Like setting `layer.weight`, but not through `register_parameter`, which accelerate may have replaced."""
+    with _holding_whole_weight(layer) if isinstance(layer, PackedLinear) else nullcontext():
+        layer._parameters["weight"] = weight
+    hold_parts(layer)
 
 
 def saved_name(layer: nn.Module, parameter: str) -> str:

@@ -144,6 +144,8 @@ class PackedWeight(Tensor):
         """`activation(F.linear(x, self, bias))`, or with `flip` the same for its transpose."""
         if self.requires_grad and torch.is_grad_enabled():
             raise UnsupportedError(f"{_UNTRAINABLE}; call requires_grad_(False) on it")
+        if formats.is_distributed(self.parts[self.packing.PARTS[0]]):
+            raise UnsupportedError("a sharded packed weight is multiplied only by calling its layer")
         return formats.linear(
             self.packing, self._checked_parts(), self.dtype, x, bias, activation, self.transposed != flip
         )

@@ -44,7 +44,7 @@ def is_managed(layer: nn.Module) -> bool:
 
 
 @contextmanager
-def kept(layers: Sequence[nn.Module]) -> Iterator[None]:
+def resharding(layers: Sequence[nn.Module]) -> Iterator[None]:
     """Shards the whole weight that the block gives these layers, as their old one was."""
     parallelisms = [_parallelism(layer) for layer in layers]
     roots = [layer for layer in layers if isinstance(layer, FSDPModule)]

@@ -1,7 +1,7 @@
 """Column- and row-wise shards of a packed weight, and the product with one.
 
 Each part becomes a DTensor whose whole is the unsharded layer's part, so checkpoints do not depend on the ranks.
-Where the ranks' shares do not end on a part's tiles, that part is replicated, and each call copies its share out.
+Where the ranks' shares do not end on the blocks of a part, that part is replicated, and each call copies its share out.
 """
 
 import dataclasses
@@ -17,10 +17,10 @@ from cutlass_backend.errors import UnsupportedError, WeightError
 from cutlass_backend.runtime import compressed
 from cutlass_backend.spec.formats import INT4_CHUNK
 from cutlass_backend.weights import formats
-from cutlass_backend.weights.formats import Format, Parts, Quantized, Tiling, local
+from cutlass_backend.weights.formats import Blocking, Format, Parts, Quantized, local
 
 COLUMNWISE, ROWWISE = 0, 1  # the dimension of an [N, K] weight that each cuts
-Share = tuple[int, int, int]  # that dimension, and where a rank's share of it starts and stops
+ShardRange = tuple[int, int, int]  # that dimension, and where a rank's share of it starts and stops
 _POSITIONS_PER_BYTE = 8
 
 
@@ -53,20 +53,20 @@ def check(packing: Format, parts: Parts, mesh: DeviceMesh, dim: int) -> None:
 
 def distribute(
     packing: Format, parts: Parts, mesh: DeviceMesh, dim: int, source_rank: int | None = None
-) -> tuple[Parts, Share]:
+) -> tuple[Parts, ShardRange]:
     """Whole parts as DTensors, and this rank's share. They take their values from `source_rank`, if it is given."""
     check(packing, parts, mesh, dim)
     size, step = _size_and_step(packing, mesh, dim)
-    tilings, sharded = packing.tilings(parts, dim), {}
+    blockings, sharded = packing.blockings(parts, dim), {}
     for name, part in parts.items():
-        tiling = tilings.get(name)
-        if tiling and (mesh.size() == 1 or _splits_evenly(tiling, size, step, mesh.size())):
-            placement: Shard | Replicate = Shard(tiling.axis)
+        blocking = blockings.get(name)
+        if blocking and (mesh.size() == 1 or _splits_evenly(blocking, size, step, mesh.size())):
+            placement: Shard | Replicate = Shard(blocking.axis)
         else:
             placement = Replicate()
-            if tiling and name in ("codes", "kept", "metadata"):
-                message = f"every rank holds all of a layer's {name}, and copies its share at each call, because"
-                log.warn_once(f"{message} shards of {step} are not a multiple of {tiling.values}", topic=message)
+            if blocking and name in ("codes", "kept", "metadata"):
+                message = f"every rank holds all of a layer's {name}, and slices that at each call, because"
+                log.warn_once(f"{message} shards of {step} are not a multiple of {blocking.values}", topic=message)
         if source_rank is not None:  # as bytes, since not every backend can send FP8
             sent = distribute_tensor(part.detach().view(torch.uint8), mesh, [Replicate()], src_data_rank=source_rank)
             part = sent.to_local().view(part.dtype)
@@ -75,7 +75,9 @@ def distribute(
     return dict(sharded), (dim, start, min(start + step, size))
 
 
-def linear(packing: Format, parts: Parts, share: Share, dtype: torch.dtype, x: Tensor, bias: Tensor | None) -> Tensor:
+def linear(
+    packing: Format, parts: Parts, share: ShardRange, dtype: torch.dtype, x: Tensor, bias: Tensor | None
+) -> Tensor:
     """`F.linear` on DTensors, or on this rank's own tensors, as transformers calls a layer without gradients."""
     dim = share[0]
     shard, own = _slice(packing, {name: local(part) for name, part in parts.items()}, share)
@@ -101,17 +103,17 @@ def _size_and_step(packing: Format, mesh: DeviceMesh, dim: int) -> tuple[int, in
     return size, -(-size // mesh.size())
 
 
-def _splits_evenly(tiling: Tiling, size: int, step: int, ranks: int) -> bool:
-    return step % tiling.values == 0 and tiling.length(step) == -(-tiling.length(size) // ranks)
+def _splits_evenly(blocking: Blocking, size: int, step: int, ranks: int) -> bool:
+    return step % blocking.values == 0 and blocking.length(step) == -(-blocking.length(size) // ranks)
 
 
-def _slice(packing: Format, parts: Parts, share: Share) -> tuple[Format, Parts]:
+def _slice(packing: Format, parts: Parts, share: ShardRange) -> tuple[Format, Parts]:
     """A rank's share as a weight of its own, from parts that are each whole or already cut."""
     dim, start, stop = share
     size, sliced = (packing.n, packing.k)[dim], dict(parts)
-    for name, tiling in packing.tilings(parts, dim).items():
-        part, (axis, values, elements) = parts[name], tiling
-        if stop - start == size or part.shape[axis] != tiling.length(size):
+    for name, blocking in packing.blockings(parts, dim).items():
+        part, (axis, values, elements) = parts[name], blocking
+        if stop - start == size or part.shape[axis] != blocking.length(size):
             continue
         if name == "metadata":
             element_bytes = 2 if "kept" in parts else 1
@@ -120,7 +122,7 @@ def _slice(packing: Format, parts: Parts, share: Share) -> tuple[Format, Parts]:
             piece = positions.narrow(dim, start // unit, -(-(stop - start) // unit))
             sliced[name] = compressed.to_metadata(piece, element_bytes)
         else:
-            first, length = start * elements // values, tiling.length(stop - start)
+            first, length = start * elements // values, blocking.length(stop - start)
             piece = part.narrow(axis, first, (part.shape[axis] if stop == size else stop * elements // values) - first)
             padding = length - piece.shape[axis]
             sliced[name] = functional.pad(piece, (0, padding) if axis else (0, 0, 0, padding)).contiguous()

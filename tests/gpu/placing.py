@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 
 from cutlass_backend.runtime.launcher import Launcher
-from cutlass_backend.weights import shortcut
+from cutlass_backend.weights import cached_launch
 
 _BAND_BYTES = 4096
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
@@ -60,6 +60,9 @@ def guarded_launches():
         out.copy_(twin)
         assert_nothing_written_around(twin)
 
-    # A layer's shortcut makes its own output, and is tested against the general path instead.
-    with mock.patch.object(Launcher, "__call__", guarded), mock.patch.object(shortcut, "applies", return_value=False):
+    # A layer's cached launch makes its own output, and is tested against the general path instead.
+    with (
+        mock.patch.object(Launcher, "__call__", guarded),
+        mock.patch.object(cached_launch, "applies", return_value=False),
+    ):
         yield names

@@ -11,7 +11,7 @@ from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.kernels import registry
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.spec import Arch, Family, Gpu, Problem
-from cutlass_backend.weights import shortcut
+from cutlass_backend.weights import cached_launch
 from tests.ampere_kernels import AMPERE_KERNELS
 from tests.kernels import FEATURE_KERNELS, KERNELS, MIXED_KERNELS, SPARSE_KERNELS
 from tests.stock_sm80_kernels import STOCK_SM80_KERNELS
@@ -76,7 +76,7 @@ def forget_eager_winners():
     on_demand._launches.clear()
     eager_linear._prepare.cache_clear()
     ops._calls.clear()
-    for launchers in shortcut._launchers.values():
+    for launchers in cached_launch._launchers.values():
         launchers.clear()
 
 

@@ -3,6 +3,7 @@
 import copy
 import warnings
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 import cutlass_backend
-from cutlass_backend.errors import WeightError
+from cutlass_backend.errors import FormatError, WeightError
 from cutlass_backend.runtime.device import our_launches
 from cutlass_backend.weights.formats import gathered, local
 from cutlass_backend.weights.layer import PackedLinear
@@ -209,4 +210,40 @@ def compiled_shards_match(device, kind, how):
     model = shard_(copy.deepcopy(whole), how, device)
     torch.compiler.reset()
     model.compile(backend="aot_eager" if device == "cpu" else "cutlass", fullgraph=how == "tp")
+    assert_same_model(model, whole, device, tolerance(device))
+
+
+def loading_after_a_forward(device, kind):
+    """FSDP leaves its root unsharded then."""
+    model, source = (shard_(converted(kind, seed=seed, **place(device)), "fsdp", device) for seed in (1, 0))
+    with torch.no_grad():
+        model(tokens(**place(device)))
+    model.load_state_dict(source.state_dict())
+    assert_same_model(model, converted(kind, **place(device)), device, tolerance(device))
+
+
+def full_state_dicts_are_checked_before_they_are_copied(device, how, broadcast):
+    def load(source):
+        if how == "fsdp":
+            model.reshard()  # or torch could not load even the bias
+        state = {} if broadcast and distributed.get_rank() else source.state_dict()
+        set_model_state_dict(model, state, options=StateDictOptions(True, broadcast_from_rank0=broadcast))
+
+    model, x = shard_(converted("int8", seed=1, **place(device)), how, device), tokens(**place(device))
+    expected = model(x) + 0
+    with pytest.raises(FormatError, match=r"layer '0': the weight is int8 .* is fp8"):
+        load(converted("fp8", **place(device)))
+    assert torch.equal(model(x) + 0, expected)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*rounds the saved scales")
+        load(source := converted("int8", device=device, dtype=torch.float16).to(x.dtype))
+    assert_near(model(x) + 0, source(x), 0.02)
+
+
+def accelerate_sends_the_first_ranks_weights(device, kind):
+    from accelerate.utils import fsdp_utils
+
+    whole, model = converted(kind, **place(device)), shard_(convert_(dense(device="meta"), kind), "fsdp", device)
+    accelerator = SimpleNamespace(is_main_process=distributed.get_rank() == 0, device=torch.device(device))
+    fsdp_utils.fsdp2_load_full_state_dict(accelerator, model, whole.state_dict())
     assert_same_model(model, whole, device, tolerance(device))

@@ -80,3 +80,11 @@ def test_converting_an_offloaded_model_is_refused():
     with pytest.raises(WeightError, match="layer '0': accelerate has offloaded it"):
         cutlass_backend.quantize_(model, "int8")
     assert torch.equal(model(X), dense()(X))
+
+
+@pytest.mark.parametrize("kind", ALL_KINDS)
+def test_converting_while_weights_are_made_empty(kind):
+    with accelerate.init_empty_weights():
+        model = convert_(torch.nn.Sequential(torch.nn.Linear(256, 256)), kind)
+    model.load_state_dict(converted(kind)[:1].state_dict(), assign=True)
+    assert torch.equal(model(X), converted(kind)[0](X))

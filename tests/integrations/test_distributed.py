@@ -60,3 +60,19 @@ def test_lora_gradients_are_those_of_the_dequantised_model(ranks, kind, how):
 @pytest.mark.parametrize("how", ["tp", "fsdp"])
 def test_sharded_models_compile(ranks, how):
     ranks.run(sharded.compiled_shards_match, "cpu", "int4", how)
+
+
+@pytest.mark.parametrize("kind", ["int4", "2:4"])
+def test_loading_into_fsdp_after_a_forward(ranks, kind):
+    ranks.run(sharded.loading_after_a_forward, "cpu", kind)
+
+
+@pytest.mark.parametrize("how", ["tp", "fsdp"])
+@pytest.mark.parametrize("broadcast", [False, True])
+def test_a_full_state_dict_is_checked_and_cast_before_any_shard_changes(ranks, how, broadcast):
+    ranks.run(sharded.full_state_dicts_are_checked_before_they_are_copied, "cpu", how, broadcast)
+
+
+@pytest.mark.parametrize("kind", ["int4", "2:4"])
+def test_accelerate_loads_fsdp_from_the_first_rank(ranks, kind):
+    ranks.run(sharded.accelerate_sends_the_first_ranks_weights, "cpu", kind)

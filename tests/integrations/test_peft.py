@@ -7,7 +7,7 @@ from torch import nn
 import cutlass_backend
 from cutlass_backend import CutlassBackendWarning
 from cutlass_backend.weights.layer import PackedLinear
-from tests.integrations.models import WEIGHT_ONLY, assert_near, converted, dequantized, tokens
+from tests.integrations.models import WEIGHT_ONLY, assert_near, converted, dense, dequantized, tokens
 from tests.weights import ALL_KINDS, convert_, layer_of, random_weight
 
 peft = pytest.importorskip("peft")
@@ -89,3 +89,30 @@ def test_dequantising_first_makes_a_merge_exact():
     merged = model.merge_and_unload()
     assert type(merged[0]) is nn.Linear
     assert_near(merged(X), expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*merging an adapter")
+def test_an_unmerge_after_a_load_starts_from_the_loaded_weights():
+    model, other = with_adapter(converted("int8")), with_adapter(converted("int8", seed=1))
+    expected = other(X)
+    for each in (model, other):
+        each.merge_adapter()
+    model.load_state_dict(other.state_dict())
+    model.unmerge_adapter()
+    assert_near(model(X), expected, 0.03)
+
+
+def test_the_base_stays_frozen_and_the_adapters_trainable():
+    model = with_adapter(dense())
+    before = trainable(model)
+    for change in (lambda x: convert_(x, "int4"), cutlass_backend.dequantize_):
+        change(model)
+        assert list(map(id, trainable(model))) == list(map(id, before))
+
+
+def test_a_module_to_save_is_trained_dense():
+    model = peft.get_peft_model(converted("int4"), peft.LoraConfig(target_modules=["0"], modules_to_save=["2"]))
+    assert_near(model(X), converted("int4")(X))
+    model(X).sum().backward()
+    assert model.base_model.model[2].modules_to_save["default"].weight.grad is not None
+    assert not model.base_model.model[2].original_module.weight.requires_grad

@@ -1,10 +1,12 @@
 """A transformers model's own methods, once it is converted."""
 
+import pickle
+
 import pytest
 import torch
 import transformers
 
-from cutlass_backend import CutlassBackendWarning, CutlassConfig, quantize_, sparsify_
+from cutlass_backend import CutlassBackendWarning, CutlassConfig, dequantize_, quantize_, sparsify_
 from cutlass_backend.integrations.transformers import install as install_patches
 from cutlass_backend.weights.convert import install
 from cutlass_backend.weights.packed import PackedWeight
@@ -99,3 +101,25 @@ def test_a_release_that_lacks_a_method_costs_one_warning(monkeypatch):
     monkeypatch.delattr(transformers.PreTrainedModel, "_finalize_model_loading")
     with pytest.warns(CutlassBackendWarning, match="cannot load converted models.*_finalize_model_loading is missing"):
         install_patches(transformers.modeling_utils)
+
+
+def test_a_head_that_is_dense_again_is_not_tied_again():
+    model = llama(tie_word_embeddings=True)
+    quantize_(model, "int4", 32)
+    dequantize_(model.lm_head)
+    expected = output(model)
+    model.tie_weights()
+    model.resize_token_embeddings(model.config.vocab_size)
+    assert torch.equal(output(model), expected)
+
+
+def test_a_layer_that_was_given_a_packed_weight_is_saved(tmp_path):
+    model, donor = llama(), llama()
+    quantize_(donor, "int8")
+    model.lm_head.weight = donor.lm_head.weight
+    model.save_pretrained(tmp_path)
+    assert torch.equal(output(load(tmp_path)), output(model))
+
+
+def test_patched_methods_can_still_be_pickled():
+    assert pickle.loads(pickle.dumps(llama().num_parameters))() == llama().num_parameters()

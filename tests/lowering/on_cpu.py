@@ -121,7 +121,7 @@ def pretend(monkeypatch):
             monkeypatch.setattr(module, "gpu_of", lambda _: state.gpu)
     for module in (dispatch, validation):
         monkeypatch.setattr(module, "Launcher", state.launcher)
-    monkeypatch.setattr(dispatch.Dispatcher, "launcher", lambda *_: None)  # a layer's shortcut would need a real one
+    monkeypatch.setattr(dispatch.Dispatcher, "launcher", lambda *_: None)  # a cached launch would need a real one
     monkeypatch.setattr(graph, "should_assume_input_aligned", utils.tensor_is_aligned)  # as on a GPU
     monkeypatch.setattr(timer, "rank", state.rank)
     monkeypatch.setattr(timer, "weight_copies", lambda weight, _m: [weight, [strided_copy(x) for x in weight]])

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from cutlass_backend.runtime.device import our_launches
-from cutlass_backend.weights import shortcut
+from cutlass_backend.weights import cached_launch
 from tests.integrations import sharded
 from tests.integrations.models import WEIGHT_ONLY, assert_near, converted, dequantized, tokens
 from tests.integrations.ranks import Ranks
@@ -20,12 +20,12 @@ def ranks(tmp_path_factory):
 
 @pytest.mark.parametrize("kind", WEIGHT_ONLY)
 @torch.no_grad()
-def test_the_shortcut_gives_the_bits_of_the_general_path_on_any_stream_and_in_a_graph(kind):
+def test_a_cached_launch_gives_the_bits_of_the_general_path_in_a_graph_too(kind):
     model, x = converted(kind, **HERE), tokens(**HERE)
     expected = model(x)
     assert_near(expected, dequantized(model)(x), 0.02)
-    assert model[0]._shortcut is not shortcut.none_yet
-    assert model[0]._shortcut(x, model[0]._parameters) is not None
+    assert model[0]._cached_launch is not cached_launch.miss
+    assert model[0]._cached_launch(x, model[0]._parameters) is not None
     out, ours = our_launches(lambda: model(x))
     assert len(ours) == 2
     assert torch.equal(out, expected)

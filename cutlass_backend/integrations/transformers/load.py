@@ -66,7 +66,7 @@ def load_quantized(
     activation_parts = stored_as.activation_parts if stored_as else ()
 
     # transformers is optional, and slow to import.
-    from cutlass_backend.integrations.transformers.quantizer import Repacked
+    from cutlass_backend.integrations.transformers.quantizer import RepackedConfig
     from cutlass_backend.integrations.transformers.skeleton import Skeleton
 
     skeleton = Skeleton(path, config)
@@ -91,7 +91,7 @@ def load_quantized(
             weights[name] = weights[name].with_activations(rounded_to)
     _refuse_stray_codes(unread)
 
-    model = skeleton.fill(unread, Repacked(weights, device), dtype, **options)
+    model = skeleton.fill(unread, RepackedConfig(weights, device), dtype, **options)
     if activation_parts and not rounded_to:
         warn_not_quantized(str(path))
     return model if has_device_map else model.to(device)

@@ -17,8 +17,10 @@ from cutlass_backend.integrations.transformers.config import QUANT_METHOD, Cutla
 from cutlass_backend.integrations.transformers.quantizer import CutlassQuantizer
 from cutlass_backend.integrations.transformers.resize import resize_head
 from cutlass_backend.integrations.transformers.stored import linear_layers
-from cutlass_backend.weights.convert import is_torchao
+from cutlass_backend.weights.convert import install, is_torchao
+from cutlass_backend.weights.dequantize import WAS_CONVERTED
 from cutlass_backend.weights.layer import PackedLinear
+from cutlass_backend.weights.packed import PackedWeight
 
 Method = Callable[..., Any]
 
@@ -34,7 +36,7 @@ def load_pretrained_model(original: Method, _: object, args: Any, kwargs: Any) -
         info, offloaded = original(*args, **kwargs)
     # transformers would go on to advise ignore_mismatched_sizes, which gives those layers random weights.
     parts = [key for key in info.unexpected_keys if key.endswith((".weight.codes", ".weight.values"))]
-    if parts and (not loader or loader.rounds):
+    if parts and (not loader or loader.quantizes_on_load):
         raise FormatError(
             f"{load_config.pretrained_model_name_or_path or 'the state dict'} holds weights that cutlass_backend "
             f"converted, such as {min(parts)}, but its config does not say so; load it with "
@@ -53,8 +55,11 @@ def finalize_model_loading(original: Method, _: object, args: Any, kwargs: Any) 
 
 
 def save_pretrained(original: Method, model: Any, args: Any, kwargs: Any) -> Any:
+    for layer in linear_layers(model).values():  # one that was given a packed weight, or unpickled, may hold it whole
+        if isinstance(weight := layer._parameters.get("weight"), PackedWeight) and not weight.transposed:
+            install(weight, [layer])
     layers = _packed_layers(model)
-    if not _is_ours_to_describe(model, layers):
+    if not _is_converted_by_us(model, layers):
         return original(*args, **kwargs)
     call = inspect.signature(original).bind(*args, **kwargs)
     if layers and "save_original_format" not in call.arguments:
@@ -72,7 +77,7 @@ def save_pretrained(original: Method, model: Any, args: Any, kwargs: Any) -> Any
 
 def dequantize(original: Method, model: Any, args: Any, kwargs: Any) -> Any:
     layers = _packed_layers(model)
-    if layers and _is_ours_to_describe(model, layers):
+    if layers and _is_converted_by_us(model, layers):
         return CutlassQuantizer(CutlassConfig(None)).dequantize(model, *args, **kwargs)
     return original(*args, **kwargs)
 
@@ -86,9 +91,12 @@ def cast(original: Method, model: Any, args: Any, kwargs: Any) -> Any:
 
 
 def get_expanded_tied_weights_keys(original: Method, model: Any, args: Any, kwargs: Any) -> Any:
-    """`tie_weights` would replace a converted head by the dense embedding."""
+    """`tie_weights` would replace a head that is or was converted by the dense embedding."""
     layers = _packed_layers(model)
-    if not layers:
+    changed = {
+        f"{name}.weight" for name, x in linear_layers(model).items() if name in layers or WAS_CONVERTED in vars(x)
+    }
+    if not changed:
         return original(*args, **kwargs)
     # The model's patterns are matched against the names of its parameters, and "weight" would match "weight_codes".
     packed = {f"{name}.weight": layer.weight for name, layer in layers.items()}
@@ -96,7 +104,7 @@ def get_expanded_tied_weights_keys(original: Method, model: Any, args: Any, kwar
     whole = {name: x for name, x in model.named_parameters(remove_duplicate=False) if name not in parts} | packed
     with _replacing(model, "named_parameters", lambda **_: whole.items()):
         tied = original(*args, **kwargs)
-    return {target: source for target, source in tied.items() if target not in packed and source not in packed}
+    return {target: source for target, source in tied.items() if not changed & {target, source}}
 
 
 def get_resized_lm_head(original: Method, model: Any, args: Any, kwargs: Any) -> Any:
@@ -124,7 +132,7 @@ def _packed_layers(model: nn.Module) -> dict[str, PackedLinear]:
     return {name: layer for name, layer in linear_layers(model).items() if isinstance(layer, PackedLinear)}
 
 
-def _is_ours_to_describe(model: Any, layers: dict[str, PackedLinear]) -> bool:
+def _is_converted_by_us(model: Any, layers: dict[str, PackedLinear]) -> bool:
     """False if the model has nothing to do with us, or still has weights that another library quantised."""
     quantizer = getattr(model, "hf_quantizer", None)
     config = getattr(model.config, "quantization_config", None)

@@ -34,7 +34,7 @@ from cutlass_backend.weights.quantize import quantize_
 Tensors = dict[str, torch.Tensor]
 
 
-class Repacked(CutlassConfig):
+class RepackedConfig(CutlassConfig):
     """How `load_quantized` hands over the weights that it has read, and their device if there is no device map."""
 
     def __init__(self, packed: dict[str, PackedWeight], device: torch.device) -> None:
@@ -71,7 +71,9 @@ class CutlassQuantizer(HfQuantizer):  # type: ignore[misc]
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
         if self.loader is not None:
-            raise UnsupportedError(f"{type(model).__name__} loads its weights in a way of its own, and so not ours")
+            raise UnsupportedError(
+                f"{type(model).__name__} overrides how weights are loaded, so they cannot be converted ones"
+            )
         self.describe_layers(model)
 
     def describe_layers(self, model: Any) -> None:
@@ -101,16 +103,16 @@ class Loader(ConversionOps):  # type: ignore[misc]
         self._model, self._config, self._is_saved = model, config, is_saved
         self._dense: Tensors = model.state_dict(keep_vars=True)
         self._tied = tied_weights(model)
-        self.rounds = not is_saved and not isinstance(config, Repacked)
+        self.quantizes_on_load = not is_saved and not isinstance(config, RepackedConfig)
         self._placed: dict[str, PackedWeight] = {}
         self._offloaded: dict[str, Any] = {}
         self._sharded: dict[str, Any] = {}  # the DTensors that transformers reads only this rank's share of
         self._error: Exception | None = None
         # These give a device map its sizes, and hold no memory of their own.
         self.planned: dict[str, PackedWeight] = {}
-        if isinstance(config, Repacked):
+        if isinstance(config, RepackedConfig):
             self._plan({f"{name}.weight": config.packed.pop(name) for name in list(config.packed)})
-        elif self.rounds:
+        elif self.quantizes_on_load:
             self._plan({key: self._quantize(key, self._dense[key]) for key in self._selected()})
         elif checkpoint_files:
             self._plan_saved(_map_files(checkpoint_files), get_model_conversion_mapping(model))
@@ -128,7 +130,7 @@ class Loader(ConversionOps):  # type: ignore[misc]
                     "the model, but no weight is quantised or 2:4; remove its quantization_config"
                 )
             self._plan_saved(tensors, load_config.weight_mapping)
-        if tensors and not self.rounds:
+        if tensors and not self.quantizes_on_load:
             mapped = {x.untyped_storage().data_ptr() for x in tensors.values()}
         self._sharded = {key: x for key, x in self._model.named_parameters(remove_duplicate=False) if is_distributed(x)}
         for key in filter(self._sharded.__contains__, self.planned):
@@ -142,7 +144,7 @@ class Loader(ConversionOps):  # type: ignore[misc]
         for x in (*self._model.parameters(), *self._model.buffers()):
             if (own := getattr(x, "_local_tensor", x)).is_cpu and own.untyped_storage().data_ptr() in mapped:
                 own.data = own.data.clone()  # so that the model outlives its files, and can be saved over them
-        if not self.rounds:
+        if not self.quantizes_on_load:
             self._place_planned(info)
         if offloaded is not None:
             offloaded = {key: entry for key, entry in offloaded.items() if key not in self._placed} | self._offloaded
@@ -159,12 +161,12 @@ class Loader(ConversionOps):  # type: ignore[misc]
             weight = self._placed[keys[0]]
             convert.install(weight.to(self._device(keys[0])) if keys[0] in self._sharded else weight, layers)
         saving.add_model_hook(self._model)
-        if self.rounds:
+        if self.quantizes_on_load:
             self._warn_if_mostly_dense()
 
     def quantizes(self, key: str) -> bool:
         """Whether `convert` needs to see that tensor, which it may for the sake of a layer that is tied to it."""
-        return self.rounds and any(each in self.planned for each in self._tied.get(key, [key]))
+        return self.quantizes_on_load and any(each in self.planned for each in self._tied.get(key, [key]))
 
     def convert(self, tensors: dict[str, Any], *, missing_keys: set[str], **_: Any) -> Tensors:
         """Quantises what transformers has just read, and returns what stays dense."""
@@ -257,7 +259,7 @@ class Loader(ConversionOps):  # type: ignore[misc]
             missing_keys.discard(key)
 
     def _device(self, key: str) -> Any:
-        if self._load_config.device_map is None and isinstance(self._config, Repacked):
+        if self._load_config.device_map is None and isinstance(self._config, RepackedConfig):
             return self._config.device
         return get_device(self._load_config.device_map, key, valid_torch_device=True)
 

@@ -13,7 +13,7 @@ from torch import nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from cutlass_backend.errors import CutlassBackendWarning, FormatError, UnsupportedError
-from cutlass_backend.integrations.transformers.quantizer import Repacked
+from cutlass_backend.integrations.transformers.quantizer import RepackedConfig
 from cutlass_backend.integrations.transformers.stored import StoredNames
 from cutlass_backend.weights.importers.fields import Fields
 from cutlass_backend.weights.importers.formats import CONFIG_FIELDS
@@ -64,7 +64,9 @@ class Skeleton:
             raise UnsupportedError(f"it is a quantised {type(layer).__name__}, and only nn.Linear is supported")
         return layer
 
-    def fill(self, tensors: dict[str, torch.Tensor], packed: Repacked, dtype: torch.dtype, **options: Any) -> nn.Module:
+    def fill(
+        self, tensors: dict[str, torch.Tensor], packed: RepackedConfig, dtype: torch.dtype, **options: Any
+    ) -> nn.Module:
         """The real model, with its buffers made and its weights tied. `options` are those of `from_pretrained`."""
         with torch.device("cpu"):
             model, outcome = self._class.from_pretrained(

@@ -1,4 +1,4 @@
-"""A layer's shortcut must hand the kernel's library exactly what its general path would."""
+"""A layer's cached launch must hand the kernel's library exactly what its general path would."""
 
 import copy
 import pickle
@@ -13,7 +13,7 @@ from cutlass_backend import candidates, ops
 from cutlass_backend.errors import SpecError
 from cutlass_backend.kernels import Plan, Range
 from cutlass_backend.runtime import dispatch, launcher, validation
-from cutlass_backend.weights import shortcut
+from cutlass_backend.weights import cached_launch
 from tests.test_launcher import Args
 from tests.weights import convert_
 
@@ -40,7 +40,7 @@ def calls(monkeypatch):
     monkeypatch.setattr(validation, "may_run", lambda *_: True)
     for name, value in {"_choose": choose, "run": run, "_calls": {}}.items():
         monkeypatch.setattr(ops, name, value)
-    monkeypatch.setattr(shortcut, "_launchers", {})
+    monkeypatch.setattr(cached_launch, "_launchers", {})
     return calls
 
 
@@ -52,18 +52,18 @@ def tokens(*shape):
     return torch.randn(*shape, 128).bfloat16()
 
 
-def takes_shortcut(calls, layer, x):
+def is_cached(calls, layer, x):
     """Also checks its launch against that of the general path."""
     before = calls.general
     out = layer(x)
-    was_short = calls.general == before
+    was_cached = calls.general == before
     expected = layer._multiply(layer._packing, x)
     assert (out.shape, out.stride(), out.dtype) == (expected.shape, expected.stride(), expected.dtype)
     first, second = calls.launches[-2:]
     assert first.matrices[0][0] == out.data_ptr()
     first.matrices[0][0] = second.matrices[0][0]
-    assert bytes(first) == bytes(second) or not was_short
-    return was_short
+    assert bytes(first) == bytes(second) or not was_cached
+    return was_cached
 
 
 @pytest.mark.parametrize("kind", ["int4", "int8", "fp8", "2:4"])
@@ -71,14 +71,14 @@ def takes_shortcut(calls, layer, x):
 @pytest.mark.parametrize("shape", [(), (1, 1), (5,), (2, 50)])
 def test_a_repeated_call_launches_the_same_arguments(calls, kind, n, bias, shape):
     layer = layer_of(kind, n, bias=bias)
-    assert [takes_shortcut(calls, layer, tokens(*shape)) for _ in range(3)] == [False, True, True]
+    assert [is_cached(calls, layer, tokens(*shape)) for _ in range(3)] == [False, True, True]
 
 
 def test_layers_of_one_kind_learn_a_new_length_together(calls):
     first, second = layer_of("int4"), layer_of("int4")
     for layer in (first, second):
         layer(tokens(1))
-    assert [takes_shortcut(calls, layer, tokens(37)) for layer in (first, second)] == [False, True]
+    assert [is_cached(calls, layer, tokens(37)) for layer in (first, second)] == [False, True]
 
 
 def _move(parameter):
@@ -100,14 +100,14 @@ def test_a_change_of_parameters_is_seen(calls, change):
     layer, x = layer_of("int8"), tokens(3)
     layer(x)
     CHANGES[change](layer)
-    assert [takes_shortcut(calls, layer, x) for _ in range(2)] == [False, True]
+    assert [is_cached(calls, layer, x) for _ in range(2)] == [False, True]
 
 
 def test_other_inputs_and_modes_take_the_general_path(calls):
     layer = layer_of("int8")
     layer(tokens(4))
-    assert not takes_shortcut(calls, layer, tokens(8)[::2])
-    assert not takes_shortcut(calls, layer, tokens(5).flatten()[1:513].view(4, 128))
+    assert not is_cached(calls, layer, tokens(8)[::2])
+    assert not is_cached(calls, layer, tokens(5).flatten()[1:513].view(4, 128))
     with pytest.raises(SpecError, match=r"x must be \[..., 128\]"):
         layer(tokens(4).view(8, 64))
     with pytest.raises(SpecError, match="float16"):
@@ -119,11 +119,11 @@ def test_other_inputs_and_modes_take_the_general_path(calls):
 def test_a_bias_that_is_computed_is_never_remembered(calls):
     layer = layer_of("int8")
     parametrize.register_parametrization(layer, "bias", nn.Tanh())
-    assert not any(takes_shortcut(calls, layer, tokens(4)) for _ in range(2))
+    assert not any(is_cached(calls, layer, tokens(4)) for _ in range(2))
 
 
 def test_copies_launch_on_their_own_weights(calls):
     layer = layer_of("int4")
     layer(tokens(4))
     for twin in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
-        assert [takes_shortcut(calls, twin, tokens(4)) for _ in range(2)] == [False, True]
+        assert [is_cached(calls, twin, tokens(4)) for _ in range(2)] == [False, True]

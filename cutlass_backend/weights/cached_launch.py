@@ -15,7 +15,9 @@ from cutlass_backend.spec.gemm import ALIGNMENT_BYTES
 from cutlass_backend.weights.formats import Format, Parts, is_observed, is_transformed
 
 Parameters = Mapping[str, Tensor | None]
-Shortcut = Callable[[Tensor, Parameters], Tensor | None]  # gives None, having run nothing, for a call that is new to it
+CachedLaunch = Callable[
+    [Tensor, Parameters], Tensor | None
+]  # gives None, having run nothing, for a call that is new to it
 
 _MAX_ROW_COUNTS = 4096
 # For each kind of layer, the kernel by M and determinism. So one layer's first call with an M serves all like it.
@@ -29,22 +31,22 @@ def applies(x: Tensor, parameters: Parameters) -> bool:
     )
 
 
-def none_yet(_x: Tensor, _parameters: Parameters) -> None:
+def miss(_x: Tensor, _parameters: Parameters) -> None:
     return None
 
 
-def learn(packing: Format, parts: Parts, parameters: Parameters, x: Tensor) -> Shortcut:
-    """The shortcut for a layer whose general path has just run on `x`."""
+def make(packing: Format, parts: Parts, parameters: Parameters, x: Tensor) -> CachedLaunch:
+    """The cached launch for a layer whose general path has just run on `x`."""
     n, k, dtype, device = packing.n, packing.k, x.dtype, x.get_device()
     # Anything else is computed for each call, as under a parametrisation, or may have no address.
     is_stored = "bias" in parameters and all(parameters.get(f"weight_{name}") is part for name, part in parts.items())
     if not is_stored or any(type(p) is not nn.Parameter for p in parameters.values() if p is not None):
-        return none_yet
+        return miss
     if k * x.itemsize % ALIGNMENT_BYTES or x.layout != torch.strided:
-        return none_yet
+        return miss
     call = packing.single_call(parts, x.reshape(-1, k), parameters["bias"])
     if not call or not (launcher := ops.launcher_of(call.describe, call.tensors, *call.options, None)):
-        return none_yet
+        return miss
 
     b, *inputs = [operand for operand in call.tensors[1:] if operand is not None]
     weight = b.data_ptr(), *b.stride(), *launcher.describe_inputs(inputs)
@@ -54,7 +56,7 @@ def learn(packing: Format, parts: Parts, parameters: Parameters, x: Tensor) -> S
         launchers.clear()
     launchers[x.numel() // k, torch.are_deterministic_algorithms_enabled()] = launcher
 
-    def shortcut(x: Tensor, parameters: Parameters) -> Tensor | None:
+    def launch(x: Tensor, parameters: Parameters) -> Tensor | None:
         if x.dtype is not dtype or x.get_device() != device or x.is_nested or not x.is_contiguous():
             return None
         shape, m, address = x.shape, x.numel() // k, x.data_ptr()
@@ -68,9 +70,9 @@ def learn(packing: Format, parts: Parts, parameters: Parameters, x: Tensor) -> S
             return None
         return out
 
-    return shortcut
+    return launch
 
 
-def _storage(parameters: Parameters) -> list[tuple[int, torch.dtype]]:
+def _storage(parameters: Parameters) -> list[object]:
     """`p.data = ...` and offloading move or cast a parameter without telling its layer."""
-    return [(p.data_ptr(), p.dtype) for p in parameters.values() if p is not None]
+    return [(p.data_ptr(), p.dtype, p.shape, p.stride()) for p in parameters.values() if p is not None]
