@@ -9,8 +9,8 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import wraps
-from types import FunctionType, MethodType
+from functools import partial, wraps
+from types import FunctionType
 from typing import Any
 
 import wrapt
@@ -303,7 +303,7 @@ def _wrap_function(owner: Any, attribute: str, wrapper: Callable[..., Any]) -> N
 
     @wraps(original)
     def method(self: object, /, *args: Any, **kwargs: Any) -> Any:
-        return wrapper(MethodType(original, self), self, args, kwargs)
+        return wrapper(partial(original, self), self, args, kwargs)
 
     setattr(owner, attribute, method)
 

@@ -117,10 +117,10 @@ def get_resized_lm_head(original: Method, model: Any, args: Any, kwargs: Any) ->
 
 def num_parameters(original: Method, model: Any, args: Any, kwargs: Any) -> Any:
     """Counts a packed weight as the matrix that it stands for."""
-    count = original(*args, **kwargs)
-    if _arguments(original, args, kwargs).get("only_trainable"):
+    count, layers = original(*args, **kwargs), _packed_layers(model)
+    if not layers or _arguments(original, args, kwargs).get("only_trainable"):
         return count
-    weights = {id(weight): weight for weight in [layer.weight for layer in _packed_layers(model).values()]}
+    weights = {id(weight): weight for weight in [layer.weight for layer in layers.values()]}
     return count + sum(x.numel() - sum(part.numel() for part in x.parts.values()) for x in weights.values())
 
 
