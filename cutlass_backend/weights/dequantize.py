@@ -27,9 +27,8 @@ def dequantize_(model: nn.Module, filter_fn: Filter | None = None) -> None:
     layers = {name: model.get_submodule(name) for name in linear_layers(model, filter_fn)}
     packed = {name: layer for name, layer in layers.items() if isinstance(stored_weight(layer), PackedWeight)}
     refuse_offloaded(packed)
-    can_train = not any(map(_has_frozen_parameters, model.modules())) and not any(
-        name.endswith("base_layer") for name in packed
-    )
+    has_adapters = any(name.endswith("base_layer") for name in packed)
+    can_train = not has_adapters and not any(map(_has_frozen_parameters, model.modules()))
     for group in sharing_a_weight(packed):
         with torch.inference_mode(False), torch.no_grad():
             dense = packed[group[0]].weight.to_dense()  # type: ignore[operator]

@@ -37,6 +37,7 @@ _INTEGRATIONS = {
     "torch.distributed.fsdp": "distributed:install_fsdp",
     "torch.distributed.tensor.parallel": "distributed:install_tensor_parallel",
     "torch.distributed.utils": "distributed:install_ddp",
+    "transformers.distributed.tensor_parallel": "transformers.tp_plan:install",
 }
 
 
@@ -73,7 +74,7 @@ class PackedLinear(nn.Linear):
         # Codes have no dtype for the input to match, and code that casts a model parameter by parameter, as peft does,
         # cannot tell the layer its new one.
         dtype = parts["kept"].dtype if "kept" in parts else input.dtype
-        if self._shard is not None:
+        if self._shard is not None or (type(input) is not Tensor and formats.is_distributed(input)):
             from cutlass_backend.weights import tensor_parallel  # which takes a second to import
 
             return tensor_parallel.linear(packing, parts, self._shard, dtype, input, self.bias)

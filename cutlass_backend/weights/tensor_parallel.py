@@ -5,6 +5,7 @@ Where the ranks' shares do not end on the blocks of a part, that part is replica
 """
 
 import dataclasses
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -42,11 +43,10 @@ def check(packing: Format, parts: Parts, mesh: DeviceMesh, dim: int) -> None:
         unit, what = packing.group_size, "columns that share a scale; use a smaller group_size or"
     elif "metadata" in parts:
         unit, what = _POSITIONS_PER_BYTE, "columns that share a byte of 2:4 metadata; use"
+    elif parts["codes"].dtype == torch.uint8:
+        unit, what = INT4_CHUNK, "int4 codes that are packed together; use"
     else:
-        unit, what = (
-            INT4_CHUNK if parts["codes"].dtype == torch.uint8 else 1,
-            "int4 codes that are packed together; use",
-        )
+        return
     if step % unit:
         raise WeightError(f"{cut} gives shards of {step}, which would cut a group of {unit} {what} fewer ranks")
 
@@ -76,9 +76,11 @@ def distribute(
 
 
 def linear(
-    packing: Format, parts: Parts, share: ShardRange, dtype: torch.dtype, x: Tensor, bias: Tensor | None
+    packing: Format, parts: Parts, share: ShardRange | None, dtype: torch.dtype, x: Tensor, bias: Tensor | None
 ) -> Tensor:
     """`F.linear` on DTensors, or on this rank's own tensors, as transformers calls a layer without gradients."""
+    if share is None:
+        return _replicated_linear(packing, parts, dtype, cast(DTensor, x), bias)
     dim = share[0]
     shard, own = _slice(packing, {name: local(part) for name, part in parts.items()}, share)
     if not isinstance(x, DTensor):
@@ -95,6 +97,19 @@ def linear(
     y = formats.linear(shard, own, dtype, whole, None if bias is None else local(bias))
     like = torch.empty(*y.shape[:-1], packing.n, device="meta")  # shares may be uneven
     return DTensor.from_local(y, mesh, [Shard(last)], run_check=False, shape=like.shape, stride=like.stride())
+
+
+def _replicated_linear(packing: Format, parts: Parts, dtype: torch.dtype, x: DTensor, bias: Tensor | None) -> Tensor:
+    """For a layer that a plan leaves whole, and whose parameters `distribute_module` or accelerate has replicated."""
+    everywhere = [Replicate()] * x.device_mesh.ndim
+    if any(not isinstance(part, DTensor) or list(part.placements) != everywhere for part in parts.values()):
+        raise UnsupportedError(
+            "a quantised or 2:4 layer takes a DTensor only if it is replicated, or is sharded by ColwiseParallel or "
+            "RowwiseParallel"
+        )
+    own, whole = {name: local(part) for name, part in parts.items()}, x.redistribute(placements=everywhere).to_local()
+    y = formats.linear(packing, own, dtype, whole, None if bias is None else local(bias))
+    return DTensor.from_local(y, x.device_mesh, everywhere, run_check=False)
 
 
 def _size_and_step(packing: Format, mesh: DeviceMesh, dim: int) -> tuple[int, int]:

@@ -12,7 +12,7 @@ from torch.distributed import checkpoint
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_module
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
@@ -246,4 +246,15 @@ def accelerate_sends_the_first_ranks_weights(device, kind):
     whole, model = converted(kind, **place(device)), shard_(convert_(dense(device="meta"), kind), "fsdp", device)
     accelerator = SimpleNamespace(is_main_process=distributed.get_rank() == 0, device=torch.device(device))
     fsdp_utils.fsdp2_load_full_state_dict(accelerator, model, whole.state_dict())
+    assert_same_model(model, whole, device, tolerance(device))
+
+
+def replicas_match(device, kind):
+    whole, mesh = converted(kind, **place(device)), init_device_mesh(device, (2,))
+    model = distribute_module(
+        copy.deepcopy(whole),
+        mesh,
+        input_fn=lambda _, inputs, __: DTensor.from_local(inputs[0], mesh, [Replicate()]),
+        output_fn=lambda _, out, __: out.to_local(),
+    )
     assert_same_model(model, whole, device, tolerance(device))

@@ -7,8 +7,10 @@ from unittest import mock
 import pytest
 import torch
 from torch import distributed
+from torch.distributed.device_mesh import init_device_mesh
 from transformers import AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
+from transformers.distributed.tensor_parallel import apply_tensor_parallelism
 
 import cutlass_backend
 from cutlass_backend.errors import WeightError
@@ -46,6 +48,17 @@ def assert_same_model(model, whole, device):
 
 def converted_after_sharding(device, folder, kind, how):
     model, whole = convert_(load(folder, device, how), kind), convert_(load(folder, device), kind)
+    assert_same_model(model, whole, device)
+
+
+def converted_before_the_plan_is_applied(device, folder, kind):
+    model, whole = (convert_(load(folder, device), kind) for _ in range(2))
+    config, mesh = DistributedConfig(tp_size=2), init_device_mesh(device, (2,))
+    if hasattr(model, "_resolve_parallel_plans"):  # later releases take the plan as an argument
+        model._mesh_manager = None
+        apply_tensor_parallelism(model, mesh, model._resolve_parallel_plans(config)[0])
+    else:
+        apply_tensor_parallelism(model, mesh)
     assert_same_model(model, whole, device)
 
 

@@ -76,3 +76,8 @@ def test_a_full_state_dict_is_checked_and_cast_before_any_shard_changes(ranks, h
 @pytest.mark.parametrize("kind", ["int4", "2:4"])
 def test_accelerate_loads_fsdp_from_the_first_rank(ranks, kind):
     ranks.run(sharded.accelerate_sends_the_first_ranks_weights, "cpu", kind)
+
+
+@pytest.mark.parametrize("kind", ["int4", "2:4"])
+def test_layers_that_are_replicated_as_dtensors(ranks, kind):
+    ranks.run(sharded.replicas_match, "cpu", kind)

@@ -42,6 +42,11 @@ def test_a_saved_model_loads_sharded_and_saves_whole(ranks, folder, kind, how):
     ranks.run(checks.saved_and_loaded, "cpu", folder, kind, how)
 
 
+@pytest.mark.parametrize("kind", ["int4", "int8", "2:4"])
+def test_a_plan_is_applied_to_a_converted_model(ranks, folder, kind):
+    ranks.run(checks.converted_before_the_plan_is_applied, "cpu", folder, kind)
+
+
 def test_a_plan_that_would_cut_a_group_is_refused(ranks, tmp_path):
     ranks.run(checks.cutting_a_group_is_refused, "cpu", save_llama(tmp_path, intermediate_size=384))
 
