@@ -96,7 +96,7 @@ def test_an_imported_model(tmp_path):
 
 def test_a_model_that_torchao_quantised_while_loading(tmp_path):
     quantization = pytest.importorskip("torchao.quantization")
-    config = transformers.TorchAoConfig(quantization.Int8WeightOnlyConfig(version=2))
+    config = transformers.TorchAoConfig(quantization.Int8WeightOnlyConfig(version=2, set_inductor_config=False))
     model = load(saved(llama(), tmp_path / "dense"), quantization_config=config)
     assert saved_config(saved(model, tmp_path / "theirs"))["quant_method"] == "torchao"
     repack_(model)
