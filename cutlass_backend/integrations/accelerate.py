@@ -1,5 +1,6 @@
 """Lets accelerate offload and load converted layers, whose parameters have other names in a state dict."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType, SimpleNamespace
 from typing import Any, cast
@@ -41,7 +42,7 @@ class _ByParameter(Mapping[str, torch.Tensor]):
     def __getitem__(self, name: str) -> torch.Tensor:
         try:
             return self._stored[self._keys.get(name, name)]
-        except KeyError:
+        except KeyError:  # `from_pretrained` offloads to the disk under the parameters' own names
             return self._stored[name]
 
     def __getattr__(self, name: str) -> Any:
@@ -72,7 +73,7 @@ def init_hook(original: Callable[..., nn.Module], hook: Any, args: Arguments, kw
 
 def set_tensor(original: Callable[..., None], _instance: None, args: Arguments, kwargs: Keywords) -> None:
     """`load_checkpoint_in_model` calls this with each key of a state dict."""
-    call = dict(zip(("module", "tensor_name", "device", "value", "dtype"), args, strict=False)) | kwargs
+    call = inspect.signature(original).bind(*args, **kwargs).arguments
     path, weight, part = f".{call['tensor_name']}".rpartition(".weight")
     layer = _submodule(call["module"], path[1:]) if weight and part[:1] in ("", ".") else None
     if not isinstance(layer, PackedLinear):

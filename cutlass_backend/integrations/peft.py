@@ -89,9 +89,8 @@ def _on_a_dense_weight(method: Callable[..., Any]) -> Callable[..., Any]:
 def _repacked(tuner: Any, dense: torch.Tensor, packed: PackedWeight, was_merged: bool) -> PackedWeight:
     """Rounding cannot be undone, so the weight from before the first merge waits on the CPU for the last unmerge."""
     original, checksums = vars(tuner).pop(_BEFORE_MERGE, (None, None))
-    if checksums is None or checksums != _checksums(
-        packed
-    ):  # there has been no merge, or other weights were loaded since
+    # Either there has been no merge, or other weights were loaded since.
+    if checksums is None or checksums != _checksums(packed):
         original = None if was_merged else packed.to("cpu", copy=True)
     if original is not None and not tuner.merged_adapters:
         return cast(PackedWeight, original.to(packed.device, packed.dtype))

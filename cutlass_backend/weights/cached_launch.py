@@ -15,9 +15,8 @@ from cutlass_backend.spec.gemm import ALIGNMENT_BYTES
 from cutlass_backend.weights.formats import Format, Parts, is_observed, is_transformed
 
 Parameters = Mapping[str, Tensor | None]
-CachedLaunch = Callable[
-    [Tensor, Parameters], Tensor | None
-]  # gives None, having run nothing, for a call that is new to it
+# It gives None, having run nothing, for a call unlike the one that it was made for.
+CachedLaunch = Callable[[Tensor, Parameters], Tensor | None]
 
 _MAX_ROW_COUNTS = 4096
 # For each kind of layer, the kernel by M and determinism. So one layer's first call with an M serves all like it.

@@ -132,7 +132,9 @@ def replace_weights(
             with naming(first), torch.no_grad():
                 check(first, whole := unsharded(layers[first]))
                 if whole is not layers[first]:
-                    check_sharding(layers[first], pack(first, _holding(cast(torch.Tensor, whole.weight).to("meta"))))
+                    check_sharding(
+                        layers[first], pack(first, layer_holding(cast(torch.Tensor, whole.weight).to("meta")))
+                    )
 
     converted_bytes = packed_bytes = 0
     for group, weight in zip(groups, weights, strict=True):
@@ -184,13 +186,14 @@ def unsharded(layer: nn.Module) -> nn.Module:
     if (weight := stored_weight(layer)) is None or not is_sharded(layer):
         return layer
     if isinstance(weight, PackedWeight):
-        return _holding(PackedWeight(weight.gathered_parts(), weight.packing, weight.dtype))
-    return _holding(gathered(weight.detach()))
+        return layer_holding(PackedWeight(weight.gathered_parts(), weight.packing, weight.dtype))
+    return layer_holding(gathered(weight.detach()))
 
 
-def _holding(weight: torch.Tensor) -> nn.Module:
-    layer = nn.Linear(1, 1, bias=False, device="meta")
-    layer.weight = nn.Parameter(weight, requires_grad=False)
+def layer_holding(weight: torch.Tensor, bias: nn.Parameter | None = None) -> nn.Linear:
+    """A linear layer around a frozen weight, which is not copied."""
+    layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+    layer.weight, layer.bias = nn.Parameter(weight, requires_grad=False), bias  # type: ignore[assignment]
     return layer
 
 

@@ -60,9 +60,10 @@ class Blocking(NamedTuple):
         return -(-values // self.values) * self.elements
 
 
+SCALES_AND_ZEROS = ("scales", "points", "offsets")  # these are [groups, N], and share one dtype
 _ALONG_N = {
     **dict.fromkeys(("codes", "kept"), Blocking(0, 1, 1)),
-    **dict.fromkeys(("scales", "points", "offsets"), Blocking(1, PITCH, PITCH)),
+    **dict.fromkeys(SCALES_AND_ZEROS, Blocking(1, PITCH, PITCH)),
     "metadata": Blocking(1, ATOM_CHANNELS, ATOM_CHANNELS * METADATA_BYTES),
 }
 _METADATA_ALONG_K = Blocking(0, 8 * METADATA_BYTES, 1)
@@ -178,8 +179,7 @@ class Quantized(Format):
         codes = Blocking(1, INT4_CHUNK if parts["codes"].dtype == torch.uint8 else CODE_PITCH, CODE_PITCH)
         if self.group_size is None:
             return {"codes": codes}
-        group = Blocking(0, self.group_size, 1)
-        return {"codes": codes, "scales": group, "points": group, "offsets": group}
+        return {"codes": codes} | dict.fromkeys(SCALES_AND_ZEROS, Blocking(0, self.group_size, 1))
 
     def describe(self, parts: Parts) -> str:
         groups = f"in groups of {self.group_size}" if self.group_size else "per channel"

@@ -14,10 +14,8 @@ from torch import nn
 
 from cutlass_backend.errors import CutlassBackendWarning, FormatError
 from cutlass_backend.weights import header, naming
-from cutlass_backend.weights.formats import SAVED_PARTS, Parts
+from cutlass_backend.weights.formats import SAVED_PARTS, SCALES_AND_ZEROS, Parts
 from cutlass_backend.weights.packed import PackedWeight, check_alike
-
-_SCALES_AND_ZEROS = ("scales", "points", "offsets")  # these share one dtype
 
 
 def add_hooks(layer: nn.Module) -> None:
@@ -113,7 +111,7 @@ def _fit(own: object, saved: torch.Tensor) -> torch.Tensor:
     if not (isinstance(own, PackedWeight) and isinstance(saved, PackedWeight) and own.format != saved.format):
         return saved
     saved.headers.check()
-    cast = {name: _cast(name, x, own.scales.dtype) for name, x in saved.parts.items() if name in _SCALES_AND_ZEROS}
+    cast = {name: _cast(name, x, own.scales.dtype) for name, x in saved.parts.items() if name in SCALES_AND_ZEROS}
     return PackedWeight(saved.parts | cast, saved.packing, saved.dtype, saved.transposed)
 
 

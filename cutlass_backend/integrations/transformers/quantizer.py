@@ -214,8 +214,7 @@ class Loader(ConversionOps):  # type: ignore[misc]
     def _quantize(self, key: str, dense: torch.Tensor) -> PackedWeight:
         """Calls `quantize_` on a model that has only this layer, under its name, which errors give."""
         root: nn.Module
-        root = layer = nn.Linear(1, 1, bias=False, device="meta")
-        layer.weight = nn.Parameter(dense.detach(), requires_grad=False)
+        root = layer = convert.layer_holding(dense.detach())
         for name in reversed(key.split(".")[:-1]):
             root, child = nn.Module(), root
             root._modules[name] = child

@@ -2,27 +2,24 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import nn
 from torch.nn import functional
 
 from cutlass_backend.runtime.compressed import to_positions
-from cutlass_backend.weights.convert import install
-from cutlass_backend.weights.formats import PITCH, Parts, Quantized, Sparse
+from cutlass_backend.weights.convert import install, layer_holding
+from cutlass_backend.weights.formats import PITCH, SCALES_AND_ZEROS, Parts, Quantized, Sparse
 from cutlass_backend.weights.layer import PackedLinear
 from cutlass_backend.weights.packed import PackedWeight
-from cutlass_backend.weights.quantize import quantize_, round_to_nearest
-from cutlass_backend.weights.sparsify import sparsify_
-
-_BY_GROUP = ("scales", "points", "offsets")  # these are [groups, N], and the other parts [N, ...]
+from cutlass_backend.weights.quantize import requantize, round_to_nearest
 
 
 def resize_head(model: Any, head: PackedLinear, resize_dense: Callable[[nn.Linear], nn.Linear]) -> nn.Linear:
     """Rows that remain keep their codes. New ones get the values that a dense head would, in the head's format."""
     old = head.weight
-    resized = resize_dense(_layer(old.to_dense(), head.bias))
+    resized = resize_dense(layer_holding(old.to_dense(), head.bias))
     dense = resized.weight.detach()
     is_tied = getattr(model.config, "tie_word_embeddings", False) and model._tied_weights_keys
     if is_tied and (embedding := model.get_input_embeddings().weight).shape == dense.shape:
@@ -34,17 +31,11 @@ def resize_head(model: Any, head: PackedLinear, resize_dense: Callable[[nn.Linea
         names = {*rows, *added}
         rows = {name: torch.cat([_part(rows, name), _part(added, name)]) for name in names}
     parts = {name: x[: len(dense)].clone() for name, x in rows.items()}
-    parts |= {name: _by_channel(parts[name]) for name in _BY_GROUP if name in parts}
+    parts |= {name: _by_channel(parts[name]) for name in SCALES_AND_ZEROS if name in parts}
     parts |= {name: x.detach() for name, x in old.parts.items() if name == "order"}
     packing = replace(old.packing, n=len(dense))
     install(PackedWeight(packing.from_saved(parts), packing, old.dtype), [resized])
     return resized
-
-
-def _layer(weight: torch.Tensor, bias: nn.Parameter | None = None) -> nn.Linear:
-    layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
-    layer.weight, layer.bias = nn.Parameter(weight, requires_grad=False), bias  # type: ignore[assignment]
-    return layer
 
 
 def _by_row(weight: PackedWeight) -> Parts:
@@ -53,7 +44,7 @@ def _by_row(weight: PackedWeight) -> Parts:
     parts.pop("order", None)
     if "metadata" in parts:
         parts["positions"] = to_positions(parts.pop("metadata"), 2 if isinstance(weight.packing, Sparse) else 1, n, k)
-    return {name: x[:, :n].t() if name in _BY_GROUP else x for name, x in parts.items()}
+    return {name: x[:, :n].t() if name in SCALES_AND_ZEROS else x for name, x in parts.items()}
 
 
 def _by_channel(rows: torch.Tensor) -> torch.Tensor:
@@ -68,10 +59,7 @@ def _part(rows: Parts, name: str) -> torch.Tensor:
 def _rows_like(old: PackedWeight, dense: torch.Tensor) -> Parts:
     """Converts new rows as `old` was, even if another library chose its format."""
     if "metadata" in old.parts:
-        sparsify_(layer := _layer(dense), prune=True)
-        if old.activations:
-            quantize_(layer, "fp8", activations="fp8")
-        rows = _by_row(cast(PackedWeight, layer.weight))
+        rows = _by_row(requantize(dense, old))
         return rows | {name: x.to(old.scales.dtype) for name, x in rows.items() if name == "scales"}
 
     assert old.format
@@ -80,7 +68,7 @@ def _rows_like(old: PackedWeight, dense: torch.Tensor) -> Parts:
         dense = dense[:, old.parts["order"]]
     dense = functional.pad(dense, (0, -dense.shape[1] % (size or 1)))  # the last group may be short
     rows = _by_row(round_to_nearest(dense.to(old.scales.dtype), old.format.dtype, size))
-    rows = {name: x.to(old.scales.dtype) if name in _BY_GROUP else x for name, x in rows.items()}
+    rows = {name: x.to(old.scales.dtype) if name in SCALES_AND_ZEROS else x for name, x in rows.items()}
     if "offsets" in old.parts and "points" in rows:
         rows["offsets"] = -rows.pop("points") * rows["scales"]
     return rows | {"codes": rows["codes"][:, : old.codes.shape[1]]}
