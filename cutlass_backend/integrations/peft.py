@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from cutlass_backend.errors import CutlassBackendWarning, UnsupportedError
+from cutlass_backend.inductor import compat
 from cutlass_backend.weights import convert
 from cutlass_backend.weights.dequantize import dequantize_
 from cutlass_backend.weights.layer import PackedLinear
@@ -19,9 +20,23 @@ from cutlass_backend.weights.packed import PackedWeight
 from cutlass_backend.weights.quantize import requantize
 
 _BEFORE_MERGE = "_packed_weight_before_merge"
+_HOOK = compat.Hook(
+    "peft",
+    "integrations.peft",
+    uses=[
+        "peft.tuners.tuners_utils:BaseTunerLayer.get_base_layer",
+        "peft.utils.integrations:dequantize_module_weight(module)",
+        "peft.utils.other:AuxiliaryTrainingWrapper(module_to_save)",
+    ],
+    loss="DoRA, merges and modules_to_save fail on quantised or 2:4 layers",
+)
 
 
 def install(_module: ModuleType) -> None:
+    compat.apply(_HOOK, _wrap)
+
+
+def _wrap() -> None:
     """The wrappers are plain functions, which Dynamo can trace."""
     from peft.tuners.tuners_utils import BaseTunerLayer
     from peft.utils.integrations import dequantize_module_weight

@@ -6,6 +6,7 @@ from torch import nn
 
 import cutlass_backend
 from cutlass_backend import CutlassBackendWarning
+from cutlass_backend.integrations import peft as integration
 from cutlass_backend.weights.layer import PackedLinear
 from tests.integrations.models import WEIGHT_ONLY, assert_near, converted, dense, dequantized, tokens
 from tests.weights import ALL_KINDS, convert_, layer_of, random_weight
@@ -116,3 +117,9 @@ def test_a_module_to_save_is_trained_dense():
     model(X).sum().backward()
     assert model.base_model.model[2].modules_to_save["default"].weight.grad is not None
     assert not model.base_model.model[2].original_module.weight.requires_grad
+
+
+def test_a_name_that_moved_in_peft_costs_one_warning(monkeypatch):
+    monkeypatch.delattr("peft.utils.other.AuxiliaryTrainingWrapper")
+    with pytest.warns(CutlassBackendWarning, match="DoRA, merges .* does not fit this peft"):
+        integration.install(peft)
