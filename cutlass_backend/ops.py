@@ -1,14 +1,14 @@
 """The GEMM op, `torch.ops.cutlass_backend.gemm`, and the ops for compressed weights that decompose to it.
 
-`gemm` takes a kernel's tensors and its spec. `mixed_mm`, `sparse_mm` and `scaled_mm` only check their arguments and
-name the spec, which Dynamo could not trace. So a Dynamo graph holds those three, and Inductor sees only `gemm`.
+`gemm` takes a kernel's tensors and its spec. The other ops only check their arguments and name the spec, which Dynamo
+could not trace. So a Dynamo graph holds those, and Inductor sees only `gemm`.
 """
 
 import json
 import re
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,11 +20,24 @@ from cutlass_backend.runtime import evaluation, fallback
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.runtime.dispatch import Dispatcher, Launch
 from cutlass_backend.runtime.launcher import Launcher
-from cutlass_backend.runtime.operands import dtype_of, torch_dtype, weight_type_of
-from cutlass_backend.spec import Accumulator, Call, DType, GemmSpec, Input, Problem, WeightFormat, Zeros
-from cutlass_backend.spec.epilogue import linear_epilogue, scaled_linear_epilogue
-from cutlass_backend.spec.formats import kept_values, metadata_shape
+from cutlass_backend.runtime.operands import dtype_of, output_size, torch_dtype, weight_type_of
+from cutlass_backend.spec import (
+    Accumulator,
+    Broadcast,
+    Call,
+    DType,
+    Epilogue,
+    GemmSpec,
+    Input,
+    Layout,
+    Problem,
+    WeightFormat,
+    Zeros,
+)
+from cutlass_backend.spec.epilogue import activation_named, gate, linear_epilogue, rounded, scaled_linear_epilogue
+from cutlass_backend.spec.formats import SCALE_BLOCK, kept_values, metadata_shape
 from cutlass_backend.spec.gemm import ALIGNMENT_BYTES
+from cutlass_backend.spec.tensors import scale_blocks
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _MAX_CACHED_CALLS = 16384
@@ -32,7 +45,16 @@ _MAX_CACHED_CALLS = 16384
 Optional = Tensor | None
 # Checks an op's arguments, and gives its spec and the result's dtype. It takes an activation after the arguments.
 Describe = Callable[..., tuple[GemmSpec, torch.dtype]]
-_calls: dict[Hashable, tuple[Launch, torch.dtype]] = {}  # by everything about the arguments that `Describe` reads
+# The launch, and the dtype and size of its result, by everything about the arguments that `Describe` reads.
+_calls: dict[Hashable, tuple[Launch, torch.dtype, tuple[int, ...], bool]] = {}
+
+
+class Gemm(NamedTuple):
+    """The arguments of `gemm`, and the dtype of its result, which unlike a spec's may be fp64."""
+
+    tensors: list[Tensor]
+    spec: str
+    dtype: torch.dtype
 
 
 def run(describe: Describe, tensors: Sequence[Optional], *options: Hashable) -> Tensor:
@@ -44,20 +66,21 @@ def run(describe: Describe, tensors: Sequence[Optional], *options: Hashable) -> 
     a, b, *rest = [x for x in tensors if x is not None]
     if not (call := _calls.get(key)):
         spec, dtype = describe(*tensors, *options)
-        if not (launch := _choose(spec, dtype, a, b, *rest)):
+        size = output_size(spec, [a, b, *rest])
+        if not (launch := _choose(spec, dtype, size, a, b, *rest)):
             return fallback.compute(spec, a, b, *rest, dtype=dtype)
         if len(_calls) >= _MAX_CACHED_CALLS:
             _calls.clear()
-        call = _calls[key] = launch, dtype
-    launch, dtype = call
-    out = a.new_empty((a.shape[0], b.shape[1]), dtype=dtype)
-    launch(aligned(a), b, *rest, out=out)
+        call = _calls[key] = launch, dtype, size, spec.a_is_k_major
+    launch, dtype, size, is_k_major = call
+    out = a.new_empty(size, dtype=dtype)
+    launch(aligned(a) if is_k_major else aligned(a.t()).t(), b, *rest, out=out)
     return out
 
 
 def launcher_of(describe: Describe, tensors: Sequence[Optional], *options: Hashable) -> Launcher | None:
     """The kernel that `run` has settled on for these arguments, if it has."""
-    launch, _ = _calls.get(_key(describe, tensors, options), (None, None))
+    launch, *_ = _calls.get(_key(describe, tensors, options), (None,))
     a = tensors[0]
     assert a is not None
     return launch.launcher(a.shape[0], a.get_device()) if isinstance(launch, Dispatcher) else None
@@ -98,8 +121,10 @@ def loads(text: str) -> GemmSpec:
     return GemmSpec.from_json(json.loads(text.replace("'", '"')))
 
 
-def _choose(spec: GemmSpec, dtype: torch.dtype, a: Tensor, b: Tensor, *rest: Tensor) -> Launch | None:
-    if a.is_cpu or a.is_meta or a.numel() * b.shape[1] == 0:
+def _choose(
+    spec: GemmSpec, dtype: torch.dtype, size: Sequence[int], a: Tensor, b: Tensor, *rest: Tensor
+) -> Launch | None:
+    if a.is_cpu or a.is_meta or 0 in (a.numel(), *size):
         return None
     try:
         gpu_of(a.device)
@@ -107,7 +132,8 @@ def _choose(spec: GemmSpec, dtype: torch.dtype, a: Tensor, b: Tensor, *rest: Ten
             raise UnsupportedError(f"the activations are {a.dtype}, and our kernels need bf16 or fp16")
         if _has_fp64(dtype, rest):
             raise UnsupportedError("there are no kernels for torch.float64")
-        return on_demand.dispatcher(spec, Problem(a.shape[0], b.shape[1], a.shape[1]), a.device)
+        *groups, m, n = size
+        return on_demand.dispatcher(spec, Problem(m, n, a.shape[1], *groups, *b.shape[:-2]), a.device)
     except UnsupportedError as reason:
         warn_fallback(fallback.describe(spec), reason)
         return None
@@ -139,7 +165,7 @@ def weight_format(
     return WeightFormat(code_type, scale_dtype=scale_dtype, group_size=group_size, zeros=zeros)
 
 
-# These three raise SpecError. They read no values, and sizes may be symbolic.
+# These raise SpecError. They read no values, and sizes may be symbolic.
 
 
 def describe_mixed(
@@ -214,6 +240,156 @@ def describe_scaled(
     return GemmSpec(dtype, operands=weight_type_of(a.dtype), sparse=metadata is not None, epilogue=epilogue), out_dtype
 
 
+def describe_block_scaled(
+    a: Tensor,
+    b: Tensor,
+    b_scales: Tensor,
+    a_scales: Tensor,
+    bias: Optional,
+    out_dtype: torch.dtype,
+    activation: str | None = None,
+) -> tuple[GemmSpec, torch.dtype]:
+    """`block_scaled_mm`: e4m3 operands, with a scale for each 128x128 block of `b` and each 1x128 group of `a`."""
+    if a.dtype != torch.float8_e4m3fn or b.dtype != a.dtype:
+        raise SpecError(f"a and b must both be float8_e4m3fn, not {a.dtype} and {b.dtype}")
+    if a.dim() != 2 or b.dim() != 2 or b.shape[0] != a.shape[1]:
+        raise SpecError(f"cannot multiply {list(a.shape)} by {list(b.shape)}")
+    _check_tensor("a_scales", a_scales, (a.shape[0], scale_blocks(a.shape[1])), torch.float32)
+    _check_tensor("b_scales", b_scales, (scale_blocks(a.shape[1]), scale_blocks(b.shape[1])), torch.float32)
+    if out_dtype not in FLOAT_DTYPES:
+        raise SpecError(f"out_dtype must be bfloat16, float16, float32 or float64, not {out_dtype}")
+    bias_dtype = _check_bias_and_devices(a, b, bias, a_scales=a_scales, b_scales=b_scales)
+    dtype = _spec_dtype(out_dtype)
+    epilogue = linear_epilogue(dtype, bias_dtype, activation)
+    return GemmSpec(dtype, operands="fp8", block_scaled=True, epilogue=epilogue), out_dtype
+
+
+def _check_tensor(name: str, x: Optional, shape: Sequence[int], *dtypes: torch.dtype) -> None:
+    if x is None or x.shape != tuple(shape) or x.dtype not in dtypes:
+        found = None if x is None else f"{x.dtype} {list(x.shape)}"
+        raise SpecError(f"{name} must be {' or '.join(map(str, dtypes))} {list(shape)}, not {found}")
+
+
+def grouped_call(
+    a: Tensor,
+    b: Tensor,
+    ends: Tensor,
+    indices: Optional = None,
+    scales: Optional = None,
+    points: Optional = None,
+    offsets: Optional = None,
+    a_scales: Optional = None,
+    bias: Optional = None,
+    group_size: int | None = None,
+    activation: str | None = None,
+    gated: bool = False,
+    limit: float | None = None,
+    alpha: float | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Gemm:
+    """`grouped_mm`: rows `ends[g - 1]` to `ends[g]` of `a`, or of `a[indices]`, times `b[g]`, plus `bias[g]`.
+
+    `b` and its scales and zeros are those of a linear layer, stacked. With `a_scales` it is W8A8, and a `group_size`
+    of 128 then means block scales. If it is `gated`, the first half of the channels gates the second.
+    """
+    named = {"b": b, "ends": ends, "indices": indices, "a_scales": a_scales, "bias": bias}
+    extras = {name: x for name, x in {"scales": scales, "points": points, "offsets": offsets}.items() if x is not None}
+    for name, x in (named | extras).items():
+        if x is not None and x.device != a.device:
+            raise SpecError(f"the activations are on {a.device}, but {name} is on {x.device}")
+    if a.dim() != 2 or b.dim() != 3 or not b.shape[0]:
+        raise SpecError(f"a must be [rows, K] and b [groups, K, N], not {list(a.shape)} and {list(b.shape)}")
+    k, (groups, depth, n) = a.shape[1], b.shape
+    is_w8a8, is_block_scaled = a_scales is not None, a_scales is not None and group_size is not None
+    weights = None
+    if is_w8a8:
+        if a.dtype not in (torch.int8, torch.float8_e4m3fn) or b.dtype != a.dtype:
+            raise SpecError(f"a and b must both be int8 or both be float8_e4m3fn, not {a.dtype} and {b.dtype}")
+        if points is not None or offsets is not None or group_size not in (None, SCALE_BLOCK):
+            raise SpecError(f"with a_scales there are no zeros, and group_size is {SCALE_BLOCK} or None")
+        blocks = scale_blocks(k) if is_block_scaled else 1
+        _check_tensor("a_scales", a_scales, (a.shape[0], blocks), torch.float32)
+        if is_block_scaled:
+            _check_tensor("scales", scales, (groups, blocks, scale_blocks(n)), torch.float32)
+        else:
+            _check_tensor("scales", scales, (groups, 1, n), *FLOAT_DTYPES)
+    elif a.dtype not in FLOAT_DTYPES:
+        raise SpecError(f"the activations must be floating point, or have a_scales, not {a.dtype}")
+    elif b.dtype != a.dtype or extras or group_size is not None:
+        scale_dtype = None if scales is None else scales.dtype
+        weights = weight_format(b.dtype, scale_dtype, points is not None, offsets is not None, group_size)
+        for name, x in extras.items():
+            _check_tensor(name, x, (groups, weights.groups(k), n), scale_dtype or x.dtype)
+    if depth != (weights.code_bytes(k) if weights else k):
+        raise SpecError(f"cannot multiply {list(a.shape)} by {b.dtype} {list(b.shape)}")
+    _check_tensor("ends", ends, (groups,), torch.int32)
+    if indices is not None:
+        _check_tensor("indices", indices, (indices.numel(),), torch.int32)
+        if a.shape[0] == 0 and indices.numel() != 0:
+            raise SpecError("a has no rows for the indices to pick")
+    if bias is not None:
+        _check_tensor("bias", bias, (groups, n), *FLOAT_DTYPES)
+    if gated and n % (unit := 2 * SCALE_BLOCK if is_block_scaled else 2):
+        raise SpecError(f"a gated weight must have a multiple of {unit} channels, not {n}")
+    if (dtype := out_dtype or a.dtype) not in FLOAT_DTYPES:
+        raise SpecError(f"out_dtype must be bfloat16, float16, float32 or float64, not {out_dtype}")
+
+    def halves(x: Tensor) -> Sequence[Tensor]:
+        return x.split(x.shape[-1] // 2, -1) if gated else [x]
+
+    # Per-token and per-channel scales of W8A8 are inputs of the epilogue.
+    channel_scales = extras.pop("scales") if is_w8a8 and not is_block_scaled else None
+    by_channel = [
+        half for x in (channel_scales, None if bias is None else bias[:, None]) if x is not None for half in halves(x)
+    ]
+    stored = [x for weight in zip(*map(halves, (b, *extras.values())), strict=True) for x in weight]
+    of_rows = [a_scales, ends, indices] if is_block_scaled else [ends, indices, a_scales]
+    tensors = [x for x in (a, *stored, *of_rows, *by_channel) if x is not None]
+    dtypes = (None if x is None else _spec_dtype(x.dtype) for x in (channel_scales, bias))
+    text = _grouped_spec(
+        _spec_dtype(dtype if is_w8a8 else a.dtype),
+        _grouped_epilogue(_spec_dtype(dtype), *dtypes, activation, gated, limit, alpha),
+        b_layout=Layout.ROW if b.stride(2) == 1 and b.stride(1) != 1 else Layout.COLUMN,
+        weights=weights,
+        operands=weight_type_of(a.dtype) if is_w8a8 else None,
+        out_dtype=_spec_dtype(dtype),
+        gathered=indices is not None,
+        block_scaled=is_block_scaled,
+    )
+    return Gemm(tensors, text, dtype)
+
+
+@lru_cache(maxsize=256)
+def _grouped_spec(dtype: DType, epilogue: Epilogue, **keywords: Any) -> str:
+    return dumps(GemmSpec(dtype, epilogue=epilogue, grouped=True, **keywords))
+
+
+@lru_cache(maxsize=256)
+def _grouped_epilogue(
+    dtype: DType,
+    scales: DType | None,
+    bias: DType | None,
+    activation: str | None,
+    gated: bool,
+    limit: float | None,
+    alpha: float | None,
+) -> Epilogue:
+    """Its inputs are W8A8's scales for the tokens and for each weight's channels, and then each weight's bias."""
+    weights = 1 + gated
+
+    def linear(index: int) -> Epilogue:
+        x = Epilogue.acc(index)
+        if scales:
+            x = x * Input(0, Broadcast.COLUMN, DType.FP32) * Input(1 + index, Broadcast.ROW, scales)
+        return x + Input((1 + weights) * bool(scales) + index, Broadcast.ROW, bias) if bias else x
+
+    if gated and activation:
+        return gate(rounded(linear(0), dtype), rounded(linear(1), dtype), activation, limit, alpha)
+    if gated or limit is not None or alpha is not None:
+        raise SpecError("a gated GEMM needs an activation, and only a gated one has a limit or alpha")
+    return rounded(linear(0), dtype).apply(activation_named(activation)) if activation else linear(0)
+
+
 def _check_two_of_four(a: Tensor, b: Tensor, metadata: Tensor) -> None:
     if a.dim() != 2 or b.dim() != 2 or b.shape[0] != kept_values(a.shape[1]):
         raise SpecError(f"cannot multiply {list(a.shape)} by 2:4 values of shape {list(b.shape)}")
@@ -234,32 +410,39 @@ def _check_bias_and_devices(
     return None if bias is None else _spec_dtype(bias.dtype)
 
 
-def _describe_gemm(*arguments: Any) -> tuple[GemmSpec, torch.dtype]:
+def describe_gemm(*arguments: Any) -> tuple[GemmSpec, torch.dtype]:
     spec = loads(arguments[-1])
     return spec, torch_dtype(spec.out_dtype)
 
 
 def _fake_gemm(tensors: list[Tensor], spec: str) -> Tensor:
-    a, b, *_ = tensors
-    return a.new_empty((a.shape[0], b.shape[1]), dtype=torch_dtype(loads(spec).out_dtype))
+    return tensors[0].new_empty(output_size(loads(spec), tensors), dtype=torch_dtype(loads(spec).out_dtype))
 
 
 def _save_for_backward(ctx: Any, inputs: tuple[list[Tensor], str], output: Tensor) -> None:
     (a, *after_a), spec = inputs[0], loads(inputs[1])
+    ctx.spec, ctx.k = spec, a.shape[1]
+    if spec.has_offsets:
+        codes = [a, *after_a[: spec.weight_operands + spec.block_scaled]][not spec.operands :]
+        if (spec.operands or spec.weights) and any(x.requires_grad for x in codes):
+            raise UnsupportedError("there is no gradient for codes or scales, nor for a weight's zeros; detach them")
+        ctx.save_for_backward(a, *after_a)
+        return
     match spec.epilogue:
         case Call("add", (product, Input())):
             *fixed, _bias = after_a
         case product:
             fixed = after_a
-    if any(x.requires_grad for x in fixed) or (a.requires_grad and product != Accumulator()):
+    if any(x.requires_grad for x in fixed) or (a.requires_grad and (product != Accumulator() or spec.operands)):
         raise UnsupportedError(
             "there is no gradient for codes or scales, nor for a weight's zeros or kept values; detach them"
         )
-    ctx.spec, ctx.k = spec, a.shape[1]
     ctx.save_for_backward(*after_a[: spec.weight_operands] * a.requires_grad)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[list[Optional], None]:
+    if ctx.spec.has_offsets:
+        return _grouped_backward(ctx, grad), None
     needs_a, *others, needs_bias = ctx.needs_input_grad[0]
     grad_a = (
         grad @ evaluation.dense_weight(ctx.spec, ctx.k, *ctx.saved_tensors, dtype=grad.dtype).t() if needs_a else None
@@ -267,12 +450,28 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[list[Optional], None]:
     return [grad_a, *[None] * len(others), grad.sum(0) if needs_bias else None], None
 
 
+def _grouped_backward(ctx: Any, grad: Tensor) -> list[Optional]:
+    """Computes the GEMM again in torch, and differentiates that."""
+    needs = ctx.needs_input_grad[0]
+    tensors = [x.detach().requires_grad_(needed) for x, needed in zip(ctx.saved_tensors, needs, strict=True)]
+    with torch.enable_grad():
+        result = fallback.compute(ctx.spec, *tensors, dtype=grad.dtype)
+    if not result.requires_grad:  # every group is empty
+        return [torch.zeros_like(x) if x.requires_grad else None for x in tensors]
+    found = iter(torch.autograd.grad(result, [x for x in tensors if x.requires_grad], grad, materialize_grads=True))
+    return [next(found) if needed else None for needed in needs]
+
+
 def _decompose(describe: Describe, *arguments: Any) -> Tensor:
     spec, dtype = describe(*arguments)
-    tensors = [x for x in arguments if isinstance(x, Tensor)]
+    return _gemm_or_fp64([x for x in arguments if isinstance(x, Tensor)], dumps(spec), dtype)
+
+
+def _gemm_or_fp64(tensors: list[Tensor], text: str, dtype: torch.dtype) -> Tensor:
     if not _has_fp64(dtype, tensors):
-        result: Tensor = gemm(tensors, dumps(spec))
+        result: Tensor = gemm(tensors, text)
         return result
+    spec = loads(text)
     if tensors[0].is_cuda:
         warn_fallback(fallback.describe(spec), "there are no kernels for torch.float64")
     return fallback.compute(spec, *tensors, dtype=dtype)
@@ -314,7 +513,7 @@ def _define(name: str, arguments: str, describe: Describe, under_autocast: Calla
 _library.define(
     "gemm(Tensor[] tensors, str spec) -> Tensor", tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
 )
-_library.impl("gemm", partial(run, _describe_gemm), "CompositeExplicitAutograd")
+_library.impl("gemm", partial(run, describe_gemm), "CompositeExplicitAutograd")
 gemm = torch.ops.cutlass_backend.gemm.default
 torch.library.register_fake(gemm, _fake_gemm)
 torch.library.register_autograd(gemm, _backward, setup_context=_save_for_backward)
@@ -333,3 +532,16 @@ scaled_mm = _define(
     "Tensor a, Tensor b, Tensor? metadata, Tensor a_scales, Tensor b_scales, Tensor? bias, ScalarType out_dtype",
     describe_scaled,
 )
+block_scaled_mm = _define(
+    "block_scaled_mm",
+    "Tensor a, Tensor b, Tensor b_scales, Tensor a_scales, Tensor? bias, ScalarType out_dtype",
+    describe_block_scaled,
+)
+_library.define(
+    "grouped_mm(Tensor a, Tensor b, Tensor ends, Tensor? indices=None, Tensor? scales=None, Tensor? points=None, "
+    "Tensor? offsets=None, Tensor? a_scales=None, Tensor? bias=None, int? group_size=None, str? activation=None, "
+    "bool gated=False, float? limit=None, float? alpha=None, ScalarType? out_dtype=None) -> Tensor",
+    tags=torch.Tag.pt2_compliant_tag,
+)
+_library.impl("grouped_mm", lambda *arguments: _gemm_or_fp64(*grouped_call(*arguments)), "CompositeImplicitAutograd")
+grouped_mm = torch.ops.cutlass_backend.grouped_mm.default

@@ -22,7 +22,7 @@ from cutlass_backend.kernels.sm90.stock import StockSm90Config
 from cutlass_backend.spec.epilogue import Accumulator, Call, Epilogue, Input
 from cutlass_backend.spec.formats import WeightFormat
 from cutlass_backend.spec.functions import UNARY
-from cutlass_backend.spec.gemm import ALIGNMENT_BYTES, GemmSpec, Gpu, Problem
+from cutlass_backend.spec.gemm import ALIGNMENT_BYTES, GemmSpec, Gpu, Kind, Problem
 from cutlass_backend.spec.tags import Arch, Broadcast, DType, Family, Layout, WeightType, Zeros, quoted, reading
 
 # Every kernel. An earlier one wins a tie in the search, and gives the reason when a whole family refuses a problem.
@@ -157,9 +157,14 @@ def name_of(spec: GemmSpec, arch: Arch, config: str) -> str:
 
 def op_name(spec: GemmSpec) -> str:
     op = "sparse" if spec.sparse else str(spec.weights or "dense")
-    types = [spec.operands, spec.e5m2 and f"e5m2{spec.e5m2}", "fast" * spec.fast_accumulation]
+    types = [
+        spec.operands,
+        spec.e5m2 and f"e5m2{spec.e5m2}",
+        "fast" * spec.fast_accumulation,
+        "block" * spec.block_scaled,
+    ]
     parts = "parts" * bool(spec.parts) + "x".join(map(str, spec.parts))
-    forms = ["gated" * spec.gated, parts, "batched" * spec.batched]
+    forms = ["gated" * spec.gated, parts, spec.kind is not Kind.PLAIN and spec.kind, "gathered" * spec.gathered]
     return "_".join(filter(None, [op, "semi" * spec.semi_structured, *types, *forms]))
 
 
@@ -189,10 +194,11 @@ _LAYOUTS = {layout.value[0]: layout for layout in Layout}
 _NAME = re.compile(
     rf"""{NAME_PREFIX} (?P<arch>{_any_of(Arch)})
     _(?: (?P<kind>dense|sparse) (?P<semi>_semi)? (?:_(?P<operands>{_any_of(WeightType)}))?
-         (?:_e5m2(?P<e5m2>[ab]))? (?P<fast>_fast)?
+         (?:_e5m2(?P<e5m2>[ab]))? (?P<fast>_fast)? (?P<block>_block)?
        | (?P<codes>{_any_of(WeightType)}) (?:_(?:ch|g(?P<group>{_NUMBER})) (?P<scales>{_any_of(DType)}))?
          (?:_(?P<zeros>{_any_of(Zeros)}))? )
-    (?:_parts(?P<parts>[0-9]{{1,9}}(?:x[0-9]{{1,9}})+))? (?P<batched>_batched)?
+    (?:_parts(?P<parts>[0-9]{{1,9}}(?:x[0-9]{{1,9}})+))?
+    (?:_(?P<form>batched|grouped_k|grouped))? (?P<gathered>_gathered)?
     _(?P<dtype>{_any_of([*DType, "tf32"])}) (?:_to(?P<out>{_any_of([*DType, "int32"])}))? _(?P<a>[rc])(?P<b>[rc])
     (?:_align(?P<alignment>[248]))? _(?P<config>[a-z0-9_]+?)
     (?P<bias>_(?P<broadcast>{_any_of(Broadcast)})?bias)? (?P<activations>(?:_(?:{_ACTIVATION}))*)""",
@@ -254,7 +260,11 @@ def _parse_spec(match: re.Match[str]) -> GemmSpec:
         e5m2=match["e5m2"],
         tf32=is_tf32,
         out_dtype=match["out"],
-        batched=bool(match["batched"]),
+        batched=match["form"] == Kind.BATCHED,
+        grouped=match["form"] == Kind.GROUPED,
+        grouped_k=match["form"] == Kind.GROUPED_K,
+        gathered=bool(match["gathered"]),
+        block_scaled=bool(match["block"]),
         parts=[int(part) for part in match["parts"].split("x")] if match["parts"] else (),
     )
 

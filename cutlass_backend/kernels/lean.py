@@ -23,6 +23,8 @@ _QUANTISED_DRAM_EFFICIENCY = 0.878  # fitted to H100 timings
 
 
 def check_spec(spec: GemmSpec, arch: Arch) -> None:
+    if spec.row_operands:
+        raise UnsupportedError("there are no kernels for groups or block scales")
     if arch is not Arch.SM90 and (spec.operands or not spec.is_compressed):
         raise UnsupportedError(f"there are no lean {spec.operands or 'dense'} kernels for {arch}; they need sm90")
     if spec.semi_structured:

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from cutlass_backend.runtime import compressed
 from cutlass_backend.spec import Accumulator, Call, Constant, Epilogue, GemmSpec, Input, Store
+from cutlass_backend.spec.formats import SCALE_BLOCK
 from cutlass_backend.spec.functions import FUNCTIONS
 
 # Those that are not one function of torch's.
@@ -34,9 +35,19 @@ def dense_weight(spec: GemmSpec, k: int, b: torch.Tensor, *extras: torch.Tensor,
     """The [K, N] matrix that `b` and its scales, zeros or metadata stand for."""
     if spec.weights:
         return compressed.dequantize(spec.weights, k, b, *extras, dtype=dtype)
+    if spec.block_scaled:
+        return block_scaled(b, extras[0].repeat_interleave(SCALE_BLOCK, 1)[:, : b.shape[1]], 0, dtype)
     if spec.sparse:
         b = compressed.decompress(b.t().to(dtype), compressed.positions_in(spec, extras[0], b.shape[1], k), k).t()
     return b.to(dtype)
+
+
+def block_scaled(codes: torch.Tensor, scales: torch.Tensor, k_axis: int, dtype: torch.dtype) -> torch.Tensor:
+    """The values of FP8 codes that have a scale for each block along K."""
+    wide = torch.promote_types(dtype, torch.float32)
+    return (codes.to(wide) * scales.repeat_interleave(SCALE_BLOCK, k_axis).narrow(k_axis, 0, codes.shape[k_axis])).to(
+        dtype
+    )
 
 
 def activate(x: torch.Tensor, activation: str | None) -> torch.Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 from torch.nn import functional
 
-from cutlass_backend.runtime import evaluation
+from cutlass_backend.runtime import evaluation, grouped
 from cutlass_backend.runtime.operands import torch_dtype
 from cutlass_backend.spec import (
     Accumulator,
@@ -49,6 +49,8 @@ def compute(spec: GemmSpec, a: Tensor, *after_a: Tensor, dtype: torch.dtype) -> 
 
 def describe(spec: GemmSpec) -> str:
     """What the fallback costs a compressed GEMM, in the words of a warning."""
+    if spec.has_offsets and not (spec.operands or spec.weights):
+        return "the rows of each group are gathered"
     if spec.operands:
         return "8-bit activations and weights are widened"
     return "a 2:4 weight is made dense" if spec.sparse else "a quantised weight is dequantised"
@@ -105,6 +107,13 @@ def sparse_mm(spec: GemmSpec, a: Tensor, b: Tensor, metadata: Tensor, *inputs: T
 
 def _compute(spec: GemmSpec, a: Tensor, part: Part[Tensor], dtype: torch.dtype, out: Tensor | None) -> Tensor:
     """Returns `out` if one ATen op could write to it, and otherwise a tensor that is yet to be rounded to `dtype`."""
+    if spec.has_offsets:
+        return grouped.compute(spec, a, part, torch.promote_types(dtype, torch.float32))
+    if part.a_scales is not None:
+        wide = torch.promote_types(dtype, torch.float32)
+        a = evaluation.block_scaled(a, part.a_scales, 1, wide)
+        products = [a @ evaluation.dense_weight(spec, a.shape[1], *weight, dtype=wide) for weight in part.weights]
+        return evaluation.evaluate(spec.epilogue, products, [*part.inputs, *part.stores])
     if spec.semi_structured and has_sparse_kernel(a.device):
         return sparse_mm(spec, a, *part.weights[0], *part.inputs, *part.stores)
     if spec.operands is WeightType.FP8 and not _has_fp8_kernel(a):

@@ -104,9 +104,18 @@ def empty_output(spec: GemmSpec, problem: Problem, device: torch.device) -> torc
     return torch.empty(size_of(output_of(spec, problem)), dtype=torch_dtype(spec.out_dtype), device=device)
 
 
-def problem_between(a: torch.Tensor, out: torch.Tensor) -> Problem:
+def problem_between(a: torch.Tensor, out: torch.Tensor, b: torch.Tensor | None = None) -> Problem:
+    """Only `b` tells how many groups a grouped GEMM has."""
     *batches, m, n = out.shape
-    return Problem(m, n, a.shape[-1], *batches)
+    return Problem(m, n, a.shape[-1], *(batches or (() if b is None else b.shape[:-2])))
+
+
+def output_size(spec: GemmSpec, tensors: Sequence[torch.Tensor]) -> tuple[int, ...]:
+    """The size of the result for a kernel's tensors, whose own sizes may be symbolic. It is not for `parts`."""
+    a, b, *_ = tensors
+    last = tensors[spec.weight_operands + spec.row_operands]  # any indices, or else any offsets
+    batches = (last.numel(),) if spec.grouped_k else a.shape[:-2]
+    return *batches, last.numel() if spec.gathered else a.shape[-2], b.shape[-1]
 
 
 class RandomOperands:
@@ -136,6 +145,8 @@ class RandomOperands:
             low, high = (4 + pairs + 3 * (pairs >= 1).byte() + 2 * (pairs >= 3).byte()).unbind(2)  # 4, 8, 9, 12, 13, 14
             return torch.bitwise_or(low, high << 4)
         dtype = torch_dtype(element)
+        if element is SpecialType.INT32:
+            return self._routing(operand)
         if dtype == torch.bool:
             return torch.randint(2, size, generator=generator, device=generator.device, dtype=dtype)
         if not dtype.is_floating_point:
@@ -147,6 +158,13 @@ class RandomOperands:
         if limit := operand.whole_up_to:
             values.round_().clamp_(-limit, limit)
         return values.to(dtype)
+
+    def _routing(self, operand: TensorSpec) -> torch.Tensor:
+        generator, (_, length), rows = self._generator, operand.shape, operand.whole_up_to
+        if operand.name == "indices":
+            return torch.randint(rows, (1, length), generator=generator, device=generator.device, dtype=torch.int32)
+        groups = torch.randint(length, (rows,), generator=generator, device=generator.device)
+        return torch.bincount(groups, minlength=length).cumsum(0, dtype=torch.int32)[None]
 
 
 def unless_usual(spec: GemmSpec, problem: Problem, strides: Sequence[Sequence[int]]) -> Strides:

@@ -11,10 +11,11 @@ from typing import NamedTuple
 import torch
 
 from cutlass_backend.errors import MismatchError
-from cutlass_backend.runtime import compressed
-from cutlass_backend.runtime.evaluation import TORCH_FUNCTIONS, dense_weight, evaluate, fold
+from cutlass_backend.runtime import compressed, grouped
+from cutlass_backend.runtime.evaluation import TORCH_FUNCTIONS, block_scaled, dense_weight, evaluate, fold
 from cutlass_backend.runtime.operands import torch_dtype
 from cutlass_backend.spec import Accumulator, Call, Constant, Epilogue, GemmSpec, Input, SpecialType, Store
+from cutlass_backend.spec.formats import SCALE_BLOCK
 from cutlass_backend.spec.functions import FUNCTIONS
 from cutlass_backend.spec.method import accumulator_tolerance
 from cutlass_backend.spec.tensors import Part, n_of, parts_of, stores_in
@@ -85,9 +86,11 @@ def _round_down(x: torch.Tensor) -> torch.Tensor:
 def run(spec: GemmSpec, a: torch.Tensor, *after_a: torch.Tensor, out: torch.Tensor) -> None:
     """Computes a spec into `out` as a kernel would, but in float64."""
     for part in parts_of(spec, after_a, out.shape[-1]):
-        accumulators = [
-            a.double() @ dense_weight(spec, a.shape[-1], *weight, dtype=torch.float64) for weight in part.weights
-        ]
+        if spec.has_offsets:
+            out.copy_(grouped.compute(spec, a, part, torch.float64))
+            return
+        rows = a.double() if part.a_scales is None else block_scaled(a, part.a_scales, 1, torch.float64)
+        accumulators = [rows @ dense_weight(spec, a.shape[-1], *weight, dtype=torch.float64) for weight in part.weights]
         out[..., part.columns] = evaluate(spec.epilogue, accumulators, [*part.inputs, *part.stores])
 
 
@@ -112,28 +115,44 @@ class Reference:
         eps = torch.finfo(torch_dtype(spec.dtype)).eps
         self._slack = (slack or accumulator_tolerance(spec, self._k)) + self._roundings * eps
         self._stores = stores_in(spec, after_a)
-        self._rows: tuple[torch.Tensor, ...] = (_sample(a.shape[-2], grid, a.device),)
+        parts = list(parts_of(spec, after_a, n_of(spec, after_a[0].shape[-1])))
         self._batches: tuple[torch.Tensor, ...] = ()
-        if spec.batched:
-            self._batches = (_sample(a.shape[0], max(2, grid // 64), a.device),)
-            self._rows = self._batches[0][:, None], *self._rows
-        self._shape, self._a = a.shape[:-1], a[self._rows].double()
+        self._groups: torch.Tensor | None = None  # of each sampled row
+        self._shape = a.shape[:-1]
+        self._sample_rows(a, parts[0])
         self._grids: list[_Grid] = []
-        for part in parts_of(spec, after_a, n_of(spec, after_a[0].shape[-1])):
+        for part in parts:
             self._add_grids(part)
         del self._a
+
+    def _sample_rows(self, a: torch.Tensor, part: Part[torch.Tensor]) -> None:
+        spec, m = self._spec, a.shape[-2] if part.indices is None else part.indices.numel()
+        ends = None if part.offsets is None else grouped.ends_of(part.offsets, self._k if spec.grouped_k else m)
+        rows = _sample(int(ends[-1]) if ends is not None and spec.grouped else m, self._grid, a.device)
+        self._rows: tuple[torch.Tensor, ...] = (rows,)
+        if spec.batched or spec.grouped_k:
+            self._batches = (_sample(len(a if ends is None else ends), max(2, self._grid // 64), a.device),)
+            self._rows = self._batches[0][:, None], rows
+        self._sources = self._rows if part.indices is None else (grouped.sources_of(part.indices, len(a))[rows],)
+        if ends is not None and spec.grouped_k:
+            self._a = a[rows].double() * (grouped.groups_of(ends, self._k) == self._batches[0][:, None, None])
+            return
+        self._a = a[self._sources].double()
+        if part.a_scales is not None:
+            self._a = block_scaled(self._a, part.a_scales[self._sources], 1, torch.float64)
+        if ends is not None:
+            self._groups = grouped.groups_of(ends, m)[rows]
 
     def _add_grids(self, part: Part[torch.Tensor]) -> None:
         width = part.columns.stop - part.columns.start
         columns = _sample(width, self._grid, self._a.device)
         rows = [index[..., None] for index in self._rows]
         places = (*rows, columns + part.columns.start)
-        weights = [self._weight(columns, *weight) for weight in part.weights]
         if self._spec.out_dtype is SpecialType.INT32:
-            exact = self._a @ weights[0]
+            exact = self._a @ self._weight(columns, *part.weights[0])
             self._grids.append(_Grid(None, places, Bounds(exact, exact, exact.isnan())))
             return
-        accumulators = [self._accumulator(weight) for weight in weights]
+        accumulators = [self._accumulator(columns, weight) for weight in part.weights]
 
         def visit(node: Epilogue, *operands: Bounds) -> Bounds:
             match node:
@@ -141,6 +160,10 @@ class Reference:
                     return accumulators[index]
                 case Constant(value):
                     return Bounds.around(self._a.new_full([1] * self._a.dim(), value))
+                case Input(index, broadcast) if self._groups is not None:
+                    x = part.inputs[index]
+                    x = x[self._sources] if broadcast.varies[0] else grouped.of_rows(x, self._groups)
+                    return Bounds.around(x.expand(len(self._a), width)[:, columns].double())
                 case Input(index):
                     return Bounds.around(part.inputs[index].expand(*self._shape, width)[(*rows, columns)].double())
                 case Call(function):
@@ -157,12 +180,23 @@ class Reference:
         if spec.sparse:
             positions = compressed.positions_in(spec, extras[0], b.shape[1], k)
             return compressed.decompress(b[:, columns].t(), positions[columns], k).t().double()
-        b = b.expand(self._shape[0], -1, -1)[self._batches] if self._batches else b
+        if spec.block_scaled:
+            return block_scaled(b[:, columns], extras[0][:, columns // SCALE_BLOCK], 0, torch.float64)
+        b = b.expand(self._shape[0], -1, -1)[self._batches] if spec.batched else b
         return dense_weight(spec, k, *(x[..., columns] for x in (b, *extras)), dtype=torch.float64)
 
-    def _accumulator(self, b: torch.Tensor) -> Bounds:
-        accumulators = self._a @ b
-        return Bounds.around(accumulators, self._slack * (accumulators.abs() + (self._a.square() @ b.square()).sqrt()))
+    def _accumulator(self, columns: torch.Tensor, weight: Sequence[torch.Tensor]) -> Bounds:
+        def products(a: torch.Tensor, own: Sequence[torch.Tensor]) -> torch.Tensor:
+            b = self._weight(columns, *own)
+            return torch.stack([a @ b, a.square() @ b.square()])
+
+        if self._groups is None:
+            sums, squares = products(self._a, weight)
+        else:
+            groups, counts = (x.tolist() for x in self._groups.unique_consecutive(return_counts=True))
+            runs = zip(self._a.split(counts or [0]), groups or [0], strict=True)
+            sums, squares = torch.cat([products(a, [x[group] for x in weight]) for a, group in runs], 1)
+        return Bounds.around(sums, self._slack * (sums.abs() + squares.sqrt()))
 
     def poison(self, out: torch.Tensor) -> None:
         """Fills the output and the stored matrices with values that will not pass, even where NaN is right."""

@@ -214,6 +214,20 @@ def scaled_linear_epilogue(dtype: DType, scales: DType, bias: DType | None, acti
     return rounded(epilogue, dtype).apply(activation) if activation else epilogue
 
 
+def gate(x: Epilogue, up: Epilogue, activation: str, limit: float | None, alpha: float | None) -> Epilogue:
+    """`activation(x) * up`, with `x` at most `limit` and `up` within it.
+
+    With `alpha` it is gpt-oss's form of SwiGLU, `x * sigmoid(alpha * x) * (up + 1)`.
+    """
+    if limit is not None:
+        x, up = x.apply("min", limit), up.apply("min", limit).apply("max", -limit)
+    if alpha is None:
+        return x.apply(activation_named(activation)) * up
+    if activation != "silu":
+        raise SpecError(f'alpha is for the activation "silu", not {quoted(activation)}')
+    return x * (x * alpha).apply("sigmoid") * (up + 1)
+
+
 def activation_named(name: object, known: Collection[str] = ACTIVATIONS) -> str:
     if found := _listed(name, known):
         return found

@@ -9,6 +9,7 @@ from cutlass_backend.spec.tags import DType, WeightType, Zeros, quoted
 
 GROUP_SIZES = (32, 64, 128)
 INT4_GROUP_SIZE = 128  # unless the user asks for another
+SCALE_BLOCK = 128  # block-scaled FP8 has a scale for this much of K, in one token or in as many channels
 INT4_CHUNK = 32  # values along K that share 16 bytes
 ATOM_CHANNELS, ATOM_DEPTH = 64, 128  # metadata comes in atoms that cover this much of N and K
 METADATA_BYTES = 16  # of one channel in one atom

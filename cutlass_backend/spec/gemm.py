@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 from cutlass_backend.errors import SpecError, require_type
 from cutlass_backend.spec.epilogue import MAX_INPUTS, ROUNDINGS, Accumulator, Call, Epilogue, check_node, substitute
-from cutlass_backend.spec.formats import WeightFormat, kept_values
+from cutlass_backend.spec.formats import SCALE_BLOCK, WeightFormat, kept_values
 from cutlass_backend.spec.tags import (
     Arch,
+    Broadcast,
     DType,
     Layout,
     SpecialType,
@@ -29,6 +30,7 @@ ALIGNMENT_BYTES = 16  # TMA's
 MAX_EXTENT = 2**31 - 1 - 4096  # as in abi.h
 MAX_OPERANDS = 16  # as in abi.h
 MAX_PARTS = 3
+MAX_GROUPS = 1024  # a warp searches them in two steps of 32
 MAX_SHARED_BYTES = 232_448  # that one CTA can have on sm90
 
 ElementType = DType | WeightType | SpecialType
@@ -37,6 +39,8 @@ ElementType = DType | WeightType | SpecialType
 class Kind(Tag):
     PLAIN = "plain"
     BATCHED = "batched"  # every tensor has a first dimension
+    GROUPED = "grouped"  # runs of rows, each with a weight of its own
+    GROUPED_K = "grouped_k"  # runs along K, each with a result of its own
 
 
 class Sparsity(Tag):
@@ -49,7 +53,7 @@ class Sparsity(Tag):
 
 @dataclass(frozen=True)
 class Operand:
-    """How `a` or `b` is stored. Its scales, zeros and metadata are tensors of their own, passed right after it."""
+    """How `a` or `b` is stored. Its scales, zeros and metadata are tensors of their own."""
 
     dtype: ElementType
     layout: Layout
@@ -58,6 +62,7 @@ class Operand:
     scale_block: tuple[int | None, int] = (None, 1)  # the values along K, and along M or N, that share a scale
     zeros: Zeros = Zeros.NONE
     sparsity: Sparsity = Sparsity.DENSE
+    is_gathered: bool = False  # whether its rows are picked by a tensor of indices
 
     @property
     def extra_tensors(self) -> int:
@@ -81,9 +86,15 @@ class GemmSpec:
     - `out_dtype`: a result in another type than `a`; "int32" gives the exact sums of int8 products.
     - `batched`: every tensor has a first dimension.
     - `parts`: horizontal fusion. Up to three weights share `a`, and divide N in these proportions.
+    - `grouped`: the rows are sorted into groups, as by a mixture of experts, and int32 `offsets` say where each ends.
+      Weights, and row and scalar inputs, have a first dimension of groups. Rows past the last offset are not written.
+    - `gathered`: row i of a grouped GEMM is row `indices[i]` of `a`, of its scales and of any column input.
+    - `grouped_k`: the offsets divide K instead, as in the gradient of grouped weights. `out` is [groups, M, N].
+    - `block_scaled`: FP8 operands have fp32 scales: one for each 128x128 block of `b`, and each 1x128 group of `a`.
 
     A kernel takes its tensors in this order: `a`; `b` and its scales, zeros or metadata; the same for the second weight
-    of a gated GEMM; the epilogue's inputs; and the matrices that it stores. With `parts`, all that follows `a` repeats.
+    of a gated GEMM; the scales of `a`, the offsets and the indices; the epilogue's inputs; and the matrices that it
+    stores. With `parts`, all that follows `a` repeats.
     """
 
     kind: Kind
@@ -112,12 +123,18 @@ class GemmSpec:
         out_dtype: DType | str | None = None,
         batched: bool = False,
         parts: Sequence[int] = (),
+        grouped: bool = False,
+        gathered: bool = False,
+        grouped_k: bool = False,
+        block_scaled: bool = False,
     ) -> None:
         check_node("epilogue", epilogue)
         if weights is not None:
             require_type("weights", weights, WeightFormat)
         switches = {"sparse": sparse, "fast_accumulation": fast_accumulation, "semi_structured": semi_structured}
-        for name, switch in (switches | {"tf32": tf32, "batched": batched}).items():
+        kinds = {"batched": batched, "grouped": grouped, "grouped_k": grouped_k}
+        switches |= {"tf32": tf32, "gathered": gathered, "block_scaled": block_scaled}
+        for name, switch in (switches | kinds).items():
             require_type(name, switch, bool)
         if type(alignment) is not int or alignment not in (2, 4, 8, ALIGNMENT_BYTES):
             raise SpecError(f"alignment must be 2, 4, 8 or 16 bytes, not {quoted(alignment)}")
@@ -135,6 +152,10 @@ class GemmSpec:
             'an int32 result needs dtype="fp32", operands="int8" and no epilogue': out is SpecialType.INT32
             and not is_exact,
             "with 8-bit operands, `dtype` is the result's": eight_bits and out not in (dtype, SpecialType.INT32),
+            "a GEMM is at most one of batched, grouped and grouped_k": sum(kinds.values()) > 1,
+            "only a grouped GEMM can be gathered": gathered and not grouped,
+            'block_scaled needs operands="fp8", in e4m3, dense and without fast_accumulation': block_scaled
+            and (eight_bits is not WeightType.FP8 or e5m2 or sparse or fast_accumulation),
         }
         if mistake := next((text for text, is_made in mistakes.items() if is_made), None):
             raise SpecError(mistake)
@@ -148,7 +169,11 @@ class GemmSpec:
             b = Operand(weights.dtype, b.layout, alignment, weights.scale_dtype, (weights.group_size, 1), weights.zeros)
         elif sparse:
             b = replace(b, sparsity=Sparsity.SM80 if semi_structured else Sparsity.SM90)
-        vars(self).update(kind=Kind.BATCHED if batched else Kind.PLAIN, a=a, b=b, epilogue=epilogue, out_dtype=out)
+        elif block_scaled:
+            a = replace(a, scale_dtype=DType.FP32, scale_block=(SCALE_BLOCK, 1))
+            b = replace(b, scale_dtype=DType.FP32, scale_block=(SCALE_BLOCK, SCALE_BLOCK))
+        kind = next((Kind(name) for name, is_chosen in kinds.items() if is_chosen), Kind.PLAIN)
+        vars(self).update(kind=kind, a=replace(a, is_gathered=gathered), b=b, epilogue=epilogue, out_dtype=out)
         vars(self).update(fast_accumulation=fast_accumulation, parts=_lowest_terms(parts))
         if flaw := self._flaw_in_operands():
             raise SpecError(flaw)
@@ -208,6 +233,26 @@ class GemmSpec:
         return self.kind is Kind.BATCHED
 
     @property
+    def grouped(self) -> bool:
+        return self.kind is Kind.GROUPED
+
+    @property
+    def grouped_k(self) -> bool:
+        return self.kind is Kind.GROUPED_K
+
+    @property
+    def has_offsets(self) -> bool:
+        return self.grouped or self.grouped_k
+
+    @property
+    def gathered(self) -> bool:
+        return self.a.is_gathered
+
+    @property
+    def block_scaled(self) -> bool:
+        return self.a.scale_dtype is not None
+
+    @property
     def is_compressed(self) -> bool:
         """Whether ATen would have to make `b` dense first."""
         return self.sparse or self.weights is not None
@@ -221,6 +266,16 @@ class GemmSpec:
             return "a GEMM in parts cannot be gated, or store intermediates"
         if self.batched and (self.weights or self.sparse or self.gated or self.parts):
             return "a batched GEMM has one dense weight"
+        if self.block_scaled and (self.batched or self.parts):
+            return "a block-scaled GEMM cannot be batched, or in parts"
+        if self.grouped and self.sparse:
+            return "the weights of a grouped GEMM cannot be 2:4"
+        has_matrix = self.epilogue.stores or any(x.broadcast is Broadcast.FULL for x in self.epilogue.inputs)
+        if self.grouped and (self.parts or has_matrix or self.out_dtype is SpecialType.INT32):
+            return "a grouped GEMM has no parts, full inputs, stored intermediates or int32 result"
+        is_bare = self.epilogue == Accumulator() and not (self.parts or self.is_compressed)
+        if self.grouped_k and not (is_bare and self.operand_bytes == 2):
+            return "a GEMM that is grouped along K has dense 16-bit operands, and no epilogue"
         if self.b.extra_tensors + len(self.epilogue.inputs) > MAX_INPUTS:
             return f"scales, zeros, metadata and epilogue inputs must number at most {MAX_INPUTS}"
         if 1 + self.operands_per_part * len(self.parts or [1]) > MAX_OPERANDS:
@@ -234,12 +289,17 @@ class GemmSpec:
 
     @property
     def weight_operands(self) -> int:
-        """How many operands stand between `a` and the epilogue's inputs."""
+        """How many operands the weights take, with their scales, zeros and metadata."""
         return (1 + self.gated) * (1 + self.b.extra_tensors)
 
     @property
+    def row_operands(self) -> int:
+        """How many of the scales of `a`, offsets and indices stand between the weights and the epilogue's inputs."""
+        return self.block_scaled + self.has_offsets + self.gathered
+
+    @property
     def operands_per_part(self) -> int:
-        return self.weight_operands + len(self.epilogue.inputs) + len(self.epilogue.stores)
+        return self.weight_operands + self.row_operands + len(self.epilogue.inputs) + len(self.epilogue.stores)
 
     def widths(self, n: int) -> list[int]:
         """The N of each part."""
@@ -251,6 +311,8 @@ class GemmSpec:
     def hopper_feature(self) -> str | None:
         """The first feature of this spec that only lean sm90 kernels have."""
         features = {
+            "groups": self.has_offsets,
+            "block scales": self.block_scaled,
             "a second weight": self.gated or self.parts,
             "stored intermediates": self.epilogue.stores,
             "a batch": self.batched,
@@ -297,6 +359,7 @@ class GemmSpec:
 _KEYWORDS = (
     *("dtype", "a_layout", "b_layout", "epilogue", "weights", "sparse", "operands", "fast_accumulation"),
     *("semi_structured", "alignment", "e5m2", "tf32", "out_dtype", "batched", "parts"),
+    *("grouped", "gathered", "grouped_k", "block_scaled"),
 )
 
 
@@ -323,7 +386,10 @@ def _lowest_terms(parts: Sequence[int]) -> tuple[int, ...]:
 
 
 class Problem(NamedTuple):
-    """A GEMM's sizes. N is the result's, so it counts one weight of a gated GEMM, and all weights with `parts`."""
+    """A GEMM's sizes. N is the result's, so it counts one weight of a gated GEMM, and all weights with `parts`.
+
+    `batches` also counts groups. M, or with `grouped_k` K, is then that of all groups together.
+    """
 
     m: int
     n: int

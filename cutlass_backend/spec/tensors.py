@@ -3,12 +3,19 @@
 from collections.abc import Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-from cutlass_backend.spec.formats import metadata_shape, semi_structured_shape
+from cutlass_backend.spec.formats import SCALE_BLOCK, metadata_shape, semi_structured_shape
 from cutlass_backend.spec.gemm import ALIGNMENT_BYTES, GemmSpec, Operand, Problem
 from cutlass_backend.spec.tags import DType, Layout, SpecialType, Tag, WeightType, Zeros
 
 _FP8_CODE_SPREAD = 32
-_TITLES = {"scales": "the matrix of scales", "zeros": "the matrix of zeros", "metadata": "the metadata"}
+_TITLES = {
+    "scales": "the matrix of scales",
+    "zeros": "the matrix of zeros",
+    "metadata": "the metadata",
+    "a_scales": "the matrix of a's scales",
+    "offsets": "the vector of offsets",
+    "indices": "the vector of indices",
+}
 T = TypeVar("T")
 
 
@@ -20,7 +27,10 @@ Element = DType | WeightType | SpecialType | Bits  # int4 and metadata count in 
 
 
 class TensorSpec(NamedTuple):
-    """One tensor of a kernel. Its random floats are normal, with a deviation of `spread`; integers are uniform."""
+    """One tensor of a kernel. Its random floats are normal, with a deviation of `spread`; integers are uniform.
+
+    Random offsets send each of `whole_up_to` rows to any group, and random indices are below `whole_up_to`.
+    """
 
     name: str
     element: Element
@@ -30,7 +40,7 @@ class TensorSpec(NamedTuple):
     is_aligned: bool = True
     spread: float = 1
     whole_up_to: int = 0  # unless it is zero, values are rounded and clamped
-    batches: int | None = None  # the extent of a first dimension, in a batched GEMM
+    batches: int | None = None  # the extent of a first dimension, of batches or groups
     is_written: bool = False
 
     @property
@@ -65,18 +75,23 @@ class TensorSpec(NamedTuple):
 
 
 def tensors_of(spec: GemmSpec, problem: Problem) -> list[TensorSpec]:
-    """A kernel's tensors, in its order. Names count the weights after the first: "b", "b_1", "b_2"."""
-    m, k = problem.m, problem.k
+    """A kernel's tensors, in its order. Names count the weights after the first: "b", "b_1", "b_2".
+
+    Gathered tensors get M rows here, but may have any number.
+    """
+    m, k, groups = problem.m, problem.k, problem.batches if spec.grouped else None
     operands = [TensorSpec("a", _element(spec.a), (m, k), spec.a_layout)]
     for part, n in enumerate(spec.widths(problem.n)):
-        weight = _weight_operands(spec, n, k)
+        weight = [x._replace(batches=groups) for x in _weight_operands(spec, n, k)]
         second = _numbered(weight, 1) if spec.gated else []
-        operands += _numbered([*weight, *second, *_epilogue_operands(spec, m, n)], part)
+        operands += _numbered(
+            [*weight, *second, *_row_operands(spec, problem), *_epilogue_operands(spec, m, n, groups)], part
+        )
     return [operand._replace(batches=problem.batches) for operand in operands] if spec.batched else operands
 
 
 def output_of(spec: GemmSpec, problem: Problem) -> TensorSpec:
-    batches = problem.batches if spec.batched else None
+    batches = problem.batches if spec.batched or spec.grouped_k else None
     return TensorSpec("out", spec.out_dtype, (problem.m, problem.n), is_aligned=False, batches=batches, is_written=True)
 
 
@@ -103,15 +118,35 @@ def _weight_operands(spec: GemmSpec, n: int, k: int) -> list[TensorSpec]:
             if weights.zeros is Zeros.POINT:
                 zeros = zeros._replace(spread=typical_code, whole_up_to=2 * typical_code)
             extras = [by_group._replace(name="scales", spread=1 / typical_code), zeros][: weights.extra_tensors]
+    if spec.block_scaled:
+        extras = [TensorSpec("scales", DType.FP32, (scale_blocks(k), scale_blocks(n)), Layout.COLUMN, is_aligned=False)]
     return [b, *extras]
 
 
-def _epilogue_operands(spec: GemmSpec, m: int, n: int) -> list[TensorSpec]:
+def scale_blocks(extent: int) -> int:
+    return (extent + SCALE_BLOCK - 1) // SCALE_BLOCK
+
+
+def _row_operands(spec: GemmSpec, problem: Problem) -> list[TensorSpec]:
+    m, _, k, groups = problem
+
+    def vector(name: str, length: int, limit: int) -> TensorSpec:
+        return TensorSpec(
+            name, SpecialType.INT32, (1, length), varies=(False, True), is_aligned=False, whole_up_to=limit
+        )
+
+    scales = TensorSpec("a_scales", DType.FP32, (m, scale_blocks(k)), Layout.COLUMN, is_aligned=False)
+    offsets = vector("offsets", groups, k if spec.grouped_k else m)
+    return [scales] * spec.block_scaled + [offsets] * spec.has_offsets + [vector("indices", m, m)] * spec.gathered
+
+
+def _epilogue_operands(spec: GemmSpec, m: int, n: int, groups: int | None) -> list[TensorSpec]:
     inputs = []
     for node in spec.epilogue.inputs:
         down, across = varies = node.broadcast.varies
         shape = m if down else 1, n if across else 1
-        inputs.append(TensorSpec(f"input{node.index}", node.dtype, shape, varies=varies, is_aligned=False))
+        role = TensorSpec(f"input{node.index}", node.dtype, shape, varies=varies, is_aligned=False)
+        inputs.append(role if down else role._replace(batches=groups))
     stores = [
         TensorSpec(f"store{x.index}", x.dtype, (m, n), is_aligned=False, is_written=True) for x in spec.epilogue.stores
     ]
@@ -122,11 +157,15 @@ class Part(Generic[T]):
     """The tensors after `a` that make some columns of the output. Without horizontal fusion there is one part."""
 
     def __init__(self, spec: GemmSpec, operands: Sequence[T], columns: slice) -> None:
-        size, first_input = 1 + spec.b.extra_tensors, spec.weight_operands
+        size, first_input = 1 + spec.b.extra_tensors, spec.weight_operands + spec.row_operands
         first_store = first_input + len(spec.epilogue.inputs)
         self.weights = [
-            operands[start : start + size] for start in range(0, first_input, size)
+            operands[start : start + size] for start in range(0, spec.weight_operands, size)
         ]  # b, then its scales, zeros or metadata
+        of_rows = iter(operands[spec.weight_operands : first_input])
+        self.a_scales = next(of_rows) if spec.block_scaled else None
+        self.offsets = next(of_rows) if spec.has_offsets else None
+        self.indices = next(of_rows) if spec.gathered else None
         self.inputs = operands[first_input:first_store]
         self.stores = operands[first_store:]
         self.columns = columns
