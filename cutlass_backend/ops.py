@@ -66,12 +66,11 @@ def run(describe: Describe, tensors: Sequence[Optional], *options: Hashable) -> 
     a, b, *rest = [x for x in tensors if x is not None]
     if not (call := _calls.get(key)):
         spec, dtype = describe(*tensors, *options)
-        size = output_size(spec, [a, b, *rest])
-        if not (launch := _choose(spec, dtype, size, a, b, *rest)):
+        if not (launch := _choose(spec, dtype, a, b, *rest)):
             return fallback.compute(spec, a, b, *rest, dtype=dtype)
         if len(_calls) >= _MAX_CACHED_CALLS:
             _calls.clear()
-        call = _calls[key] = launch, dtype, size, spec.a_is_k_major
+        call = _calls[key] = launch, dtype, output_size(spec, [a, b, *rest]), spec.a_is_k_major
     launch, dtype, size, is_k_major = call
     out = a.new_empty(size, dtype=dtype)
     launch(aligned(a) if is_k_major else aligned(a.t()).t(), b, *rest, out=out)
@@ -121,10 +120,9 @@ def loads(text: str) -> GemmSpec:
     return GemmSpec.from_json(json.loads(text.replace("'", '"')))
 
 
-def _choose(
-    spec: GemmSpec, dtype: torch.dtype, size: Sequence[int], a: Tensor, b: Tensor, *rest: Tensor
-) -> Launch | None:
-    if a.is_cpu or a.is_meta or 0 in (a.numel(), *size):
+def _choose(spec: GemmSpec, dtype: torch.dtype, a: Tensor, b: Tensor, *rest: Tensor) -> Launch | None:
+    *groups, m, n = output_size(spec, [a, b, *rest])
+    if a.is_cpu or a.is_meta or 0 in (a.numel(), m, n, *groups):
         return None
     try:
         gpu_of(a.device)
@@ -132,7 +130,6 @@ def _choose(
             raise UnsupportedError(f"the activations are {a.dtype}, and our kernels need bf16 or fp16")
         if _has_fp64(dtype, rest):
             raise UnsupportedError("there are no kernels for torch.float64")
-        *groups, m, n = size
         return on_demand.dispatcher(spec, Problem(m, n, a.shape[1], *groups, *b.shape[:-2]), a.device)
     except UnsupportedError as reason:
         warn_fallback(fallback.describe(spec), reason)
