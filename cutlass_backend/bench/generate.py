@@ -9,30 +9,22 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from itertools import groupby
+from math import hypot
 from typing import NamedTuple, TypeVar
 
 import torch
 
 from cutlass_backend.autotune import timer
-from cutlass_backend.bench.generate_process import (
-    DENSE,
-    PROMPT_TOKENS,
-    Contender,
-    Errors,
-    Generator,
-    Lap,
-    Prepared,
-    Profile,
-)
-from cutlass_backend.bench.model_process import OURS
-from cutlass_backend.bench.processes import Process, close_all, shared_cores
-from cutlass_backend.bench.report import Generation, Options, Report
+from cutlass_backend.bench.generate_process import Contender, Errors, Generator, Lap, Prepared, Profile, Split
+from cutlass_backend.bench.processes import Process, close_all, private_caches, shared_cores
+from cutlass_backend.bench.recipes import OURS, PROMPT_TOKENS
+from cutlass_backend.bench.report import BYTES_PER_WEIGHT, DENSE, Generation, Options, Report
 from cutlass_backend.bench.results import Figure, Time
-from cutlass_backend.bench.startup import private_caches
 from cutlass_backend.kernels.kernel import NAME_PREFIX
 
 T = TypeVar("T")
 _ERROR_FACTOR = 2  # how many times eager's error the logits may have
+_SPLITS_PER_ROUND = 3  # the host's pace drifts, so it gets more and shorter turns
 _OTHER_KERNELS, _NAME_WIDTH = 4, 60  # how many kernels that are not ours are listed, and how much of each name
 
 
@@ -51,7 +43,7 @@ def wall_clock(options: Options) -> Iterator[Report]:
             estimates = {each: process.call(Generator.needed_bytes) for each, process in processes.items()}
             needs = {each: estimate.result() for each, estimate in estimates.items()}
             planned = waves(ours, needs, torch.cuda.mem_get_info()[0])
-            run = _Run(processes, options)
+            run = _Run(processes, needs, options)
             for index, wave in enumerate(planned):
                 yield from run.wave(wave)
                 later = _with_baselines(each for rest in planned[index + 1 :] for each in rest)
@@ -62,11 +54,13 @@ def wall_clock(options: Options) -> Iterator[Report]:
 
 def contenders(asked: Generation) -> list[Contender]:
     """Ours, in the order in which they run."""
+    pairs = [(batch, name) for name, own in asked.weights for batch in ([own] if own else asked.batches)]
     return [
         Contender(model, batch, weights, OURS)
-        for batch in dict.fromkeys(asked.batches)
+        for batch in dict.fromkeys([*asked.batches, *(batch for batch, _ in pairs)])
         for model in dict.fromkeys(asked.models)
-        for weights in sorted(set(asked.weights), key=Generation().weights.index)
+        for weights in BYTES_PER_WEIGHT
+        if (batch, weights) in pairs
     ]
 
 
@@ -92,17 +86,18 @@ class _Times(NamedTuple):
     host: Time
 
     @staticmethod
-    def of(laps: Sequence[Lap]) -> "_Times":
-        first_token, token, gpu = map(Time.of, zip(*laps, strict=True))
-        # Where the GPU hides all of the host's work, noise can make the difference negative.
-        return _Times(token, first_token, gpu, Time.of([max(lap.token - lap.gpu, 1) for lap in laps]))
+    def of(laps: Sequence[Lap], splits: Sequence[Split]) -> "_Times":
+        first_token, token = map(Time.of, zip(*laps, strict=True))
+        return _Times(token, first_token, *map(Time.of, zip(*splits, strict=True)))
 
 
 class _Run:
     """A contender that fails costs only its own rows. One whose check fails keeps them, but has no figures."""
 
-    def __init__(self, processes: Mapping[Contender, Process], options: Options) -> None:
-        self._processes, self._options = processes, options
+    def __init__(
+        self, processes: Mapping[Contender, Process], needs: Mapping[Contender, float], options: Options
+    ) -> None:
+        self._processes, self._needs, self._options = processes, needs, options
         self._prepared: dict[Contender, Prepared] = {}
         self._lost: set[Contender] = set()
         self._unsound: set[Contender] = set()
@@ -110,19 +105,29 @@ class _Run:
 
     def wave(self, ours: Sequence[Contender]) -> Iterator[Report]:
         new = [each for each in _with_baselines(ours) if each not in self._prepared]
-        self._options.announce(f"loading {len(new)} models")
-        # A quantised model is dense until it is converted, and borrows the room of those that stay dense.
-        self._call([each for each in new if each.weights != DENSE], Generator.load)
-        self._call([each for each in new if each.weights == DENSE], Generator.load)
-        for together in [[each] for each in new] if self._options.generation.is_cold else [new]:
-            self._options.announce(f"compiling {'; '.join(map(str, together))}")
-            self._prepared |= self._call(together, Generator.prepare)
+        # A model is dense until it is converted, and borrows the room of those that stay dense.
+        converted, dense = ([x for x in new if (x.weights == DENSE) is is_dense] for is_dense in (False, True))
+        if self._options.generation.is_cold:
+            for each in converted + dense:  # with no wait after a conversion, which may start builds
+                self._options.announce(f"loading and compiling {each}")
+                self._call([each], Generator.load)
+                self._prepared |= self._call([each], Generator.prepare)
+        else:
+            self._options.announce(f"loading {len(new)} models")
+            while converted:
+                count = max(1, int(torch.cuda.mem_get_info()[0] / max(self._needs[x.baseline] for x in converted)))
+                self._call(converted[:count], Generator.load)
+                del converted[:count]
+            self._call(dense, Generator.load)
+            self._options.announce(f"compiling {'; '.join(map(str, new))}")
+            self._prepared |= self._call(new, Generator.prepare)
         for baseline, group in groupby(ours, lambda each: each.baseline):
             yield from self._group(baseline, list(group))
 
     def _group(self, baseline: Contender, ours: Sequence[Contender]) -> Iterator[Report]:
         self._options.announce(f"timing {baseline.work}")
-        times = {each: _Times.of(laps) for each, laps in self._laps([baseline, *ours], Generator.lap).items()}
+        splits = self._laps([baseline, *ours], Generator.split, _SPLITS_PER_ROUND)
+        times = {x: _Times.of(laps, splits[x]) for x, laps in self._laps([baseline, *ours], Generator.lap).items()}
         yield self._compiled_table(baseline, times)
 
         uncompiled: dict[Contender, Time] = {}
@@ -149,9 +154,11 @@ class _Run:
                 self._lost.add(each)
         return {each: future.result() for each, future in started.items() if each not in self._lost}
 
-    def _laps(self, some: Sequence[Contender], method: Callable[[Generator], T]) -> dict[Contender, list[T]]:
+    def _laps(
+        self, some: Sequence[Contender], method: Callable[[Generator], T], per_round: int = 1
+    ) -> dict[Contender, list[T]]:
         laps: dict[Contender, list[T]] = {each: [] for each in some}
-        for turn in range(self._options.rounds):
+        for turn in range(per_round * self._options.rounds):
             for index in timer.rotated(len(some), turn):
                 laps[some[index]] += self._call([some[index]], method).values()
         return {each: own for each, own in laps.items() if each not in self._lost}
@@ -174,14 +181,15 @@ class _Run:
         return f"WRONG: {cell}"
 
     def _compiled_table(self, baseline: Contender, times: Mapping[Contender, _Times]) -> Report:
-        columns = ["weights", "backend", "tokens/s", "speed-up", "token us", "GPU us", "host us", "first token ms"]
-        columns += ["its speed-up", "first call s", "kernels built", "error (eager's)"]
+        columns = ["weights", "backend", "tokens/s", "speed-up", "token us", "GPU us", "host us", "host over plain"]
+        columns += ["first token ms", "its speed-up", "first call s", "kernels built", "error (eager's)"]
         rows: list[Sequence[str]] = []
         peer = times.get(baseline)
         for each, own in times.items():
             cost, errors, _ = self._prepared[each]
             pace = _pace(each, own.token, peer.token if peer else None)
             parts = [f"{us:.0f}" for us in (own.token, own.gpu, own.host)]
+            parts.append(_ratio(own.host, peer.host) if peer and each != baseline else "")
             first = [f"{own.first_token / 1000:.1f}", _speedup(own.first_token, peer.first_token if peer else None)]
             wait = [f"{cost.seconds:.1f}", str(cost.built)]
             rows.append([each.weights, each.backend, *pace, *parts, *first, *wait, self._checked(each, errors)])
@@ -242,6 +250,11 @@ class _Run:
 
 def _pace(contender: Contender, us: float, baseline_us: float | None) -> list[str]:
     return [f"{contender.batch * 1e6 / us:.1f}", _speedup(us, baseline_us)]
+
+
+def _ratio(time: Time, baseline: Time) -> str:
+    """With its standard error."""
+    return f"{time / baseline:.3f} +- {time / baseline * hypot(time.noise, baseline.noise):.3f}"
 
 
 def _speedup(us: float, baseline_us: float | None) -> str:

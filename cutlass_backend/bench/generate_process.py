@@ -2,8 +2,10 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import cached_property, partial
+from itertools import pairwise
 from math import inf
+from statistics import median
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -14,36 +16,23 @@ from torch.nn import functional
 from torch.profiler import DeviceType, ProfilerActivity, profile
 
 from cutlass_backend.autotune import timer
-from cutlass_backend.bench.harness import DEVICE, QUIET
-from cutlass_backend.bench.model_process import LLAMA_3_8B, OURS
+from cutlass_backend.bench import recipes
+from cutlass_backend.bench.costs import Cost, cost_of, replaced
+from cutlass_backend.bench.harness import QUIET
 from cutlass_backend.bench.processes import gpu_lock
-from cutlass_backend.bench.report import library
-from cutlass_backend.bench.startup import Cost, cost_of, replaced
-from cutlass_backend.errors import MismatchError, UnsupportedError
+from cutlass_backend.bench.recipes import OURS, PLAIN, PROMPT_TOKENS
+from cutlass_backend.bench.report import BYTES_PER_WEIGHT, DENSE
+from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.kernels.kernel import NAME_PREFIX
 from cutlass_backend.reporting import report
+from cutlass_backend.runtime.compressed import CODE_DTYPES
+from cutlass_backend.weights import activations
 from cutlass_backend.weights.packed import PackedWeight
-from cutlass_backend.weights.quantize import quantize_
 
-PLAIN, DENSE = "inductor", "bf16"
-PROMPT_TOKENS, CACHE_LENGTH = 100, 1024
+CACHE_LENGTH = 1024
 _TIMED_STEPS = 32  # decode steps, which follow the first token
 _FEW_STEPS = 8  # for whatever is slower, or varies less
-_RANDOM_MODELS: dict[str, dict[str, Any]] = {
-    "llama-3-8b": {"model_type": "llama", "num_hidden_layers": 32, **LLAMA_3_8B},
-    "qwen3-8b": {
-        "model_type": "qwen3",
-        "num_hidden_layers": 36,
-        "hidden_size": 4096,
-        "intermediate_size": 12288,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 8,
-        "head_dim": 128,
-        "vocab_size": 151936,
-        "max_position_embeddings": 40960,
-    },
-}
-_BYTES_PER_WEIGHT = {"int4": 0.54, "int8": 1, DENSE: 2}
+_SPLIT_STEPS, _SPLIT_CYCLE = 24, 3  # one step in each cycle is timed on the GPU, and the others by the wall clock
 _WORKING_BYTES = 4e9  # for a CUDA context, the validation worker, and the autotuner's copies of a weight
 _HEAD_START_CYCLES = 4_000_000  # about 2 ms, which is longer than any graph takes to launch
 
@@ -89,7 +78,13 @@ class Lap(NamedTuple):
 
     first_token: float
     token: float
-    gpu: float  # of one decode step's CUDA graph
+
+
+class Split(NamedTuple):
+    """The microseconds of a decode step."""
+
+    gpu: float  # in its CUDA graph
+    host: float  # the rest of its wall-clock time
 
 
 class Span(NamedTuple):
@@ -113,60 +108,27 @@ class Generator:
 
     def __init__(self, contender: Contender, lock: str) -> None:
         self._contender, self._gpu = contender, gpu_lock(lock)
-        self._transformers = library("transformers")
-        configs, shape = self._transformers.AutoConfig, _RANDOM_MODELS.get(contender.model)
-        try:
-            self._config = configs.for_model(**shape) if shape else configs.from_pretrained(contender.model)
-        except (OSError, ValueError) as error:
-            names = ", ".join(_RANDOM_MODELS)
-            raise UnsupportedError(f"{contender.model!r} is not {names} or a model that loads: {error}") from None
+        self._config = recipes.config_of(contender.model)
 
     def needed_bytes(self) -> float:
         """An estimate of the GPU memory that this process takes once it is loaded."""
-        with torch.device("meta"):
-            model = self._random_model()
+        model = recipes.random_model(self._config, torch.device("meta"))
         linear = sum(layer.weight.numel() for layer in model.modules() if isinstance(layer, nn.Linear))
         others = sum(x.numel() for x in model.parameters()) - linear
         text = self._config.get_text_config()
         heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
         width = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
         cached = 2 * text.num_hidden_layers * self._contender.batch * heads * CACHE_LENGTH * width
-        return float(linear * _BYTES_PER_WEIGHT[self._contender.weights] + 2 * (others + cached) + _WORKING_BYTES)
-
-    def _random_model(self) -> Any:
-        return self._transformers.AutoModelForCausalLM.from_config(self._config, dtype=torch.bfloat16)
+        return float(linear * BYTES_PER_WEIGHT[self._contender.weights] + 2 * (others + cached) + _WORKING_BYTES)
 
     def load(self) -> None:
         name, batch, weights, backend = self._contender
+        self._model = recipes.load(name)
+        recipes.convert_(self._model, weights)
         torch.manual_seed(0)
-        if name in _RANDOM_MODELS:
-            with DEVICE:
-                model = self._random_model()
-        else:
-            model = self._transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16).to(DEVICE)
-        self._model = model.eval()
-        if weights != DENSE:
-            quantize_(model, weights)
-        self._cache = self._transformers.StaticCache(model.config, max_cache_len=CACHE_LENGTH)
-        how = self._transformers.CompileConfig(backend=backend, mode="reduce-overhead", fullgraph=True)
-        self._recipe = {"past_key_values": self._cache, "compile_config": how}
-        self._vocabulary = model.config.get_text_config().vocab_size
-        prompt = torch.randint(self._vocabulary, (batch, PROMPT_TOKENS), device=DEVICE)
-        self._tokens = {"input_ids": prompt, "attention_mask": torch.ones_like(prompt)}
+        self._generate = recipes.Server(self._model, backend, batch, CACHE_LENGTH).generate
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
-
-    def _generate(self, steps: int, is_compiled: bool = True, **options: Any) -> Any:
-        """The first token and `steps` more. No token is the EOS, yet `generate` checks for it as it usually does."""
-        if is_compiled:
-            self._cache.reset()
-        options |= self._recipe if is_compiled else {"disable_compile": True}
-        options |= {"do_sample": False, "eos_token_id": self._vocabulary, "pad_token_id": 0}
-        out = self._model.generate(**self._tokens, max_new_tokens=1 + steps, **options)
-        torch.cuda.synchronize()
-        if (count := getattr(out, "sequences", out).shape[1] - PROMPT_TOKENS) != 1 + steps:
-            raise MismatchError(f"generate stopped after {count} of {1 + steps} tokens")
-        return out
 
     def prepare(self) -> Prepared:
         """Makes the first call, and checks the logits of a later one."""
@@ -186,8 +148,8 @@ class Generator:
         return errors
 
     def lap(self) -> Lap:
-        gpu = self._graph_us()  # first, since it also wakes the GPU
-        return Lap(*self._wall_us(_TIMED_STEPS, is_compiled=True), gpu)
+        self._generate(2)  # wakes the GPU
+        return Lap(*self._wall_us(_TIMED_STEPS, is_compiled=True))
 
     def uncompiled_lap(self) -> float:
         """The microseconds of a token, with no compile and the default cache."""
@@ -203,19 +165,42 @@ class Generator:
         first, whole = middle - start, perf_counter() - middle
         return 1e6 * first, 1e6 * (whole - first) / steps
 
-    def _graph_us(self) -> float:
-        """The GPU time of a decode step. Raises UnsupportedError unless each step replays a CUDA graph."""
-        replay, watches = torch.cuda.CUDAGraph.replay, list[timer.Stopwatch]()
+    def split(self) -> Split:
+        """Both times come from neighbouring steps of one call, which share the GPU's clock and leave out the prefill.
+
+        A step lasts from its first replay to the next step's. Raises UnsupportedError unless it replays a CUDA graph.
+        """
+        graphs, replay = self._graphs_per_step, torch.cuda.CUDAGraph.replay
+        starts, watches = list[float](), list[timer.Stopwatch]()
 
         def timed(graph: torch.cuda.CUDAGraph) -> None:
-            torch.cuda._sleep(_HEAD_START_CYCLES)  # or the GPU's wait for the launch would count
-            watches.append(timer.Stopwatch(partial(replay, graph)))
+            starts.append(perf_counter())
+            if (len(starts) - 1) // graphs % _SPLIT_CYCLE:
+                replay(graph)
+            else:
+                torch.cuda._sleep(_HEAD_START_CYCLES)  # or the GPU's wait for the launch would count
+                watches.append(timer.Stopwatch(partial(replay, graph)))
 
         with replaced(torch.cuda.CUDAGraph, "replay", timed):
-            self._generate(_FEW_STEPS)
-        if len(watches) < _FEW_STEPS:
-            raise UnsupportedError(f"{_FEW_STEPS} decode steps replayed only {len(watches)} CUDA graphs")
-        return sum(watch.us() for watch in watches) / _FEW_STEPS
+            self._generate(steps := _SPLIT_STEPS + 1)
+        if len(starts) != steps * graphs:
+            raise UnsupportedError(
+                f"{steps} decode steps replayed {len(starts)} CUDA graphs, and one replayed {graphs}"
+            )
+        times = [watch.us() for watch in watches]
+        gpu = median(sum(times[first : first + graphs]) for first in range(0, len(times), graphs))
+        walls = [end - start for step, (start, end) in enumerate(pairwise(starts[::graphs])) if step % _SPLIT_CYCLE]
+        # Where the GPU hides all of the host's work, noise can make the difference negative.
+        return Split(gpu, max(1e6 * median(walls) - gpu, 1))
+
+    @cached_property
+    def _graphs_per_step(self) -> int:
+        replay, replays = torch.cuda.CUDAGraph.replay, list[None]()
+        with replaced(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph))):
+            self._generate(1)
+        if not replays:
+            raise UnsupportedError("a decode step replayed no CUDA graph")
+        return len(replays)
 
     def profile(self) -> Profile:
         """Must come after every lap, since launches can stay slower once the profiler has run."""
@@ -261,11 +246,18 @@ def _reference(model: Any, tokens: torch.Tensor, dtype: torch.dtype) -> torch.Te
 def _twin(module: Any, dtype: torch.dtype) -> Any:
     """A module that computes in that dtype. It shares the matrices, and dequantises and casts each only to use it.
 
+    A W8A8 layer still rounds its activations.
+
     The original is not patched instead, since Dynamo's guards get slower once a module has changed.
     """
 
     def linear(x: torch.Tensor) -> torch.Tensor:
-        weight = module.weight.to_dense() if isinstance(module.weight, PackedWeight) else module.weight
+        weight = module.weight
+        if isinstance(weight, PackedWeight):
+            if weight.activations:
+                codes, scales = activations.quantize(x.flatten(0, -2), CODE_DTYPES[weight.activations])
+                x = (codes.float() * scales).to(dtype).view(x.shape)
+            weight = weight.to_dense()
         return functional.linear(x, weight.to(dtype), twin.bias)
 
     twin = object.__new__(type(module))

@@ -15,6 +15,7 @@ import torch
 from cutlass_backend import settings
 from cutlass_backend.autotune import measurement, timer
 from cutlass_backend.autotune.records import toolchain
+from cutlass_backend.bench.recipes import DEVICE
 from cutlass_backend.bench.report import Options
 from cutlass_backend.bench.results import Figure, Time
 from cutlass_backend.errors import MismatchError, UnsupportedError
@@ -33,7 +34,6 @@ Matmul = Callable[..., torch.Tensor]  # takes the activations, then the weight's
 Timed = dict[str, timer.Timed]  # by name, a function and the copies of the weight that it is called on in turn
 Candidates = dict[tuple[Problem, T], list[Kernel]]  # the kernels to autotune among, by size and a section's own label
 
-DEVICE = torch.device("cuda")
 QUIET: dict[str, Any] = {"autotune_num_choices_displayed": 0, "max_autotune_report_choices_stats": False}
 _REPORTED_PACKAGES = ("triton", "transformers", "timm")
 

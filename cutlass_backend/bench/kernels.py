@@ -30,9 +30,9 @@ from cutlass_backend.bench.harness import (
     median_us,
     winners,
 )
+from cutlass_backend.bench.processes import output_of
 from cutlass_backend.bench.report import Options, Report
 from cutlass_backend.bench.results import Time
-from cutlass_backend.bench.startup import output_of
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.kernels import Kernel, registry
 from cutlass_backend.runtime.compressed import to_dense, unpack_int4

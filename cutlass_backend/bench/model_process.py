@@ -16,10 +16,10 @@ from torch.nn import functional
 
 from cutlass_backend.autotune import timer
 from cutlass_backend.bench import harness
-from cutlass_backend.bench.harness import DEVICE
+from cutlass_backend.bench.costs import Cost, cost_of, replaced
 from cutlass_backend.bench.processes import Process, gpu_lock
+from cutlass_backend.bench.recipes import DEVICE, LLAMA_3_8B, OURS
 from cutlass_backend.bench.report import library
-from cutlass_backend.bench.startup import Cost, cost_of, replaced
 from cutlass_backend.errors import MismatchError
 from cutlass_backend.reporting import report
 from cutlass_backend.runtime.device import our_launches
@@ -28,18 +28,9 @@ from cutlass_backend.weights.quantize import quantize_
 from cutlass_backend.weights.sparsify import sparsify_
 
 LLAMA_LAYERS = 8
-LLAMA_3_8B = {
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
-    "max_position_embeddings": 8192,
-}
 _VIT = "vit_base_patch16_224"
 _CACHED_TOKENS, _CACHE_LENGTH = 128, 256
 MOST_STEPS = _CACHE_LENGTH - _CACHED_TOKENS  # decode steps until the KV cache is full and must be rewound
-OURS = "cutlass"
 COMPILERS: dict[str, Callable[[Callable[..., Any]], Callable[..., Any]]] = {
     "default": harness.with_defaults,
     "max-autotune": harness.max_autotune,

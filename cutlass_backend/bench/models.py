@@ -10,6 +10,7 @@ from functools import partial
 from typing import NamedTuple
 
 from cutlass_backend.autotune import timer
+from cutlass_backend.bench.costs import COST_COLUMNS, Cost
 from cutlass_backend.bench.model_process import (
     CLASSIFY,
     COMPILERS,
@@ -24,10 +25,9 @@ from cutlass_backend.bench.model_process import (
     llama,
     vit,
 )
-from cutlass_backend.bench.processes import close_all, shared_cores
+from cutlass_backend.bench.processes import close_all, private_caches, shared_cores
 from cutlass_backend.bench.report import Options, Report, library
 from cutlass_backend.bench.results import Figure, Time
-from cutlass_backend.bench.startup import COST_COLUMNS, Cost, private_caches
 from cutlass_backend.kernels.kernel import NAME_PREFIX
 
 _PEERS = [name for name in COMPILERS if name != OURS]

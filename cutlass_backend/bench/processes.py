@@ -5,6 +5,7 @@ They share the GPU, so whatever times it while others compile, autotuners includ
 
 import multiprocessing
 import os
+import subprocess
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -12,7 +13,6 @@ from typing import Any, TypeVar
 
 import wrapt
 from filelock import BaseFileLock, FileLock
-from torch._inductor.runtime.benchmarking import benchmarker
 
 from cutlass_backend import settings
 from cutlass_backend.autotune import timer
@@ -52,6 +52,19 @@ def close_all(processes: Collection[Process]) -> None:
             pool.submit(process.close)
 
 
+def output_of(command: list[str], variables: dict[str, str] | None = None) -> str:
+    child = subprocess.run(command, env=os.environ | (variables or {}), capture_output=True, text=True, check=False)
+    if child.returncode:
+        raise CutlassBackendError(f"a measuring process failed:\n{child.stdout}{child.stderr}")
+    return child.stdout
+
+
+def private_caches(root: str) -> dict[str, str]:
+    """The variables that put our cache, Inductor's and Triton's under `root`."""
+    variables = (settings.cache_dir.variable, "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+    return {variable: os.path.join(root, variable) for variable in variables}
+
+
 def shared_cores() -> dict[str, str]:
     """Keeps Inductor to its share of the cores while others compile too. Our builds share them by themselves."""
     return {"TORCHINDUCTOR_COMPILE_THREADS": str(max(1, settings.build_jobs() // _COMPILES_AT_ONCE))}
@@ -59,6 +72,8 @@ def shared_cores() -> dict[str, str]:
 
 def gpu_lock(path: str) -> BaseFileLock:
     """The lock on the GPU. From now on, our autotuner and Inductor's take it whenever they time in this process."""
+    from torch._inductor.runtime.benchmarking import benchmarker  # which a cold process must not import early
+
     lock = FileLock(path, poll_interval=0.002)
 
     def locked(time: Callable[..., Any], _instance: object, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -33,15 +33,30 @@ DEMO_LINEARS = {
     "up": Problem(DEMO_TOKENS, 4 * DEMO_WIDTH, DEMO_WIDTH),
     "down": Problem(DEMO_TOKENS, DEMO_WIDTH, 4 * DEMO_WIDTH),
 }
+DENSE = "bf16"
+# The formats that a language model is run in, in their order.
+BYTES_PER_WEIGHT = {"int4": 0.54, "int8": 1, "fp8": 1, "2:4": 1.13, "w8a8-fp8": 1, "w8a8-int8": 1, DENSE: 2}
+
+
+class Weights(NamedTuple):
+    """A format, and the one batch size to run it at, if not at all that were asked for."""
+
+    name: str
+    batch: int | None = None
 
 
 class Generation(NamedTuple):
-    """What the generate section runs."""
+    """What the sections on language models run."""
 
     models: Sequence[str] = ("llama-3-8b", "qwen3-8b")
-    weights: Sequence[str] = ("int4", "int8", "bf16")
+    weights: Sequence[Weights] = (Weights("int4"), Weights("int8"), Weights(DENSE))
     batches: Sequence[int] = (1, 8)
     is_cold: bool = False  # whether each compile has empty caches, and the machine to itself
+
+    @property
+    def first(self) -> tuple[str, str]:
+        """The model and the format for a section that runs only one."""
+        return self.models[0], self.weights[0].name
 
 
 @dataclass(frozen=True)
@@ -52,7 +67,7 @@ class Options:
     dtype: DType
     rounds: int
     announce: Callable[[str], None]  # told each step before it starts
-    peers: bool = True  # whether to time others' kernels for quantised or sparse weights
+    peers: bool = True  # whether to time others' quantised or sparse kernels, and plain Inductor's first calls
     generation: Generation = field(default_factory=Generation)
 
     @property

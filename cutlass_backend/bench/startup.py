@@ -1,143 +1,133 @@
-"""Compile time, measured in fresh processes with caches of their own.
+"""Sections that time first calls, in new processes with empty caches. `cold_process.py` has their programs."""
 
-As a program, this makes one measurement and prints its cost as JSON: `startup TASK DTYPE M N K`.
-"""
-
-import json
 import os
-import subprocess
-import sys
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from time import perf_counter
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import wait
+from contextlib import ExitStack
+from functools import partial
 
-import torch
-
-from cutlass_backend import settings
-from cutlass_backend.autotune import timer
-from cutlass_backend.bench.report import Options, Report
+from cutlass_backend.bench import cold_process
+from cutlass_backend.bench.cold_process import CONVERSION, Program, Waits
+from cutlass_backend.bench.costs import COST_COLUMNS
+from cutlass_backend.bench.processes import Process, close_all, private_caches
+from cutlass_backend.bench.recipes import OURS, PLAIN
+from cutlass_backend.bench.report import DENSE, Options, Report, library
 from cutlass_backend.bench.results import Figure, Time
-from cutlass_backend.errors import CutlassBackendError
-from cutlass_backend.inductor.backend import backend
-from cutlass_backend.jit import build
-from cutlass_backend.kernels import registry
-from cutlass_backend.runtime.operands import RandomOperands
-from cutlass_backend.spec import Family, GemmSpec, Gpu, Problem
 
-COST_COLUMNS = ("seconds", "kernels built", "autotuning runs")
-_ATEN = "cold, ATen alone"
-
-
-def output_of(command: list[str], variables: dict[str, str] | None = None) -> str:
-    child = subprocess.run(command, env=os.environ | (variables or {}), capture_output=True, text=True, check=False)
-    if child.returncode:
-        raise CutlassBackendError(f"a measuring process failed:\n{child.stdout}{child.stderr}")
-    return child.stdout
-
-
-def private_caches(root: str) -> dict[str, str]:
-    """The variables that put our cache, Inductor's and Triton's under `root`."""
-    variables = (settings.cache_dir.variable, "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
-    return {variable: os.path.join(root, variable) for variable in variables}
-
-
-class Cost(NamedTuple):
-    """What a compile took."""
-
-    seconds: float
-    built: int  # how many of our kernels were built
-    timed: int  # how many times our autotuner timed its choices
-
-    def cells(self) -> list[str]:
-        return [f"{self.seconds:.1f}", str(self.built), str(self.timed)]
-
-
-def cost_of(work: Callable[[], object]) -> Cost:
-    with _counting(build, "_compile") as builds, _counting(timer, "time_rounds") as timings:
-        start = perf_counter()
-        work()
-        return Cost(perf_counter() - start, len(builds), len(timings))
-
-
-@contextmanager
-def _counting(module: object, name: str) -> Iterator[list[str]]:
-    """Yields a list that grows by one at each call of the function, from any thread."""
-    function, calls = getattr(module, name), list[str]()
-
-    def counted(*args: Any, **kwargs: Any) -> Any:
-        calls.append(name)
-        return function(*args, **kwargs)
-
-    with replaced(module, name, counted):
-        yield calls
-
-
-@contextmanager
-def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """Sets an attribute of a module or an instance for the length of the block."""
-    before = vars(owner).get(name)  # None for a method, which comes from the class
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        if before is None:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, before)
+_ATEN, _STATIC, _WARM = "cold, ATen alone", "cold, with our backend", "warm, with our backend"
+_SYMBOLIC = f"{_STATIC}, symbolic M"
+_QUIET = {"TORCHINDUCTOR_AUTOTUNE_NUM_CHOICES_DISPLAYED": "0", "TORCHINDUCTOR_MAX_AUTOTUNE_REPORT_CHOICES_STATS": "0"}
 
 
 def compile_time(options: Options) -> Report:
     problem = options.problems[len(options.problems) // 2]
-    report = Report(f"Compile time for {problem}, on {len(os.sched_getaffinity(0))} cores", ["process", *COST_COLUMNS])
-    times: dict[str, Time] = {}
-
-    def measure(label: str, task: str, caches: str) -> None:
-        options.announce(label)
-        command = [sys.executable, "-m", __name__, task, options.dtype, *map(str, problem)]
-        cost = Cost(*json.loads(output_of(command, private_caches(caches)).splitlines()[-1]))
-        report.rows.append([label, *cost.cells()])
-        times[label] = Time.once(cost.seconds)
-
-    for task, label in [
-        ("build", "one kernel on one core, mean of eight"),
-        ("aten", _ATEN),
-        ("dynamic", "cold, with our backend, symbolic M"),
-        ("static", "cold, with our backend"),
-    ]:
-        with tempfile.TemporaryDirectory() as caches:
-            measure(label, task, caches)
-            if task == "static":
-                measure("warm, with our backend", task, caches)
-    aten = {_ATEN: times.pop(_ATEN)}
-    for label, time in times.items():
-        report.figures.append(Figure.against(aten, time, op=label, work=f"compiling {problem}", dtype=options.dtype))
+    ours, plain = (partial(cold_process.OneGemm, backend, problem, options.dtype) for backend in (OURS, PLAIN))
+    programs = {_STATIC: ours, _WARM: ours, _SYMBOLIC: partial(ours, True)} | ({_ATEN: plain} if options.peers else {})
+    report = Report(f"Compile time for {problem}, on {_cores()}", ["process", *COST_COLUMNS, "seconds added"])
+    costs = {label: waits.steps["compile"] for label, waits in _in_turn(programs, options, report, {_WARM: _STATIC})}
+    for label, cost in costs.items():
+        peer = costs.get(_ATEN) if label != _ATEN else None
+        report.rows.append([label, *cost.cells(), f"{cost.seconds - peer.seconds:.2f}" if peer else ""])
+        if peer:
+            report.figures.append(
+                _figure(cost.seconds, _ATEN, peer.seconds, label, f"compiling {problem}", options.dtype)
+            )
     return report
 
 
-def _build_on_one_core(spec: GemmSpec, problem: Problem) -> Cost:
-    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-    kernels = registry.candidates(spec, problem, Gpu(), count=8, family=Family.LEAN)
-    cost = cost_of(lambda: list(map(registry.build, kernels)))  # the first also parses the headers
-    return cost._replace(seconds=cost.seconds / len(kernels))
+def generate(options: Options) -> Iterator[Report]:
+    model, weights = options.generation.first
+    batches = list(dict.fromkeys(options.generation.batches))
+    program = partial(cold_process.Generate, model=model, weights=weights, batches=batches)
+    return _beside_plain(program, f"generate with {model}", weights, options)
 
 
-def _first_call(task: str, spec: GemmSpec, problem: Problem) -> Cost:
-    a, b = RandomOperands(spec, torch.device("cuda"))(problem)
-    expected = a @ b  # also keeps cuBLAS's start-up out of the measurement
-    if task == "dynamic":
-        torch._dynamo.maybe_mark_dynamic(a, 0)
-    compiled = torch.compile(lambda a, b: a @ b, backend="inductor" if task == "aten" else backend)
-    cost = cost_of(lambda: compiled(a, b))
-    torch.testing.assert_close(compiled(a, b), expected, rtol=0.02, atol=0.02 * problem.k**0.5)
-    return cost
+def eager(options: Options) -> Iterator[Report]:
+    model, weights = options.generation.first
+    program = partial(cold_process.EagerForward, model=model, weights=weights)
+    return _beside_plain(program, f"eager calls of {model}", weights, options)
 
 
-def main(task: str, dtype: str, *extents: str) -> None:
-    spec, problem = GemmSpec(dtype), Problem(*map(int, extents))
-    print(json.dumps(_build_on_one_core(spec, problem) if task == "build" else _first_call(task, spec, problem)))
+def training(options: Options) -> Iterator[Report]:
+    work = "training a small Llama on {} x {} tokens".format(*cold_process.TRAINING_BATCH)
+    return _beside_plain(cold_process.Training, work, DENSE, options)
 
 
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+def _beside_plain(program: Callable[[str], Program], work: str, weights: str, options: Options) -> Iterator[Report]:
+    """Ours goes first, so that the baseline never reads a compiler from disk for it."""
+    library("transformers")
+    columns = ["step", *COST_COLUMNS, "plain bf16's seconds", "ratio"]
+    report = Report(f"Cold start of {work}, in {weights}, on {_cores()}", columns)
+    programs = {backend: partial(program, backend) for backend in [OURS, PLAIN][: 1 + options.peers]}
+    found = dict(_in_turn(programs, options, report))
+    if not (ours := found.get(OURS)):
+        yield report
+        return
+    plain = found.get(PLAIN, Waits({}, {}, 0))
+    for name, cost in ours.steps.items():
+        peer = plain.steps.get(name)
+        ratio = [f"{peer.seconds:.2f}", f"{cost.seconds / peer.seconds:.2f}"] if peer else ["", ""]
+        report.rows.append([name, *cost.cells(), *ratio])
+        if peer and ours.launches:
+            report.figures.append(_figure(cost.seconds, "plain bf16", peer.seconds, name, work, weights))
+    if CONVERSION in ours.steps:
+        converting, first, *_ = ours.steps.values()
+        report.summary.append(f"Conversion and the first call took {converting.seconds + first.seconds:.2f} s together")
+    if ours.launches:
+        report.summary.append(f"The profiler saw {ours.launches} launches of our kernels in a repeat of the last call")
+    else:
+        report.failures.append("none of our kernels ran in a repeat of the last call")
+    yield report
+    if ours.prompts:
+        yield _later_prompts(ours, plain)
+
+
+def _later_prompts(ours: Waits, plain: Waits) -> Report:
+    columns = ["tokens", *COST_COLUMNS, "repeat's seconds", "more than the repeat", "the same for plain bf16"]
+    report = Report("Later prompts, straight after the first call", columns)
+    own, peers = ({name: a.seconds - b.seconds for name, (a, b) in x.prompts.items()} for x in (ours, plain))
+    for name, (first, repeat) in ours.prompts.items():
+        both = first._replace(built=first.built + repeat.built, timed=first.timed + repeat.timed)
+        peer = f"{peers[name]:.2f}" if peers else ""
+        report.rows.append([name, *both.cells(), f"{repeat.seconds:.2f}", f"{own[name]:.2f}", peer])
+    worst, built = max(own, key=own.__getitem__), sum(cost.built for pair in ours.prompts.values() for cost in pair)
+    report.summary.append(f"Worst: {own[worst]:.2f} s more than a repeat, at {worst} tokens. Kernels built: {built}")
+    return report
+
+
+def _in_turn(
+    programs: Mapping[str, Callable[[], Program]],
+    options: Options,
+    report: Report,
+    heirs: Mapping[str, str] | None = None,
+) -> Iterator[tuple[str, Waits]]:
+    """Sets every program up at once, and then runs each with the machine to itself. A failure goes into the report.
+
+    Each has empty caches, but for the keys of `heirs`, which get those that an earlier program has left.
+    """
+    with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+        processes: dict[str, Process] = {}
+        stack.callback(close_all, processes.values())
+        options.announce(f"starting {len(programs)} processes")
+        for label, program in programs.items():
+            caches = os.path.join(folder, str(list(programs).index((heirs or {}).get(label, label))))
+            processes[label] = Process(program, private_caches(caches) | _QUIET)
+        wait([process.started for process in processes.values()])
+        for label, process in processes.items():
+            options.announce(f"timing {label}")
+            result = process.call(Program.run)
+            if error := result.exception():
+                report.failures.append(f"{label}: {error}")
+            else:
+                yield label, result.result()
+            process.close()  # with any builds that it still has under way
+
+
+def _figure(seconds: float, baseline: str, baseline_seconds: float, op: str, work: str, dtype: str) -> Figure:
+    return Figure.against({baseline: Time.once(baseline_seconds)}, Time.once(seconds), op=op, work=work, dtype=dtype)
+
+
+def _cores() -> str:
+    return f"{len(os.sched_getaffinity(0))} cores"

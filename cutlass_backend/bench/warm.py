@@ -19,8 +19,8 @@ from cutlass_backend import settings
 from cutlass_backend.bench import aten
 from cutlass_backend.bench.fusion import COMPARISONS
 from cutlass_backend.bench.harness import DEVICE, Candidates
+from cutlass_backend.bench.processes import output_of
 from cutlass_backend.bench.report import Options
-from cutlass_backend.bench.startup import output_of
 from cutlass_backend.errors import CutlassBackendError
 from cutlass_backend.jit import cache
 from cutlass_backend.jit.inventory import KERNELS

@@ -2,22 +2,35 @@
 
 import os
 import pkgutil
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from math import isnan
 from pathlib import Path
+from typing import Any
 
 import click
 
 from cutlass_backend import settings
 from cutlass_backend.bench import plot, results
-from cutlass_backend.bench.report import DEMO_LINEARS, DEMO_TOKENS, DEMO_WIDTH, SUITE, Generation, Options, Report
+from cutlass_backend.bench.report import (
+    BYTES_PER_WEIGHT,
+    DEMO_LINEARS,
+    DEMO_TOKENS,
+    DEMO_WIDTH,
+    SUITE,
+    Generation,
+    Options,
+    Report,
+    Weights,
+)
 from cutlass_backend.cli.common import Shape, dtype_option, is_given, progress, require_gpu, show_table
 from cutlass_backend.errors import CutlassBackendError, FormatError, LaunchError, UnsupportedError
 from cutlass_backend.kernels import Kernel, registry
 from cutlass_backend.spec import DType, Epilogue, GemmSpec, Gpu, Problem
+from cutlass_backend.spec.tags import quoted
 
 _OUTPUT = click.Path(dir_okay=False, path_type=Path)
 _SECTIONS = {  # each one's function in cutlass_backend.bench, which is imported only to run it, since it needs torch
@@ -40,14 +53,20 @@ _SECTIONS = {  # each one's function in cutlass_backend.bench, which is imported
     "untuned": "kernels:untuned",
     "host": "compiled:host_time",
     "host-layers": "compiled:layers_host_time",
+    "build": "builds:one_core",
     "startup": "startup:compile_time",
     "model": "compiled:bert",
     "models": "models:step_time",
     "models-startup": "models:compile_time",
     "generate": "generate:wall_clock",
+    "generate-startup": "startup:generate",
+    "eager-startup": "startup:eager",
+    "training-startup": "startup:training",
     "repro": "kernels:repro",
 }
-_WITHOUT_M = {"host", "host-layers", "startup", "model", "models", "models-startup", "generate", "repro"}
+_ON_LANGUAGE_MODELS = {"generate", "generate-startup", "eager-startup"}
+_WITHOUT_M = {"host", "host-layers", "build", "startup", "model", "models", "models-startup", "repro"}
+_WITHOUT_M |= {*_ON_LANGUAGE_MODELS, "training-startup"}
 _USUAL = Generation()
 _INPUT = click.Path(exists=True, dir_okay=False, path_type=Path)
 _STORED = Epilogue.acc().apply("to_bf16")
@@ -59,12 +78,26 @@ _DEMO_EPILOGUES = {
 }
 
 
+class _Weights(click.ParamType):  # type: ignore[type-arg, unused-ignore]
+    name = "FORMAT[@BATCH]"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Weights:
+        found = re.fullmatch(r"([^@]+)(?:@([1-9][0-9]{0,8}))?", str(value).lower())
+        if not found or found[1] not in BYTES_PER_WEIGHT:
+            self.fail(f"{quoted(value)} is not one of {', '.join(BYTES_PER_WEIGHT)}, alone or as in int4@8", param, ctx)
+        return Weights(found[1], int(found[2]) if found[2] else None)
+
+
 @click.command()
 @click.argument("sections", nargs=-1, type=click.Choice([*_SECTIONS, "all"], case_sensitive=False))
 @click.option("--shape", "shapes", type=Shape(), multiple=True, help="Repeatable. Default: mostly Llama-3-8B's.")
 @dtype_option
 @click.option("--rounds", type=click.IntRange(7, 1000), default=31, show_default=True, help="Rounds in a median.")
-@click.option("--peers/--no-peers", default=True, help="Time others' quantised or sparse kernels too, which is slow.")
+@click.option(
+    "--peers/--no-peers",
+    default=True,
+    help="Time others' quantised or sparse kernels too, and plain Inductor's first calls, which is slow.",
+)
 @click.option("--warm", is_flag=True, help="Compile for scaled-mm to fp8-linear first, in several processes at once.")
 @click.option(
     "--model",
@@ -76,10 +109,11 @@ _DEMO_EPILOGUES = {
 )
 @click.option(
     "--weights",
-    type=click.Choice(_USUAL.weights, case_sensitive=False),
+    type=_Weights(),
     multiple=True,
-    default=_USUAL.weights,
-    help="For generate. Repeatable. Default: all.",
+    default=[each.name for each in _USUAL.weights],
+    show_default=True,
+    help=f"For generate: {', '.join(BYTES_PER_WEIGHT)}; int4@8 runs int4 at batch 8 alone. Repeatable.",
 )
 @click.option(
     "--batch",
@@ -101,7 +135,7 @@ def bench(
     peers: bool,
     warm: bool,
     models: tuple[str, ...],
-    weights: tuple[str, ...],
+    weights: tuple[Weights, ...],
     batches: tuple[int, ...],
     cold: bool,
     json_file: Path | None,
@@ -126,16 +160,24 @@ def bench(
     untuned          an eager call's untimed choice, against the tuned winner
     host             host time per GEMM, against ATen
     host-layers      host time for 250 compiled int4 layers, against dense ones
-    startup          build time, and cold and warm compile time
+    build            one kernel's build on one core, over a sample of the suite's
+    startup          the cold and warm compile of one GEMM
     model            BERT-base's accuracy, and the kernels in its profile
     models           Llama and ViT, against Inductor's default and max-autotune
     models-startup   Llama's cold compile, as the layers grow tenfold
     generate         transformers' generate by the wall clock, against Inductor
+    generate-startup a cold generate, later prompts, and further batch sizes
+    eager-startup    a cold eager forward, and later prompts
+    training-startup a cold training step of a small Llama
     repro            standalone programs' times, against the sections above
+
+    generate-startup and eager-startup take the first --model and --weights.
     """
     names = list(_SECTIONS) if "all" in sections else list(dict.fromkeys(sections)) or ["kernels"]
-    if "generate" not in names and any(map(is_given, ["models", "weights", "batches", "cold"])):
-        raise click.UsageError("--model, --weights, --batch and --cold are for the generate section")
+    if not _ON_LANGUAGE_MODELS & set(names) and any(map(is_given, ["models", "weights", "batches"])):
+        raise click.UsageError("--model, --weights and --batch are for generate, generate-startup and eager-startup")
+    if "generate" not in names and (cold or any(each.batch for each in weights)):
+        raise click.UsageError("--cold and --weights FORMAT@BATCH are for the generate section")
     _check_outputs(names, json_file, plot_file)
     click.echo(f"{(gpu := require_gpu())}, {dtype}")
 

@@ -41,6 +41,11 @@ class NvrtcSources:
         return {nvrtc.SOURCE: self.device, "launcher.c": self.host}
 
     @property
+    def preamble(self) -> str:
+        """The headers that a compile server parses once, for all the sources that start with them."""
+        return nvrtc.preamble_of(self.device)
+
+    @property
     def products(self) -> tuple[str, ...]:
         """The files that a build makes, in the order in which it makes them."""
         return nvrtc.PTX, nvrtc.CUBIN, LIBRARY

@@ -57,6 +57,12 @@ def compile_in(directory: Path, flags: Sequence[str]) -> None:
         server.retire()
 
 
+def preamble_of(source: str) -> str:
+    """Without its comments, which may name the kernel. It is empty if the source has none."""
+    preamble, stop, _ = source.partition(_HEADER_STOP)
+    return re.sub(r"(?m)^//.*", "", preamble) if stop else ""
+
+
 class _Server:
     """Our end of a compile server. Sockets are made and closed under `command.starting`, which holds off forks."""
 
@@ -136,11 +142,13 @@ _failures: Counter[str] = Counter()
 
 def _server_for(source: str, flags: Sequence[str]) -> _Server | None:
     """The server that should build this source, if any. It is started if need be."""
-    preamble, stop, _ = source.partition(_HEADER_STOP)
-    if not stop or tuple(map(int, locate.nvrtc_version().split("."))) < _FIRST_WITH_HEADERS:
+    if (
+        not (preamble := preamble_of(source))
+        or tuple(map(int, locate.nvrtc_version().split("."))) < _FIRST_WITH_HEADERS
+    ):
         return None
     try:
-        key = _key(re.sub(r"(?m)^//.*", "", preamble), flags)
+        key = _key(preamble, flags)
         with command.starting:
             if server := next((x for x in _servers if x.key == key and not x.is_retired), None):
                 return server if server.has_header or time.monotonic() - server.started > _HEAD_START_SECONDS else None

@@ -17,7 +17,10 @@ import torch
 from cutlass_backend.autotune import timer
 from cutlass_backend.bench import (
     aten,
+    builds,
+    cold_process,
     compiled,
+    costs,
     fusion,
     generate,
     generate_process,
@@ -25,11 +28,12 @@ from cutlass_backend.bench import (
     kernels,
     models,
     processes,
+    recipes,
     results,
     startup,
     warm,
 )
-from cutlass_backend.bench.generate_process import Contender, Errors, Generator, Lap, Prepared, Profile, Span
+from cutlass_backend.bench.generate_process import Contender, Errors, Generator, Lap, Prepared, Profile, Span, Split
 from cutlass_backend.bench.model_process import Compiled
 from cutlass_backend.bench.report import SUITE, Generation, Options
 from cutlass_backend.cli.bench import _SECTIONS
@@ -111,7 +115,7 @@ def test_a_section_prints_its_rows(bench, line, rows, cells):
 
 def test_the_cost_of_a_compile_counts_its_autotuning_runs(bench):
     before = dict(vars(timer))
-    cost = startup.cost_of(lambda: [harness.median_us({"nothing": (int, [[]])}, SMALL) for _ in range(2)])
+    cost = costs.cost_of(lambda: [harness.median_us({"nothing": (int, [[]])}, SMALL) for _ in range(2)])
     assert (cost.built, cost.timed) == (0, 2)
     assert vars(timer) == before
 
@@ -119,7 +123,7 @@ def test_the_cost_of_a_compile_counts_its_autotuning_runs(bench):
 def test_what_a_model_process_replaces_is_put_back(monkeypatch):
     layer = torch.nn.Identity()
     monkeypatch.setenv("KEPT", "before")
-    with startup.replaced(layer, "forward", torch.neg), processes._environment({"KEPT": "1", "ADDED": "2"}):
+    with costs.replaced(layer, "forward", torch.neg), processes._environment({"KEPT": "1", "ADDED": "2"}):
         assert (layer(torch.ones(())), os.environ["KEPT"], os.environ["ADDED"]) == (-1, "1", "2")
     assert ("forward" in vars(layer), os.environ["KEPT"], "ADDED" in os.environ) == (False, "before", False)
 
@@ -196,7 +200,10 @@ def test_lean_and_stock_kernels_are_side_by_side(bench):
         ("--json wide.jsonl", "not in UTF-8"),
         ("--plot notes.txt", "must end in .png"),
         ("models --plot out.png", "no M to plot against"),
-        ("models --batch 4", "are for the generate section"),
+        ("models --batch 4", "are for generate, generate-startup"),
+        ("eager-startup --weights int4@8", "are for the generate section"),
+        ("generate --weights int4@0", "alone or as in int4@8"),
+        ("generate --weights int3", "is not one of int4, int8"),
     ],
 )
 def test_outputs_are_checked_before_anything_is_measured(bench, cpu, tmp_path, monkeypatch, options, cause):
@@ -268,7 +275,8 @@ class InThisProcess:
     """Stands in for a Process."""
 
     def __init__(self, make, _variables):
-        self.held = make()
+        self.held, self.started = make(), Future()
+        self.started.set_result(None)
 
     def call(self, method):
         future = Future()
@@ -294,25 +302,29 @@ def generating(bench, cpu, monkeypatch):
     monkeypatch.setattr(transformers.CompileConfig, "_compile_all_devices", True)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (80e9, 80e9))
-    monkeypatch.setattr(generate, "Process", InThisProcess)
+    monkeypatch.setitem(recipes.RANDOM_MODELS, "tiny", recipes.RANDOM_MODELS["qwen3-8b"] | TINY)
+    for module in (generate, startup):
+        monkeypatch.setattr(module, "Process", InThisProcess)
+    monkeypatch.setattr(cold_process, "our_launches", fusion.our_launches)
     monkeypatch.setattr(generate_process, "gpu_lock", lambda _: torch.no_grad())
     monkeypatch.setattr(Generator, "_spans", spans)
     return bench
 
 
+TINY = {"num_hidden_layers": 1, "hidden_size": 128, "intermediate_size": 256, "head_dim": 32, "vocab_size": 256}
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*computed by torch")
 def test_generate_compiles_checks_and_profiles_a_quantised_model(generating, cpu, monkeypatch):
-    sizes = {"num_hidden_layers": 1, "hidden_size": 128, "intermediate_size": 256, "head_dim": 32, "vocab_size": 256}
-    monkeypatch.setitem(generate_process._RANDOM_MODELS, "tiny", generate_process._RANDOM_MODELS["qwen3-8b"] | sizes)
     generator = Generator(Contender("tiny", 1, "int4", "cutlass"), "")
     generator.load()
     _, errors, uncompiled = generator.prepare()
     assert cpu.timed
     assert all(0 < x.found < 2 * x.eager < 0.05 for x in (errors, uncompiled))
     with torch.compiler.set_stance("fail_on_recompile"):
-        with pytest.raises(UnsupportedError, match="replayed only 0 CUDA graphs"):
-            generator.lap()
+        with pytest.raises(UnsupportedError, match="replayed no CUDA graph"):
+            generator.split()
         profile = generator.profile()
         assert profile.us == {"cutlass_plugin_ours": profile.launches}
         assert profile.launches >= 5
@@ -321,13 +333,135 @@ def test_generate_compiles_checks_and_profiles_a_quantised_model(generating, cpu
         assert generator.prepare().errors.found > 1
 
 
+@pytest.mark.filterwarnings("ignore:.*computed by torch")
+@pytest.mark.parametrize("weights", ["fp8", "2:4", "w8a8-fp8", "w8a8-int8"])
+def test_each_format_is_checked_against_a_reference_that_rounds_as_it_does(generating, weights):
+    generator = Generator(Contender("tiny", 1, weights, "cutlass"), "")
+    generator.load()
+    weight = generator._model.lm_head.weight
+    assert (weight.activations or "") == weights.partition("-")[2]
+    assert str(weight.format.dtype if weight.format else "2:4") in weights
+    errors = generator._errors(is_compiled=False)
+    assert 0 < errors.found < 2 * errors.eager < 0.2
+
+
+@pytest.mark.parametrize("graphs", [1, 2])
+def test_host_time_is_the_wall_clock_of_undisturbed_steps_minus_the_gpus(generating, monkeypatch, graphs):
+    clock = [0]
+
+    def wait(us):
+        clock[0] += us
+
+    class Stopwatch:
+        def __init__(self, work):
+            start = clock[0]
+            work()
+            self.us = partial(float, clock[0] - start)
+
+    def run(steps):
+        wait(30_000)
+        for _ in range(steps):
+            wait(1500)
+            for _ in range(graphs):
+                torch.cuda.CUDAGraph.replay(None)
+
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda _: wait(4000 / graphs))
+    monkeypatch.setattr(torch.cuda, "_sleep", lambda _: wait(2000))
+    monkeypatch.setattr(timer, "Stopwatch", Stopwatch)
+    monkeypatch.setattr(generate_process, "perf_counter", lambda: clock[0] / 1e6)
+    generator = Generator(Contender("tiny", 1), "")
+    generator._generate = run
+    assert generator.split() == pytest.approx((4000, 1500))
+
+
+def test_a_format_can_be_run_at_one_batch_size(bench, scripted, tmp_path):
+    assert bench(f"generate --model one --weights INT4@4 --weights 2:4 --batch 1 --json {tmp_path}/out.jsonl")[0] == 0
+    found = {(x.op.partition(",")[0], x.work) for x in results.read(tmp_path / "out.jsonl")}
+    assert found == {("int4", "one, batch 4"), ("2:4", "one, batch 1")}
+
+
+@pytest.mark.filterwarnings("ignore:.*computed by torch")
+def test_a_cold_eager_forward_and_later_prompts_beside_the_dense_models(generating, cpu, monkeypatch, tmp_path):
+    def launches(work):
+        return work(), ["cutlass_plugin_ours"]
+
+    monkeypatch.setattr(cold_process, "LATER_PROMPTS", (40, 3))
+    status, _, err = generating("eager-startup --model tiny --weights bf16 --no-peers")
+    assert (status, "none of our kernels ran" in err) == (1, True)
+    monkeypatch.setattr(cold_process, "our_launches", launches)
+    status, out, _ = generating(f"eager-startup --model tiny --json {tmp_path}/out.jsonl")
+    assert status == 0
+    assert re.search(r"conversion +[\d.]+ +0 +0 *\n first forward, of 100 tokens +[\d.]+ +0 +0( +[\d.]+){2}", out), out
+    assert re.findall(r"^ (\d+) +[\d.]+ +0 +0( +-?[\d.]+){3} *$", out, re.MULTILINE)[1][0] == "3"
+    assert re.search(r"Worst: \S+ s more than a repeat, at (3|40) tokens. Kernels built: 0", out)
+    assert [x.op for x in results.read(tmp_path / "out.jsonl")] == ["first forward, of 100 tokens"]
+
+
+@pytest.mark.filterwarnings("ignore:.*computed by torch")
+@pytest.mark.parametrize(
+    ("section", "steps"),
+    [
+        ("generate-startup --model tiny", ["conversion", "first generate, at batch 1", "then at batch 8"]),
+        ("training-startup", ["first forward and backward"]),
+    ],
+)
+def test_a_cold_program_has_its_steps_under_each_backend(generating, monkeypatch, section, steps):
+    backends = []
+    monkeypatch.setattr(torch, "compile", lambda function, backend, **_: backends.append(backend) or function)
+    monkeypatch.setattr(cold_process, "our_launches", lambda work: (work(), ["cutlass_plugin_ours"]))
+    monkeypatch.setattr(cold_process, "SMALL_LLAMA", TINY | {"num_attention_heads": 4})
+    for name, small in {"LATER_PROMPTS": [3], "_CACHE_LENGTH": 128, "TRAINING_BATCH": (2, 16)}.items():
+        monkeypatch.setattr(cold_process, name, small)
+    status, out, _ = generating(section)
+    assert (status, backends) == (0, ["cutlass", "inductor"])
+    assert re.findall(r"^ ([a-z].*?) +[\d.]+ +0 +0\b", out, re.MULTILINE) == steps
+
+
+def test_cold_programs_run_in_turn_and_only_the_warm_one_inherits_caches(bench, monkeypatch):
+    caches, events = [], []
+
+    class Process(InThisProcess):
+        def __init__(self, make, variables):
+            super().__init__(make, variables)
+            caches.append(variables["CUTLASS_BACKEND_CACHE_DIR"])
+            events.append("start")
+
+        def close(self):
+            events.append("close")
+
+    def run(program):
+        events.append("run")
+        if program._is_symbolic:
+            raise MismatchError("it is wrong")
+        return cold_process.Waits(
+            {"compile": costs.Cost(*(4, 8, 1) if program._backend == "cutlass" else (1, 0, 0))}, {}, 0
+        )
+
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    monkeypatch.setattr(startup, "Process", Process)
+    monkeypatch.setattr(cold_process.Program, "run", run)
+    status, out, err = bench("startup --shape 8x96x128")
+    assert (status, "symbolic M: it is wrong" in err) == (1, True)
+    assert re.search(r"cold, with our backend +4.00 +8 +1 +3.00", out)
+    assert [caches.index(x) for x in caches] == [0, 0, 2, 3]
+    assert events[:12] == ["start"] * 4 + ["run", "close"] * 4
+
+
+@pytest.mark.slow
+def test_builds_are_timed_in_a_cache_of_their_own(monkeypatch, empty_cache):
+    monkeypatch.setattr(builds, "SAMPLE", 1)
+    report = builds.one_core(SMALL)
+    ((_, _, seconds, parses),) = report.rows
+    assert (float(seconds) > 0.1, parses, list(empty_cache.glob("kernels/*"))) == (True, "yes", [])
+
+
 def test_generate_takes_a_folder_and_never_stops_at_its_eos(generating, tmp_path):
     generator = Generator(Contender(save_llama(tmp_path / "model"), 2), "")
     generator.load()
     generator._model.generation_config.eos_token_id = list(range(512))
     assert generator._generate(3, is_compiled=False).shape == (2, 104)
     status, _, err = generating(f"generate --model {tmp_path}")
-    assert (status, "is not llama-3-8b, qwen3-8b or a model that loads" in err) == (2, True)
+    assert (status, "is not llama-3-8b, qwen3-8b, tiny or a model that loads" in err) == (2, True)
 
 
 @pytest.mark.parametrize(("model", "billions"), [("llama-3-8b", 8.03), ("qwen3-8b", 8.19)])
@@ -353,8 +487,9 @@ def scripted(generating, monkeypatch):
         usual = {
             "needed_bytes": 30e9,  # so that each wave has a baseline and one of ours
             "load": None,
-            "prepare": Prepared(startup.Cost(20, 0, 0), errors, errors),
-            "lap": Lap(25_000, gpu + 1000, gpu),
+            "prepare": Prepared(costs.Cost(20, 0, 0), errors, errors),
+            "lap": Lap(25_000, gpu + 1000),
+            "split": Split(gpu, 1000),
             "uncompiled_lap": 20_000,
             "profile": Profile({"cutlass_plugin_ours": 1500, "norm": 500}, 5, 8, 8, ["bf16 x bf16"]),
         }
@@ -368,7 +503,10 @@ def scripted(generating, monkeypatch):
 def test_generate_prints_and_stores_its_figures(bench, scripted, tmp_path, cold):
     status, out, _ = bench(f"generate --model one --weights int4 {cold} --json {tmp_path}/out.jsonl")
     assert status == 0
-    assert re.findall(r"int4 +cutlass +(\S+) +2.000 +4000 +3000 +1000 +25.0 +1.000 +20.0", out) == ["250.0", "2000.0"]
+    assert re.findall(r"int4 +cutlass +(\S+) +2.000 +4000 +3000 +1000 +1.000 \+- 0.000 +25.0 +1.000 +20.0", out) == [
+        "250.0",
+        "2000.0",
+    ]
     assert re.search(r"int4 +2000 +1500 +75% +5 +8", out)
     assert ("not cold waits" in out) != bool(cold)
     figures = {x.op: x.speedup for x in results.read(tmp_path / "out.jsonl") if x.work == "one, batch 1"}
@@ -380,9 +518,9 @@ def test_generate_prints_and_stores_its_figures(bench, scripted, tmp_path, cold)
     ("change", "cause"),
     [
         ({"load": CutlassBackendError("out of memory")}, "out of memory"),
-        ({"lap": UnsupportedError("no CUDA graphs")}, "no CUDA graphs"),
-        ({"prepare": Prepared(startup.Cost(1, 0, 0), Errors(torch.nan, 0.01), Errors(0, 0))}, "error is nan"),
-        ({"prepare": Prepared(startup.Cost(1, 0, 0), Errors(0, 0), Errors(0.03, 0.01))}, "error is 3.0e-02"),
+        ({"split": UnsupportedError("no CUDA graphs")}, "no CUDA graphs"),
+        ({"prepare": Prepared(costs.Cost(1, 0, 0), Errors(torch.nan, 0.01), Errors(0, 0))}, "error is nan"),
+        ({"prepare": Prepared(costs.Cost(1, 0, 0), Errors(0, 0), Errors(0.03, 0.01))}, "error is 3.0e-02"),
         ({"profile": Profile({"cublas": 1}, 0, 8, 8, [])}, "none of our kernels ran in a compiled step"),
         ({"profile": Profile({"cutlass_plugin_ours": 1}, 5, 8, 0, [])}, "none of our kernels ran in an eager call"),
     ],
