@@ -39,6 +39,19 @@ def _serve(rank, store, device, pipe):
             pipe.send(f"rank {rank}: {traceback.format_exc()}")
 
 
+def gathering_on_the_cpu(check, *arguments):
+    """Runs a check with DTensor's gathers and scatters routed through the CPU, since gloo crashes on CUDA tensors."""
+    ops = torch.ops._c10d_functional
+
+    def on_the_cpu(op):
+        return lambda x, *others: ops.wait_tensor(op(x.cpu(), *others)).to(x.device)
+
+    with torch.library._scoped_library("_c10d_functional", "IMPL") as library:
+        for name in ("all_gather_into_tensor", "reduce_scatter_tensor"):
+            library.impl(name, on_the_cpu(getattr(ops, name)), "CUDA")
+        check(*arguments)
+
+
 class Ranks:
     def __init__(self, folders, device="cpu"):
         self._folders, self._device, self._workers = folders, device, []

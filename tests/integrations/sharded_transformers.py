@@ -2,13 +2,15 @@
 
 import runpy
 import sys
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
 from torch import distributed
+from torch._dynamo.utils import counters
 from torch.distributed.device_mesh import init_device_mesh
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, Trainer
 from transformers.distributed import DistributedConfig
 from transformers.distributed.tensor_parallel import apply_tensor_parallelism
 
@@ -86,12 +88,35 @@ def cutting_a_group_is_refused(device, folder):
         load(folder, device, "tp", quantization_config=cutlass_backend.CutlassConfig("int4"))
 
 
-def finetunes(*arguments):
-    with mock.patch.object(sys, "argv", ["finetune", *map(str, arguments)]):
+def run_finetune(*arguments):
+    """Runs the example, and gives its Trainer. On a GPU, its last step must be compiled and run our int4 kernels."""
+    training_step, ours = Trainer.training_step, []
+
+    def profiled(trainer, *args, **kwargs):
+        step = partial(training_step, trainer, *args, **kwargs)
+        if not torch.cuda.is_available() or trainer.state.global_step + 1 < trainer.state.max_steps:
+            return step()
+        loss, ours[:] = our_launches(step)
+        return loss
+
+    counters.clear()
+    with (
+        mock.patch.object(sys, "argv", ["finetune", *map(str, arguments)]),
+        mock.patch.object(Trainer, "training_step", profiled),
+    ):
         trainer = runpy.run_path("examples/finetune.py", run_name="__main__")["trainer"]
-    assert isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-    assert losses[-1] < losses[0]
+    assert losses[-1] < losses[0], losses
+    if torch.cuda.is_available():
+        assert counters["stats"]["unique_graphs"]
+        assert any("_int4_" in name for name in ours), ours
+    return trainer
+
+
+def finetunes(*arguments):
+    trainer = run_finetune(*arguments)
+    wrapped = getattr(trainer.model_wrapped, "_orig_mod", trainer.model_wrapped)
+    assert isinstance(wrapped, torch.nn.parallel.DistributedDataParallel)
     mine = torch.cat([x.detach().flatten() for x in trainer.model.parameters() if x.requires_grad])
     distributed.broadcast(first := mine.clone(), 0)
     assert torch.equal(mine, first)
