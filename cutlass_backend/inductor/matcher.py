@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
 
+import torch
 from torch._inductor import config
 from torch.fx import Node, map_arg
 from torch.nn.functional import ScalingType
@@ -25,7 +26,6 @@ from cutlass_backend.inductor.compressed import (
     with_scales_and_bias,
 )
 from cutlass_backend.inductor.fused_op import FusedSpec, Pattern, fused_gemm
-from cutlass_backend.inductor.gemm_report import torch
 from cutlass_backend.inductor.specs import (
     Matrix,
     addmm_epilogue,

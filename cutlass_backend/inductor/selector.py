@@ -5,6 +5,7 @@ from functools import partial
 from math import isfinite, nextafter
 from typing import Any
 
+import torch
 from torch._inductor.ir import ChoiceCaller, IRNode
 from torch._inductor.select_algorithm import ExternKernelCaller, get_algorithm_selector_cache
 from torch._inductor.virtualized import V
@@ -26,7 +27,7 @@ from cutlass_backend.inductor.choices import (
     strided,
 )
 from cutlass_backend.inductor.convolution import CONVOLUTION
-from cutlass_backend.inductor.gemm_report import NOTE_KEY, note_choices, note_declined, note_timings, torch
+from cutlass_backend.inductor.gemm_report import NOTE_KEY, note_choices, note_declined, note_timings
 from cutlass_backend.inductor.matcher import ATEN_CHOICES, arguments_of, read_aten_choice
 from cutlass_backend.inductor.specs import Matrix
 from cutlass_backend.runtime.operands import broadcast_of

@@ -34,7 +34,7 @@ def fused(cpu, monkeypatch):
 
 
 class Mlp(nn.Module):
-    """Validator and up are halves of one weight, as in Phi-3."""
+    """Gate and up are halves of one weight, as in Phi-3."""
 
     def __init__(self):
         super().__init__()
