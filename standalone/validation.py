@@ -124,7 +124,10 @@ class Validator:
         results = {kernel: self.result(kernel) for kernel in kernels}
         allowed = [kernel for kernel in kernels if not is_rejected(kernel, results[kernel])]
         new = [kernel for kernel in allowed if str(problem) not in results[kernel].passed]
-        outcomes = self._try_all(new, problem) if new else {}
+        if not new:
+            return allowed
+        with log.waiting(f"building and validating kernels for the GEMM {problem}"):
+            outcomes = self._try_all(new, problem)
         return [kernel for kernel in allowed if outcomes.get(kernel, True)]
 
     def _try_all(self, kernels: Sequence[Kernel], problem: Problem) -> dict[Kernel, bool]:
@@ -154,8 +157,9 @@ class Validator:
         try:
             library = _find(kernel) or registry.build(kernel)
             stored = ResultFile(kernel, library, self.gpu)
-            if is_rejected(kernel, stored.read()):  # its library had been pruned, or another rank just failed it
-                return False
+            known = stored.read()  # its library may have been pruned, or another rank may have just tried it
+            if known.failure or str(problem) in known.passed:
+                return not is_rejected(kernel, known)
             check(library)
         except worker.UnavailableError:
             raise

@@ -1,8 +1,8 @@
 """From a spec to a library: which kernels can run it, which of them to autotune, and their source and builds."""
 
-import functools
 import json
 import os
+import threading
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -125,8 +125,11 @@ def start_builds(kernels: Iterable[Kernel]) -> dict[Kernel, Future[Path]]:
 
 def cancel_builds() -> None:
     """Drops the builds that have not started. Python would otherwise finish them before it exits."""
-    for family in Family:
-        _build_pool(family).cancel()
+    for pool in list(_pools.values()):
+        pool.cancel()
+
+
+threading._register_atexit(cancel_builds)  # type: ignore[attr-defined]  # `atexit` comes after threads are joined
 
 
 def _usual_family(spec: GemmSpec, arch: Arch) -> Family:
@@ -220,10 +223,11 @@ class _BuildPool:
 
 def _build_pool(family: Family) -> _BuildPool:
     """Each family has its own pool, so that a build of seconds never queues behind builds of minutes."""
-    return _cached_build_pool(family, settings.build_jobs(), os.getpid())
+    jobs = settings.build_jobs()
+    if (family, jobs) not in _pools:
+        _pools[family, jobs] = _BuildPool(toolchain.nvcc_jobs() if family is Family.STOCK else jobs)
+    return _pools[family, jobs]
 
 
-@functools.cache
-def _cached_build_pool(family: Family, jobs: int, _pid: int) -> _BuildPool:
-    """Threads do not survive a fork, hence the pid. Builds wait in the pool's queue, where they can be cancelled."""
-    return _BuildPool(toolchain.nvcc_jobs() if family is Family.STOCK else jobs)
+_pools: dict[tuple[Family, int], _BuildPool] = {}
+os.register_at_fork(after_in_child=_pools.clear)  # their threads do not survive a fork
