@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.nn import functional
 
-from cutlass_backend import log
+from cutlass_backend import log, ops
 from cutlass_backend.autotune import on_demand
 from cutlass_backend.errors import SpecError, ToolchainError, UnsupportedError
 from cutlass_backend.kernels import registry
@@ -22,6 +22,7 @@ from cutlass_backend.runtime.operands import Strided, dense_spec, dtype_of
 from cutlass_backend.spec import Problem
 from cutlass_backend.spec.epilogue import activation_named, linear_epilogue
 from cutlass_backend.spec.functions import ACTIVATIONS
+from cutlass_backend.weights import cached_launch
 from cutlass_backend.weights.packed import PackedWeight
 
 _Strided = tuple[tuple[int, ...], tuple[int, ...], int]  # a Strided, which would take longer to make
@@ -33,7 +34,7 @@ def linear(
     """`activation(x @ weight.T + bias)`, where `activation` is "relu", "gelu", "gelu_tanh", "silu" or None.
 
     The weight is a plain tensor, or one that `quantize_` or `sparsify_` made.
-    The first call in each range of M builds one kernel: a pinned one, the winner of `warm`, or the cost model's choice.
+    Each range of M runs a pinned kernel, the winner of `warm`, or the cost model's choice. The first call builds them.
     What no kernel supports is computed by torch, with one warning that gives the reason.
     """
     if activation is not None and activation not in ACTIVATIONS:
@@ -64,6 +65,15 @@ def linear(
     except UnsupportedError as reason:
         _warn_fallback(reason)
         return activate(functional.linear(x, weight, bias), activation)
+
+
+def forget_choices() -> None:
+    """Makes every later eager call, of a layer or of `linear`, choose its kernel again."""
+    on_demand.forget()
+    _prepare.cache_clear()
+    ops._calls.clear()
+    for launchers in cached_launch._launchers.values():
+        launchers.clear()
 
 
 def _check(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> None:

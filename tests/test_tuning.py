@@ -8,12 +8,13 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from math import inf
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from cutlass_backend import Epilogue, GemmSpec, candidates
-from cutlass_backend.autotune import measurement, records, timer, tuner
+from cutlass_backend.autotune import measurement, pool, records, timer
 from cutlass_backend.autotune.records import Record
 from cutlass_backend.errors import CutlassBackendWarning, MismatchError, ToolchainError
 from cutlass_backend.jit import locate
@@ -255,6 +256,26 @@ def test_a_clock_step_does_not_reorder_choices():
     assert levelled[0] / levelled[1] == pytest.approx(1.01)
 
 
+def test_only_close_choices_go_on_after_the_first_rounds():
+    assert timer.contenders([[100, 100], [105, 120], [107, 108], [300, 300]]) == [0, 1]
+    # The clock drops after the loser has stopped, which must not bring it closer.
+    winner, _, loser = timer.level([[100] * 2 + [120] * 5, [101] * 2 + [121.2] * 5, [110] * 2])
+    assert loser / winner == pytest.approx(1.1)
+
+
+def test_copies_of_a_weight_keep_its_values_strides_and_alignment(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(L2_cache_size=1000))
+    monkeypatch.setattr(timer, "free_bytes", lambda _: 2**30)
+    weight = torch.randint(255, (33, 48), dtype=torch.uint8)[:, :40].t(), torch.randn(3, 35).to(torch.float8_e4m3fn)
+    first, *copies = timer.weight_copies(weight, 16)
+    assert first is weight
+    assert len({x.data_ptr() for copy in copies for x in copy}) == 2 * len(copies) > 30
+    for copy in copies:
+        for x, own in zip(weight, copy, strict=True):
+            assert (own.stride(), own.data_ptr() % 16) == (x.stride(), 0)
+            assert torch.equal(own.float(), x.float())
+
+
 @pytest.mark.parametrize("wrong", [torch.nan, torch.inf, 1000])
 def test_the_check_passes_rounding_and_catches_a_bad_corner(wrong):
     spec = GemmSpec("bf16", epilogue=(Epilogue.acc() + Epilogue.input(0, "row", "bf16")).apply("relu"))
@@ -287,4 +308,4 @@ def test_timing_accepts_a_right_kernel_and_drops_one_that_writes_nothing(monkeyp
 
 
 def test_the_ranges_of_a_large_batch_stop_early():
-    assert [tuner.bounds(FORMS["bmm"], 1024, batches=batches)[-1] for batches in (1, 64, 4096)] == [8192, 1024, 256]
+    assert [pool.bounds(FORMS["bmm"], 1024, batches=batches)[-1] for batches in (1, 64, 4096)] == [8192, 1024, 256]

@@ -1,5 +1,7 @@
 """`cutlass-backend warm` on a machine without a GPU."""
 
+import re
+
 import pytest
 
 from cutlass_backend import candidates
@@ -19,12 +21,13 @@ def warm(cli, monkeypatch, tmp_path):  # noqa: F811
 
 
 @pytest.mark.slow
-def test_without_a_gpu_it_builds_and_says_so(warm):
+def test_without_a_gpu_it_builds_and_says_so(warm, monkeypatch):
+    monkeypatch.setenv("CUTLASS_BACKEND_CANDIDATES", "1")
     status, out, err = warm("--op int4 --shape 16x512x3584 --bias --arch SM_90")
     assert status == 0
-    assert "2 sm90 kernels in" in out
+    count = re.search("([0-9]+) sm90 kernels in", out)[1]
     assert "only built, not validated or tuned, because torch" in out
-    assert "built 2 of 2" in err
+    assert f"built {count} of {count}" in err
     assert all(map(registry.find, candidates(usual_spec("int4", DType.BF16, bias=True), 16, 512, 3584)))
 
 
@@ -39,8 +42,9 @@ def test_a_failed_build_does_not_stop_the_others(warm, monkeypatch):
     monkeypatch.setattr(registry, "build", build)
     monkeypatch.setattr(runner, "build_worker", str)
     status, _, err = warm("--shape 16x512x512")
-    assert (status, len(tried)) == (1, 2)
-    assert err.endswith("1 of 2 kernels were not built: the compiler said no\n")
+    assert status == 1
+    assert len(tried) > 2
+    assert err.endswith(f"1 of {len(tried)} kernels were not built: the compiler said no\n")
 
 
 @pytest.mark.parametrize(

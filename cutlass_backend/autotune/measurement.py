@@ -28,6 +28,7 @@ class Measurement(ABC, Generic[Choice]):
 
     problem: Problem
     device: torch.device
+    validated_at: Problem | None = None  # if that is not `problem`
 
     @abstractmethod
     def record(self, choices: Sequence[Choice]) -> Record:
@@ -63,7 +64,8 @@ class Measurement(ABC, Generic[Choice]):
     def validate(self, choices: Sequence[Choice]) -> list[Choice]:
         """The choices that may run. The worker needs GPU memory, so this comes before any of our own is allocated."""
         choices = self._keeping(validation.not_rejected, choices)
-        return self._keeping(lambda kernels, device: validation.validated(kernels, self.problem, device), choices)
+        size = self.validated_at or self.problem
+        return self._keeping(lambda kernels, device: validation.validated(kernels, size, device), choices)
 
     def run(self, choices: Sequence[Choice]) -> dict[Choice, float]:
         """Recalls their times, or measures and records them. Raises TuningError if that is not possible now."""
@@ -72,13 +74,24 @@ class Measurement(ABC, Generic[Choice]):
         valid = self.validate(choices)
         self.prepare(valid)
         choices = self._keeping(validation.not_rejected, choices)
-        with self.record(choices).locked():
+        with self.record(choices).locked(), log.waiting(f"autotuning the GEMM {self.problem}"):
             # Another rank may have timed them meanwhile, and may have failed to build the same kernels.
             if times := self.recall(choices) or self.recall(valid):
                 return dict.fromkeys(choices, inf) | times
             times = dict.fromkeys(choices, inf) | (self.time(valid) if valid else {})
             self.remember(times)
             return times
+
+    def run_or_warn(self, choices: Sequence[Choice]) -> dict[Choice, float]:
+        """As `run`, but the result is empty, with a warning, if timing is not possible now."""
+        try:
+            return self.run(choices)
+        except TuningError as reason:
+            log.warn_once(
+                f"some GEMMs are not tuned, because {reason}. "
+                "The cost model chooses a kernel for those with a quantised or 2:4 weight, and ATen runs the others"
+            )
+            return {}
 
     def _keeping(
         self, keep: Callable[[list[Kernel], torch.device], list[Kernel]], choices: Sequence[Choice]
@@ -96,6 +109,7 @@ class KernelMeasurement(Measurement[Kernel | None]):
     problem: Problem
     device: torch.device
     strides: Strides | None = None
+    validated_at: Problem | None = None
 
     def record(self, choices: Sequence[Kernel | None]) -> Record:
         operands = "" if self.strides is None else f"static, with strides {self.strides}" if self.strides else "static"
@@ -122,23 +136,12 @@ def measure(
     strides: Strides | None = None,
 ) -> Times:
     """The times of kernels and perhaps ATen. It is empty, with a warning, if timing is not possible now."""
-    try:
-        return KernelMeasurement(spec, problem, device, strides).run(choices)
-    except TuningError as reason:
-        warn_untimed(reason)
-        return {}
+    return KernelMeasurement(spec, problem, device, strides).run_or_warn(choices)
 
 
 def winner(times: Times) -> Kernel | None:
     """ATen, if nothing finished."""
     return timer.fastest(times) if min(times.values(), default=inf) < inf else None
-
-
-def warn_untimed(reason: TuningError) -> None:
-    log.warn_once(
-        f"some GEMMs are not tuned, because {reason}. "
-        "The cost model chooses a kernel for those with a quantised or 2:4 weight, and ATen runs the others"
-    )
 
 
 @torch.no_grad()

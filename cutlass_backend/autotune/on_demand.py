@@ -3,30 +3,55 @@
 Nothing is timed: that would stall the caller, take memory, and capture CUDA graphs while other threads use the GPU.
 """
 
+from contextlib import suppress
+
 import torch
 
 from cutlass_backend.autotune import jobs
 from cutlass_backend.autotune.tuner import Outcome, Search, Tuner
-from cutlass_backend.kernels import Plan, Range
+from cutlass_backend.errors import CutlassBackendError
+from cutlass_backend.kernels import Plan, Range, registry
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.runtime.dispatch import Backoff, Dispatcher, Launch
 from cutlass_backend.spec import GemmSpec, Problem
+from cutlass_backend.standalone import worker
 
 _launches: dict[tuple[Search, torch.device], Launch] = {}
+_started: set[tuple[GemmSpec, Problem, torch.device]] = set()
+
+
+def start_builds(spec: GemmSpec, problem: Problem, device: torch.device) -> None:
+    """Builds, in the background, what eager calls will need at any M. The first call reports any failure."""
+    if (key := (spec, problem, device)) not in _started:
+        _started.add(key)
+        with suppress(CutlassBackendError):
+            tuner = _tuner(spec, problem, device)
+            worker.start_build()
+            registry.start_builds(tuner.eager_kernels.values())
 
 
 def dispatcher(spec: GemmSpec, problem: Problem, device: torch.device) -> Launch:
     """Raises UnsupportedError, having run nothing."""
-    job = jobs.Job(jobs.Way.EAGER, spec, (problem,), is_deterministic=torch.are_deterministic_algorithms_enabled())
-    tuner = Tuner(job, gpu_of(device))
+    tuner = _tuner(spec, problem, device)
     (search,) = tuner.searches.values()
-    jobs.record(job, topic=search)
+    jobs.record(tuner.job, topic=search)
     if (search, device) not in _launches:
         outcome = tuner.without_timing(device)
         _launches[search, device] = (
             _bind(tuner, outcome) if outcome.used_preferred_kernel else _Retrying(tuner, outcome)
         )
     return _launches[search, device]
+
+
+def forget() -> None:
+    """Makes later calls choose again."""
+    _launches.clear()
+    _started.clear()
+
+
+def _tuner(spec: GemmSpec, problem: Problem, device: torch.device) -> Tuner:
+    job = jobs.Job(jobs.Way.EAGER, spec, (problem,), is_deterministic=torch.are_deterministic_algorithms_enabled())
+    return Tuner(job, gpu_of(device))
 
 
 def _bind(tuner: Tuner, outcome: Outcome) -> Dispatcher:

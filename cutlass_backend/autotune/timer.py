@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
 from itertools import cycle, islice
 from math import ceil
+from operator import le
 from statistics import geometric_mean, median
 from typing import TypeVar
 
@@ -27,6 +28,9 @@ Key = TypeVar("Key")
 _CAPTURE_ATTEMPTS = 3
 _timing_lock = threading.RLock()
 TIE_MARGIN = 0.01
+_ROUNDS, _FIRST_ROUNDS = 7, 2
+_CLEAR_LOSS = 1.06  # how far behind the fastest a choice is in each of the first rounds, for those to be its last
+_COPY_ALIGNMENT = 512  # bytes, as torch's allocator gives
 
 
 def alone() -> AbstractContextManager[object]:
@@ -51,14 +55,20 @@ def weight_copies(weight: Weight, m: int) -> list[Weight]:
     affordable = free_bytes(device) / 4
     count = min(method.MAX_CALLS, ceil(min(wanted, affordable) / sum(span.nbytes for span in spans)))
 
-    def copy() -> Weight:
-        return [span.clone().as_strided(x.shape, x.stride()) for span, x in zip(spans, weight, strict=True)]
+    def copies(x: torch.Tensor, span: torch.Tensor) -> Sequence[torch.Tensor]:
+        pitch = len(span) + -len(span) % (_COPY_ALIGNMENT // x.itemsize)
+        block = span.new_empty((max(count - 1, 0), pitch))  # one allocation and one launch, not hundreds
+        block[:, : len(span)] = span
+        return block.as_strided((len(block), *x.shape), (pitch, *x.stride())).unbind()
 
-    return [weight, *(copy() for _ in range(count - 1))]
+    return [weight, *zip(*map(copies, weight, spans), strict=True)]
 
 
-def time_rounds(timed: Sequence[Timed], rounds: int = 7) -> list[list[float]]:
-    """For each call, its microseconds in each round. They alternate within a round. Raises TuningError."""
+def time_rounds(timed: Sequence[Timed], rounds: int = _ROUNDS, *, drop_losers: bool = False) -> list[list[float]]:
+    """For each call, its microseconds in each round. They alternate within a round. Raises TuningError.
+
+    With `drop_losers`, a call that has clearly lost gets only the first rounds, and so does one that has clearly won.
+    """
     _, copies = timed[0]
     device = copies[0][0].device
     stream = _side_stream(device)
@@ -66,12 +76,32 @@ def time_rounds(timed: Sequence[Timed], rounds: int = 7) -> list[list[float]]:
         torch.cuda.current_stream().synchronize()
         with torch.cuda.stream(stream):
             graphs = _capture_all(timed)
-            replays: list[list[Stopwatch]] = [[] for _ in graphs]
-            for turn in range(rounds + 1):
-                for index in rotated(len(graphs), turn):
-                    replays[index].append(Stopwatch(graphs[index][0].replay))
-            stream.synchronize()
-    return [[watch.us() / calls for watch in own[1:]] for own, (_, calls) in zip(replays, graphs, strict=True)]
+            us = _replay(graphs, _FIRST_ROUNDS if drop_losers else rounds)
+            if drop_losers and len(close := contenders(us)) > 1:
+                more = _replay([graphs[index] for index in close], rounds - _FIRST_ROUNDS, is_warm=True)
+                for index, times in zip(close, more, strict=True):
+                    us[index] += times
+    return us
+
+
+def _replay(
+    graphs: Sequence[tuple[torch.cuda.CUDAGraph, int]], rounds: int, is_warm: bool = False
+) -> list[list[float]]:
+    """One more round comes first, and is not counted. If the graphs have run before, one replay is enough for that."""
+    for graph, _ in graphs[-1:] if is_warm else graphs:
+        graph.replay()
+    watches: list[list[Stopwatch]] = [[] for _ in graphs]
+    for turn in range(rounds):
+        for index in rotated(len(graphs), turn + 1):
+            watches[index].append(Stopwatch(graphs[index][0].replay))
+    torch.cuda.current_stream().synchronize()
+    return [[watch.us() / calls for watch in own] for own, (_, calls) in zip(watches, graphs, strict=True)]
+
+
+def contenders(replays: Sequence[Sequence[float]]) -> list[int]:
+    """The indices of the calls that came close to the fastest in some round."""
+    limits = [_CLEAR_LOSS * min(times) for times in zip(*replays, strict=True)]
+    return [index for index, own in enumerate(replays) if any(map(le, own, limits))]
 
 
 def rank(calls: Mapping[Key, Call], weights: Sequence[Weight]) -> dict[Key, float]:
@@ -79,7 +109,7 @@ def rank(calls: Mapping[Key, Call], weights: Sequence[Weight]) -> dict[Key, floa
     if not calls:
         return {}
     spacer = torch.empty(1, device=weights[0][0].device).zero_
-    replays = time_rounds([(_with_spacer(call, spacer), weights) for call in calls.values()])
+    replays = time_rounds([(_with_spacer(call, spacer), weights) for call in calls.values()], drop_losers=True)
     return dict(zip(calls, level(replays), strict=True))
 
 
@@ -99,9 +129,11 @@ def level(replays: Sequence[Sequence[float]]) -> list[float]:
     """The median time of each call, after scaling every round to a common pace.
 
     A GPU lowers its clock partway through a measurement, and plain medians would fall on either side of that step.
+    The calls that ran in every round set the pace.
     """
-    paces = [geometric_mean(times) for times in zip(*replays, strict=True)]
-    return [median(paces) * median(time / pace for time, pace in zip(own, paces, strict=True)) for own in replays]
+    rounds = max(map(len, replays))
+    paces = [geometric_mean(times) for times in zip(*(own for own in replays if len(own) == rounds), strict=True)]
+    return [median(paces) * median(time / pace for time, pace in zip(own, paces, strict=False)) for own in replays]
 
 
 class Stopwatch:

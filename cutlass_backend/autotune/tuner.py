@@ -1,13 +1,14 @@
 """The one tuner: it chooses a kernel for each range of a GEMM's M, for compiles, eager calls and `warm` alike.
 
 In each range the first of these decides: a pin, the cost model in deterministic mode, a tuning record, and timing.
-A static shape has one range. The ranges of a symbolic M share a small pool of kernels, so that few are built.
+A static shape has one range. The ranges of eager calls and of a symbolic M share a pool of kernels.
 """
 
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain, groupby
@@ -21,34 +22,16 @@ from cutlass_backend import settings
 from cutlass_backend.autotune import measurement, pins
 from cutlass_backend.autotune.jobs import Job, Way
 from cutlass_backend.autotune.measurement import KernelMeasurement, Times
+from cutlass_backend.autotune.pool import Pool, bounds, pool_for, ranges
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.kernels import Kernel, Plan, Range, registry
 from cutlass_backend.runtime import validation
 from cutlass_backend.spec import Family, GemmSpec, Gpu, Problem
 
-# A range is tuned at its upper end, since a smaller M never needs more tiles. The steps are
-# finest where a GEMM takes only a few waves, and one more tile can cost a whole wave.
-_BOUNDS = (
-    *(8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 640, 768),
-    *(1024, 1280, 1536, 2048, 2560, 3072, 4096, 6144, 8192),
-)
-_NARROWEST_TILE = 4  # which only quantised weights have
-_TALLEST_TILE = 256
-_DECODING_M = 16
-_MANY_WAVES = 2**26  # output elements
-_POOL_MULTIPLE = 3  # of the number of candidates for a static shape
-_CHOICES_PER_RANGE = 4
 _UNFUSED_SHARE = 3  # a GEMM without its epilogue gets one candidate for this many of the fused kernel's
-
-
-def bounds(spec: GemmSpec, n: int, max_m: float = inf, batches: int = 1) -> list[int]:
-    """The upper ends of the ranges of M. They stop where a larger M would have the same winner."""
-    kept, tall = [], max(_TALLEST_TILE, 1024 // max(batches, 1))
-    for bound in (_NARROWEST_TILE, *_BOUNDS) if spec.weights else _BOUNDS:
-        kept.append(bound)
-        if bound >= max_m or (bound >= tall and bound * n * batches >= _MANY_WAVES):
-            break
-    return kept
+# Setting up a size in the validation worker takes longer than checking a kernel, so a pool is validated at only two.
+_SMALL_M, _VALIDATED_SMALL_M = 64, 16
+_VALIDATED_LARGE_M, _VALIDATED_ELEMENTS = (1024, 512, 256, 128), 2**24
 
 
 class Outcome(NamedTuple):
@@ -65,7 +48,7 @@ class Search:
     """The kernels that may run one range of M."""
 
     spec: GemmSpec
-    size: Problem  # at which kernels are ranked, validated and timed
+    size: Problem  # at which kernels are ranked and timed
     gpu: Gpu
     is_deterministic: bool = False
     pin: pins.Pin | None = None
@@ -76,37 +59,17 @@ class Search:
         """False if a pin or deterministic mode decides. A pin that cannot be honoured still leads to timing."""
         return not (self.pin or self.is_deterministic)
 
-    def candidates(self) -> list[Kernel]:
-        """In the cost model's order. Raises UnsupportedError."""
+    def candidates(self, size: Problem | None = None) -> list[Kernel]:
+        """The best for this size alone, in the cost model's order. Raises UnsupportedError."""
         ranked = registry.ranked_without_cache if self.is_deterministic else registry.candidates
-        return [kernel for kernel in ranked(self.spec, self.size, self.gpu) if kernel.family in self.families]
+        return [kernel for kernel in ranked(self.spec, size or self.size, self.gpu) if kernel.family in self.families]
 
-    def decide(self, device: torch.device) -> Outcome | None:
-        """The validated choice of a pin or of deterministic mode, or None if neither applies."""
-        if self.pin:
-            try:
-                return Outcome(self._pinned(self.pin, device))
-            except UnsupportedError as reason:
-                self.pin.warn(reason)
-        return self.first_valid(self.candidates(), device) if self.is_deterministic else None
-
-    def first_valid(self, kernels: Sequence[Kernel], device: torch.device) -> Outcome:
-        """The first kernel that passes validation. Later ones are not built."""
-        ranked = validation.not_rejected(kernels, device)
-        best = next((kernel for kernel in ranked if validation.validated([kernel], self.size, device)), None)
-        return Outcome(best, not self.pin and [best] == ranked[:1], has_failed=best is None)
-
-    def when_untimed(self, device: torch.device) -> Kernel | None:
-        """What runs if timing is not possible. ATen would make a compressed weight dense, and need more memory."""
-        return self.first_valid(self.candidates(), device).kernel if self.spec.is_compressed else None
-
-    def _pinned(self, pin: pins.Pin, device: torch.device) -> Kernel | None:
-        if kernel := pin.kernel(self.spec, self.gpu.arch):
+    def pinned(self) -> Kernel | None:
+        """The kernel that the pin names, or None for ATen. Raises UnsupportedError if it cannot run here."""
+        if kernel := self.pin and self.pin.kernel(self.spec, self.gpu.arch):
             registry.serving(self.spec, self.size, self.gpu.arch, kernel.family)
             if kernel.family not in self.families or not kernel.can_run(self.size, self.gpu):
                 raise UnsupportedError("its kernel cannot run this size on this GPU")
-            if not validation.validated([kernel], self.size, device):
-                raise UnsupportedError("its kernel is denied, cannot be built, or failed validation")
         return kernel
 
 
@@ -117,7 +80,7 @@ class Tuning:
     spec: GemmSpec
     outcomes: dict[int, Outcome]  # by the largest M of each range
 
-    @property
+    @cached_property
     def plan(self) -> Plan:
         runs = groupby((Range(m, x.kernel) for m, x in self.outcomes.items()), lambda each: each.kernel)
         return Plan(self.spec, tuple(list(run)[-1] for _, run in runs))
@@ -143,7 +106,7 @@ class Tuning:
 
 @dataclass
 class Tuner:
-    """Only `tune` and `without_timing` need a device. All of it raises UnsupportedError if no kernel serves the job."""
+    """What takes no device needs no GPU. All of it raises UnsupportedError if no kernel serves the job."""
 
     job: Job
     gpu: Gpu
@@ -169,68 +132,130 @@ class Tuner:
     def is_open_ended(self) -> bool:
         """Whether its last range also serves any larger M."""
         last = self.job.problems[-1] if self.job.way is Way.SYMBOLIC else self.searches[max(self.searches)].size
-        return self.job.way is not Way.STATIC and last.m >= bounds(self.job.spec, last.n, batches=last.batches)[-1]
+        return self.job.way is not Way.STATIC and last.m >= ranges(self.job.spec, last)[-1].m
+
+    @cached_property
+    def pool(self) -> Pool | None:
+        """The kernels that its ranges share. It is the same whichever of a GEMM's ranges the job has."""
+        return pool_for(self._pooled, self.gpu, self._first.candidates) if self._pooled else None
 
     @cached_property
     def to_build(self) -> list[Kernel]:
-        """The kernels that tuning needs if nothing fails."""
+        """The kernels that tuning needs if nothing fails, and those that eager calls then need."""
+        needed = chain.from_iterable(self._wanted(search) for search in self.searches.values())
+        return list(dict.fromkeys(chain(needed, self.eager_kernels.values())))
 
-        def wanted(search: Search) -> list[Kernel | None]:
-            if search.pin:
-                return [search.pin.kernel(search.spec, self.gpu.arch)]
-            return [*(search.candidates()[:1] if search.is_deterministic else self.candidates(search))]
-
-        return list(filter(None, dict.fromkeys(chain.from_iterable(map(wanted, self.searches.values())))))
+    @cached_property
+    def eager_kernels(self) -> dict[Problem, Kernel]:
+        """For an eager call that no pin decides, the cost model's choice in each of its GEMM's ranges."""
+        if self.job.way is not Way.EAGER or self._first.pin or not self.pool:
+            return {}
+        return {size: kernel for size in self._pooled if (kernel := self.pool.best(size))}
 
     def start_builds(self) -> None:
-        first = next(iter(self.searches.values()))
-        if len(self.searches) > 1 and first.needs_timing:
-            registry.start_builds(first.candidates())  # while the other ranges are ranked
+        if self.job.way is Way.SYMBOLIC and self._first.needs_timing:  # while the other ranges are ranked
+            registry.start_builds(self._first.candidates()[:1])
         registry.start_builds(self.to_build)
 
     def candidates(self, search: Search) -> list[Kernel]:
-        """The kernels that are timed in one range."""
+        """The kernels that are timed in one range, the cost model's choice first."""
         if self.job.way is Way.UNFUSED:
             count = ceil(settings.candidates() / _UNFUSED_SHARE)
             return registry.candidates(search.spec, search.size, self.gpu, count, family=Family.LEAN)
-        if self.job.way is not Way.SYMBOLIC:
-            return search.candidates()
-        own = [kernel for kernel in registry.candidates(search.spec, search.size, self.gpu) if kernel in self.pool]
-        able = [kernel for kernel in self.pool if kernel.can_run(search.size, self.gpu)]
-        ranked = sorted(able, key=lambda kernel: registry.estimate_us(kernel, search.size, self.gpu))
-        # Each family has its own cost model, so their estimates are not compared.
-        best = ([kernel for kernel in ranked if kernel.family is family][:_CHOICES_PER_RANGE] for family in Family)
-        return list(dict.fromkeys(chain(own, *best)))
-
-    @cached_property
-    def pool(self) -> list[Kernel]:
-        """The kernels that the ranges of a symbolic M share."""
-        ranked = [registry.candidates(self.job.spec, problem, self.gpu) for problem in self.job.problems]
-        by_family = ([[kernel for kernel in each if kernel.family is family] for each in ranked] for family in Family)
-        return [kernel for own in by_family for kernel in _pool(own, self.job.problems)]
+        return (self.pool and self.pool.choices(search.size)) or search.candidates()
 
     def tune(self, device: torch.device) -> Tuning:
         """Validates and times whatever has no record yet."""
         spec, strides = self.job.spec, self.job.strides if self.job.way is Way.STATIC else None
-        decided = {m: search.decide(device) for m, search in self.searches.items()}
+        decided = {m: self.decide(search, device) for m, search in self.searches.items()}
         open_searches = [search for m, search in self.searches.items() if not decided[m]]
         choices = {x.size: [*self.candidates(x), *[None] * self.job.with_aten] for x in open_searches}
-        # All sizes are validated first, or a kernel that fails at one could already have won at another.
-        for size, each in choices.items() if len(choices) > 1 else ():
-            if not (at_size := KernelMeasurement(spec, size, device)).recall(each):
-                at_size.validate(each)
-        times = {size: measurement.measure(spec, size, each, device, strides) for size, each in choices.items()}
-        return Tuning(spec, {m: decided[m] or _timed(x, times[x.size], device) for m, x in self.searches.items()})
+        at = {size: KernelMeasurement(spec, size, device, strides, self._validated_at(size)) for size in choices}
+        # All are validated first, or a kernel that fails in one range could already have won in another.
+        if self.pool:
+            new = [(size, x) for size, each in choices.items() if not at[size].recall(each) for x in each if x]
+            self._validate([*new, *self.eager_kernels.items()], device)
+        times = {size: at[size].run_or_warn(each) for size, each in choices.items()}
+        return Tuning(spec, {m: decided[m] or self._timed(x, times[x.size], device) for m, x in self.searches.items()})
 
     def without_timing(self, device: torch.device) -> Outcome:
-        """For a job of one range: a pinned kernel, a recorded winner, or the cost model's choice."""
-        (search,) = self.searches.values()
-        if outcome := search.decide(device):
+        """For an eager call: a pinned kernel, a recorded winner, or the cost model's choice.
+
+        The first call for a GEMM builds and validates the kernels of all its ranges, so that no later M waits.
+        """
+        search = self._first
+        self._validate(self.eager_kernels.items(), device)
+        if outcome := self.decide(search, device):
             return outcome
-        kernels = search.candidates()
-        records = (KernelMeasurement(search.spec, search.size, device, x).recall(kernels) for x in (None, ()))
-        recorded = measurement.winner(next(filter(None, records), {}))
-        return search.first_valid(list(dict.fromkeys(filter(None, [recorded, *kernels]))), device)
+        recorded = KernelMeasurement(search.spec, search.size, device).recall(self.candidates(search))
+        return self._first_valid(search, device, measurement.winner(recorded or {}))
+
+    def decide(self, search: Search, device: torch.device) -> Outcome | None:
+        """The validated choice of a pin or of deterministic mode, or None if neither applies."""
+        if search.pin:
+            try:
+                if (kernel := search.pinned()) and not self._passes(kernel, search, device):
+                    raise UnsupportedError("its kernel is denied, cannot be built, or failed validation")
+                return Outcome(kernel)
+            except UnsupportedError as reason:
+                search.pin.warn(reason)
+        return self._first_valid(search, device) if search.is_deterministic else None
+
+    def when_untimed(self, search: Search, device: torch.device) -> Kernel | None:
+        """What runs if timing is not possible. ATen would make a compressed weight dense, and need more memory."""
+        return self._first_valid(search, device).kernel if search.spec.is_compressed else None
+
+    @property
+    def _first(self) -> Search:
+        return next(iter(self.searches.values()))
+
+    @cached_property
+    def _pooled(self) -> list[Problem]:
+        """The upper ends of the ranges that share a pool."""
+        job, size = self.job, self._first.size
+        if job.way is Way.SYMBOLIC and not set(job.problems) <= set(ranges(job.spec, size)):
+            return list(job.problems)  # as when N or K follows M
+        # In a weight's gradient it is K that follows the batch size, and M never changes.
+        is_pooled = job.way is Way.SYMBOLIC or (job.way is Way.EAGER and job.spec.a_is_k_major)
+        return ranges(job.spec, size) if is_pooled else []
+
+    def _wanted(self, search: Search) -> list[Kernel]:
+        if search.pin:
+            return list(filter(None, [search.pin.kernel(search.spec, self.gpu.arch)]))
+        return self.candidates(search)[: 1 if search.is_deterministic else None]
+
+    def _validated_at(self, size: Problem) -> Problem:
+        """The size at which the kernels of a range are validated."""
+        if self._pooled != ranges(self.job.spec, size):
+            return size
+        width = size.n * (size.batches if self.job.spec.batched else 1)
+        large = next((m for m in _VALIDATED_LARGE_M if m * width <= _VALIDATED_ELEMENTS), _VALIDATED_LARGE_M[-1])
+        return size._replace(m=_VALIDATED_SMALL_M if size.m <= _SMALL_M else large)
+
+    def _validate(self, wanted: Iterable[tuple[Problem, Kernel]], device: torch.device) -> None:
+        """Validates kernels for their ranges, together wherever that is at one size."""
+        by_size = defaultdict[Problem, dict[Kernel, None]](dict)
+        for size, kernel in wanted:
+            by_size[self._validated_at(size)][kernel] = None
+        registry.start_builds(chain.from_iterable(by_size.values()))
+        for size, kernels in by_size.items():
+            validation.validated(validation.not_rejected(list(kernels), device), size, device)
+
+    def _passes(self, kernel: Kernel, search: Search, device: torch.device) -> bool:
+        return bool(validation.validated([kernel], self._validated_at(search.size), device))
+
+    def _first_valid(self, search: Search, device: torch.device, recorded: Kernel | None = None) -> Outcome:
+        """The recorded winner, or the cost model's first choice that passes validation. Later ones are not built."""
+        preferred = [recorded, self.pool.best(search.size) if self.pool else None]
+        ranked = validation.not_rejected(list(dict.fromkeys(filter(None, [*preferred, *search.candidates()]))), device)
+        best = next((kernel for kernel in ranked if self._passes(kernel, search, device)), None)
+        return Outcome(best, not search.pin and [best] == ranked[:1], has_failed=best is None)
+
+    def _timed(self, search: Search, times: Times, device: torch.device) -> Outcome:
+        if not times:
+            return Outcome(self.when_untimed(search, device), used_preferred_kernel=False, has_failed=True)
+        has_failed = min((time for kernel, time in times.items() if kernel), default=0) == inf
+        return Outcome(measurement.winner(times), not search.pin and inf not in times.values(), has_failed, times)
 
     def _search(self, size: Problem, pinned_at: Problem, families: tuple[Family, ...] = tuple(Family)) -> Search:
         pin = pins.find(self.job.spec, pinned_at, self.gpu.arch)
@@ -253,26 +278,3 @@ class Tuner:
         edges = {edge for problem in problems for edge in pins.edges(problem) if self.is_open_ended or edge < tops[-1]}
         beyond = [max(edges) + 1] if edges and max(edges) >= tops[-1] else []
         return {m: problems[bisect_left(tops[:-1], m)] for m in sorted({*tops, *edges, *beyond})}
-
-
-def _timed(search: Search, times: Times, device: torch.device) -> Outcome:
-    if not times:
-        return Outcome(search.when_untimed(device), used_preferred_kernel=False, has_failed=True)
-    has_failed = min((time for kernel, time in times.items() if kernel), default=0) == inf
-    return Outcome(measurement.winner(times), not search.pin and inf not in times.values(), has_failed, times)
-
-
-def _pool(ranked: Sequence[Sequence[Kernel]], problems: Sequence[Problem]) -> list[Kernel]:
-    """Gives each problem one of its own candidates, then a second, and so on until the pool is full.
-
-    Decoding runs most often and is hardest to predict, so it starts with more: the first problem has all of its own.
-    """
-    decoding = [own for own, problem in zip(ranked, problems, strict=True) if problem.m <= _DECODING_M]
-    pool = list(dict.fromkeys(chain(ranked[0], *(own[:_CHOICES_PER_RANGE] for own in decoding))))
-    for served in range(_CHOICES_PER_RANGE):
-        for own in ranked:
-            missing = [kernel for kernel in own if kernel not in pool]
-            is_full = served and len(pool) >= _POOL_MULTIPLE * settings.candidates()
-            if missing and len(own) - len(missing) <= served and not is_full:
-                pool.append(missing[0])
-    return pool

@@ -1,16 +1,26 @@
 """Tunes GEMMs ahead of time, so that a program finds its kernels and records in the cache."""
 
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, as_completed
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
+from cutlass_backend import log, settings
 from cutlass_backend.autotune.jobs import Job, Way
 from cutlass_backend.autotune.pins import Shapes
-from cutlass_backend.autotune.tuner import Tuner, bounds
-from cutlass_backend.kernels import Kernel
+from cutlass_backend.autotune.pool import bounds
+from cutlass_backend.autotune.tuner import Tuner
+from cutlass_backend.errors import BuildError, ToolchainError, TuningError
+from cutlass_backend.kernels import Kernel, registry
+from cutlass_backend.runtime import validation
 from cutlass_backend.runtime.operands import Strided, dense_spec
 from cutlass_backend.spec import Arch, GemmSpec
 from cutlass_backend.spec.shapes import MAX_EXTENT
+from cutlass_backend.standalone import runner
+
+Progress = Callable[[str, int, int, str], None]  # takes a verb, the step's number, how many there are, and its subject
 
 
 class Winner(NamedTuple):
@@ -35,6 +45,45 @@ def jobs_for(spec: GemmSpec, shapes: Shapes, arch: Arch, is_deterministic: bool)
         Job(way, spec, tuple(compiled), with_aten, is_deterministic),
         *(Job(Way.EAGER, spec, (problem,), False, is_deterministic) for problem in eager),
     ]
+
+
+def build(tuners: Sequence[Tuner], progress: Progress) -> list[Kernel]:
+    """Builds every kernel that the jobs need. A failure is raised only after the others have been built."""
+    builds: dict[Kernel, Future[Path]] = {}
+    for tuner in tuners:  # so that the first builds overlap the ranking of later jobs
+        builds |= registry.start_builds([kernel for kernel in tuner.to_build if kernel not in builds])
+    if settings.worker():
+        try:
+            runner.build_worker()  # which validates the kernels on the machine where they first run
+        except (BuildError, ToolchainError) as error:
+            log.warn_once(f"the worker was not built: {error}")
+    kernels, failures = {future: kernel for kernel, future in builds.items()}, []
+    for count, future in enumerate(as_completed(kernels), start=1):
+        try:
+            future.result()
+            progress("built", count, len(builds), kernels[future].name)
+        except BuildError as error:
+            failures.append(error)
+    if failures:
+        raise BuildError(f"{len(failures)} of {len(builds)} kernels were not built: {failures[0]}")
+    return list(builds)
+
+
+def tune_all(tuners: Sequence[Tuner], device: torch.device, progress: Progress) -> list[Winner]:
+    """Tunes every job, and starts again if a kernel failed validation, since it may have won an earlier job.
+
+    Raises TuningError, after the other jobs are done, if none of our kernels finished at some size.
+    """
+    kernels, trusted = list(dict.fromkeys(kernel for tuner in tuners for kernel in tuner.to_build)), None
+    winners: list[Winner] = []
+    while trusted != (trusted := validation.not_rejected(kernels, device)):
+        winners.clear()
+        for count, tuner in enumerate(tuners, start=1):
+            progress("tuning", count, len(tuners), f"{tuner.job.problems[-1]}, {tuner.job.way}")
+            winners += tune(tuner, device)
+    if lost := list(dict.fromkeys(str(x.shapes) for x in winners if x.has_failed)):
+        raise TuningError(f"none of our kernels finished at {', '.join(lost)}; the warnings above say why")
+    return winners
 
 
 def tune(tuner: Tuner, device: torch.device) -> list[Winner]:

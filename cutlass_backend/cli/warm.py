@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import as_completed
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,19 +21,16 @@ from cutlass_backend.cli.common import (
     require_gpu,
     show_table,
 )
-from cutlass_backend.errors import BuildError, SpecError, ToolchainError, TuningError, UnsupportedError
+from cutlass_backend.errors import SpecError, UnsupportedError
 from cutlass_backend.jit import cache
 from cutlass_backend.jit.inventory import TUNING
-from cutlass_backend.kernels import Kernel, registry
+from cutlass_backend.kernels import Kernel
 from cutlass_backend.spec import Arch, GemmSpec, Gpu
 from cutlass_backend.spec.ops import usual_spec
-from cutlass_backend.standalone import runner
 
 if TYPE_CHECKING:  # they import torch, which `--help` should not wait for
     from cutlass_backend.autotune.jobs import Job
     from cutlass_backend.autotune.warming import Winner
-
-Announce = Callable[[str], None]
 
 
 def _parse_shapes(_context: click.Context, _option: click.Parameter, texts: Sequence[str]) -> list[pins.Shapes]:
@@ -83,15 +79,12 @@ def warm(runs: Sequence[Path], shapes: Sequence[pins.Shapes], arch: Arch, write_
         raise UnsupportedError(f"--write-pins needs a GPU to find the winners, and {obstacle}")
     cache.check_writable(TUNING)
 
-    with progress() as announce:
-        kernels = _build(jobs, gpu, announce)
-        winners = [] if obstacle else _tune(jobs, kernels, announce)
+    with progress() as announce, log.waiting(None):
+        kernels, winners = _run(jobs, gpu, announce, is_tuned=not obstacle)
     ready = f"{len(kernels)} {gpu.arch} kernel{'s' * (len(kernels) != 1)} in {settings.cache_dir()}"
     if obstacle:
         click.echo(f"{ready}. They were only built, not validated or tuned, because {obstacle}.")
         return
-    if lost := list(dict.fromkeys(str(x.shapes) for x in winners if x.has_failed)):
-        raise TuningError(f"none of our kernels finished at {', '.join(lost)}; the warnings above say why")
     rows = [(str(x.shapes), x.kernel.name if x.kernel else pins.aten_name(x.spec)) for x in winners]
     show_table("Winners", ["M x N x K", "kernel"], dict.fromkeys(rows))
     click.echo(f"\n{ready}.")
@@ -115,6 +108,25 @@ def _jobs(
     return list(dict.fromkeys(found))
 
 
+def _run(
+    jobs: Sequence[Job], gpu: Gpu, announce: Callable[[str], None], is_tuned: bool
+) -> tuple[list[Kernel], list[Winner]]:
+    import torch
+
+    from cutlass_backend.autotune import warming
+    from cutlass_backend.autotune.tuner import Tuner
+
+    def report(verb: str, count: int, total: int, subject: str) -> None:
+        announce(f"{verb} {count} of {total}: {subject}")
+
+    announce("ranking kernels")
+    tuners = [Tuner(job, gpu) for job in jobs]
+    kernels = warming.build(tuners, report)
+    if not is_tuned:
+        return kernels, []
+    return kernels, warming.tune_all(tuners, torch.device("cuda", torch.cuda.current_device()), report)
+
+
 def _target(arch: Arch) -> tuple[Gpu, str | None]:
     """The GPU to pick kernels for, and why they cannot run here, if that is so."""
     import torch
@@ -129,46 +141,3 @@ def _target(arch: Arch) -> tuple[Gpu, str | None]:
     if is_given("arch") and gpu.arch is not arch:
         return Gpu.typical(arch), f"this GPU runs {gpu.arch} kernels"
     return gpu, None
-
-
-def _build(jobs: Sequence[Job], gpu: Gpu, announce: Announce) -> list[Kernel]:
-    """Builds every kernel that the jobs need. A failure is raised only after the others have been built."""
-    from cutlass_backend.autotune.tuner import Tuner
-
-    announce("ranking kernels")
-    kernels = list(dict.fromkeys(kernel for job in jobs for kernel in Tuner(job, gpu).to_build))
-    builds = {future: kernel for kernel, future in registry.start_builds(kernels).items()}
-    if settings.worker():
-        try:
-            runner.build_worker()  # which validates the kernels on the machine where they first run
-        except (BuildError, ToolchainError) as error:
-            log.warn_once(f"the worker was not built: {error}")
-    failures = []
-    for count, future in enumerate(as_completed(builds), start=1):
-        try:
-            future.result()
-            announce(f"built {count} of {len(builds)}: {builds[future].name}")
-        except BuildError as error:
-            failures.append(error)
-    if failures:
-        raise BuildError(f"{len(failures)} of {len(builds)} kernels were not built: {failures[0]}")
-    return kernels
-
-
-def _tune(jobs: Sequence[Job], kernels: Sequence[Kernel], announce: Announce) -> list[Winner]:
-    """Tunes every job, and starts again if a kernel failed validation, since it may have won an earlier job."""
-    import torch
-
-    from cutlass_backend.autotune import warming
-    from cutlass_backend.autotune.tuner import Tuner
-    from cutlass_backend.runtime import validation
-    from cutlass_backend.runtime.device import gpu_of
-
-    device = torch.device("cuda", torch.cuda.current_device())
-    while True:
-        trusted, winners = validation.not_rejected(kernels, device), []
-        for count, job in enumerate(jobs, start=1):
-            announce(f"tuning {count} of {len(jobs)}: {job.problems[-1]}, {job.way}")
-            winners += warming.tune(Tuner(job, gpu_of(device)), device)
-        if validation.not_rejected(kernels, device) == trusted:
-            return winners

@@ -21,11 +21,13 @@ from torch._inductor.virtualized import V
 from cutlass_backend import log
 from cutlass_backend.autotune import jobs
 from cutlass_backend.autotune.jobs import Job, Way
-from cutlass_backend.autotune.tuner import Tuner, Tuning, bounds
+from cutlass_backend.autotune.pool import bounds, ranges
+from cutlass_backend.autotune.tuner import Tuner, Tuning
 from cutlass_backend.inductor import backend_list, graph_cache
 from cutlass_backend.inductor.specs import is_deterministic
+from cutlass_backend.inductor.views import upper_bound
 from cutlass_backend.jit import cache
-from cutlass_backend.kernels import Kernel, Plan, registry
+from cutlass_backend.kernels import Kernel, Plan
 from cutlass_backend.kernels.kernel import name_of
 from cutlass_backend.runtime import dispatch, validation
 from cutlass_backend.runtime.device import gpu_of
@@ -33,7 +35,8 @@ from cutlass_backend.runtime.operands import Strided, Strides, torch_dtype, unle
 from cutlass_backend.spec import GemmSpec, Problem, WeightType
 
 T = TypeVar("T")
-_started_by_graph: WeakKeyDictionary[object, set[Kernel]] = WeakKeyDictionary()
+# A model repeats its layers, and each distinct GEMM is ranked, looked up and tuned only once for a graph.
+_decided: WeakKeyDictionary[object, dict[tuple[Job, torch.device], _Decision]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -65,11 +68,12 @@ class LoweredGemm:
     @property
     def problems(self) -> list[Problem]:
         """For a symbolic M: the problem at which each range of M is tuned."""
+        if not self.equal_to_m:
+            return ranges(self.spec, self.problem, self.max_m or inf)
         problems = []
         for m in bounds(self.spec, 1, self.max_m or inf):
             problems.append(last := self.problem._replace(m=m, **dict.fromkeys(self.equal_to_m, m)))
-            width = m if self.equal_to_m else last.n
-            if m >= bounds(self.spec, width, batches=last.batches)[-1]:
+            if m >= bounds(self.spec, m, batches=last.batches)[-1]:
                 break
         return problems
 
@@ -117,11 +121,7 @@ def in_memory(x: Any) -> Any:
 
 
 def _upper_bound(m: Any) -> float | None:
-    m = V.graph.sizevars.simplify(sympy.sympify(m))
-    if m.is_number:
-        return None
-    upper = V.graph.sizevars.shape_env.bound_sympy(m).upper
-    return int(upper) if isinstance(upper, sympy.Integer) else inf
+    return upper_bound(V.graph.sizevars.simplify(sympy.sympify(m)), V.graph.sizevars.shape_env)
 
 
 class BaseChoice(ExternKernelCaller):
@@ -150,6 +150,11 @@ class BaseChoice(ExternKernelCaller):
 
     def prepare(self) -> None:
         """Runs before autotuning takes its lock and allocates its tensors."""
+
+    def lower_bound(self) -> tuple[Callable[..., object], float] | None:
+        """For a choice that is slow to compile: a function that does part of its work, and the least microseconds that
+        the rest takes. If those lose together, the choice is never compiled."""
+        return None
 
     def to_callable(self) -> Callable[..., None]:
         """A function of `(*inputs, out)` that does the whole job once, on the current stream."""
@@ -198,14 +203,13 @@ class KernelChoice(PlanChoice):
 class RangeChoice(PlanChoice):
     """For a symbolic M: one choice that dispatches to the best kernel for each range of M."""
 
-    def __init__(self, lowered: LoweredGemm, tuner: Tuner) -> None:
-        identity = cache.digest(tuner.job.problems, tuner.job.with_aten, [kernel.name for kernel in tuner.to_build])
-        super().__init__(name_of(lowered.spec, tuner.gpu.arch, f"by_m_{identity[:8]}"), lowered)
-        self._tuner = tuner
+    def __init__(self, lowered: LoweredGemm, decision: _Decision) -> None:
+        super().__init__(decision.name, lowered)
+        self._decision = decision
 
-    @cached_property
+    @property
     def tuning(self) -> Tuning:
-        return self._tuner.tune(self.lowered.device)
+        return self._decision.tuning
 
     @property
     def plan(self) -> Plan:
@@ -229,33 +233,45 @@ def kernel_choices(lowered: LoweredGemm, with_aten: bool) -> KernelChoices:
         (Way.STATIC, [lowered.problem], lowered.strides) if is_static else (Way.SYMBOLIC, lowered.problems, ())
     )
     jobs.record(job := Job(way, lowered.spec, tuple(problems), with_aten, is_deterministic(), strides))
-    return (_static_choices if is_static else _symbolic_choices)(lowered, Tuner(job, gpu_of(lowered.device)))
+    decided = _decided.setdefault(V.graph, {})
+    if (key := (job, lowered.device)) not in decided:
+        decided[key] = _Decision(*key)
+    return (_static_choices if is_static else _symbolic_choices)(lowered, decided[key])
 
 
-def _static_choices(lowered: LoweredGemm, tuner: Tuner) -> KernelChoices:
+class _Decision:
+    """What the equal GEMMs of a graph share. Their builds overlap the rest of lowering, and Triton's compiles."""
+
+    def __init__(self, job: Job, device: torch.device) -> None:
+        self.tuner, self._device = Tuner(job, gpu_of(device)), device
+        self.tuner.start_builds()
+
+    @cached_property
+    def name(self) -> str:
+        job, kernels = self.tuner.job, self.tuner.to_build
+        identity = cache.digest(job.problems, job.with_aten, [kernel.name for kernel in kernels])
+        return name_of(job.spec, self.tuner.gpu.arch, f"by_m_{identity[:8]}")
+
+    @cached_property
+    def tuning(self) -> Tuning:
+        return self.tuner.tune(self._device)
+
+
+def _static_choices(lowered: LoweredGemm, decision: _Decision) -> KernelChoices:
     """Each kernel is a choice of its own, unless a pin or deterministic mode has decided already."""
-    (search,) = tuner.searches.values()
-    outcome = search.decide(lowered.device)
+    (search,) = decision.tuner.searches.values()
+    outcome = decision.tuner.decide(search, lowered.device)
     if not (outcome.used_preferred_kernel if outcome else search.needs_timing):
         graph_cache.skip_this_graph()
     if outcome:
         return KernelChoices([KernelChoice(lowered, outcome.kernel)] if outcome.kernel else [], is_final=True)
     kernels = validation.not_rejected(search.candidates(), lowered.device)
-    _start_new_builds(kernels)
     return KernelChoices([KernelChoice(lowered, kernel) for kernel in kernels])
 
 
-def _start_new_builds(kernels: Sequence[Kernel]) -> None:
-    """Builds overlap the rest of lowering, and Triton's compiles. Each kernel is looked up once for each graph."""
-    started = _started_by_graph.setdefault(V.graph, set())
-    registry.start_builds([kernel for kernel in kernels if kernel not in started])
-    started.update(kernels)
-
-
-def _symbolic_choices(lowered: LoweredGemm, tuner: Tuner) -> KernelChoices:
-    tuner.start_builds()
-    choice = RangeChoice(lowered, tuner)
-    if tuner.needs_timing:
+def _symbolic_choices(lowered: LoweredGemm, decision: _Decision) -> KernelChoices:
+    choice = RangeChoice(lowered, decision)
+    if decision.tuner.needs_timing:
         return KernelChoices([choice])
     if not choice.tuning.used_preferred_kernels:
         graph_cache.skip_this_graph()

@@ -19,13 +19,10 @@ from torch._higher_order_ops.triton_kernel_wrap import triton_kernel_wrapper_fun
 from torch._inductor import config
 from torch._inductor.pattern_matcher import compute_mutation_region_ids
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from cutlass_backend import ops
-from cutlass_backend.autotune.jobs import Job, Way
-from cutlass_backend.autotune.tuner import Tuner
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.inductor import lowering, unfused
+from cutlass_backend.inductor import lookahead, lowering
 from cutlass_backend.inductor.activation_quant import share_quantisers
 from cutlass_backend.inductor.compressed import SEMI_STRUCTURED_OPS
 from cutlass_backend.inductor.convolution import rewrite_convolutions
@@ -35,9 +32,8 @@ from cutlass_backend.inductor.gemm_report import note_declined
 from cutlass_backend.inductor.matcher import GEMM_OPS, MatchedGemm, has_compressed_weight, match_gemm
 from cutlass_backend.inductor.passes import register_pass
 from cutlass_backend.inductor.replacement import Output, Replacement
-from cutlass_backend.inductor.specs import is_deterministic, log_declined
+from cutlass_backend.inductor.specs import log_declined
 from cutlass_backend.inductor.views import RESHAPES, ResultView, View, aten, is_alias, same_sizes, value
-from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.spec.gemm import ALIGNMENT_BYTES, MAX_PARTS
 
 _PARTNERS = 4  # how many other GEMMs are tried as the second half of a gated GEMM
@@ -73,7 +69,7 @@ def fuse_gemms(graph: Graph) -> None:
             _fuse_epilogue(gemm, siblings.get(gemm, deque()))
     for group in _grouped(_calls(graph, [*GEMM_OPS, fused_gemm]), lambda matched: matched.problem.m):
         _fuse_horizontally(group)
-    _start_builds(map(match_gemm, _calls(graph, [fused_gemm])))
+    lookahead.start_builds(graph)
 
 
 def _calls(graph: Graph, targets: Iterable[Any]) -> list[Node]:
@@ -142,16 +138,6 @@ def _fuse_horizontally(gemms: list[Node]) -> None:
         if matches and (replacement := _joined(matches)):
             replacement.apply()
         pending.extendleft(matched.node for matched in reversed(matches[1:]))
-
-
-def _start_builds(matches: Iterable[MatchedGemm]) -> None:
-    """Starts builds before lowering, so that all of the graph's overlap. Equal layers count once."""
-    static = (matched for matched in matches if not has_free_symbols(matched.extents[-2:-1]))
-    for fused, problem, device in dict.fromkeys((x.fused, x.problem, value(x.result).device) for x in static):
-        gpu = gpu_of(device)
-        tuner = Tuner(Job(Way.STATIC, fused.spec, (problem,), is_deterministic=is_deterministic()), gpu)
-        for each in [tuner, *(unfused.kernel_tuners(fused, problem, gpu).values() if tuner.needs_timing else ())]:
-            each.start_builds()
 
 
 def _log_declined(gemm: Any, reason: UnsupportedError) -> None:

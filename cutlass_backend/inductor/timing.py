@@ -13,10 +13,10 @@ from torch._inductor.select_algorithm import AlgorithmSelectorCache, AutotuneArg
 
 from cutlass_backend import log
 from cutlass_backend.autotune import timer
-from cutlass_backend.autotune.measurement import KernelMeasurement, Measurement, warn_untimed
+from cutlass_backend.autotune.jobs import Job, Way
+from cutlass_backend.autotune.measurement import KernelMeasurement, Measurement
 from cutlass_backend.autotune.records import Record
-from cutlass_backend.autotune.tuner import Search
-from cutlass_backend.errors import TuningError
+from cutlass_backend.autotune.tuner import Tuner
 from cutlass_backend.inductor.choices import (
     BaseChoice,
     KernelChoice,
@@ -42,14 +42,11 @@ def time_choices(make_inputs: Callable[[], AutotuneArgs], choices: Sequence[Choi
     ours = _first_of_ours(choices)
     if isinstance(ours, RangeChoice):
         us = _compare_means(ours, choices)
-    else:
-        try:
-            us = _ChoiceMeasurement(ours.lowered, make_inputs).run(choices)
-        except TuningError as reason:
-            warn_untimed(reason)
-            lowered = ours.lowered
-            kernel = Search(lowered.spec, lowered.problem, gpu_of(lowered.device)).when_untimed(lowered.device)
-            us = {x: _estimate_us(lowered) for x in choices if isinstance(x, KernelChoice) and x.kernel == kernel}
+    elif not (us := _ChoiceMeasurement(ours.lowered, make_inputs).run_or_warn(choices)):
+        lowered = ours.lowered
+        tuner = Tuner(Job(Way.STATIC, lowered.spec, (lowered.problem,)), gpu_of(lowered.device))
+        kernel = tuner.when_untimed(tuner.searches[lowered.problem.m], lowered.device)
+        us = {x: _estimate_us(lowered) for x in choices if isinstance(x, KernelChoice) and x.kernel == kernel}
     return _in_ms(
         us if any(map(isfinite, us.values())) else {_aten_among(choices): _estimate_us(ours.lowered)}, choices
     )
@@ -184,17 +181,29 @@ def time_all(lowered: LoweredGemm, arguments: AutotuneArgs, choices: Sequence[Ch
     # Triton's choices take whole buffers and the others take views, so it is the storage that rotates.
     storages = list({storage.data_ptr(): storage for storage in map(_whole_storage, weights)}.values())
 
-    calls = {}
-    for choice in choices:
-        if isinstance(choice, BaseChoice) and choice.is_fallback:
-            continue
-        if isinstance(choice, KernelChoice) and not checker.launcher_if_right(choice.kernel):
-            continue
-        own_inputs, own_out = (inputs, out) if AlgorithmSelectorCache._is_extern(choice) else arguments.triton.unpack()
-        call = partial(_run_on_copies, _runner(choice), own_inputs, own_out, storages)
-        if _starts(choice, partial(call, *storages)):
-            calls[choice] = call
-    return timer.rank(calls, timer.weight_copies(storages, lowered.problem.m))
+    def started(runners: dict[ChoiceCaller, Callable[..., object]]) -> dict[ChoiceCaller, timer.Call]:
+        calls: dict[ChoiceCaller, timer.Call] = {}
+        for choice, run in runners.items():
+            is_extern = AlgorithmSelectorCache._is_extern(choice)
+            own_inputs, own_out = (inputs, out) if is_extern else arguments.triton.unpack()
+            calls[choice] = partial(_run_on_copies, run, own_inputs, own_out, storages)
+        return {choice: call for choice, call in calls.items() if _starts(choice, partial(call, *storages))}
+
+    timed = [x for x in choices if not (isinstance(x, BaseChoice) and x.is_fallback)]
+    timed = [x for x in timed if not isinstance(x, KernelChoice) or checker.launcher_if_right(x.kernel)]
+    bounds = {x: bound for x in timed if isinstance(x, BaseChoice) and (bound := x.lower_bound())}
+    calls = started({x: bounds[x][0] if x in bounds else _runner(x) for x in timed})
+    copies = timer.weight_copies(storages, lowered.problem.m)
+    us = {x: time + (bounds[x][1] if x in bounds else 0) for x, time in timer.rank(calls, copies).items()}
+    exact = {x: time for x, time in us.items() if x not in bounds}
+    tied = (1 + timer.TIE_MARGIN) * min(exact.values(), default=inf)
+    if not (hopeful := [x for x in bounds if us.get(x, 0) <= tied]):
+        return us
+    # These are compiled after all, and meet the winner so far. The others keep their distance from it.
+    best = [timer.fastest(exact)] if exact else []
+    final = timer.rank({x: calls[x] for x in best} | started({x: _runner(x) for x in hopeful}), copies)
+    scale = next((final[x] / us[x] for x in best), 1.0)
+    return {x: scale * time for x, time in us.items() if x not in hopeful} | final
 
 
 def _fill_with_valid_values(lowered: LoweredGemm, operands: Sequence[torch.Tensor]) -> None:
@@ -234,7 +243,10 @@ def _run_on_copies(
 
     def moved(x: torch.Tensor) -> torch.Tensor:
         copy = copy_of.get(x.untyped_storage().data_ptr())
-        return x if copy is None else copy.view(x.dtype).as_strided(x.shape, x.stride(), x.storage_offset())
+        if copy is None:
+            return x
+        copy = copy.view(x.dtype)
+        return copy.as_strided(x.shape, x.stride(), copy.storage_offset() + x.storage_offset())
 
     run(*map(moved, inputs), out=out)
 

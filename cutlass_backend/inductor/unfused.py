@@ -4,7 +4,7 @@ ATen's choices take the steps that Inductor would have taken without us. In `plu
 """
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -23,7 +23,7 @@ from cutlass_backend.inductor import backend_list
 from cutlass_backend.inductor.choices import BaseChoice, KernelChoice, LoweredGemm, in_memory
 from cutlass_backend.inductor.fused_op import FusedSpec, Pattern
 from cutlass_backend.jit.cache import digest
-from cutlass_backend.kernels import Kernel
+from cutlass_backend.kernels import Kernel, registry
 from cutlass_backend.runtime import fallback
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.runtime.evaluation import TORCH_FUNCTIONS, dense_weight, evaluate
@@ -31,8 +31,10 @@ from cutlass_backend.runtime.operands import torch_dtype
 from cutlass_backend.spec import (
     Accumulator,
     Arch,
+    Broadcast,
     DType,
     Epilogue,
+    Family,
     GemmSpec,
     Gpu,
     Problem,
@@ -45,6 +47,9 @@ from cutlass_backend.spec.tensors import parts_of
 
 Tensor = torch.Tensor
 _INT8PACK_MAX_M = 64  # `_weight_int8pack_mm` uses no tensor cores, so it cannot win beyond this
+_LAUNCH_US = 0.5  # the least that one more kernel adds
+_L2_OVER_DRAM = 2  # a bound on the ratio of their bandwidths
+_MODEL_ERROR = 1.02  # between two kernels that differ mostly in their epilogues
 Multiply = Callable[..., Tensor]  # computes the GEMM alone, from its operands
 
 
@@ -63,6 +68,14 @@ class UnfusedChoice(BaseChoice):
 
     def info_dict(self) -> dict[str, Any]:
         return {"backend": "subgraph", "kernel_name": self.name}
+
+    def lower_bound(self) -> tuple[Callable[..., object], float] | None:
+        """ATen's GEMMs alone. Any other kind of weight is first made dense, by code that Inductor would fuse."""
+        if self._fused.pattern is not Pattern.DENSE or self.runs_our_kernels:
+            return None
+        fused, count = self._fused, len(self.input_nodes)
+        epilogue_us = _epilogue_us(fused, self.lowered.problem, gpu_of(self.lowered.device)) / _L2_OVER_DRAM
+        return lambda *inputs, out: list(_products(fused, self._multiply, *inputs[:count])), epilogue_us
 
     def to_callable(self) -> Callable[..., None]:
         @cache  # compiled at the first run, so that a failure only drops this choice
@@ -109,13 +122,31 @@ def aten_choices(lowered: LoweredGemm, fused: FusedSpec, compete: bool) -> list[
     return [UnfusedChoice(name, lowered, fused, multiply, is_fallback=not compete) for name, multiply in gemms.items()]
 
 
-def _unfused(fused: FusedSpec, multiply: Multiply, a: Tensor, *after_a: Tensor) -> list[Tensor]:
-    """Computes the results of `fused_gemm` with separate ops."""
-    results, count, epilogue = [], len(fused.gemm.epilogue.inputs), fused.rounded_epilogue
-    outputs = [(epilogue, fused.dtype), *((store, store.dtype) for store in epilogue.stores)]
+def _products(
+    fused: FusedSpec, multiply: Multiply, a: Tensor, *after_a: Tensor
+) -> Iterator[tuple[list[Tensor], Sequence[Tensor]]]:
+    """For each horizontally fused part, the result of each of its GEMMs, and the inputs of the epilogue after them."""
+    count = len(fused.gemm.epilogue.inputs)
     for part in parts_of(fused.spec, after_a, sum(fused.parts)):
         products = [multiply(a, *x, *part.inputs[i * count : (i + 1) * count]) for i, x in enumerate(part.weights)]
-        inputs = part.inputs[fused.gemm_inputs :]
+        yield products, part.inputs[fused.gemm_inputs :]
+
+
+def _epilogue_us(fused: FusedSpec, problem: Problem, gpu: Gpu) -> float:
+    """The time of the epilogue as a kernel of its own, at DRAM's peak rate. It is zero if there is no such kernel."""
+    if fused.epilogue_dtype is None or fused.is_bias or fused.epilogue == Accumulator():
+        return 0
+    read = [fused.gemm.out_dtype] * (1 + fused.spec.gated)
+    read += [x.dtype for x in fused.epilogue.inputs if x.broadcast is Broadcast.FULL]
+    moved = sum(x.bytes for x in (*read, fused.dtype, *(store.dtype for store in fused.epilogue.stores)))
+    return _LAUNCH_US + moved * problem.m * problem.n * problem.batches / gpu.peak_bytes_per_us
+
+
+def _unfused(fused: FusedSpec, multiply: Multiply, *operands: Tensor) -> list[Tensor]:
+    """Computes the results of `fused_gemm` with separate ops."""
+    results, epilogue = [], fused.rounded_epilogue
+    outputs = [(epilogue, fused.dtype), *((store, store.dtype) for store in epilogue.stores)]
+    for products, inputs in _products(fused, multiply, *operands):
         results += [_evaluate(node, dtype, products, inputs) for node, dtype in outputs]
     # Inductor may overwrite either of two results that are equal, as `y` and `y * 1` are.
     return [x.clone() if any(x is y for y in results[:place]) else x for place, x in enumerate(results)]
@@ -138,10 +169,22 @@ def kernel_tuners(fused: FusedSpec, problem: Problem, gpu: Gpu) -> dict[Problem,
         return {}
     problems = [problem._replace(n=n) for n in fused.spec.widths(problem.n)]
     try:
+        if not _may_win(fused, problem, problems, gpu):
+            return {}
         tuners = {each: Tuner(jobs.Job(jobs.Way.UNFUSED, fused.gemm, (each,)), gpu) for each in problems}
         return tuners if all(tuner.to_build for tuner in tuners.values()) else {}
     except UnsupportedError:
         return {}
+
+
+def _may_win(fused: FusedSpec, whole: Problem, pieces: Sequence[Problem], gpu: Gpu) -> bool:
+    """Whether the cost model has our separate GEMMs and their epilogue about as fast as our fused kernel."""
+
+    def best_us(spec: GemmSpec, problem: Problem) -> float:
+        return registry.estimate_us(registry.candidates(spec, problem, gpu, family=Family.LEAN)[0], problem, gpu)
+
+    gemms_us = sum(best_us(fused.gemm, piece) for piece in pieces) * (1 + fused.spec.gated)
+    return gemms_us + _epilogue_us(fused, whole, gpu) < _MODEL_ERROR * best_us(fused.spec, whole)
 
 
 def plugin_choices(lowered: LoweredGemm, fused: FusedSpec) -> list[UnfusedChoice]:

@@ -6,9 +6,10 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from math import prod
+from math import inf, prod
 from typing import Any, NamedTuple, cast
 
+import sympy
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._inductor.virtualized import V
@@ -32,6 +33,16 @@ def value(node: Any) -> torch.Tensor:
 
 def hints(numbers: Sequence[int | torch.SymInt]) -> list[int]:
     return [(x.node.hint or _UNKNOWN) if isinstance(x, torch.SymInt) else x for x in numbers]
+
+
+def upper_bound(size: Any, shape_env: Any = None) -> float | None:
+    """The most that a symbolic size can be, or None for a static one. A sympy expression needs its `shape_env`."""
+    if isinstance(size, torch.SymInt):
+        size, shape_env = size.node.expr, size.node.shape_env
+    if sympy.sympify(size).is_number:
+        return None
+    upper = shape_env.bound_sympy(size).upper
+    return int(upper) if isinstance(upper, sympy.Integer) else inf
 
 
 @dataclass(frozen=True)

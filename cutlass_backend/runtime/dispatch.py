@@ -46,10 +46,10 @@ class Dispatcher:
         self._backoff = Backoff()
 
     def __call__(self, a: torch.Tensor, b: torch.Tensor, *inputs: torch.Tensor, out: torch.Tensor) -> None:
-        index = bisect_left(self._bounds, a.shape[-2]) if self._bounds else 0
+        index = bisect_left(self._bounds, out.shape[-2]) if self._bounds else 0
         launchers = self._launchers.get(out.get_device())
         if not launchers or (not launchers[index] and self._plan.ranges[index].kernel and self._backoff.is_due()):
-            launchers = self._load(problem_between(a, out), out)
+            launchers = self._load(problem_between(a, out, b), out)
         if launcher := launchers[index]:
             try:
                 return launcher(a, b, *inputs, out=out)

@@ -3,15 +3,14 @@
 import pytest
 import torch
 
-from cutlass_backend import eager as eager_linear
-from cutlass_backend import ops, settings
-from cutlass_backend.autotune import on_demand
+from cutlass_backend import settings
+from cutlass_backend.autotune.tuner import Tuner
 from cutlass_backend.cli.common import require_gpu
+from cutlass_backend.eager import forget_choices
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.kernels import registry
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.spec import Arch, Family, Gpu, Problem
-from cutlass_backend.weights import cached_launch
 from tests.ampere_kernels import AMPERE_KERNELS
 from tests.kernels import FEATURE_KERNELS, KERNELS, MIXED_KERNELS, SPARSE_KERNELS
 from tests.stock_sm80_kernels import STOCK_SM80_KERNELS
@@ -51,6 +50,8 @@ def enter(arch, request, monkeypatch):
     monkeypatch.setenv(settings.stock.variable, "")
     monkeypatch.setenv(settings.candidates.variable, "2")  # enough to choose from
     monkeypatch.setattr(registry, "indexed_stock_kernels", lambda *_: [])  # other tests may have built some
+    if not request.node.get_closest_marker("whole_pool"):
+        monkeypatch.setattr(Tuner, "eager_kernels", {})  # which would be built for ranges that the test never reaches
     try:
         require_gpu()
     except UnsupportedError as reason:
@@ -62,22 +63,13 @@ def enter(arch, request, monkeypatch):
     if kernel in STOCK and gpu.shared_bytes < Gpu.typical(arch).shared_bytes and not kernel.can_run(ROUND, gpu):
         pytest.skip("needs more shared memory")
     torch.manual_seed(0)
-    forget_eager_winners()
+    forget_choices()  # they were made under another test's arch and settings
 
 
 def require_memory(gigabytes):
     torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < gigabytes * 2**30:
         pytest.skip(f"needs {gigabytes} GB of free GPU memory")
-
-
-def forget_eager_winners():
-    """They were picked under another test's arch and settings."""
-    on_demand._launches.clear()
-    eager_linear._prepare.cache_clear()
-    ops._calls.clear()
-    for launchers in cached_launch._launchers.values():
-        launchers.clear()
 
 
 def use_only(family, monkeypatch):

@@ -19,7 +19,7 @@ from torch._inductor.select_algorithm import AlgorithmSelectorCache
 from torch._subclasses import FakeTensorMode
 
 from cutlass_backend.autotune import measurement
-from cutlass_backend.inductor import timing
+from cutlass_backend.inductor import timing, unfused
 from cutlass_backend.jit import locate
 from cutlass_backend.kernels import Plan, registry
 from cutlass_backend.runtime import device
@@ -126,6 +126,7 @@ def lowering(monkeypatch, fresh_inductor, empty_cache):
     monkeypatch.setattr(AlgorithmSelectorCache, "get_inputs", lambda *_, **__: None)
     monkeypatch.setattr(torch.cuda, "device", lambda _: torch.no_grad())
     monkeypatch.setattr(measurement, "time_kernels", estimates)
+    monkeypatch.setattr(unfused, "_may_win", lambda *_: True)  # at any size
     monkeypatch.setattr(registry, "start_builds", lambda _: {})
     device._describe.cache_clear()
     with config.patch(compile_threads=1, shape_padding=False):

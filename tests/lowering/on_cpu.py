@@ -9,7 +9,7 @@ from torch._inductor import graph, utils
 
 from cutlass_backend.autotune import timer
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.inductor import selection  # noqa: F401  # loads every module that `pretend` patches
+from cutlass_backend.inductor import selection, unfused  # noqa: F401  # loads every module that `pretend` patches
 from cutlass_backend.kernels import registry
 from cutlass_backend.runtime import dispatch, reference, validation
 from cutlass_backend.runtime.launcher import batch_stride
@@ -124,6 +124,7 @@ def pretend(monkeypatch):
     monkeypatch.setattr(dispatch.Dispatcher, "launcher", lambda *_: None)  # a cached launch would need a real one
     monkeypatch.setattr(graph, "should_assume_input_aligned", utils.tensor_is_aligned)  # as on a GPU
     monkeypatch.setattr(timer, "rank", state.rank)
+    monkeypatch.setattr(unfused, "_may_win", lambda *_: True)  # at any size
     monkeypatch.setattr(timer, "weight_copies", lambda weight, _m: [weight, [strided_copy(x) for x in weight]])
     monkeypatch.setattr(registry, "start_builds", lambda _: {})
     monkeypatch.setattr(torch.cuda, "device", lambda _: torch.no_grad())

@@ -16,6 +16,7 @@ from cutlass_backend import eager as eager_linear
 from cutlass_backend.autotune import jobs, measurement, on_demand, tuner, warming
 from cutlass_backend.cli import warm as warm_command
 from cutlass_backend.cli.main import main
+from cutlass_backend.eager import forget_choices
 from cutlass_backend.errors import LaunchError
 from cutlass_backend.inductor import timing
 from cutlass_backend.kernels import registry
@@ -23,7 +24,6 @@ from cutlass_backend.runtime import device, dispatch
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.spec import Family, Problem
 from cutlass_backend.standalone import runner
-from tests.gpu.suite import forget_eager_winners
 from tests.kernels import KERNELS
 from tests.lowering.test_gemms import UNTIMED_FUSION
 from tests.lowering.test_selection import ALL_THREE, with_the_fx_cache
@@ -47,11 +47,17 @@ def ranked(spec, m):
     return registry.candidates(spec, Problem(m, N, K), gpu_of(DEVICE))
 
 
-def compile_at(lowering, m, function=plain, options=WITH_ATEN, pitch=K):
-    """An `m` of None is symbolic, up to 64. Gives our plan, if we won."""
+def pooled(m, spec=DENSE, n=N, k=K):
+    """What is timed in one range of a symbolic M or of eager calls. The first is the cost model's choice."""
+    each = tuner.Tuner(jobs.Job(jobs.Way.EAGER, spec, (Problem(m, n, k),)), gpu_of(DEVICE))
+    return each.candidates(*each.searches.values())
+
+
+def compile_at(lowering, m, function=plain, options=WITH_ATEN, pitch=K, max_m=64):
+    """An `m` of None is symbolic, up to `max_m`. Gives our plan, if we won."""
     x = lowering.tensor(m or 24, K, stride=(pitch, 1))
     if m is None:
-        torch._dynamo.mark_dynamic(x, 0, min=2, max=64)
+        torch._dynamo.mark_dynamic(x, 0, min=2, max=max_m)
     lowering.compile(function, x, lowering.tensor(N, K), options=options)
     return next(iter(lowering.plans), None)
 
@@ -70,10 +76,10 @@ def warm_eager(m):
 def _eager(monkeypatch):
     monkeypatch.setenv("CUTLASS_BACKEND_CANDIDATES", "3")
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-    forget_eager_winners()
+    forget_choices()
     yield
     torch.use_deterministic_algorithms(False)
-    forget_eager_winners()
+    forget_choices()
 
 
 @pytest.fixture
@@ -84,7 +90,7 @@ def forget_inductor(monkeypatch, tmp_path):
     def forget():
         monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / f"inductor{next(names)}"))
         clear_caches()
-        forget_eager_winners()
+        forget_choices()
 
     return forget
 
@@ -173,28 +179,29 @@ def test_no_tensor_is_made_before_the_check_and_a_faulty_kernel_is_not_timed(low
 
 
 def test_a_kernel_that_fails_in_a_late_range_wins_no_early_one(lowering, monkeypatch):
-    victim, validate = ranked(DENSE, 16)[0], lowering.validator.validated
+    victim, validate = pooled(64)[0], lowering.validator.validated
     rig(monkeypatch, 2)
 
-    def fail_at_32(kernels, problem, where):
-        if problem.m >= 32:
+    def fail_when_large(kernels, problem, where):
+        if problem.m > 64:
             lowering.validator.failed.add(victim)
         return validate(kernels, problem, where)
 
-    monkeypatch.setattr(dispatch.validation, "validated", fail_at_32)
-    assert victim not in compile_at(lowering, None).kernels
+    assert victim in pooled(96)
+    monkeypatch.setattr(dispatch.validation, "validated", fail_when_large)
+    assert victim not in compile_at(lowering, None, max_m=128).kernels
 
 
 @pytest.mark.parametrize(("step", "place"), [(0.999, 0), (0.9, -1)], ids=["near", "clear"])
 def test_a_near_tie_goes_to_the_top_ranked_kernel(lowering, monkeypatch, step, place):
     rig(monkeypatch, step)
-    assert warm_eager(16) == eager_at(16) == ranked(DENSE, 16)[place]
+    assert warm_eager(16) == eager_at(16) == pooled(16)[place]
     plans = [compile_at(lowering, 256), compile_at(lowering, 256, fused), compile_at(lowering, None)]
     if place:
         assert not any(plan and plan.kernels for plan in plans[::2])
     else:
         winners = [plans[0].kernel_for(256), plans[1].kernel_for(256), plans[2].kernel_for(8)]
-        assert winners == [ranked(DENSE, 256)[0], ranked(GELU, 256)[0], ranked(DENSE, 8)[0]]
+        assert winners == [ranked(DENSE, 256)[0], ranked(GELU, 256)[0], pooled(8)[0]]
 
 
 @pytest.mark.parametrize("is_deterministic", [False, True])
@@ -224,8 +231,16 @@ def test_an_eager_call_times_nothing_and_runs_a_recorded_winner_or_the_cost_mode
     rig(monkeypatch, 0.5)
     warm_eager(16)
     forbid_timing(monkeypatch)
-    assert [eager_at(16), eager_at(32)] == [ranked(DENSE, 16)[-1], ranked(DENSE, 32)[0]]
-    assert {kernel for kernel, size in lowering.validator.checked if size.m == 32} == {eager_at(32)}
+    assert [eager_at(16), eager_at(32)] == [pooled(16)[-1], pooled(32)[0]]
+    assert len(pooled(16)) > 1
+
+
+def test_the_first_eager_call_validates_the_kernels_of_every_m(lowering):
+    eager_at(100)
+    checked = set(lowering.validator.checked)
+    assert {eager_at(m) for m in [*range(1, 300, 7), 1000, 5000, 10**6]} == {kernel for kernel, _ in checked}
+    assert set(lowering.validator.checked) == checked
+    assert {size for _, size in checked} == {Problem(16, N, K), Problem(1024, N, K)}
 
 
 def test_a_pin_to_aten_holds_in_eager_and_compiled_calls(lowering, monkeypatch, pin):
@@ -255,7 +270,7 @@ def test_a_pin_that_cannot_be_honoured_warns_and_is_not_cached(lowering, monkeyp
     compile_expecting = with_the_fx_cache(lowering, monkeypatch)
     with pytest.warns(CutlassBackendWarning, match=r"pins.txt:1 is not honoured: its kernel is denied"):
         assert [compile_expecting("ours") for _ in range(2)] == ["miss", "miss"]
-    assert eager_at(256) in ranked(DENSE, 256)
+    assert eager_at(256) == pooled(256)[0]
 
 
 def test_a_pin_for_a_gemm_that_is_declined_warns(lowering, pin):
@@ -266,19 +281,20 @@ def test_a_pin_for_a_gemm_that_is_declined_warns(lowering, pin):
 
 def test_deterministic_mode_ignores_times_and_records(lowering, monkeypatch):
     rig(monkeypatch, 0.5)
-    assert warm_eager(16) == eager_at(16) != ranked(DENSE, 16)[0]
+    assert warm_eager(16) == eager_at(16) != pooled(16)[0]
     assert not compile_at(lowering, 256)
     torch.use_deterministic_algorithms(True)
     forbid_timing(monkeypatch)
-    assert eager_at(16) == ranked(DENSE, 16)[0]
+    assert eager_at(16) == pooled(16)[0]
     assert compile_at(lowering, 256, options=ALL_THREE | {"deterministic": False}).kernels == ranked(DENSE, 256)[:1]
     assert compile_at(lowering, 256, fused).kernels == ranked(GELU, 256)[:1]
     plan = compile_at(lowering, None)
-    assert all(plan.kernel_for(m) == ranked(DENSE, m)[0] for m in (8, 16, 32, 48, 64))
+    assert all(plan.kernel_for(m) == pooled(m)[0] for m in (8, 16, 32, 48, 64))
 
 
 def test_in_deterministic_mode_a_faulty_kernel_gives_way_to_the_next_and_no_cached_one_steps_in(lowering, monkeypatch):
-    first, second, _ = ranked(DENSE, 16)
+    first = pooled(16)[0]
+    second = next(kernel for kernel in ranked(DENSE, 16) if kernel != first)
     stock = registry.candidates(DENSE, Problem(16, N, K), gpu_of(DEVICE), 1, family=Family.STOCK)
     monkeypatch.setattr(registry, "indexed_stock_kernels", lambda *_: stock)
     monkeypatch.setattr(registry, "find", lambda _: True)
@@ -286,7 +302,7 @@ def test_in_deterministic_mode_a_faulty_kernel_gives_way_to_the_next_and_no_cach
     torch.use_deterministic_algorithms(True)
     lowering.validator.faulty = f"{first.name}$"
     assert eager_at(16) == second
-    forget_eager_winners()
+    forget_choices()
     lowering.validator.faulty = "(?!.*stock)"
     assert eager_at(16) is None
 
@@ -318,7 +334,8 @@ def test_the_switch_reaches_an_eager_layer_that_was_already_tuned(cpu, monkeypat
     for is_on in (False, True, False):
         torch.use_deterministic_algorithms(is_on)
         cutlass_backend.linear(x, layer.weight, layer.bias)
-    best, *_, fastest = registry.candidates(ran[0].spec, Problem(4 if kind == "int4" else 8, 64, 128), cpu.gpu)
+    each = tuner.Tuner(jobs.Job(jobs.Way.EAGER, ran[0].spec, (Problem(3, 64, 128),)), cpu.gpu)
+    best, *_, fastest = each.candidates(*each.searches.values())
     assert ran == [fastest, best, fastest]
 
 
@@ -370,7 +387,7 @@ def warm(lowering, monkeypatch, capsys):
 
 
 def test_after_warming_shapes_nothing_is_built_or_timed(lowering, monkeypatch, warm):
-    lowering.validator.faulty = f"{ranked(DENSE, 32)[0].name}$"
+    lowering.validator.faulty = f"{pooled(32)[0].name}$"
     table = warm("--shape", f"200x{N}x{K}", "--shape", f"1-64x{N}x{K}")
     forbid_timing(monkeypatch)
     for options in (WITH_ATEN, UNTIMED_FUSION):

@@ -10,6 +10,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 
 from cutlass_backend import CutlassBackendWarning, linear, ops
 from cutlass_backend import eager as eager_linear
+from cutlass_backend.eager import forget_choices
 from cutlass_backend.jit import locate
 from cutlass_backend.runtime import dispatch, validation
 from cutlass_backend.runtime.launcher import Launcher
@@ -18,7 +19,7 @@ from tests.gpu.awkward import ALIASED, EMPTY, check_awkward
 from tests.gpu.checks import ALONE
 from tests.gpu.jobs import DDP_WIDTH, Model, train_beside_eager
 from tests.gpu.random_layers import COMPRESSED_OPS, check_compressed_layer, check_eager_linear, compressed
-from tests.gpu.suite import forget_eager_winners, one_kernel_for_each_spec
+from tests.gpu.suite import one_kernel_for_each_spec
 
 
 @pytest.fixture
@@ -33,7 +34,7 @@ def eager(cpu, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "is_cpu", property(lambda _: False))
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     yield
-    forget_eager_winners()
+    forget_choices()
 
 
 def test_random_views_through_linear(eager):
@@ -51,7 +52,7 @@ def test_tuning_keeps_none_of_the_callers_tensors_alive(eager, op):
         return weakref.ref(x)
 
     call()  # torch's lazy imports leave cycles of their own
-    forget_eager_winners()
+    forget_choices()
     gc.disable()
     try:
         assert call()() is None

@@ -144,7 +144,7 @@ def test_a_kernel_enters_only_the_ranges_that_it_suits(a100, timed):
     spec, problems = GemmSpec("bf16", a_layout="column"), [Problem(m, 512, 512) for m in (62, 64)]
     tuning = symbolic(spec, problems)
     assert tuning.tune(DEVICE).used_preferred_kernels
-    assert not all(kernel.can_run(problems[0], Gpu.typical(Arch.SM80)) for kernel in tuning.pool)
+    assert not all(kernel.can_run(problems[0], Gpu.typical(Arch.SM80)) for kernel in tuning.pool.timed)
     assert all(kernel.can_run(each, Gpu.typical(Arch.SM80)) for each in problems for kernel in timed[each])
 
 

@@ -8,6 +8,8 @@ import torch
 from torch.nn import functional
 
 import cutlass_backend
+from cutlass_backend.autotune.jobs import Job, Way
+from cutlass_backend.autotune.tuner import Tuner
 from cutlass_backend.errors import CutlassBackendWarning
 from cutlass_backend.kernels import registry
 from cutlass_backend.runtime import validation
@@ -50,11 +52,13 @@ def test_a_faulty_candidate_is_dropped_and_the_job_goes_on(racers, monkeypatch, 
         assert validation.not_rejected(racers, DEVICE) == [good]
 
 
+@pytest.mark.whole_pool
 def test_eager_calls_are_protected_too(racers, monkeypatch):
-    spoil(racers[0], FAULTS["illegal address"], monkeypatch)
+    faulty = Tuner(Job(Way.EAGER, SPEC, (PROBLEM,)), gpu_of(DEVICE)).pool.best(PROBLEM)
+    spoil(faulty, FAULTS["illegal address"], monkeypatch)
     ours, (message,) = run_layer(cutlass_backend.linear)
-    assert ours == [racers[1].name]
-    assert f"{racers[0].name} was dropped" in message
+    assert ours == [next(kernel.name for kernel in racers if kernel != faulty)]
+    assert f"{faulty.name} was dropped" in message
 
 
 def test_right_candidates_pass_in_the_worker_alone(racers, monkeypatch):

@@ -180,4 +180,6 @@ def rig(monkeypatch, winner):
     selector = torch._inductor.select_algorithm.get_algorithm_selector_cache()
     monkeypatch.setattr(selector, "preprocessing_fns", [*selector.preprocessing_fns, few_templates])
     monkeypatch.setattr(timing, "time_all", rigged)
+    monkeypatch.setattr(unfused, "_may_win", lambda *_: True)
+    monkeypatch.setattr(unfused, "_LAUNCH_US", -1000)  # so that no lower bound loses
     monkeypatch.setattr(Record, "load", lambda _: None)  # or another case's rigged timing would answer

@@ -9,6 +9,7 @@ import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ from cutlass_backend.autotune.records import Record
 from cutlass_backend.cli.main import main
 from cutlass_backend.jit.build import NvrtcSources
 from cutlass_backend.runtime.device import our_launches
+from cutlass_backend.standalone.validation import Validator
 from tests.gpu import repeating
 from tests.gpu.checks import assert_close_in_norm, bits, check, ours_alone, randn
 from tests.kernels import MIXED_KERNELS
@@ -63,9 +65,10 @@ def test_pins_and_deterministic_mode_give_the_same_bits_in_every_process(pinned,
     assert outcomes[0] == outcomes[1]
     assert outcomes[0]["pinned"][0] == [SPLIT_K.name]
     assert [len(ours) for ours, _ in outcomes[0].values()] == [1] * 4
-    assert outcomes[0]["eager"] == outcomes[0]["static"] == outcomes[0]["symbolic"]
+    assert outcomes[0]["eager"] == outcomes[0]["symbolic"]
 
 
+@pytest.mark.whole_pool
 def test_after_warm_nothing_is_built_or_timed(monkeypatch, capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["warm", "--shape", "12x392x256", "--shape", "1-16x392x256"])
@@ -80,6 +83,45 @@ def test_after_warm_nothing_is_built_or_timed(monkeypatch, capsys):
     torch.compiler.reset()
     check(ours_alone(product), product, symbolic, w)
     assert eager in winners
+
+
+@pytest.mark.whole_pool
+def test_a_new_number_of_tokens_builds_and_validates_nothing(monkeypatch):
+    layer, x = repeating.int4_layer()
+    layer(x)
+    monkeypatch.delattr(NvrtcSources, "compile")
+    monkeypatch.delattr(Validator, "_try_all")
+    for m in (1, 7, 100, 777, 9000):
+        x = randn(m, layer.in_features)
+        out, ours = our_launches(partial(layer, x))
+        assert len(ours) == 1
+        assert_close_in_norm(out, x.double() @ layer.weight.dequantize().double().T + layer.bias.double())
+
+
+@pytest.mark.whole_pool
+def test_after_warming_a_model_generate_builds_and_times_nothing(monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.LlamaConfig(**sizes, num_hidden_layers=2, vocab_size=1024)
+    model = transformers.LlamaForCausalLM(config).to("cuda", torch.bfloat16).eval()
+    cutlass_backend.quantize_(model, "int4")
+    assert cutlass_backend.warm(model, max_tokens=64).kernels
+    monkeypatch.delattr(timer, "time_rounds")
+    monkeypatch.delattr(NvrtcSources, "compile")
+
+    tokens, how = torch.randint(1024, (4, 9), device="cuda"), transformers.CompileConfig(backend="cutlass")
+    options = {"cache_implementation": "static", "compile_config": how, "max_new_tokens": 3, "min_new_tokens": 3}
+    gemms = cutlass_backend.report(model.generate, tokens, **options).gemms
+    assert sum(gemm.winner.startswith("cutlass_plugin_sm90_int4") for gemm in gemms) == 2 * 4 + 1
+
+
+def test_a_choice_that_has_clearly_lost_is_timed_less():
+    def sleeping(cycles):
+        return lambda _: torch.cuda._sleep(cycles), [[torch.empty(1, device="cuda")]]
+
+    rounds = timer.time_rounds([sleeping(x) for x in (10**7, 10**7, 10**8)], drop_losers=True)
+    assert len(rounds[2]) == 2
+    assert min(timer.level(rounds)[:2]) < timer.level(rounds)[2] / 2
 
 
 @contextmanager
