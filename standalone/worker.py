@@ -17,7 +17,7 @@ from pathlib import Path
 
 from cutlass_backend import log, settings
 from cutlass_backend.errors import CutlassBackendError, LaunchError
-from cutlass_backend.jit import command
+from cutlass_backend.jit import background, command
 from cutlass_backend.spec import GemmSpec, Problem
 from cutlass_backend.standalone import manifest, runner
 from cutlass_backend.standalone.manifest import seeded_tensors
@@ -94,7 +94,7 @@ class Worker:
         self._lock = threading.Lock()
         self._process: _Process | None = None
         self._reason, self._retry_at = "", 0.0
-        self._problem, self._seconds, self._has_problem = b"", 0.0, False
+        self._problem, self._seconds, self._has_problem = b"", float(_GRACE_SECONDS), False
 
     @contextmanager
     def reserved_for(self, spec: GemmSpec, problem: Problem) -> Iterator[None]:
@@ -127,6 +127,16 @@ class Worker:
                 raise self._give_up("the worker process does not answer") from None
         raise self._give_up(f"the worker process keeps ending ({cause})")
 
+    def start_early(self) -> None:
+        """Starts the process before any problem is known, unless it is in use. `start` reports any failure."""
+        if self._lock.acquire(blocking=False):
+            try:
+                if not self._process:
+                    with suppress(_EndedError):
+                        self._start_process()
+            finally:
+                self._lock.release()
+
     def validate(self, library: Path) -> None:
         """Runs a kernel. Raises FaultError if it is to blame, and otherwise UnavailableError or LaunchError."""
         for _ in range(_ATTEMPTS):
@@ -154,8 +164,7 @@ class Worker:
             if time.monotonic() < self._retry_at:
                 raise UnavailableError(self._reason)
             try:
-                self._process = _Process(runner.build_worker(), self._device)
-                log.info(f"started a worker process on GPU {self._device}, {self._ask(b'')[1]}")
+                self._start_process()
             except TimeoutError:
                 raise
             except (CutlassBackendError, OSError) as error:
@@ -163,6 +172,10 @@ class Worker:
         if not self._has_problem:
             self._ask(self._problem)
             self._has_problem = True
+
+    def _start_process(self) -> None:
+        self._process = _Process(runner.build_worker(), self._device)
+        log.info(f"started a worker process on GPU {self._device}, {self._ask(b'')[1]}")
 
     def _ask(self, request: bytes) -> tuple[str, str]:
         assert self._process
@@ -189,12 +202,16 @@ def of(device: int) -> Worker:
     return _workers.setdefault(device, Worker(device))
 
 
-def start_build() -> None:
-    """Builds the worker in the background, which takes longer than a kernel. `Worker.start` reports any failure."""
+def start_build(device: int | None = None) -> None:
+    """Builds the worker in the background, and then starts it on that GPU. It never waits or raises.
 
-    def build() -> None:
-        with suppress(CutlassBackendError):
+    It does nothing if the cache has the worker, since the process may then have nothing to validate.
+    """
+
+    def prepare() -> None:
+        if settings.worker() and not runner.has_worker():
             runner.build_worker()
+            if device is not None:
+                of(device).start_early()
 
-    if settings.worker():
-        threading.Thread(target=build, name="cutlass_backend_worker").start()
+    background.once((Worker, device), prepare)

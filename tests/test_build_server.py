@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 
 from cutlass_backend.errors import BuildError
-from cutlass_backend.jit import build, locate, nvrtc, slots
+from cutlass_backend.jit import background, build, locate, nvrtc, slots
 
 HAS_PCH = tuple(map(int, locate.nvrtc_version().split("."))) >= (12, 8)
 needs_pch = pytest.mark.skipif(not HAS_PCH, reason="this NVRTC has no precompiled headers")
@@ -249,6 +249,67 @@ def test_an_interrupted_build_leaves_the_server_working(builder):
         os.kill(server, signal.SIGCONT)
     assert builder() == FORKED
     assert "12345" in builder.ptx
+
+
+@needs_pch
+def test_a_server_starts_ahead_of_any_build_unless_the_cache_has_a_kernel(builder, empty_cache, monkeypatch):
+    def sources(value):
+        kernel = f"__global__ void f(int* x) {{ *x = {value}; }}"
+        return build.NvrtcSources(
+            f'// {value}\n#include "{builder.header}"\n#pragma nv_hdrstop\n{kernel}\n', "", "sm_90a"
+        )
+
+    def start():
+        monkeypatch.setattr(background, "_threads", {})
+        for value in ("1", "2"):
+            build.start_server(sources(value))
+        (thread,) = background._threads.values()
+        thread.join()
+
+    for _ in range(2):
+        start()
+        only_server(builder)
+    entry = build.build(sources("VALUE")).parent
+    assert FORKED in (entry / "build.log").read_text()
+    nvrtc.stop_servers()
+    start()
+    assert is_all_gone(builder)
+
+    monkeypatch.setattr(locate, "nvrtc_version", lambda: "12.6")
+    monkeypatch.setenv("CUTLASS_BACKEND_CACHE_DIR", str(builder.root / "other"))
+    start()
+    assert (build.build(sources("VALUE")).parent / nvrtc.CUBIN).read_bytes() == (entry / nvrtc.CUBIN).read_bytes()
+
+
+@needs_pch
+def test_a_program_that_ends_early_waits_for_neither_a_server_nor_the_worker(builder, empty_cache, monkeypatch):
+    os.mkfifo(gate := builder.root / "gate")
+    (cxx := builder.root / "c++").write_text(f'#!/bin/sh\n: > "$0.ran"; read word < "{gate}"\n')
+    cxx.chmod(0o755)
+    monkeypatch.setenv("CUTLASS_BACKEND_CXX", str(cxx))
+    builder.header.write_text("".join(f"__device__ int f{i}() {{ return {i}; }}\n" for i in range(200_000)))
+    script = """
+from cutlass_backend.jit import build
+from cutlass_backend.standalone import worker
+build.start_server(build.NvrtcSources(f'#include "{builder.header}"\\n#pragma nv_hdrstop\\n', "", "sm_90a"))
+worker.start_build(0)
+sys.stdin.read()
+"""
+    with client(builder, script) as process:
+        until(lambda: workers(builder) and Path(f"{cxx}.ran").exists())
+        with gate.open("w"):  # the compiler ends once this is closed
+            assert process.communicate(timeout=60) == ("", "")
+            assert (process.returncode, is_all_gone(builder)) == (0, True)
+
+
+def test_work_ahead_of_a_build_raises_nothing(empty_cache, monkeypatch):
+    monkeypatch.setattr(background, "_threads", {})
+    monkeypatch.setattr(threading, "excepthook", (raised := []).append)
+    monkeypatch.setenv("CUTLASS_BACKEND_CC", "no such compiler")
+    build.start_server(build.NvrtcSources("#pragma once\n#pragma nv_hdrstop\n", "", "sm_90a"))
+    (thread,) = background._threads.values()
+    thread.join()
+    assert not raised and not empty_cache.exists()
 
 
 RANK = """

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from cutlass_backend import settings, templates
 from cutlass_backend.errors import ToolchainError
-from cutlass_backend.jit import cache, command, keys, locate, nvrtc, slots
+from cutlass_backend.jit import background, cache, command, keys, locate, nvrtc, slots
 from cutlass_backend.jit.command import LIBRARY
 from cutlass_backend.jit.inventory import KERNELS
 
@@ -177,6 +177,21 @@ def find(sources: Sources) -> Path | None:
     """The library's path, if it is cached. Raises ToolchainError."""
     entry = cache.find(KERNELS, _key(sources))
     return entry / LIBRARY if entry else None
+
+
+def start_server(sample: NvrtcSources) -> None:
+    """Starts precompiling the sample's preamble, for kernels that are not known yet. It never waits or raises.
+
+    It does nothing once the cache holds any kernel, since the process may then need no build at all.
+    """
+
+    def precompile() -> None:
+        if cache.is_empty(KERNELS) and not cache.is_read_only():
+            locate.c_compiler()  # without which nothing can be built
+            with _nvrtc_slot():
+                nvrtc.precompile(sample.device, sample.flags["nvrtc"])
+
+    background.once((sample.preamble, sample.target), precompile)
 
 
 def _key(sources: Sources) -> str:

@@ -258,6 +258,11 @@ def keys(section: str, prefix: str) -> list[str]:
     return []
 
 
+def is_empty(section: str) -> bool:
+    """Whether the section has no entry, drafts and locks aside. Raises CacheError."""
+    return all("." in path.name for path in (root() / section).glob("*"))
+
+
 def find_or_create(section: str, key: str, fill: Callable[[Path], None]) -> Path:
     """Calls `fill` on a private directory at most once across processes, and publishes it by rename.
 

@@ -1,9 +1,9 @@
 """Runs NVRTC: in a compile server that has parsed the source's headers already, or else in a process of its own.
 
 A source's *preamble* is what precedes its `#pragma nv_hdrstop`. This process has a server for each preamble and set of
-flags. The server precompiles the preamble during its first build, and forks for each later one. It only saves time:
-a build that fails there, for whatever reason, is repeated in a process of its own, which reports any error.
-`nvrtc_worker.py` is the program for both, and describes the protocol.
+flags. The server precompiles the preamble during its first build, or ahead of any, and forks for each later one.
+It only saves time: a build that fails there, for whatever reason, is repeated in a process of its own, which reports
+any error. `nvrtc_worker.py` is the program for both, and describes the protocol.
 """
 
 import atexit
@@ -55,6 +55,12 @@ def compile_in(directory: Path, flags: Sequence[str]) -> None:
     if server:  # since the source is not to blame
         log.info("a build failed in the compile server, and was repeated without it")
         server.retire()
+
+
+def precompile(source: str, flags: Sequence[str]) -> None:
+    """Starts a server for the source's preamble unless it has one, and waits for the header. Raises ToolchainError."""
+    if server := _server_for(source, [*flags, *locate.include_flags()], only_if_new=True):
+        server.build(f"{preamble_of(source)}{_HEADER_STOP}\nstruct Anything;\n".encode())
 
 
 def preamble_of(source: str) -> str:
@@ -140,7 +146,7 @@ _servers: set[_Server] = set()
 _failures: Counter[str] = Counter()
 
 
-def _server_for(source: str, flags: Sequence[str]) -> _Server | None:
+def _server_for(source: str, flags: Sequence[str], only_if_new: bool = False) -> _Server | None:
     """The server that should build this source, if any. It is started if need be."""
     if (
         not (preamble := preamble_of(source))
@@ -151,7 +157,8 @@ def _server_for(source: str, flags: Sequence[str]) -> _Server | None:
         key = _key(preamble, flags)
         with command.starting:
             if server := next((x for x in _servers if x.key == key and not x.is_retired), None):
-                return server if server.has_header or time.monotonic() - server.started > _HEAD_START_SECONDS else None
+                is_sooner = server.has_header or time.monotonic() - server.started > _HEAD_START_SECONDS
+                return server if is_sooner and not only_if_new else None
             if _failures[key] < _MAX_FAILED_SERVERS:
                 _servers.add(server := _Server(key, flags))
             return server

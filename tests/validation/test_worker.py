@@ -13,10 +13,10 @@ import torch
 
 from cutlass_backend import settings
 from cutlass_backend.errors import CutlassBackendWarning
-from cutlass_backend.jit import command
+from cutlass_backend.jit import background, command
 from cutlass_backend.runtime import validation
 from cutlass_backend.spec import Problem
-from cutlass_backend.standalone import worker
+from cutlass_backend.standalone import runner, worker
 from cutlass_backend.standalone.manifest import Case
 from tests.kernels import FEATURE_KERNELS
 from tests.standalone.test_program import answer_rightly, each_spec_of, seeded_operands
@@ -227,3 +227,18 @@ def test_the_worker_tells_right_from_wrong_for_every_op(fake_gpu, monkeypatch, k
         fake_gpu.answer(right, operands, len(kernel.spec.epilogue.stores))
         with pytest.raises(worker.FaultError, match=rf"^1 of .* out\[(\d+, )?{problem.m - 1}, {problem.n - 1}\]"):
             process.validate(fake_gpu.fakes / "kernel.so")
+
+
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_a_worker_that_had_to_be_built_is_started_ahead_of_its_first_problem(machine, monkeypatch, is_cached):
+    monkeypatch.setattr(background, "_threads", {})
+    if not is_cached:
+        monkeypatch.setattr(runner, "has_worker", lambda: False)
+    for _ in range(2):
+        worker.start_build(0)
+    (thread,) = background._threads.values()
+    thread.join()
+    early = worker.of(0)._process
+    assert (early is None) == is_cached
+    assert validated(kernels := machine.kernels(None)) == kernels
+    assert is_cached or {pid for pid, _ in machine.launches()} == {early._child.pid}
