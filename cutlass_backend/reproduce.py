@@ -33,7 +33,7 @@ def repro(
 ) -> Path:
     """Writes a folder with a C++ program that runs, checks and times a kernel. Returns the program's path.
 
-    The program makes its operands from `seed`, at `shape`, which is (M, N, K) and then any batch size. A name
+    The program makes its operands from `seed`, at `shape`, which is (M, N, K) and then any batches or groups. A name
     that was tuned on this machine needs no shape. Or it loads `operands`, which are as for `run`; the kernel then
     runs once, here, so that the program can compare its output. A folder that is not empty needs `force`.
     """
@@ -54,10 +54,12 @@ def repro(
     from cutlass_backend.runtime.recorder import Capture
 
     if isinstance(kernel, str):
-        is_batched = any(getattr(a, "ndim", 0) == 3 for a in operands[:1])
-        kernel, _ = _look_up(word(kernel), single.problem_of(operands, batched=is_batched))
+        ranks = [getattr(x, "ndim", 0) for x in operands[:2]]
+        kernel, _ = _look_up(
+            word(kernel), single.problem_of(operands, batched=ranks[:1] == [3], grouped=ranks == [2, 3])
+        )
     operands, result = single.prepare(kernel, operands)
-    registry.serving(kernel.spec, problem_between(operands[0], result), kernel.arch, kernel.family)
+    registry.serving(kernel.spec, problem_between(operands[0], result, operands[1]), kernel.arch, kernel.family)
     capture = Capture(kernel, operands, result, with_values=True, seed=seed)
     program = capture.write(directory, force=force)
     try:
@@ -77,7 +79,7 @@ def _identify(kernel: Kernel | str, problem: Problem | None) -> tuple[Kernel, Pr
     require_type("kernel", kernel, Kernel)
     if problem is None:
         raise SpecError(f"{kernel.name} needs a shape, since one kernel serves every size")
-    if problem.batches > 1 and not kernel.spec.batched:
+    if problem.batches > 1 and not (kernel.spec.batched or kernel.spec.has_offsets):
         raise SpecError(f"{kernel.name} is not batched, so its shape is MxNxK, not {problem}")
     registry.serving(kernel.spec, problem, kernel.arch, kernel.family)
     return kernel, problem

@@ -37,12 +37,18 @@ typedef struct {
   uint32_t flags;
   CutlassPluginMatrix out;  // [m, n]
   // a [m, k] and b [k, n]; the scales and zeros of a quantised b, as [groups, n], or the metadata of a
-  // sparse one; the same again for a gated kernel's second weight; then the epilogue's inputs and the
+  // sparse one; the same again for a gated kernel's second weight; any block scales of a, and the int32
+  // vectors of a grouped kernel's offsets and indices, as single rows; then the epilogue's inputs and the
   // matrices that it stores, each seen as [m, n]. The elements of an int4 b are its bytes, and those of a
   // sparse one the values that it keeps. A kernel in parts divides n, and takes all but a once for each part.
   CutlassPluginMatrix operands[CUTLASS_PLUGIN_MAX_OPERANDS];
-  // Only a batched kernel reads these.
-  int64_t batches, out_batch_stride, batch_strides[CUTLASS_PLUGIN_MAX_OPERANDS];
+  // Only batched and grouped kernels read these. A group counts as a batch.
+  int64_t batches;
+  union {
+    int64_t out_batch_stride;
+    int64_t a_rows;  // in a kernel whose groups are of rows, and so share one result; it is m unless they are gathered
+  };
+  int64_t batch_strides[CUTLASS_PLUGIN_MAX_OPERANDS];
 } CutlassPluginArgs;
 
 // Loads the kernel onto a device. Optional: the first launch does it otherwise.

@@ -6,6 +6,7 @@ The tests share one cache, so a kernel that several of them use is built once.
 import pytest
 
 from tests.ampere_kernels import AMPERE_KERNELS
+from tests.grouped import GROUPED_KERNELS
 from tests.kernels import FEATURE_KERNELS, KERNELS, MIXED_KERNELS, SPARSE_KERNELS
 
 
@@ -31,9 +32,11 @@ def _kind(kernel):
     spec, config = kernel.spec, kernel.config
     operands = spec.sparse, bool(spec.weights), spec.operands, spec.fast_accumulation, spec.tf32
     schedule = getattr(config, "split_k", 1) > 1, getattr(config, "pingpong", False)
+    if spec.row_operands:
+        return _mainloop(kernel), spec.kind, spec.block_scaled
     return _mainloop(kernel), operands, spec.gated, spec.batched, schedule
 
 
-LEAN_KERNELS = KERNELS + MIXED_KERNELS + SPARSE_KERNELS + FEATURE_KERNELS + AMPERE_KERNELS
+LEAN_KERNELS = KERNELS + MIXED_KERNELS + SPARSE_KERNELS + FEATURE_KERNELS + AMPERE_KERNELS + GROUPED_KERNELS
 ONE_OF_EACH_KIND = first_of_each(_kind, LEAN_KERNELS)
 ONE_OF_EACH_MAINLOOP = first_of_each(_mainloop, LEAN_KERNELS)

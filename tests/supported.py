@@ -28,8 +28,9 @@ RAGGED, ALIGNED = Problem(77, 200, 1001), Problem(77, 224, 1152)
 
 
 def fitted(spec, problem):
-    """The nearest problem that suits the spec's parts and batches."""
-    return problem._replace(n=problem.n + -problem.n % sum(spec.parts or [1]), batches=3 if spec.batched else 1)
+    """The nearest problem that suits the spec's parts, batches and groups."""
+    batches = 3 if spec.batched else 5 if spec.has_offsets else 1
+    return problem._replace(n=problem.n + -problem.n % sum(spec.parts or [1]), batches=batches)
 
 
 def _top_kernels(specs, archs=(Arch.SM90,), family=Family.LEAN, problem=RAGGED):

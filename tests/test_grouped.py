@@ -5,12 +5,17 @@ import torch
 from torch.nn import functional
 
 from cutlass_backend import ops
-from cutlass_backend.errors import MismatchError, SpecError
-from cutlass_backend.runtime import compressed, fallback
+from cutlass_backend.errors import MismatchError, SpecError, UnsupportedError
+from cutlass_backend.kernels import registry
+from cutlass_backend.kernels.kernel import kernel_named, kernel_of
+from cutlass_backend.runtime import compressed, fallback, single
 from cutlass_backend.runtime.operands import RandomOperands, empty_output
 from cutlass_backend.runtime.reference import Reference
-from cutlass_backend.spec import GemmSpec, Problem
-from tests.grouped import SPECS
+from cutlass_backend.spec import Arch, GemmSpec, Gpu, Problem
+from tests import host_side
+from tests.gpu import groups
+from tests.gpu.random_problems import check_random_problem
+from tests.grouped import GROUPED_KERNELS, SPECS
 
 CPU = torch.device("cpu")
 ENDS = torch.tensor([3, 3, 10, 11], dtype=torch.int32)
@@ -103,3 +108,37 @@ def test_mistakes_are_named(changes, message):
 def test_two_of_four_experts_are_refused():
     with pytest.raises(SpecError, match="cannot be 2:4"):
         GemmSpec("bf16", grouped=True, sparse=True)
+
+
+@pytest.mark.parametrize("name", SPECS)
+def test_every_form_has_candidates_whose_names_identify_them(name):
+    spec = SPECS[name]
+    for m, arch in [(8, Arch.SM90), (32768, Arch.SM90), *[(512, Arch.SM80)] * bool(spec.weights)]:
+        for kernel in registry.candidates(
+            spec, Problem(m, 768, 2048, 128 if spec.has_offsets else 1), Gpu.typical(arch)
+        ):
+            assert kernel_of(spec, arch, kernel.name) == kernel
+            assert kernel_named(kernel.name) in (kernel, None)
+
+
+def test_tiles_follow_the_rows_of_one_group():
+    def tokens(m):
+        return registry.candidates(SPECS["dense"], Problem(m, 2048, 768, 128), Gpu())[0].output_tile[0]
+
+    assert tokens(128) <= 16 < tokens(2048) <= 64 < tokens(32768)
+
+
+def test_too_many_groups_are_refused():
+    with pytest.raises(UnsupportedError, match="at most 1024"):
+        registry.candidates(SPECS["dense"], Problem(8, 64, 64, 1025), Gpu())
+
+
+@pytest.mark.parametrize("name", ["int4_swiglu", "block_swiglu", "w8a8_int8", "along_k"])
+def test_the_library_takes_the_gpu_suites_operands(monkeypatch, name):
+    host_side.install(monkeypatch)
+    monkeypatch.setattr(single, "gpu_of", lambda _: None)
+    kernel = next(kernel for kernel in GROUPED_KERNELS if kernel.spec == SPECS[name])
+    for routing in ("ragged", "rows_left_over", "all_empty"):
+        groups.check_routing(kernel, routing, "cpu", n=24, k=40)
+    for seed in range(3):
+        check_random_problem(kernel, seed, "cpu", most=100)

@@ -4,6 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import Any, ClassVar
 
 from cutlass_backend.errors import SpecError
@@ -48,7 +49,7 @@ class Config(ABC):
     def why_invalid(self) -> str | None:
         """Why these fields describe no kernel, whatever the spec."""
 
-    @property
+    @cached_property
     def output_tile(self) -> tuple[int, int]:
         """The tile's extents along M and N. A kernel with no `swap` field always swaps its operands."""
         return (self.tile_n, self.tile_m) if getattr(self, "swap", True) else (self.tile_m, self.tile_n)
@@ -133,7 +134,7 @@ def _spelling(piece: str) -> str:
 
 def bottleneck(sharpness: int, *times: float) -> float:
     """A soft maximum for the cost models: work overlaps, but never perfectly."""
-    return float(sum(time**sharpness for time in times) ** (1 / sharpness))
+    return float(sum([time**sharpness for time in times]) ** (1 / sharpness))
 
 
 def functions_in(epilogue: Epilogue) -> dict[str, Function]:

@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 from cutlass_backend.errors import SpecError, require_type
@@ -78,8 +78,8 @@ class Kernel:
 
     def to_json(self) -> dict[str, Any]:
         implied = self.config.spec_fields(self.spec)
-        fields = {name: value for name, value in vars(self.config).items() if name not in implied}
-        return {"arch": self.arch, "spec": self.spec.to_json(), self.config.JSON_KEY: fields}
+        given = {x.name: getattr(self.config, x.name) for x in fields(self.config) if x.name not in implied}
+        return {"arch": self.arch, "spec": self.spec.to_json(), self.config.JSON_KEY: given}
 
     @staticmethod
     @reading("description of a kernel")
@@ -271,6 +271,6 @@ def _parse_spec(match: re.Match[str]) -> GemmSpec:
 
 def _parse_config(spec: GemmSpec, name: str) -> Config | None:
     for kind in config_types_for(spec):
-        if fields := kind.parse_fields(name):
-            return kind(**fields, **kind.spec_fields(spec))
+        if given := kind.parse_fields(name):
+            return kind(**given, **kind.spec_fields(spec))
     return None

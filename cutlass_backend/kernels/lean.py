@@ -17,14 +17,12 @@ from cutlass_backend.spec import (
     WeightType,
     Zeros,
 )
-from cutlass_backend.spec.gemm import ALIGNMENT_BYTES
+from cutlass_backend.spec.gemm import ALIGNMENT_BYTES, MAX_GROUPS
 
 _QUANTISED_DRAM_EFFICIENCY = 0.878  # fitted to H100 timings
 
 
 def check_spec(spec: GemmSpec, arch: Arch) -> None:
-    if spec.row_operands:
-        raise UnsupportedError("there are no kernels for groups or block scales")
     if arch is not Arch.SM90 and (spec.operands or not spec.is_compressed):
         raise UnsupportedError(f"there are no lean {spec.operands or 'dense'} kernels for {arch}; they need sm90")
     if spec.semi_structured:
@@ -37,10 +35,19 @@ def check_spec(spec: GemmSpec, arch: Arch) -> None:
         raise UnsupportedError("there are no kernels for int4 activations")
     if spec.a.dtype is DType.FP32:
         raise UnsupportedError("the operands are fp32; our kernels take bf16 or fp16, or TF32 where it is allowed")
+    if (spec.grouped or spec.block_scaled) and not spec.a_is_k_major:
+        raise UnsupportedError("the rows of a grouped or block-scaled GEMM must be contiguous along K")
+    if spec.grouped_k and (spec.a_is_k_major or spec.b_is_k_major):
+        raise UnsupportedError("for groups along K, a must be column-major and b row-major")
     if spec.gated and not spec.b_is_k_major:
         raise UnsupportedError("the weights of a gated GEMM must be contiguous along K")
     if spec.b.dtype is WeightType.INT4 and not spec.b_is_k_major:
         raise UnsupportedError("int4 codes are packed along K, so b must be column-major")
+
+
+def check_problem(spec: GemmSpec, problem: Problem) -> None:
+    if spec.has_offsets and problem.batches > MAX_GROUPS:
+        raise UnsupportedError(f"there are {problem.batches} groups, and our kernels take at most {MAX_GROUPS}")
 
 
 def dequantising_instructions(weights: WeightFormat) -> float:

@@ -17,6 +17,8 @@ _TYPES = {DType.BF16: "bf16", DType.FP16: "f16", DType.FP32: "f32", WeightType.I
 def check_features(spec: GemmSpec) -> None:
     if feature := spec.hopper_feature:
         raise UnsupportedError(f"only lean kernels for sm90 take {feature}")
+    if spec.grouped:
+        raise UnsupportedError("only lean kernels take groups")
 
 
 def check_scales(spec: GemmSpec) -> None:

@@ -1,6 +1,7 @@
 """What a grouped GEMM means, in torch. Autograd can differentiate it.
 
 Offsets and indices that are out of range are clamped, as the kernels clamp them. Rows past the last offset are zero.
+An offset that falls makes an empty group here. A kernel may give the rows that it then meets twice to either group.
 """
 
 from collections.abc import Callable, Sequence

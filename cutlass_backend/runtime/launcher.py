@@ -68,11 +68,14 @@ class Launcher:
         self._flags = FLAG_PDL if (settings.pdl() if pdl is None else pdl) else 0
         roles = tensors_of(kernel.spec, Problem(1, sum(kernel.spec.parts), 1))
         self._varies = [role.varies for role in roles[2:]]
-        self._is_batched = kernel.spec.batched
-        self._pack = args_format(len(roles), batched=self._is_batched).pack
+        self._is_batched, self._is_grouped = kernel.spec.batched, kernel.spec.has_offsets
+        self._offsets_place = kernel.spec.weight_operands + kernel.spec.block_scaled - 1  # among those after B
+        self._pack = args_format(len(roles), batched=self._is_batched or self._is_grouped).pack
 
     def __call__(self, a: torch.Tensor, b: torch.Tensor, *inputs: torch.Tensor, out: torch.Tensor) -> None:
         """Raises UnsupportedError, having run nothing, if an operand is misaligned or laid out otherwise."""
+        if self._is_grouped:
+            return self._launch_grouped(a, b, inputs, out)
         if self._is_batched:
             batches, m, n = out.shape
             k = a.shape[2]
@@ -85,6 +88,16 @@ class Launcher:
             matrices += self.describe_inputs(inputs)
         if self._is_batched:
             matrices += batches, *map(batch_stride, (out, a, b, *inputs))
+        return self.launch(m, n, k, matrices, out)
+
+    def _launch_grouped(
+        self, a: torch.Tensor, b: torch.Tensor, inputs: Sequence[torch.Tensor], out: torch.Tensor
+    ) -> None:
+        *_, m, n = out.shape
+        rows, k = a.shape
+        matrices = [field for x in (out, a, b) for field in (x.data_ptr(), *x.stride()[-2:])]
+        matrices += *self.describe_inputs(inputs), inputs[self._offsets_place].numel()
+        matrices += batch_stride(out) if out.dim() == 3 else rows, *map(batch_stride, (a, b, *inputs))
         self.launch(m, n, k, matrices, out)
 
     def describe_inputs(self, inputs: Sequence[torch.Tensor]) -> list[int]:

@@ -36,8 +36,8 @@ class Capture:
     def __init__(
         self, kernel: Kernel, operands: Sequence[torch.Tensor], out: torch.Tensor, *, with_values: bool, seed: int = 0
     ) -> None:
-        problem = problem_between(operands[0], out)
-        roles = [*tensors_of(kernel.spec, problem), output_of(kernel.spec, problem)]
+        problem = problem_between(operands[0], out, operands[1])
+        roles = [*tensors_of(kernel.spec, problem, operands[0].shape[-2]), output_of(kernel.spec, problem)]
         tensors = [_describe(role, x, with_values) for role, x in zip(roles, [*operands, out], strict=True)]
         machine = locate.machine()._replace(gpu=torch.cuda.get_device_name(out.device))
         self.case = Case(kernel, problem, seed, tensors, machine, str(torch.__version__))
@@ -74,7 +74,7 @@ class Recorder:
         self._launch, self._kernel, self._plan, self._root = launch, kernel, plan, root
 
     def __call__(self, *operands: torch.Tensor, out: torch.Tensor) -> None:
-        problem = problem_between(operands[0], out)
+        problem = problem_between(operands[0], out, operands[1])
         if not min(problem) or self._key(self._kernel, problem) in _recorded:
             return self._launch(*operands, out=out)
 

@@ -86,8 +86,9 @@ def _round_down(x: torch.Tensor) -> torch.Tensor:
 def run(spec: GemmSpec, a: torch.Tensor, *after_a: torch.Tensor, out: torch.Tensor) -> None:
     """Computes a spec into `out` as a kernel would, but in float64."""
     for part in parts_of(spec, after_a, out.shape[-1]):
-        if spec.has_offsets:
-            out.copy_(grouped.compute(spec, a, part, torch.float64))
+        if part.offsets is not None:
+            written = slice(int(grouped.ends_of(part.offsets, len(out))[-1]) if spec.grouped else None)
+            out[written] = grouped.compute(spec, a, part, torch.float64)[written]
             return
         rows = a.double() if part.a_scales is None else block_scaled(a, part.a_scales, 1, torch.float64)
         accumulators = [rows @ dense_weight(spec, a.shape[-1], *weight, dtype=torch.float64) for weight in part.weights]

@@ -9,7 +9,7 @@ from cutlass_backend.errors import SpecError, require_type
 from cutlass_backend.kernels import Kernel
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.runtime.launcher import Launcher
-from cutlass_backend.runtime.operands import empty_output, size_of, torch_dtype
+from cutlass_backend.runtime.operands import empty_output, output_size, size_of, torch_dtype
 from cutlass_backend.spec import GemmSpec, Problem
 from cutlass_backend.spec.tensors import TensorSpec, n_of, tensors_of
 
@@ -28,26 +28,34 @@ def run(kernel: Kernel, a: torch.Tensor, b: torch.Tensor, *inputs: torch.Tensor)
     return out
 
 
-def problem_of(operands: Sequence[torch.Tensor], *, batched: bool = False) -> Problem:
+def problem_of(operands: Sequence[torch.Tensor], *, batched: bool = False, grouped: bool = False) -> Problem:
     """The sizes that `a` and the first weight give."""
     for x in operands:
         require_type("each operand", x, torch.Tensor)
-    if [x.dim() for x in operands[:2]] != [2 + batched] * 2:
+    if [x.dim() for x in operands[:2]] != [2 + batched, 2 + (batched or grouped)]:
         shapes = " by ".join(str(list(x.shape)) for x in operands[:2])
-        raise SpecError(f"cannot multiply {shapes}; two {'batches of ' * batched}matrices are needed")
+        wanted = "a matrix and a stack of matrices" if grouped else f"two {'batches of ' * batched}matrices"
+        raise SpecError(f"cannot multiply {shapes}; {wanted} are needed")
     a, b, *_ = operands
-    return Problem(a.shape[-2], b.shape[-1], a.shape[-1], len(b if len(a) == 1 else a) if batched else 1)
+    return Problem(
+        a.shape[-2], b.shape[-1], a.shape[-1], len(b if grouped or len(a) == 1 else a) if batched or grouped else 1
+    )
 
 
 def prepare(kernel: Kernel, operands: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], torch.Tensor]:
     """The operands, checked and broadcast, and an empty output."""
     require_type("kernel", kernel, Kernel)
     spec = kernel.spec
-    problem = problem_of(operands, batched=spec.batched)
+    problem = problem_of(operands, batched=spec.batched, grouped=spec.grouped)
     problem = problem._replace(n=n_of(spec, problem.n))
     roles, a = tensors_of(spec, problem), operands[0]
     if len(operands) != len(roles):
         raise SpecError(f"{_describe_operands(spec, roles)}, and {len(operands) - 2} were given")
+
+    if spec.has_offsets:
+        *groups, m, _ = output_size(spec, operands)
+        problem = Problem(m, problem.n, problem.k, *groups or [problem.batches])
+        roles = tensors_of(spec, problem, len(a))
 
     broadcast = []
     for x, role in zip(operands, roles, strict=True):
@@ -90,7 +98,7 @@ def _span(x: torch.Tensor, pitch: int | None = None) -> int:
 
 
 def _describe_operands(spec: GemmSpec, roles: Sequence[TensorSpec]) -> str:
-    if spec.gated or spec.parts or spec.epilogue.stores:
+    if spec.gated or spec.parts or spec.epilogue.stores or spec.row_operands:
         return f"after a and b the kernel takes {len(roles) - 2} operands ({', '.join(x.name for x in roles[2:])})"
     extras = f"the weight takes {spec.b.extra_tensors} more operands, " if spec.b.extra_tensors else ""
     return f"{extras}the epilogue takes {len(spec.epilogue.inputs)} inputs"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import inf, isinf
 from typing import Any
 
@@ -85,11 +86,11 @@ class Epilogue:
     def reads_accumulator(self) -> bool:
         return self._reads_accumulator
 
-    @property
+    @cached_property
     def inputs(self) -> tuple[Input, ...]:
         return tuple(sorted({node for node in self.nodes() if isinstance(node, Input)}, key=lambda x: x.index))
 
-    @property
+    @cached_property
     def stores(self) -> tuple[Store, ...]:
         return tuple(sorted({node for node in self.nodes() if isinstance(node, Store)}, key=lambda x: x.index))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property, lru_cache
 from math import gcd
 from typing import Any, NamedTuple
@@ -178,6 +178,18 @@ class GemmSpec:
         if flaw := self._flaw_in_operands():
             raise SpecError(flaw)
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        """Ranking looks a spec up for every config."""
+        return hash(tuple(getattr(self, each.name) for each in fields(self)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without cached values, since hashes differ between processes."""
+        return {each.name: getattr(self, each.name) for each in fields(self)}
+
     def replace(self, **changes: Any) -> GemmSpec:
         """A copy with some of the constructor's keywords changed."""
         return GemmSpec(**{name: getattr(self, name) for name in _KEYWORDS} | changes)
@@ -232,11 +244,11 @@ class GemmSpec:
     def batched(self) -> bool:
         return self.kind is Kind.BATCHED
 
-    @property
+    @cached_property
     def grouped(self) -> bool:
         return self.kind is Kind.GROUPED
 
-    @property
+    @cached_property
     def grouped_k(self) -> bool:
         return self.kind is Kind.GROUPED_K
 
@@ -248,11 +260,11 @@ class GemmSpec:
     def gathered(self) -> bool:
         return self.a.is_gathered
 
-    @property
+    @cached_property
     def block_scaled(self) -> bool:
         return self.a.scale_dtype is not None
 
-    @property
+    @cached_property
     def is_compressed(self) -> bool:
         """Whether ATen would have to make `b` dense first."""
         return self.sparse or self.weights is not None
@@ -311,9 +323,9 @@ class GemmSpec:
     def hopper_feature(self) -> str | None:
         """The first feature of this spec that only lean sm90 kernels have."""
         features = {
-            "groups": self.has_offsets,
+            "groups along K": self.grouped_k,
             "block scales": self.block_scaled,
-            "a second weight": self.gated or self.parts,
+            "a second weight": (self.gated and not self.grouped) or self.parts,
             "stored intermediates": self.epilogue.stores,
             "a batch": self.batched,
             "TF32": self.tf32,
@@ -332,7 +344,7 @@ class GemmSpec:
         """The extent of `b` along K, as it is stored."""
         return self.weights.code_bytes(k) if self.weights else kept_values(k) if self.sparse else k
 
-    @property
+    @cached_property
     def a_is_k_major(self) -> bool:
         return self.a_layout is Layout.ROW
 

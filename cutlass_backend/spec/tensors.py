@@ -12,7 +12,7 @@ _TITLES = {
     "scales": "the matrix of scales",
     "zeros": "the matrix of zeros",
     "metadata": "the metadata",
-    "a_scales": "the matrix of a's scales",
+    "rowscales": "the matrix of a's scales",
     "offsets": "the vector of offsets",
     "indices": "the vector of indices",
 }
@@ -74,18 +74,19 @@ class TensorSpec(NamedTuple):
         return down * self.varies[0], across * self.varies[1]
 
 
-def tensors_of(spec: GemmSpec, problem: Problem) -> list[TensorSpec]:
+def tensors_of(spec: GemmSpec, problem: Problem, a_rows: int | None = None) -> list[TensorSpec]:
     """A kernel's tensors, in its order. Names count the weights after the first: "b", "b_1", "b_2".
 
-    Gathered tensors get M rows here, but may have any number.
+    A gathered `a` may have any number of rows, and has M by default.
     """
-    m, k, groups = problem.m, problem.k, problem.batches if spec.grouped else None
+    m = a_rows if spec.gathered and a_rows is not None else problem.m
+    k, groups = problem.k, problem.batches if spec.grouped else None
     operands = [TensorSpec("a", _element(spec.a), (m, k), spec.a_layout)]
     for part, n in enumerate(spec.widths(problem.n)):
         weight = [x._replace(batches=groups) for x in _weight_operands(spec, n, k)]
         second = _numbered(weight, 1) if spec.gated else []
         operands += _numbered(
-            [*weight, *second, *_row_operands(spec, problem), *_epilogue_operands(spec, m, n, groups)], part
+            [*weight, *second, *_row_operands(spec, problem, m), *_epilogue_operands(spec, m, n, groups)], part
         )
     return [operand._replace(batches=problem.batches) for operand in operands] if spec.batched else operands
 
@@ -127,7 +128,7 @@ def scale_blocks(extent: int) -> int:
     return (extent + SCALE_BLOCK - 1) // SCALE_BLOCK
 
 
-def _row_operands(spec: GemmSpec, problem: Problem) -> list[TensorSpec]:
+def _row_operands(spec: GemmSpec, problem: Problem, a_rows: int) -> list[TensorSpec]:
     m, _, k, groups = problem
 
     def vector(name: str, length: int, limit: int) -> TensorSpec:
@@ -135,9 +136,9 @@ def _row_operands(spec: GemmSpec, problem: Problem) -> list[TensorSpec]:
             name, SpecialType.INT32, (1, length), varies=(False, True), is_aligned=False, whole_up_to=limit
         )
 
-    scales = TensorSpec("a_scales", DType.FP32, (m, scale_blocks(k)), Layout.COLUMN, is_aligned=False)
+    scales = TensorSpec("rowscales", DType.FP32, (a_rows, scale_blocks(k)), Layout.COLUMN, is_aligned=False)
     offsets = vector("offsets", groups, k if spec.grouped_k else m)
-    return [scales] * spec.block_scaled + [offsets] * spec.has_offsets + [vector("indices", m, m)] * spec.gathered
+    return [scales] * spec.block_scaled + [offsets] * spec.has_offsets + [vector("indices", m, a_rows)] * spec.gathered
 
 
 def _epilogue_operands(spec: GemmSpec, m: int, n: int, groups: int | None) -> list[TensorSpec]:

@@ -117,6 +117,7 @@ struct Position {
 // The epilogue's inputs and results at one position of the output.
 struct Evaluation {
   Position position;  // while the epilogue runs, the column is within its part
+  int64_t source_row, weight_batch;  // which row of `a` and which weight it is made from, in a grouped GEMM too
   Interval accumulators[2];
   Interval results[1 + kMaxStores];  // the output, then the intermediates that the epilogue stores
 };
@@ -148,15 +149,15 @@ class Expression {
   Interval operator()(Evaluation& at) const {
     if (accumulator_ >= 0) return at.accumulators[accumulator_];
     if (store_ >= 0) return at.results[1 + store_] = operands_[0](at);
-    if (!function_) return Interval::near(input_ ? read(*input_, at.position) : constant_).in_fp32();
+    if (!function_) return Interval::near(input_ ? read(*input_, at) : constant_).in_fp32();
     Interval operands[kMaxArity];
     for (size_t i = 0; i < operands_.size(); i++) operands[i] = operands_[i](at);
     return (*function_)(operands);
   }
 
  private:
-  static double read(const Tensor& input, Position position) {
-    return input(input.rows > 1 ? position.row : 0, input.cols > 1 ? position.col : 0, position.batch);
+  static double read(const Tensor& input, const Evaluation& at) {
+    return input(input.rows > 1 ? at.source_row : 0, input.cols > 1 ? at.position.col : 0, at.weight_batch);
   }
 
   int accumulator_ = -1, store_ = -1;

@@ -33,6 +33,7 @@ class DeviceTensors {
     args.m = problem.m, args.n = problem.n, args.k = problem.k;
     args.stream = gpu.stream, args.device = gpu.ordinal, args.flags = uses_pdl ? CUTLASS_PLUGIN_PDL : 0;
     args.batches = problem.batches, args.out = upload(blanks[0], outputs_), args.out_batch_stride = blanks[0].batch_stride;
+    if (problem.is_grouped()) args.a_rows = problem.a().rows;
     for (size_t i = 0; i < problem.operands.size(); i++) {
       const bool is_stored = problem.operands[i].is("store");
       const Tensor& operand = is_stored ? blanks[outputs_.size()] : problem.operands[i];

@@ -131,7 +131,7 @@ void save(const std::string& folder, const Problem& problem, const Outputs& outp
 }
 
 void report_accuracy(const Problem& problem, const Outputs& outputs, const Accuracy& accuracy, Report& report) {
-  const int64_t values = problem.batches * problem.m * problem.n * outputs.size();
+  const int64_t values = problem.out_batches() * problem.m * problem.n * outputs.size();
   report.line("error", format("%.2e relative to float64, over %ld of %ld values; the worst is %.2f of its tolerance",
                               accuracy.relative_error(), accuracy.checked, values, accuracy.worst_share));
   report.field("relative_error", accuracy.relative_error());
@@ -150,7 +150,7 @@ void report_accuracy(const Problem& problem, const Outputs& outputs, const Accur
 void compare_with_capture(const Problem& problem, const std::string& folder, const Outputs& outputs, Report& report) {
   Outputs captured = problem.blank_outputs();
   for (size_t i = 0; i < captured.size(); i++) captured[i].load(folder + (*problem.output_descriptions()[i])["file"].text());
-  const int64_t differences = count_differences(outputs, captured);
+  const int64_t differences = count_differences(problem, outputs, captured);
   if (!differences) report.line("capture", "bit-identical to the captured output");
   report.fault("differences_from_capture", differences, "values differ from the captured output");
 }
@@ -198,7 +198,7 @@ void reproduce(const Options& options, Report& report) {
   if (options.save_folder) save(*options.save_folder, problem, outputs);
 
   report_accuracy(problem, outputs, check_values(problem, outputs, options.checks_all, Random(seed)), report);
-  report.fault("unwritten_values", count_unwritten(outputs), "values were never written");
+  report.fault("unwritten_values", count_unwritten(problem, outputs), "values were never written");
   report.fault("stray_bytes", count_stray_bytes(outputs) + launch.count_damaged_bytes(), "bytes outside the output were written");
   if (is_captured && manifest["out"].find("file")) compare_with_capture(problem, folder, outputs, report);
 
@@ -207,7 +207,7 @@ void reproduce(const Options& options, Report& report) {
   report_times(problem, Timer(launch).measure(options.rounds), report);
   Outputs last = tensors.blanks;
   tensors.read_outputs(last);
-  report.fault("unrepeatable_values", count_differences(outputs, last), "values changed from one launch to another");
+  report.fault("unrepeatable_values", count_differences(problem, outputs, last), "values changed from one launch to another");
   report.fault("stray_bytes_after_timing", count_stray_bytes(last) + launch.count_damaged_bytes(),
                "bytes outside the output were written by then");
 }

@@ -8,7 +8,7 @@
 
 namespace repro {
 
-// Up to kRows rows by kCols columns of one batch, which need not be adjacent.
+// Up to kRows rows by kCols columns of one batch or group, which need not be adjacent.
 struct Block {
   static constexpr int kRows = 128, kCols = 64;
 
@@ -29,11 +29,14 @@ class ReferenceAccumulators {
     std::vector<double> left(3 * kRows * kDepth), right(3 * kDepth * kCols);
     double *a = &left[0], *a_squared = &left[kRows * kDepth], *a_rounded = &left[2 * kRows * kDepth];
     double *b = &right[0], *b_squared = &right[kDepth * kCols], *b_rounded = &right[2 * kDepth * kCols];
-    for (int64_t start = 0; start < problem.k; start += kDepth) {
-      const int depth = std::min<int64_t>(kDepth, problem.k - start);
+    const auto [begin, end] = problem.depth_of(block.batch);
+    std::vector<int64_t> rows(block.height);
+    for (int i = 0; i < block.height; i++) rows[i] = problem.source_row(block.rows[i]);
+    for (int64_t start = begin; start < end; start += kDepth) {
+      const int depth = std::min<int64_t>(kDepth, end - start);
       for (int i = 0; i < block.height; i++)
         for (int k = 0; k < depth; k++) {
-          const double x = problem.a()(block.rows[i], start + k, block.batch);
+          const double x = problem.activation(rows[i], start + k, block.batch);
           a[i * kDepth + k] = x, a_squared[i * kDepth + k] = x * x, a_rounded[i * kDepth + k] = type.round(x);
         }
       for (int j = 0; j < block.width; j++)
@@ -102,7 +105,8 @@ inline std::vector<Evaluation> evaluate_block(const Problem& problem, const Part
   for (int i = 0; i < block.height; i++)
     for (int j = 0; j < block.width; j++) {
       Evaluation& at = found[i * block.width + j];
-      at.position = {block.batch, block.rows[i], block.cols[j]};
+      at.position = {problem.is_grouped() ? 0 : block.batch, block.rows[i], block.cols[j]};
+      at.source_row = problem.source_row(block.rows[i]), at.weight_batch = block.batch;
       for (size_t weight = 0; weight < exact.size(); weight++) at.accumulators[weight] = exact[weight](i, j);
       part.evaluate(at);
       at.position.col += part.first_col;
@@ -119,18 +123,25 @@ inline Indices all_below(int64_t extent) {
 }
 
 struct Grid {
-  Indices batches, rows, cols;  // the columns count from the start of a part
+  Indices batches, rows, cols;  // the columns count from the start of a part; the rows are in order
 };
 
 // Evaluates the reference on a grid, and calls `take` with each block, from many threads at once.
 inline void evaluate_grid(const Problem& problem, const Part& part, const Grid& grid,
                           const std::function<void(const std::vector<Evaluation>&)>& take) {
-  const int64_t down = ceil_div(grid.rows.size(), Block::kRows), across = ceil_div(grid.cols.size(), Block::kCols);
-  parallel_for(grid.batches.size() * down * across, [&](int64_t index) {
-    const size_t top = index / across % down * Block::kRows, left = index % across * Block::kCols;
-    const int height = std::min<size_t>(Block::kRows, grid.rows.size() - top);
-    const int width = std::min<size_t>(Block::kCols, grid.cols.size() - left);
-    take(evaluate_block(problem, part, {grid.batches[index / across / down], &grid.rows[top], &grid.cols[left], height, width}));
+  std::vector<Block> strips;  // without their columns
+  for (int64_t batch : problem.is_grouped() ? all_below(problem.batches) : grid.batches) {
+    const auto place_of = [&](int64_t row) { return std::lower_bound(grid.rows.begin(), grid.rows.end(), row) - grid.rows.begin(); };
+    const int64_t end = place_of(problem.rows_of(batch).end);
+    for (int64_t top = place_of(problem.rows_of(batch).begin); top < end; top += Block::kRows)
+      strips.push_back({batch, &grid.rows[top], nullptr, int(std::min<int64_t>(Block::kRows, end - top)), 0});
+  }
+  const int64_t across = ceil_div(grid.cols.size(), Block::kCols);
+  parallel_for(strips.size() * across, [&](int64_t index) {
+    Block block = strips[index / across];
+    const size_t left = index % across * Block::kCols;
+    block.cols = &grid.cols[left], block.width = std::min<size_t>(Block::kCols, grid.cols.size() - left);
+    take(evaluate_block(problem, part, block));
   });
 }
 
@@ -235,16 +246,19 @@ int64_t count_elements(const Tensor& tensor, Predicate holds) {
   return total;
 }
 
-inline int64_t count_unwritten(const Outputs& outputs) {
+inline int64_t count_unwritten(const Problem& problem, const Outputs& outputs) {
   int64_t count = 0;
-  for (const Tensor& out : outputs) count += count_elements(out, [&](auto... position) { return out.bits(position...) == out.blank_bits(); });
+  for (const Tensor& out : outputs)
+    count += count_elements(out, [&](int64_t row, auto... rest) { return row < problem.written_rows() && out.bits(row, rest...) == out.blank_bits(); });
   return count;
 }
 
-inline int64_t count_differences(const Outputs& some, const Outputs& others) {
+inline int64_t count_differences(const Problem& problem, const Outputs& some, const Outputs& others) {
   int64_t count = 0;
   for (size_t i = 0; i < some.size(); i++)
-    count += count_elements(some[i], [&](auto... position) { return some[i].bits(position...) != others[i].bits(position...); });
+    count += count_elements(some[i], [&](int64_t row, auto... rest) {
+      return row < problem.written_rows() && some[i].bits(row, rest...) != others[i].bits(row, rest...);
+    });
   return count;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <numeric>
 #include <string_view>
 
 #include "json.h"
@@ -233,6 +234,20 @@ inline uint32_t draw(const Element& element, double spread, double whole_up_to, 
   const uint32_t pairs[] = {0b0100, 0b1000, 0b1100, 0b1001, 0b1101, 0b1110};
   const uint32_t low = pairs[random.next() % 6];
   return low | pairs[random.next() % 6] << 4;
+}
+
+// Offsets send each of `whole_up_to` rows to any group, and indices are below it.
+inline void fill_routing(Tensor& tensor, const Json& description, Random random) {
+  const int64_t rows = description["whole_up_to"].integer(1, INT32_MAX);
+  std::vector<int32_t> values(tensor.cols);
+  if (tensor.is("indices")) {
+    for (int32_t& index : values) index = random.next() % rows;
+  } else {
+    for (int64_t row = 0; row < rows; row++) values[random.next() % values.size()]++;
+    std::partial_sum(values.begin(), values.end(), values.begin());
+  }
+  const int64_t width = tensor.width();
+  for (int64_t slice = 0; slice < tensor.slices(); slice++) tensor.set_slice(slice, reinterpret_cast<const uint8_t*>(&values[slice * width]));
 }
 
 // Picks from a pool of random values, which is many times faster than drawing each of billions of elements.

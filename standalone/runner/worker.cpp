@@ -47,7 +47,7 @@ class Validator {
     Random random(manifest_["seed"].integer());
     std::mutex lock;
     for (const Part& part : problem_.parts) {
-      const Grid grid{sample(problem_.batches, kBatches, random), sample(problem_.m, kRows, random), sample(part.n, kCols, random)};
+      const Grid grid{sample(problem_.batches, kBatches, random), sample(problem_.m, kRows, random), sample(part.n, problem_.is_grouped() ? kGroupedCols : kCols, random)};
       evaluate_grid(problem_, part, grid, [&](const std::vector<Evaluation>& block) {
         const std::lock_guard guard(lock);
         expected_.insert(expected_.end(), block.begin(), block.end());
@@ -74,7 +74,7 @@ class Validator {
     tensors_.read_outputs(outputs_);
     if (const int64_t bytes = count_stray_bytes(outputs_) + launch->count_damaged_bytes())
       return format("%ld bytes outside the output were written", bytes);
-    if (const int64_t values = count_unwritten(outputs_)) return format("%ld values were never written", values);
+    if (const int64_t values = count_unwritten(problem_, outputs_)) return format("%ld values were never written", values);
     if (const Accuracy accuracy = compare(outputs_, expected_); accuracy.wrong)
       return format("%ld of %ld checked values are wrong; the first is ", accuracy.wrong, accuracy.checked) +
              accuracy.describe_first_wrong(outputs_);
@@ -86,6 +86,7 @@ class Validator {
 
  private:
   static constexpr int64_t kBatches = 2, kRows = 64, kCols = 256;
+  static constexpr int64_t kGroupedCols = 64;  // since each row may need another weight
 
   const Json manifest_;
   const Problem problem_;

@@ -18,7 +18,8 @@ template <class...>
 struct Types {};
 
 struct Coord {
-  int row, col, batch;
+  int row, col, batch;  // a group counts as a batch
+  int begin, end;       // of a tile's group, along the axis that the offsets divide
 };
 
 // The parameters of each horizontally fused GEMM. A CTA works on one of them.
@@ -52,7 +53,7 @@ LEAN_INLINE void let_next_kernel_start() {}
 
 template <class Element>
 LEAN_INLINE Element* start_of(const LeanMatrix& matrix, int batch) {
-  return static_cast<Element*>(matrix.data) + (kIsBatched ? batch * matrix.batch_stride : 0);
+  return static_cast<Element*>(matrix.data) + (kHasBatchAxis ? batch * matrix.batch_stride : 0);
 }
 
 template <class Element>

@@ -3,7 +3,7 @@
 
 #include "lean/module.h"
 
-enum { ALIGNMENT = 16, INT4_CHUNK = 32 };
+enum { ALIGNMENT = 16, INT4_CHUNK = 32, SCALE_BLOCK = 128, MAX_GROUPS = 1024 };
 enum { ATOM_ROWS = 64, ATOM_DEPTH = 128, ATOM_ROW_BYTES = 16 };  // of a sparse weight's metadata
 
 // A matrix in the order of its memory: `height` rows that are `pitch` elements apart, each of `width` elements that are `step` apart.
@@ -25,6 +25,7 @@ typedef struct {
   Pitched a;
   Weight weights[kWeights];
   LeanMatrix inputs[LEAN_MAX_INPUTS], outs[kOutputs];
+  LeanRouting routing;
 } Operands;
 
 static int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
@@ -52,7 +53,7 @@ static CutlassPluginStatus check_readable(const char* name, Pitched view) {
 }
 
 static LeanMatrix with_batch_stride(const CutlassPluginArgs* args, CutlassPluginMatrix x, const int64_t* stride) {
-  return (LeanMatrix){x.data, x.row_stride, x.col_stride, kIsBatched && args->batches > 1 ? *stride : 0};
+  return (LeanMatrix){x.data, x.row_stride, x.col_stride, kHasBatchAxis && args->batches > 1 ? *stride : 0};
 }
 
 static LeanMatrix operand(const CutlassPluginArgs* args, int index) {
@@ -78,18 +79,51 @@ static CutlassPluginStatus read_weight(const CutlassPluginArgs* args, int index,
   return CUTLASS_PLUGIN_OK;
 }
 
+static CutlassPluginStatus read_vector(const char* name, CutlassPluginMatrix vector, int64_t length, const int** data) {
+  *data = vector.data;
+  return length > 1 && vector.col_stride != 1 ? fail(CUTLASS_PLUGIN_UNSUPPORTED, "the %s are not contiguous", name) : CUTLASS_PLUGIN_OK;
+}
+
+// Reads the block scales of `a`, the offsets and the indices, from `index` on.
+static CutlassPluginStatus read_routing(const CutlassPluginArgs* args, int index, Pitched a, LeanRouting* routing) {
+  if (kHasOffsets && (args->batches < 1 || args->batches > MAX_GROUPS))
+    return fail(CUTLASS_PLUGIN_UNSUPPORTED, "there must be from 1 to %d groups", MAX_GROUPS);
+  if (kHasGroups && (a.height < 1 || a.height > CUTLASS_PLUGIN_MAX_EXTENT || a.pitch * a.element_bytes > CUTLASS_PLUGIN_MAX_EXTENT))
+    return fail(CUTLASS_PLUGIN_UNSUPPORTED, "a has no rows, too many, or rows that are over 2 GB apart");
+  *routing = (LeanRouting){.groups = kHasOffsets ? args->batches : 1, .extent = kHasGroupsAlongK ? args->k : args->m,
+                           .a = a.data, .a_pitch = a.pitch * a.element_bytes, .a_rows = a.height,
+                           .a_row_bytes = a.width * a.element_bytes, .k_blocks = ceil_div(args->k, SCALE_BLOCK)};
+  if (kIsBlockScaled) routing->a_scales = operand(args, index++);
+  if (kHasOffsets) TRY(read_vector("offsets", args->operands[index++], args->batches, &routing->offsets));
+  if (kIsGathered) TRY(read_vector("indices", args->operands[index], args->m, &routing->indices));
+  return CUTLASS_PLUGIN_OK;
+}
+
+// Bounds the tiles of a grouped kernel, whatever the offsets are. Each has `tokens` by `channels` of the result.
+static inline CutlassPluginStatus count_group_tiles(LeanRouting* routing, int64_t n, int tokens, int channels) {
+  const int64_t m = routing->extent, padded = (m + (int64_t)routing->groups * (tokens - 1)) / tokens;
+  routing->most_token_tiles = padded < m ? padded : m, routing->channel_tiles = ceil_div(n, channels);
+  // Offsets that fall can give every group all the rows.
+  if ((int64_t)routing->most_token_tiles * (routing->channel_tiles + routing->groups) > INT32_MAX / 2)
+    return fail(CUTLASS_PLUGIN_UNSUPPORTED, "the output has too many tiles");
+  return CUTLASS_PLUGIN_OK;
+}
+
 static CutlassPluginStatus read_operands(const CutlassPluginArgs* args, Operands* parts) {
   int64_t shares = 0;
   for (int p = 0; p < kParts; p++) shares += kernel.parts[p];
   if (args->n % shares) return fail(CUTLASS_PLUGIN_UNSUPPORTED, "N is not a multiple of %lld, the sum of the parts", (long long)shares);
-  const Pitched a = pitched_view(operand(args, 0), args->m, args->k, kernel.a_is_k_major, kernel.a_bytes);
+  const Pitched a = pitched_view(operand(args, 0), kIsGathered ? args->a_rows : args->m, args->k, kernel.a_is_k_major, kernel.a_bytes);
   TRY(check_readable("a", a));
 
   LeanMatrix out = with_batch_stride(args, args->out, &args->out_batch_stride);
+  if (kHasGroups) out.batch_stride = 0;
   for (int p = 0, index = 1; p < kParts; p++) {
     Operands* part = &parts[p];
     part->n = args->n / shares * kernel.parts[p], part->a = a, part->outs[0] = out;
     for (int i = 0; i < kWeights; i++, index += 1 + kernel.aux_count) TRY(read_weight(args, index, part->n, &part->weights[i]));
+    if (kHasOffsets || kIsBlockScaled) TRY(read_routing(args, index, a, &part->routing));
+    index += kIsBlockScaled + kHasOffsets + kIsGathered;
     for (int i = 0; i < kernel.inputs; i++) part->inputs[i] = operand(args, index++);
     for (int i = 1; i < kOutputs; i++) part->outs[i] = operand(args, index++);
     out.data = (char*)out.data + part->n * out.col_stride * kernel.out_bytes[0];

@@ -19,7 +19,7 @@ typedef struct {
   const char* name;
   const char* cubin;
   const char* ptx;  // only in builds for sm80, so that later GPUs can run them
-  int threads, shared_bytes;
+  int threads, shared_bytes, ctas_per_sm;
   int tile_rows, tile_cols, tile_depth;
   int cluster_rows, cluster_cols, splits;
   int inputs, out_bytes[kOutputs];

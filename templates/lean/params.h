@@ -10,7 +10,11 @@
 //   kParts      how many GEMMs are fused horizontally; each has its own parameters and its share of the CTAs
 //   kIsBatched
 //   kResidual   the epilogue input that TMA loads through the mainloop's pipeline, or -1
+//   kHasGroups, kHasGroupsAlongK, kIsGathered, kIsBlockScaled
+//               as in GemmSpec
+//   kCopiesTokens  whether an sm90 kernel loads `a` by cp.async, in place of TMA
 enum { LEAN_CONSTANTS };
+enum { kHasOffsets = kHasGroups || kHasGroupsAlongK, kHasBatchAxis = kIsBatched || kHasOffsets };
 // A weight's auxiliary ("aux") operands are its scales and zero points, or its 2:4 metadata.
 enum { LEAN_MAX_INPUTS = 8, LEAN_MAX_AUX = 2 };
 
@@ -22,6 +26,17 @@ typedef struct {
   void* data;
   long long row_stride, col_stride, batch_stride;
 } LeanMatrix;
+
+// Which rows of `a` a tile takes, and their scales, for a grouped or block-scaled kernel. This is not in the MMA's frame.
+typedef struct {
+  const int *offsets, *indices;
+  int groups, extent;                   // the offsets divide M, or K
+  int channel_tiles, most_token_tiles;  // along N, and a bound on those along M; a cluster's tiles count as one
+  const char* a;
+  unsigned a_pitch;  // in bytes
+  int a_rows, a_row_bytes, k_blocks;
+  LeanMatrix a_scales;
+} LeanRouting;
 
 typedef struct {
   LeanTensorMap a_map, b_maps[kWeights], out_maps[kOutputs], aux_maps[kWeights][LEAN_MAX_AUX];
@@ -41,7 +56,10 @@ typedef struct {
   int last_atom, atom_bytes;     // of a sparse weight's metadata: along the depth, and for one tile's rows
   LeanMatrix outs[kOutputs], aux[kWeights][LEAN_MAX_AUX], inputs[LEAN_MAX_INPUTS];
   int residual_is_mapped, residual_varies;
-  LeanTensorMap residual_map;
+  union {  // no kernel has both
+    LeanTensorMap residual_map;
+    LeanRouting routing;
+  };
 } LeanParams;
 
 typedef struct {
@@ -69,4 +87,9 @@ typedef struct {
   LeanPitched weight, activations, aux_views[LEAN_MAX_AUX];  // aux_views only for those that vary along K
   LeanMatrix out;
   LeanMatrix aux[LEAN_MAX_AUX], inputs[LEAN_MAX_INPUTS];
+  // Only a grouped kernel has these. It alone can be gated.
+  LeanPitched second_weight, second_aux_views[LEAN_MAX_AUX];
+  LeanMatrix second_aux[LEAN_MAX_AUX];
+  long long group_pitches[kWeights];  // of the codes
+  LeanRouting routing;
 } LeanAsyncParams;

@@ -42,10 +42,10 @@ struct WeightFormat {
   };
 
   // A per-channel scale and zero point. Grouped ones are read along with their codes.
-  static LEAN_INLINE ScaleAndZero read_scales(const LeanMatrix* scales, int row) {
+  static LEAN_INLINE ScaleAndZero read_scales(const LeanMatrix* scales, int row, int batch = 0) {
     ScaleAndZero read = {};
-    if constexpr (!GroupSize && kScaleOperands > 0) read.scale = element_of<Scale>(scales[0], row, 0);
-    if constexpr (!GroupSize && kScaleOperands > 1) read.zero = element_of<Scale>(scales[1], row, 0);
+    if constexpr (!GroupSize && kScaleOperands > 0) read.scale = element_of<Scale>(scales[0], row, 0, batch);
+    if constexpr (!GroupSize && kScaleOperands > 1) read.zero = element_of<Scale>(scales[1], row, 0, batch);
     return read;
   }
 

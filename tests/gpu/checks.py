@@ -3,7 +3,7 @@ from torch.nn import functional
 
 from cutlass_backend.runtime import reference
 from cutlass_backend.runtime.device import our_launches
-from cutlass_backend.runtime.operands import RandomOperands
+from cutlass_backend.runtime.operands import RandomOperands, output_size
 from cutlass_backend.runtime.reference import Reference
 from cutlass_backend.spec import Call, DType, WeightType, Zeros
 from cutlass_backend.spec.functions import ACTIVATIONS
@@ -41,7 +41,8 @@ def unrounded_operands(kernel, problem, device="cuda"):
 
 def exact(kernel, a, b, *rest):
     """In float64. What the epilogue stores is overwritten."""
-    out = a.new_empty(*a.shape[:-1], n_of(kernel.spec, b.shape[-1]), dtype=torch.float64)
+    *rows, width = output_size(kernel.spec, [a, b, *rest])
+    out = a.new_empty(*rows, n_of(kernel.spec, width), dtype=torch.float64)
     reference.run(kernel.spec, a, b, *rest, out=out)
     return out
 
@@ -51,7 +52,7 @@ def assert_right(kernel, operands, out, where=""):
     spec = kernel.spec
     functions = {node.function for node in spec.epilogue.nodes() if isinstance(node, Call)}
     is_smooth = functions <= {"add", "mul", *ACTIVATIONS} and spec.operands is not WeightType.INT8
-    if is_smooth and spec.dtype is not DType.FP32 and not spec.hopper_feature:
+    if is_smooth and spec.dtype is not DType.FP32 and not (spec.hopper_feature or spec.grouped):
         assert_rounded_once(out, exact(kernel, *operands), where)
     else:
         assert_within_bounds(spec, operands, out, where)

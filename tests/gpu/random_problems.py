@@ -35,7 +35,9 @@ def random_extent(chance, most):
 def random_problem(kernel, chance, most):
     """Rounded up as little as a stock kernel needs."""
     sizes = [random_extent(chance, most) for _ in "mnk"]
-    batches = chance.randint(1, 4) if kernel.spec.batched else 1
+    batches = chance.randint(1, 4) if kernel.spec.batched or kernel.spec.grouped_k else 1
+    if kernel.spec.grouped:
+        batches = chance.randint(1, 40)
     for units in product(_UNITS, repeat=3):
         rounded = Problem(*(size + -size % unit for size, unit in zip(sizes, units, strict=True)))
         if would_be_offered(kernel, problem := fitted(kernel.spec, rounded)._replace(batches=batches)):
@@ -66,7 +68,7 @@ def check_random_problem(kernel, seed, device="cuda", most=4096):
 def _scattered(kernel, role, x, chance):
     """Anywhere that the kernel's family says it can read or write."""
     kind, vector = role.name.partition("_")[0], ALIGNMENT_BYTES // x.element_size()
-    if kind == "metadata":
+    if kind in ("metadata", "offsets", "indices"):
         return placed(x, x.stride(), vector * chance.randrange(4))
     if kind in ("a", "b"):
         how = {"unit": kernel.spec.alignment // x.element_size(), "is_row_major": role.layout is Layout.ROW}

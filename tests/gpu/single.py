@@ -18,7 +18,8 @@ from tests.supported import fitted
 
 def kernels(condition):
     """Of those with one weight and one output."""
-    return each("kernel", [kernel for kernel in LISTED if not kernel.spec.hopper_feature and condition(kernel.spec)])
+    usual = [kernel for kernel in LISTED if not (kernel.spec.hopper_feature or kernel.spec.grouped)]
+    return each("kernel", [kernel for kernel in usual if condition(kernel.spec)])
 
 
 def is_plain(spec):

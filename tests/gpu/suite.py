@@ -12,13 +12,14 @@ from cutlass_backend.kernels import registry
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.spec import Arch, Family, Gpu, Problem
 from tests.ampere_kernels import AMPERE_KERNELS
+from tests.grouped import GROUPED_KERNELS
 from tests.kernels import FEATURE_KERNELS, KERNELS, MIXED_KERNELS, SPARSE_KERNELS
 from tests.stock_sm80_kernels import STOCK_SM80_KERNELS
 from tests.stock_sm90_kernels import STOCK_SM90_KERNELS
 
 STOCK = STOCK_SM80_KERNELS + STOCK_SM90_KERNELS
 LISTED = STOCK + KERNELS + MIXED_KERNELS + SPARSE_KERNELS + AMPERE_KERNELS  # the slowest to build come first
-LISTED += FEATURE_KERNELS
+LISTED += FEATURE_KERNELS + GROUPED_KERNELS
 # One of each design for each arch: stock dense and int8, stock 2:4 on sm80, and lean dense, mixed, decode and 2:4.
 DESIGNS = [*STOCK_SM80_KERNELS[:3], *STOCK_SM90_KERNELS[:2], AMPERE_KERNELS[0], MIXED_KERNELS[18], AMPERE_KERNELS[8]]
 DESIGNS += [KERNELS[0], MIXED_KERNELS[0], MIXED_KERNELS[11], SPARSE_KERNELS[0]]

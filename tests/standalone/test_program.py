@@ -16,12 +16,13 @@ from cutlass_backend.spec.tensors import tensors_of
 from cutlass_backend.standalone import runner
 from cutlass_backend.standalone.manifest import Case
 from tests.gpu.checks import exact
+from tests.grouped import GROUPED_KERNELS
 from tests.kernels import FEATURE_KERNELS, KERNELS, MIXED_KERNELS, SPARSE_KERNELS
 from tests.standalone.programs import load, manifest_of
 from tests.stock import needs_nvcc
 from tests.supported import ALIGNED, OP_KERNELS, RAGGED, SUPPORTED, fitted, op_kernels
 
-LISTED = KERNELS + MIXED_KERNELS + SPARSE_KERNELS + FEATURE_KERNELS
+LISTED = KERNELS + MIXED_KERNELS + SPARSE_KERNELS + FEATURE_KERNELS + GROUPED_KERNELS
 PLAIN, SMALL = KERNELS[0], Problem(20, 24, 64)
 
 

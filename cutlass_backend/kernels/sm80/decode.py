@@ -12,7 +12,7 @@ from math import ceil
 
 from cutlass_backend.errors import SpecError, UnsupportedError
 from cutlass_backend.jit.build import NvrtcSources
-from cutlass_backend.kernels import lean
+from cutlass_backend.kernels import groups, lean
 from cutlass_backend.kernels.config import Config, bottleneck
 from cutlass_backend.spec import Arch, Family, GemmSpec, Gpu, Kind, Problem, WeightFormat
 from cutlass_backend.spec.tags import quoted
@@ -23,8 +23,13 @@ _MMA_COLUMNS = 8
 
 # For a dense weight, taller tiles and fewer stages read DRAM worse, and with more tokens WGMMA is faster.
 _DENSE_CONFIGS = ((8, 8, 16, 4), (8, 8, 8, 4), (16, 8, 8, 4), (16, 16, 8, 4))
+_GROUPED_DENSE_CONFIGS = (*_DENSE_CONFIGS, (8, 8, 4, 4), (16, 8, 4, 4))  # experts have short rows
 _QUANTISED_TILES = ((16, 4), (16, 8), (32, 8), (16, 16), (32, 16), (32, 32))
 _MAX_REGISTERS = {4: 208, 8: 208, 16: 104}  # by warps; with more, the estimate's error would spill
+
+_MOST_ROWS_PER_GROUP = 16
+_GROUPED_REGISTERS = 8
+_FIND_TILE = 0.7  # the microseconds before a grouped CTA's first load
 
 # With a dense weight. Times are in microseconds.
 _DENSE_LAUNCH = 1.8
@@ -83,20 +88,24 @@ class DecodeConfig(Config):
         registers = fixed + self.stages * per_step
         return registers + -registers % 8
 
-    def ctas_per_sm(self, weights: WeightFormat | None) -> int:
-        return max(1, _REGISTERS_PER_SM // (self.threads * self.registers(weights)))
+    def ctas_per_sm(self, weights: WeightFormat | None, grouped: bool = False) -> int:
+        return max(1, _REGISTERS_PER_SM // (self.threads * (self.registers(weights) + _GROUPED_REGISTERS * grouped)))
 
     # Support
 
     @classmethod
     def accepts(cls, spec: GemmSpec) -> bool:
-        return spec.kind is Kind.PLAIN and not (spec.sparse or spec.operands or spec.tf32)
+        return spec.kind in (Kind.PLAIN, Kind.GROUPED) and not (spec.sparse or spec.operands or spec.tf32)
 
     @classmethod
     def check_spec(cls, spec: GemmSpec, arch: Arch) -> None:
         lean.check_spec(spec, arch)
         if not (spec.a_is_k_major and spec.b_is_k_major):
             raise UnsupportedError("for the decode kernel, both operands must be contiguous along K")
+
+    @classmethod
+    def check_problem(cls, spec: GemmSpec, problem: Problem) -> None:
+        lean.check_problem(spec, problem)
 
     def why_unsupported(self, spec: GemmSpec) -> str | None:
         if self.tile_m < 16 if spec.weights else self.tile_n < _MMA_COLUMNS:
@@ -109,6 +118,9 @@ class DecodeConfig(Config):
     def search_space(cls, spec: GemmSpec, problem: Problem, gpu: Gpu) -> Iterable["DecodeConfig"]:
         if spec.weights:
             return cls._quantised_configs(spec.weights)
+        if spec.grouped:
+            has_few_rows = problem.m <= _MOST_ROWS_PER_GROUP * groups.active_groups(problem)
+            return [cls(*fields) for fields in _GROUPED_DENSE_CONFIGS if has_few_rows]
         configs = (cls(*fields) for fields in _DENSE_CONFIGS)
         return (x for x in configs if 0 <= x.tile_n - problem.m < _MMA_COLUMNS)  # one tile that M nearly fills
 
@@ -130,17 +142,26 @@ class DecodeConfig(Config):
 
     def estimate_us(self, spec: GemmSpec, problem: Problem, gpu: Gpu) -> float:
         problem = problem._replace(k=problem.k * (1 + spec.gated))  # the warps divide a second weight as they divide K
-        return self._quantised_us(spec.weights, problem, gpu) if spec.weights else self._dense_us(problem, gpu)
+        across = groups.token_tiles(problem, self.tile_n) if spec.grouped else ceil(problem.m / self.tile_n)
+        if spec.weights:
+            return self._quantised_us(spec.weights, spec.grouped, problem, across, gpu)
+        return self._dense_us(spec.grouped, problem, across, gpu)
 
-    def _dense_us(self, problem: Problem, gpu: Gpu) -> float:
-        across = ceil(problem.m / self.tile_n)
-        waves = ceil(ceil(problem.n / self.tile_m) * across / (gpu.sms * self.ctas_per_sm(None)))
+    def _dense_us(self, grouped: bool, problem: Problem, across: float, gpu: Gpu) -> float:
+        waves = ceil(ceil(problem.n / self.tile_m) * across / (gpu.sms * self.ctas_per_sm(None, grouped)))
         loads = ceil(problem.k / (_DENSE_STEP_DEPTH * self.warps * self.stages))
         dram_us = 2 * problem.n * problem.k * across / (gpu.peak_bytes_per_us * _DENSE_DRAM_EFFICIENCY)
+        if grouped:
+            latency = waves * (loads * _DENSE_LOAD + _FIND_TILE)
+            return (
+                _DENSE_LAUNCH
+                + _FIND_TILE
+                + bottleneck(4, latency, dram_us * (1 + _SLOWDOWN_PER_TOKEN * problem.m / across))
+            )
         return _DENSE_LAUNCH + max(waves * loads * _DENSE_LOAD, dram_us * (1 + _SLOWDOWN_PER_TOKEN * problem.m))
 
-    def _quantised_us(self, weights: WeightFormat, problem: Problem, gpu: Gpu) -> float:
-        ctas = ceil(ceil(problem.n / self.tile_m) * ceil(problem.m / self.tile_n) / gpu.sms)  # on the busiest SM
+    def _quantised_us(self, weights: WeightFormat, grouped: bool, problem: Problem, across: float, gpu: Gpu) -> float:
+        ctas = ceil(ceil(problem.n / self.tile_m) * across / gpu.sms)  # on the busiest SM
         depth = 512 // weights.bits
         steps, blocks = ceil(problem.k / depth), self.tile_m // 16
         warp_steps = ceil(steps / self.warps)
@@ -153,9 +174,9 @@ class DecodeConfig(Config):
         latency = _CTA + _LOAD * warp_steps / min(self.stages, warp_steps) + _STEP_STRETCH * step * warp_steps
         busy = bottleneck(
             4,
-            latency * ceil(ctas / self.ctas_per_sm(weights)),
+            (latency + _FIND_TILE * grouped) * ceil(ctas / self.ctas_per_sm(weights, grouped)),
             ctas * (steps * step + _CTA_PER_WARP * self.warps),
-            lean.quantised_dram_us(weights, problem, gpu),
+            lean.quantised_dram_us(weights, problem, gpu) * (groups.active_groups(problem) if grouped else 1),
         )
         return _LAUNCH + busy + _LAST_WAVE * blocks
 

@@ -12,7 +12,7 @@ from math import ceil, gcd, prod
 
 from cutlass_backend.errors import SpecError, UnsupportedError
 from cutlass_backend.jit.build import NvrtcSources
-from cutlass_backend.kernels import lean
+from cutlass_backend.kernels import groups, lean
 from cutlass_backend.kernels.config import Config, bottleneck
 from cutlass_backend.spec import Arch, Family, GemmSpec, Gpu, Problem
 
@@ -96,6 +96,10 @@ class AmpereConfig(Config):
         """How many CTAs the compiler must leave room for on an SM, with 128 or 255 registers for each thread."""
         return (16 if self.accumulators <= 32 else 8) // self.warps
 
+    def result_tile(self, spec: GemmSpec) -> tuple[int, int]:
+        """Half of a gated tile comes from each weight."""
+        return self.tile_n, self.tile_m // (1 + spec.gated)
+
     def weight_bytes(self, spec: GemmSpec) -> int:
         """What one stage holds of the codes, scales and zeros, or of the values and metadata."""
         if spec.weights:
@@ -128,6 +132,10 @@ class AmpereConfig(Config):
         if not (spec.a_is_k_major and spec.b_is_k_major):
             raise UnsupportedError(f"on {arch}, both operands must be contiguous along K")
 
+    @classmethod
+    def check_problem(cls, spec: GemmSpec, problem: Problem) -> None:
+        lean.check_problem(spec, problem)
+
     def why_unsupported(self, spec: GemmSpec) -> str | None:
         if (needed := self.shared_bytes(spec)) > Gpu.typical(Arch.SM80).shared_bytes:
             return f"it needs {needed} bytes of shared memory, which no sm80 GPU has"
@@ -138,6 +146,8 @@ class AmpereConfig(Config):
     @classmethod
     def search_space(cls, spec: GemmSpec, problem: Problem, gpu: Gpu) -> Iterable["AmpereConfig"]:
         configs = cls._fitting_configs(spec, gpu.shared_bytes)
+        if spec.grouped:
+            return (x for x in configs if x.tile_n - 16 < groups.many_rows(problem))
         return (x for x in configs if not lean.is_too_wide(x.tile_n, ceil(problem.m / x.tile_n), problem.m))
 
     @classmethod
@@ -174,7 +184,11 @@ class AmpereConfig(Config):
     # Cost model
 
     def estimate_us(self, spec: GemmSpec, problem: Problem, gpu: Gpu) -> float:
-        down, across = ceil(problem.n / self.tile_m), ceil(problem.m / self.tile_n)
+        down, weights = (
+            ceil(problem.n * (1 + spec.gated) / self.tile_m),
+            groups.active_groups(problem) if spec.grouped else 1,
+        )
+        across = groups.token_tiles(problem, self.tile_n) if spec.grouped else ceil(problem.m / self.tile_n)
         tiles, k_tiles = ceil(down * across / gpu.sms), ceil(problem.k / self.tile_k)  # on the busiest SM
         resident = min(tiles, self.ctas_per_sm(spec, gpu.shared_bytes) or 1)
         tokens = problem.m / across  # those past the edge are not loaded
@@ -186,7 +200,7 @@ class AmpereConfig(Config):
             4,
             tiles * k_tiles * self._k_tile_clocks(spec, copied_bytes, resident) / _CLOCKS_PER_US,
             down * across * k_tiles * copied_bytes / _L2_BYTES_PER_US,
-            down * k_tiles * weight_bytes / (gpu.peak_bytes_per_us * _DRAM_EFFICIENCY),
+            weights * down * k_tiles * weight_bytes / (gpu.peak_bytes_per_us * _DRAM_EFFICIENCY),
         )
         return _LAUNCH_US + mainloop + ceil(tiles / resident) * overhead / _CLOCKS_PER_US
 

@@ -4,11 +4,17 @@ The cost model's constants are least-squares fits to H100 timings, on shapes out
 """
 
 from dataclasses import dataclass
+from functools import cached_property
+from math import gcd
 
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.kernels.config import bottleneck
 from cutlass_backend.kernels.sm90.wgmma import IDLE_STAGES, SWIZZLE_BYTES, Grid, Latencies, OperandTile, WgmmaConfig
 from cutlass_backend.spec import Arch, GemmSpec, Gpu, Problem, SpecialType, WeightType
+from cutlass_backend.spec.formats import SCALE_BLOCK
+
+_STAGE_ALIGNMENT = 1024
+_MAX_SEGMENTS = 4  # of a tile's channels, each with a block scale of its own
 
 # Rates, per microsecond.
 _FMAS_PER_SM = 3.3e6  # of 16-bit elements; in bytes of K, every type runs at one rate
@@ -42,19 +48,22 @@ class LeanConfig(WgmmaConfig):
         next_split_wave=3.1,
     )
 
-    @property
+    @cached_property
     def overlaps_promotion(self) -> bool:
         """Whether a second set of partial sums grows while the first is promoted. Narrower tiles are memory-bound."""
         promotes_once_per_stage = (self.tile_m, self.tile_k, self.pingpong) == (128, 128, False)
-        return self.promotes and promotes_once_per_stage and 96 <= self.tile_n <= 128
+        has_registers = not (self.block_scaled and self.swap)
+        return self.promotes and promotes_once_per_stage and has_registers and 96 <= self.tile_n <= 128
 
-    @property
+    @cached_property
     def live_floats(self) -> int:
-        return super().live_floats + self.overlaps_promotion * self.tile_n // 2
+        scales = self.tile_n // 4 if self.block_scaled and self.swap else 0  # one for each of a thread's columns
+        return super().live_floats + self.overlaps_promotion * self.tile_n // 2 + scales
 
-    @property
+    @cached_property
     def stage_bytes(self) -> int:
-        return (self.tile_m + self.tile_n) * self.tile_k * self.element_bytes
+        scales = 4 * self.block_scaled * (self.output_tile[0] + _MAX_SEGMENTS) * (self.tile_k // SCALE_BLOCK)
+        return (self.tile_m + self.tile_n) * self.tile_k * self.element_bytes + scales + -scales % _STAGE_ALIGNMENT
 
     @classmethod
     def accepts(cls, spec: GemmSpec) -> bool:
@@ -65,6 +74,14 @@ class LeanConfig(WgmmaConfig):
         super().check_spec(spec, arch)
         if spec.operand_bytes != 2 and not (spec.a_is_k_major and spec.b_is_k_major):
             raise UnsupportedError("operands of 8 or 32 bits must both be contiguous along K")
+
+    def why_unsupported(self, spec: GemmSpec) -> str | None:
+        _, channels = self.result_tile(spec)
+        if spec.block_scaled and (1 + spec.gated) * channels > _MAX_SEGMENTS * gcd(channels, SCALE_BLOCK):
+            return f"a tile of {channels} channels meets the edges of too many blocks of scales"
+        if spec.block_scaled and self.interleaves(spec) and self.tile_n > 64:
+            return "the block scales of two interleaved weights would spill"
+        return super().why_unsupported(spec)
 
     def memory_us(self, problem: Problem, grid: Grid, gpu: Gpu) -> tuple[float, ...]:
         row_bytes = self.element_bytes * problem.k * problem.batches
@@ -104,5 +121,4 @@ class LeanConfig(WgmmaConfig):
         return f"DenseMainloop<Tile, Cluster, Mma, {operands}, Accumulation::{mode}>"
 
     def weight_boxes(self, spec: GemmSpec, b: OperandTile) -> dict[str, tuple[int, int]]:
-        is_interleaved = spec.gated and self.swap  # the two weights alternate, eight rows at a time
-        return {"b": (SWIZZLE_BYTES // self.element_bytes, 8 if is_interleaved else b.box_height)}
+        return {"b": (SWIZZLE_BYTES // self.element_bytes, 8 if self.interleaves(spec) else b.box_height)}

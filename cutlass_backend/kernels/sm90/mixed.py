@@ -4,6 +4,7 @@ The cost model's constants are least-squares fits to H100 timings, on shapes out
 """
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from cutlass_backend.errors import require_type
@@ -58,17 +59,17 @@ class MixedConfig(WgmmaConfig):
             return "a warpgroup dequantises 64 rows, so tile_m is at most 128, or 64 with ping-pong"
         return super().why_invalid()
 
-    @property
+    @cached_property
     def stage_bytes(self) -> int:
         weight_bytes = self.tile_m * lean.quantised_row_bytes(self.weights, self.tile_k)
         return self.tile_n * self.tile_k * 2 + weight_bytes + -weight_bytes % _STAGE_ALIGNMENT
 
-    @property
+    @cached_property
     def ctas_per_sm(self) -> int:
         has_registers = self.consumers == 1 or self.accumulators <= 32
         return super().ctas_per_sm if has_registers else 1
 
-    @property
+    @cached_property
     def slice_k(self) -> int:
         """How much of K a warp dequantises at once. Longer slices wait less often, but need more registers."""
         return self.tile_k // 2 if self.consumers * self.ctas_per_sm <= 2 else 32

@@ -5,6 +5,7 @@ on shapes outside the benchmark suite.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from math import ceil
 
 from cutlass_backend.errors import UnsupportedError
@@ -47,12 +48,12 @@ class SparseConfig(WgmmaConfig):
     def why_invalid(self) -> str | None:
         return super().why_invalid() if self.swap else "a sparse weight is always the MMA's left operand"
 
-    @property
+    @cached_property
     def weight_bytes(self) -> int:
         """What one stage holds of the values and the metadata, which comes in whole atoms."""
         return self.tile_m * (self.tile_k // 2 * self.element_bytes + ceil(self.tile_k / ATOM_DEPTH) * METADATA_BYTES)
 
-    @property
+    @cached_property
     def stage_bytes(self) -> int:
         return self.tile_n * self.tile_k * self.element_bytes + self.weight_bytes
 

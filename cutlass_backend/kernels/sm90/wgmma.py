@@ -7,14 +7,14 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from itertools import product
 from math import ceil, gcd
 from typing import Any, ClassVar, NamedTuple
 
-from cutlass_backend.errors import SpecError
+from cutlass_backend.errors import SpecError, UnsupportedError
 from cutlass_backend.jit.build import NvrtcSources
-from cutlass_backend.kernels import lean
+from cutlass_backend.kernels import groups, lean
 from cutlass_backend.kernels.config import Config, bottleneck
 from cutlass_backend.spec import Arch, Broadcast, Call, Family, GemmSpec, Gpu, Input, Problem, SpecialType, WeightType
 from cutlass_backend.spec.functions import FUNCTIONS
@@ -30,6 +30,15 @@ _MAX_LIVE_FLOATS = 208
 _SEARCHED_TILES = tuple(product((64, 128, 256), range(16, 257, 16), (32, 64, 128, 256)))
 _MIN_SEARCHED_STAGES, _MAX_SEARCHED_STAGES = 3, 12
 _MEMORY_BOUND_M = 64
+
+_MOST_TOKENS_FOR_ONE_WARP = 64  # to copy
+_MOST_TOKENS_WITHOUT_TMA = 32  # in a grouped tile; most of so few would be other groups' rows, or past the edge
+
+# Of grouped GEMMs.
+_ROUTING_US, _GATHER_US = 0.5, 0.4  # to read the offsets, and then the indices
+_FIND_TILE_US = 0.25
+_BYTES_PER_US_PER_SM = 7.5e4
+_GROUPED_DRAM_EFFICIENCY = 0.92
 
 ATOM_TYPES = {"bf16": "BF16", "fp16": "F16", "tf32": "TF32", "int8": "S8", "fp8": "E4M3", "e5m2": "E5M2"}
 _STANDARD_ATOM_WIDTHS = (16, 32, 64, 96, 128, 192, 256)  # the others are in a header that takes longer to parse
@@ -119,6 +128,9 @@ class WgmmaConfig(Config):
     swap: bool = False
     element_bytes: int = field(default=2, kw_only=True)  # of the MMA's operands
     promotes: bool = field(default=False, kw_only=True)  # whether it adds FP8 partial sums to fp32 ones as it goes
+    grouped: bool = field(default=False, kw_only=True)
+    gathered: bool = field(default=False, kw_only=True)
+    block_scaled: bool = field(default=False, kw_only=True)
 
     FAMILY = Family.LEAN
     ARCHS = (Arch.SM90,)
@@ -148,6 +160,10 @@ class WgmmaConfig(Config):
             return "a cluster holds at most 8 CTAs, splits of K included"
         if self.pingpong and self.split_k > 1:
             return "ping-pong needs several tiles for each CTA, and split-K has one"
+        if self.grouped and self.split_k > 1:
+            return "a grouped kernel does not split K"
+        if self.gathered and self.multicasts_a:
+            return "gathered rows cannot be multicast"
         if self.live_floats > _MAX_LIVE_FLOATS:
             return f"{self.live_floats} accumulators for each thread would spill"
         if self.shared_bytes > MAX_SHARED_BYTES:
@@ -156,46 +172,66 @@ class WgmmaConfig(Config):
 
     # Resources
 
-    @property
+    @cached_property
     def cluster_size(self) -> int:
         return self.cluster_m * self.cluster_n * self.split_k
 
-    @property
+    @cached_property
     def consumers(self) -> int:
         """How many warpgroups issue MMAs."""
         return 2 if self.pingpong or self.tile_m > 64 else 1
 
-    @property
+    @cached_property
     def accumulators(self) -> int:
         """How many each consumer thread has."""
         return self.tile_m * self.tile_n // (128 if self.pingpong else 128 * self.consumers)
 
-    @property
+    @cached_property
     def blocks(self) -> int:
         """How many blocks of 64 rows, a WGMMA's height, each consumer has."""
         return 2 * self.accumulators // self.tile_n
 
-    @property
+    @cached_property
     def live_floats(self) -> int:
         """The accumulators that a consumer thread holds through the mainloop. Promotion adds those of one block."""
         return self.accumulators + self.promotes * self.tile_n // 2
 
-    @property
+    @cached_property
+    def multicasts_a(self) -> bool:
+        return (self.cluster_m if self.swap else self.cluster_n) > 1
+
+    @cached_property
+    def copies_tokens(self) -> bool:
+        """Whether the producer's threads load `a` by cp.async."""
+        has_few_tokens = self.output_tile[0] <= _MOST_TOKENS_WITHOUT_TMA
+        return self.gathered or (self.grouped and has_few_tokens and not self.multicasts_a)
+
+    @cached_property
+    def copies_much(self) -> bool:
+        return (self.gathered or self.block_scaled) and self.output_tile[0] > _MOST_TOKENS_FOR_ONE_WARP
+
+    @cached_property
     def threads(self) -> int:
-        """The producer is one warp, or a whole warpgroup when the consumers need its registers."""
-        return 128 * self.consumers + (128 if self.consumers == 2 and self.live_floats > 96 else 32)
+        """The producer is one warp, or a whole warpgroup if it has much to copy or the consumers need its registers."""
+        is_warpgroup = self.copies_much or (self.consumers == 2 and self.live_floats > 96)
+        return 128 * self.consumers + (128 if is_warpgroup else 32)
+
+    @cached_property
+    def producer_registers(self) -> int:
+        """What each thread of a producer warpgroup keeps."""
+        return 24 if not (self.grouped or self.block_scaled) else 40 if self.live_floats > 160 else 56
 
     @property
     @abstractmethod
     def stage_bytes(self) -> int: ...
 
-    @property
+    @cached_property
     def store_buffers(self) -> int:
         """A warp with several epilogue subtiles to store gets a second buffer, if the stages leave room."""
         room = _HALF_SM_SHARED_BYTES if self.ctas_per_sm == 2 else MAX_SHARED_BYTES
         return 2 if self.accumulators > 32 and self._shared_bytes(2) <= room else 1
 
-    @property
+    @cached_property
     def shared_bytes(self) -> int:
         """A bound on the size of `Gemm::Shared`, which each kernel asserts."""
         return self._shared_bytes(self.store_buffers)
@@ -207,10 +243,10 @@ class WgmmaConfig(Config):
         barriers = 1024
         return max(self.stages * self.stage_bytes, split_k_partials) + staging + barriers
 
-    @property
+    @cached_property
     def ctas_per_sm(self) -> int:
         """Room for a second CTA lets the next kernel start its prologue beside this one."""
-        few_registers = self.live_floats <= (48 if self.consumers == 2 else 128)
+        few_registers = self.live_floats <= (48 if self.consumers == 2 else 128) and not self.copies_much
         return 2 if few_registers and self._shared_bytes(1) <= _HALF_SM_SHARED_BYTES else 1
 
     def result_tile(self, spec: GemmSpec) -> tuple[int, int]:
@@ -229,7 +265,7 @@ class WgmmaConfig(Config):
 
     def tma_residual(self, spec: GemmSpec) -> Input | None:
         """The epilogue input that TMA loads through the mainloop's pipeline. One subtile is fast enough without."""
-        if spec.gated or self.pingpong or self.split_k > 1 or self.accumulators <= 32:
+        if spec.gated or spec.block_scaled or self.pingpong or self.split_k > 1 or self.accumulators <= 32:
             return None
         subtile_bytes = self.consumers * 64 * min(self.tile_n, 64) * 2
         return (
@@ -241,16 +277,24 @@ class WgmmaConfig(Config):
     @classmethod
     def spec_fields(cls, spec: GemmSpec) -> dict[str, Any]:
         promotes = spec.operands is WeightType.FP8 and not spec.fast_accumulation
-        return {"element_bytes": 1 if spec.operands else 4 if spec.tf32 else 2, "promotes": promotes}
+        forms = {"grouped": spec.has_offsets, "gathered": spec.gathered, "block_scaled": spec.block_scaled}
+        return {"element_bytes": 1 if spec.operands else 4 if spec.tf32 else 2, "promotes": promotes, **forms}
 
     @classmethod
     def check_spec(cls, spec: GemmSpec, arch: Arch) -> None:
         lean.check_spec(spec, arch)
+        if spec.grouped and spec.tf32:
+            raise UnsupportedError("there are no grouped TF32 kernels")
+
+    @classmethod
+    def check_problem(cls, spec: GemmSpec, problem: Problem) -> None:
+        lean.check_problem(spec, problem)
 
     def why_unsupported(self, spec: GemmSpec) -> str | None:
         if spec.gated and not self.swap and self.tile_n % 32:
             return "unless a gated kernel swaps its operands, its tile_n is a multiple of 32"
-        if spec.gated and self.swap and (self.blocks > 1 or self.cluster_n > 1):
+        has_block_per_weight = self.blocks == 2 and spec.row_operands
+        if spec.gated and self.swap and not has_block_per_weight and (self.blocks > 1 or self.cluster_n > 1):
             return (
                 "a gated kernel that swaps its operands gives a warpgroup 64 rows, and does not multicast its weights"
             )
@@ -294,8 +338,12 @@ class WgmmaConfig(Config):
 
     def _is_wasteful(self, spec: GemmSpec, problem: Problem, gpu: Gpu) -> bool:
         """Whether it has a feature that this problem leaves idle, or too few registers for the epilogue."""
+        if spec.grouped:
+            return self._is_wasteful_for_groups(spec, problem)
+        # The launcher cannot trim a multicast tile to M, and TMA is slow to pad it.
+        if self.multicasts_a and problem.m < self.output_tile[0]:
+            return True
         rows, cols, _, across, waves = self.grid(_joined_along_n(spec, problem), gpu)
-        multicasts_a = (self.cluster_m if self.swap else self.cluster_n) > 1
         is_weight_on_left = self.swap and (spec.is_compressed or spec.gated)
         has_few_registers = self.consumers == 2 and self.threads < 384  # no producer warpgroup gives it more
         registers = (64 if self.ctas_per_sm == 2 else 136) if has_few_registers else _MAX_LIVE_FLOATS
@@ -308,9 +356,21 @@ class WgmmaConfig(Config):
             or (is_weight_on_left and spec.a_is_k_major and lean.is_too_wide(self.tile_n, across, cols))
             # Dense gated weights interleave by many small loads, which only a wait for memory hides.
             or (spec.gated and self.swap and not spec.weights and problem.m > _MEMORY_BOUND_M)
-            # The launcher cannot trim a multicast tile to M, and TMA is slow to pad it.
-            or (multicasts_a and problem.m < self.output_tile[0])
         )
+
+    def _is_wasteful_for_groups(self, spec: GemmSpec, problem: Problem) -> bool:
+        tokens, channels = self.result_tile(spec)
+        rows, multicasts_b = groups.many_rows(problem), self.cluster_size > 1 and not self.multicasts_a
+        return (
+            (self.swap and spec.b_is_k_major and tokens - 16 >= rows)
+            or (multicasts_b and tokens >= problem.m / problem.batches)
+            or (self.multicasts_a and (channels >= problem.n or tokens < 128 or tokens > rows))
+            or (self.interleaves(spec) and not spec.weights and rows > _MEMORY_BOUND_M)
+        )
+
+    def interleaves(self, spec: GemmSpec) -> bool:
+        """Whether the rows of a gated tile alternate between its weights, eight at a time."""
+        return spec.gated and self.swap and self.blocks == 1
 
     def similarity_penalty(self, spec: GemmSpec, chosen: "WgmmaConfig") -> float:
         same_split = self.split_k == chosen.split_k
@@ -326,11 +386,19 @@ class WgmmaConfig(Config):
     def k_tile_us(self, resident: int) -> float:
         """The time for one iteration of the mainloop, on an SM where `resident` CTAs are running."""
 
+    @cached_property
+    def _k_tile_us(self) -> dict[int, float]:
+        return {resident: self.k_tile_us(resident) for resident in range(1, self.ctas_per_sm + 1)}
+
     @abstractmethod
     def memory_us(self, problem: Problem, grid: Grid, gpu: Gpu) -> tuple[float, ...]:
         """The times that L2 and DRAM need for the whole problem."""
 
     def estimate_us(self, spec: GemmSpec, problem: Problem, gpu: Gpu) -> float:
+        if spec.grouped:
+            return self._grouped_us(spec, problem, gpu)
+        if spec.grouped_k:
+            problem = problem._replace(k=ceil(problem.k / problem.batches) + self.tile_k // 2)
         problem = _joined_along_n(spec, problem)
         grid = self.grid(problem, gpu)
         gemm_us, cost = self._gemm_us(problem, grid, gpu), self._epilogue_cost(spec)
@@ -339,6 +407,32 @@ class WgmmaConfig(Config):
             return gemm_us + grid.waves * tile_us * self.consumers
         # All but the last epilogue run under the other warpgroup's MMAs, for as long as those last.
         return gemm_us + (tile_us + (grid.waves - 1) * max(tile_us - gemm_us / grid.waves, _EXPOSED_SHARE * tile_us))
+
+    def _grouped_us(self, spec: GemmSpec, problem: Problem, gpu: Gpu) -> float:
+        costs, (tokens, channels) = self.LATENCIES, self.result_tile(spec)
+        along_n = self.cluster_size if self.multicasts_a else 1
+        token_tiles = groups.token_tiles(problem, tokens * self.cluster_size // along_n)
+        ctas = token_tiles * ceil(problem.n / (channels * along_n)) * self.cluster_size
+        waves = max(1, ctas / gpu.sms + 0.5) if ctas > gpu.sms else 1
+        resident, k_tiles = min(self.ctas_per_sm, ceil(waves)), ceil(problem.k / self.tile_k)
+
+        extra = (
+            self._epilogue_cost(spec).cycles_per_accumulator / _CYCLES_PER_US * (1 if self.pingpong else self.consumers)
+        )
+        epilogue = _FIND_TILE_US + min(costs.epilogue, 0.5) + (0.0083 + extra) * self.accumulators
+        exposed = epilogue * (_EXPOSED_SHARE if self.pingpong or resident > 1 else 1)
+        math_us = waves * k_tiles * self._k_tile_us[resident] + (waves - 1) * exposed
+
+        weights = spec.weights
+        channel_bytes = (1 + spec.gated) * (
+            spec.b_rows(problem.k) + weights.scale_bytes(problem.k) if weights else problem.k * self.element_bytes
+        )
+        row_bytes, rows = problem.k * self.element_bytes, min(tokens, problem.m / token_tiles)
+        tile_bytes = channels * channel_bytes * along_n / self.cluster_size + rows * row_bytes / along_n
+        dram_bytes = groups.active_groups(problem) * problem.n * channel_bytes + problem.m * (row_bytes + 2 * problem.n)
+        dram_us = dram_bytes / (gpu.peak_bytes_per_us * _GROUPED_DRAM_EFFICIENCY)
+        busy = bottleneck(4, math_us, waves * tile_bytes / _BYTES_PER_US_PER_SM, dram_us)
+        return costs.launch + _ROUTING_US + _GATHER_US * spec.gathered + busy + epilogue
 
     def grid(self, problem: Problem, gpu: Gpu) -> Grid:
         rows, cols = (problem.n, problem.m) if self.swap else (problem.m, problem.n)
@@ -359,14 +453,15 @@ class WgmmaConfig(Config):
             resident, between_tiles = 1, 0 if self.pingpong else epilogue * (waves - 1)
         k_tiles = waves * ceil(problem.k / (self.tile_k * self.split_k))
 
-        busy = bottleneck(4, k_tiles * self.k_tile_us(resident) + between_tiles, *self.memory_us(problem, grid, gpu))
+        busy = bottleneck(4, k_tiles * self._k_tile_us[resident] + between_tiles, *self.memory_us(problem, grid, gpu))
         launch = costs.launch + costs.cluster_launch * (self.cluster_size > 1)
         return (
             launch + costs.unhidden_prologue * (ctas_per_sm == 1) + costs.shared_sm * (resident > 1) + busy + epilogue
         )
 
     def _epilogue_cost(self, spec: GemmSpec) -> EpilogueCost:
-        return _epilogue_cost(spec, self.tma_residual(spec) is not None)
+        cost = _epilogue_cost(spec, False)
+        return _epilogue_cost(spec, True) if cost.registers and self.tma_residual(spec) else cost
 
     # Rendering
 
@@ -395,7 +490,7 @@ class WgmmaConfig(Config):
 
         def subtile_box(element_bytes: int) -> tuple[int, int]:  # as in SubtileBuffer
             cols = gcd(rhs.extent, 64) * 2 // element_bytes
-            return (8 if spec.gated else 16, cols) if self.swap else (cols, 16)
+            return (8 if self.interleaves(spec) else 16, cols) if self.swap else (cols, 16)
 
         def reader(node: Input) -> str:
             if node == residual:
@@ -419,6 +514,7 @@ class WgmmaConfig(Config):
             shared_bytes=self.shared_bytes,
             readers=[reader(node) for node in spec.epilogue.inputs],
             residual=residual.index if residual else -1,
+            copies_tokens=self.copies_tokens,
         )
 
 

@@ -2,11 +2,16 @@
 // registers, and a CTA's warps divide K, so that even a small weight keeps many loads in flight.
 #pragma once
 
+#include "lean/groups.cuh"
 #include "lean/sm80/atoms.cuh"
 #include "lean/weight_format.cuh"
 #include "pointwise.cuh"
 
 namespace lean {
+
+struct DecodeParts : Parts<LeanDecodeParams> {
+  LeanRouting routing;
+};
 
 // How a thread walks along K: its share of the codes, their scales and zero points, and the activations.
 // A step is 64 bytes of each row, 16 for each lane of a quad. That is not the order of K which the MMA assumes,
@@ -52,19 +57,22 @@ class Stream {
   };
 
   // Rows past the edge repeat earlier ones.
-  LEAN_INLINE Stream(const LeanDecodeParams& params, const LeanDecodeWeight& weight, Coord origin, int first_step)
+  LEAN_INLINE Stream(const LeanDecodeParams& params, const LeanRouting& routing, const LeanDecodeWeight& weight, Coord origin, int first_step)
       : params_(params), weight_(weight) {
     k_ = first_step * kStepDepth;
     const unsigned k = lane_k(0);
     first_row_ = min(origin.row + row_of_thread(0), (params.rows - 1) / kThreadRows * kThreadRows);
     LEAN_UNROLL for (int r = 0; r < kThreadRows; r++)
-      codes_[r] = static_cast<const Words*>(weight.codes.data) + row(r) * (weight.codes.row_stride / 16) + k / kLaneDepth;
+      codes_[r] = reinterpret_cast<const Words*>(start_of<char>(weight.codes, origin.batch)) + row(r) * (weight.codes.row_stride / 16) + k / kLaneDepth;
     const int token = origin.col + lane_index() / 4 % Cols;
-    tokens_left_ = params.cols - token;
-    tokens_ = static_cast<const Element*>(params.activations.data) + token * params.activations.col_stride + k + 8 * fold();
+    tokens_left_ = (kHasGroups ? origin.end : params.cols) - token;
+    LEAN_UNROLL for (int c = 0; c < kTokenPointers; c++) {
+      const int source = kIsGathered ? source_row(routing, min(token + 8 * c, origin.end - 1)) : token;
+      tokens_[c] = static_cast<const Element*>(params.activations.data) + source * params.activations.col_stride + k + 8 * fold();
+    }
     if constexpr (kIsGrouped)
-      LEAN_UNROLL for (int i = 0; i < Format::kScaleOperands; i++) scales_[i] = static_cast<const Scale*>(weight.aux[i].data) + first_row_;
-    LEAN_UNROLL for (int r = 0; r < kThreadRows; r++) channel_scales_[r] = Format::read_scales(weight.aux, row(r));
+      LEAN_UNROLL for (int i = 0; i < Format::kScaleOperands; i++) scales_[i] = start_of<Scale>(weight.aux[i], origin.batch) + first_row_;
+    LEAN_UNROLL for (int r = 0; r < kThreadRows; r++) channel_scales_[r] = Format::read_scales(weight.aux, row(r), origin.batch);
   }
 
   // `ahead` counts the warp's own steps.
@@ -73,7 +81,7 @@ class Stream {
   LEAN_INLINE void advance(int steps) {
     k_ += steps * kStride;
     LEAN_UNROLL for (int r = 0; r < kThreadRows; r++) codes_[r] += steps * kStride / kLaneDepth;
-    tokens_ += steps * kStride;
+    LEAN_UNROLL for (int c = 0; c < kTokenPointers; c++) tokens_[c] += steps * kStride;
   }
 
   // Leaves alone what belongs to no token or lies wholly past K, so `step` should start as zeros.
@@ -90,7 +98,8 @@ class Stream {
     }
     LEAN_UNROLL for (int c = 0; c < kThreadCols; c++) {
       if (8 * c >= tokens_left_) continue;
-      const Words* token = reinterpret_cast<const Words*>(tokens_ + 8 * c * params_.activations.col_stride + ahead * kStride);
+      const Element* start = kIsGathered ? tokens_[c % kTokenPointers] : tokens_[0] + 8 * c * params_.activations.col_stride;
+      const Words* token = reinterpret_cast<const Words*>(start + ahead * kStride);
       LEAN_UNROLL for (int i = 0; i < kTokenLoads; i++) {
         const int count = left - 8 * (i * kFolds + fold());
         if (!Ragged || count > 0) step.tokens[c][i] = token[i * kFolds];
@@ -114,6 +123,7 @@ class Stream {
 
  private:
   static constexpr bool kIsGrouped = Format::kIsGrouped;
+  static constexpr int kTokenPointers = kIsGathered ? kThreadCols : 1;
 
   static LEAN_INLINE int fold() { return lane_index() / 4 / Cols; }
   LEAN_INLINE unsigned lane_k(int ahead) const { return k_ + ahead * kStride + lane_index() % 4 * kLaneDepth; }
@@ -149,7 +159,7 @@ class Stream {
   const LeanDecodeParams& params_;
   const LeanDecodeWeight& weight_;
   const Words* codes_[kThreadRows];
-  const Element* tokens_;
+  const Element* tokens_[kTokenPointers];
   const Scale* scales_[2];
   ScaleAndZero channel_scales_[kThreadRows];
   int first_row_, tokens_left_, k_;
@@ -179,21 +189,23 @@ class Decode {
   };
 
  public:
-  static LEAN_INLINE void run(const LeanDecodeParams& params) {
+  static LEAN_INLINE void run(const LeanDecodeParams& params, const LeanRouting& routing) {
     const unsigned tile = cta_index(params);
-    const Coord origin = {int(tile / params.tiles_across * Rows), int(tile % params.tiles_across * Cols)};
+    Coord origin = {int(tile / params.tiles_across * Rows), int(tile % params.tiles_across * Cols)};
     const int warp = warp_index(), weight_index = kWeights > 1 ? warp / kWarpsPerWeight : 0, member = warp - weight_index * kWarpsPerWeight;
     const LeanDecodeWeight& weight = params.weights[weight_index];
     wait_for_previous_kernel();
+    if constexpr (kHasGroups)
+      if (!find_tile<Rows, Cols>(routing, tile, origin)) return;
 
     constexpr auto kInputs = cute::make_index_sequence<sizeof...(Inputs)>{};
     Extras extras[kOwned];
-    LEAN_UNROLL for (int i = 0; i < kOwned; i++) extras[i] = read_extras(params, origin, output_of_thread(i), kInputs);
+    LEAN_UNROLL for (int i = 0; i < kOwned; i++) extras[i] = read_extras(params, routing, origin, output_of_thread(i), kInputs);
 
     Accumulators acc = {};
-    multiply_whole_steps(Reader(params, weight, origin, member), acc);
+    multiply_whole_steps(Reader(params, routing, weight, origin, member), acc);
     if (params.depth % Reader::kStepDepth && member == kWarpsPerWeight - 1) {
-      const Reader reader(params, weight, origin, params.depth / Reader::kStepDepth);
+      const Reader reader(params, routing, weight, origin, params.depth / Reader::kStepDepth);
       Step last = {};
       reader.template read<true>(0, last);
       multiply(reader, last, acc);
@@ -209,7 +221,7 @@ class Decode {
 
     LEAN_UNROLL for (int i = 0; i < kOwned; i++) {
       const Coord at = output_of_thread(i);
-      if (at.col >= Cols || origin.row + at.row >= params.rows || origin.col + at.col >= params.cols) continue;
+      if (at.col >= Cols || origin.row + at.row >= params.rows || origin.col + at.col >= (kHasGroups ? origin.end : params.cols)) continue;
       float totals[kWeights] = {};
       LEAN_UNROLL for (int from = 0; from < Warps * kFolds; from++) totals[from / (kWarpsPerWeight * kFolds)] += partial[from][at.col][at.row];
       finish(params, {origin.row + at.row, origin.col + at.col}, totals, extras[i], kInputs, Outputs{});
@@ -272,10 +284,10 @@ class Decode {
   }
 
   template <size_t... I>
-  static LEAN_INLINE Extras read_extras(const LeanDecodeParams& params, Coord origin, Coord at, cute::index_sequence<I...>) {
+  static LEAN_INLINE Extras read_extras(const LeanDecodeParams& params, const LeanRouting& routing, Coord origin, Coord at, cute::index_sequence<I...>) {
     const int row = min(origin.row + at.row, params.rows - 1), col = min(origin.col + at.col, params.cols - 1);
-    Extras extras = {{}, {float(element_of<Inputs>(params.inputs[I], row, col))...}};
-    LEAN_UNROLL for (int i = 0; i < kWeights; i++) extras.scales[i] = Format::accumulator_scale(Format::read_scales(params.weights[i].aux, row));
+    Extras extras = {{}, {float(element_of<Inputs>(params.inputs[I], row, source_row(routing, col), origin.batch))...}};
+    LEAN_UNROLL for (int i = 0; i < kWeights; i++) extras.scales[i] = Format::accumulator_scale(Format::read_scales(params.weights[i].aux, row, origin.batch));
     return extras;
   }
 

@@ -13,18 +13,18 @@ constexpr int kRunRows = 8;
 template <class Element, int Slot>
 struct PerElement {
   const LeanAsyncParams& params;
-  int row;
+  int row, batch;
 
-  LEAN_INLINE PerElement(const LeanAsyncParams& params, int row) : params(params), row(row) {}
-  LEAN_INLINE float at(int i, int col) const { return float(element_of<Element>(params.inputs[Slot], min(row + i, params.rows - 1), col)); }
+  LEAN_INLINE PerElement(const LeanAsyncParams& params, int row, int batch) : params(params), row(row), batch(batch) {}
+  LEAN_INLINE float at(int i, int col) const { return float(element_of<Element>(params.inputs[Slot], min(row + i, params.rows - 1), col, batch)); }
 };
 
 template <class Element, int Slot>
 struct PerColumn {
-  const LeanMatrix& input;
+  const LeanAsyncParams& params;
 
-  LEAN_INLINE PerColumn(const LeanAsyncParams& params, int) : input(params.inputs[Slot]) {}
-  LEAN_INLINE float at(int, int col) const { return float(element_of<Element>(input, 0, col)); }
+  LEAN_INLINE PerColumn(const LeanAsyncParams& params, int, int) : params(params) {}
+  LEAN_INLINE float at(int, int col) const { return float(element_of<Element>(params.inputs[Slot], 0, source_row(params.routing, col))); }
 };
 
 // With a stride of zero, a scalar.
@@ -32,24 +32,27 @@ template <class Element, int Slot>
 struct PerRow {
   float held[kRunRows];
 
-  LEAN_INLINE PerRow(const LeanAsyncParams& params, int row) {
-    LEAN_UNROLL for (int i = 0; i < kRunRows; i++) held[i] = PerElement<Element, Slot>(params, row).at(i, 0);
+  LEAN_INLINE PerRow(const LeanAsyncParams& params, int row, int batch) {
+    LEAN_UNROLL for (int i = 0; i < kRunRows; i++) held[i] = PerElement<Element, Slot>(params, row, batch).at(i, 0);
   }
   LEAN_INLINE float at(int i, int) const { return held[i]; }
 };
 
 template <class Tile, class Weight, class Expression, class... Inputs>
 class Epilogue : Inputs... {
+  using Element = typename Weight::Element;
   // All of a tile's accumulators would not fit, so each warp stages a subtile of its columns at a time.
   static constexpr int kSubtileCols = Tile::kWarpCols % 32 == 0 ? 32 : Tile::kWarpCols % 16 == 0 ? 16 : 8;
-  static constexpr int kStagedCols = Tile::kWarpsAcross * kSubtileCols, kRuns = Tile::kRows / kRunRows;
+  static constexpr int kStagedCols = Tile::kWarpsAcross * kSubtileCols, kRuns = Tile::kOutRows / kRunRows;
 
  public:
   using Staging = float[Tile::kSplits][kStagedCols][Tile::kRows + 4];  // the padding spreads a quad's columns over the banks
 
   LEAN_INLINE Epilogue(const LeanAsyncParams& params, Coord origin)
-      : Inputs(params, origin.row + row_of_run())..., params_(params), row_(origin.row + row_of_run()), col_(origin.col) {
-    LEAN_UNROLL for (int i = 0; i < kRunRows; i++) factors_[i] = Weight::accumulator_scale(params, min(row_ + i, params.rows - 1));
+      : Inputs(params, origin.row + row_of_run(), origin.batch)..., params_(params), row_(origin.row + row_of_run()), col_(origin.col), end_(origin.end) {
+    LEAN_UNROLL for (int weight = 0; weight < kWeights; weight++)
+      LEAN_UNROLL for (int i = 0; i < kRunRows; i++)
+        factors_[weight][i] = Weight::accumulator_scale(params, weight, min(row_ + i, params.rows - 1), origin.batch);
   }
 
   LEAN_INLINE void finish(const typename Tile::Accumulators& acc, Staging& staging) const {
@@ -59,7 +62,7 @@ class Epilogue : Inputs... {
       __syncthreads();
       _Pragma("unroll 1") for (unsigned staged_col = threadIdx.x / kRuns; staged_col < kStagedCols; staged_col += Tile::kThreads / kRuns) {
         const int col = col_ + staged_col / kSubtileCols * Tile::kWarpCols + first + staged_col % kSubtileCols;
-        if (col < params_.cols && row_ < params_.rows) finish_run(staging, staged_col, col);
+        if (col < (kHasGroups ? end_ : params_.cols) && row_ < params_.rows) finish_run(staging, staged_col, col);
       }
     }
   }
@@ -82,20 +85,28 @@ class Epilogue : Inputs... {
   LEAN_INLINE void finish_run(const Staging& staging, int staged_col, int col) const {
     uint32_t pairs[kRunRows / 2];
     LEAN_UNROLL for (int i = 0; i < kRunRows; i += 4) {
-      const auto part = [&](int split) { return *reinterpret_cast<const float4*>(&staging[split][staged_col][place_of(row_of_run() + i)]); };
-      float4 total = part(0);
-      LEAN_UNROLL for (int split = 1; split < Tile::kSplits; split++) {
-        const float4 more = part(split);
-        total = {total.x + more.x, total.y + more.y, total.z + more.z, total.w + more.w};
-      }
-      pairs[i / 2] = evaluate(total.x, total.y, i, col), pairs[i / 2 + 1] = evaluate(total.z, total.w, i + 2, col);
+      const float4 first = total_of(staging, staged_col, row_of_run() + i);
+      const float4 second = kWeights > 1 ? total_of(staging, staged_col, Tile::kOutRows + row_of_run() + i) : first;
+      pairs[i / 2] = round_pair<Element>(evaluate(first.x, second.x, i, col), evaluate(first.y, second.y, i + 1, col));
+      pairs[i / 2 + 1] = round_pair<Element>(evaluate(first.z, second.z, i + 2, col), evaluate(first.w, second.w, i + 3, col));
     }
     write(pairs, col);
   }
 
-  LEAN_INLINE uint32_t evaluate(float upper, float lower, int i, int col) const {
-    return round_pair<typename Weight::Element>(Expression::evaluate(upper * factors_[i], Inputs::at(i, col)...),
-                                                Expression::evaluate(lower * factors_[i + 1], Inputs::at(i + 1, col)...));
+  static LEAN_INLINE float4 total_of(const Staging& staging, int staged_col, int row) {
+    const auto part = [&](int split) { return *reinterpret_cast<const float4*>(&staging[split][staged_col][place_of(row)]); };
+    float4 total = part(0);
+    LEAN_UNROLL for (int split = 1; split < Tile::kSplits; split++) {
+      const float4 more = part(split);
+      total = {total.x + more.x, total.y + more.y, total.z + more.z, total.w + more.w};
+    }
+    return total;
+  }
+
+  LEAN_INLINE float evaluate(float first, float second, int i, int col) const {
+    float result;
+    Expression::evaluate(&result, first * factors_[0][i], second * factors_[kWeights - 1][i], Inputs::at(i, col)...);
+    return result;
   }
 
   LEAN_INLINE void write(const uint32_t (&pairs)[kRunRows / 2], int col) const {
@@ -110,8 +121,8 @@ class Epilogue : Inputs... {
   }
 
   const LeanAsyncParams& params_;
-  int row_, col_;
-  float factors_[kRunRows];
+  int row_, col_, end_;
+  float factors_[kWeights][kRunRows];
 };
 
 }  // namespace lean

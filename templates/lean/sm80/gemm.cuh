@@ -22,7 +22,9 @@ class AsyncGemm {
   };
 
   static LEAN_INLINE void run(const LeanAsyncParams& params, Shared& shared) {
-    const Coord origin = Tile::origin_of_cta(params);
+    Coord origin;
+    if constexpr (!kHasGroups) origin = Tile::origin_of_cta(params);
+    else if (!find_tile<Tile::kOutRows, Tile::kCols>(params.routing, blockIdx.x, origin)) return;
     typename Tile::Accumulators acc = {};
     multiply(params, origin, shared.stages, acc);
 
@@ -35,8 +37,11 @@ class AsyncGemm {
   // Registers run one chunk ahead: each fragment is read again as soon as its last use is issued. So a warp is done
   // with a stage before it multiplies that stage's last chunk, and one barrier there both frees it and publishes the next.
   static LEAN_INLINE void multiply(const LeanAsyncParams& params, Coord origin, Stage* stages, typename Tile::Accumulators& acc) {
-    const typename Weight::Loader weight_loader(params, origin.row);
-    const typename Tokens::Stage::Loader token_loader(params.activations, origin.col);
+    const typename Weight::Loader weight_loader(params, origin);
+    const auto token_loader = [&] {
+      if constexpr (kHasGroups) return typename Tokens::Stage::GroupLoader(params, origin);
+      else return typename Tokens::Stage::template Loader<>(params.activations, origin.col);
+    }();
     const int last_k_tile = params.k_tiles - 1;
     const auto load_whole = [&](Stage& stage, int k_tile) {
       weight_loader.template load<false>(stage.weight, k_tile, k_tile < last_k_tile);
@@ -50,7 +55,7 @@ class AsyncGemm {
     commit_copies();
     _Pragma("unroll 1") for (int k_tile = 0; k_tile < Tile::kStages - 2; k_tile++) load_whole(stages[k_tile + 1], k_tile);
 
-    typename Weight::Reader weights(params, origin.row, Tile::origin_of_warp());
+    typename Weight::Reader weights(params, origin, Tile::origin_of_warp());
     const Tokens activations(Tile::origin_of_warp());
     uint4 tokens[Tile::kGroups];
     wait_for_copies<Tile::kStages - 2>();

@@ -35,11 +35,17 @@ class MixedWeight {
     static constexpr int kPieceRows = 16 / sizeof(Scale), kPieces = Tile::kRows / kPieceRows;
 
    public:
-    LEAN_INLINE Loader(const LeanAsyncParams& params, int row) : params_(params), codes_(params.weight, row), row_(row) {}
+    LEAN_INLINE Loader(const LeanAsyncParams& params, Coord origin)
+        : params_(params),
+          codes_(params.weight, origin.row, origin.batch * params.group_pitches[0]),
+          second_codes_(params.second_weight, origin.row, origin.batch * params.group_pitches[kWeights - 1]),
+          row_(origin.row),
+          batch_(origin.batch) {}
 
     template <bool Ragged>
     LEAN_INLINE void load(Stage& stage, int k_tile, bool is_wanted) const {
       codes_.template load<Ragged>(stage.codes, k_tile, is_wanted);
+      if constexpr (kWeights > 1) second_codes_.template load<Ragged>(stage.codes, k_tile, is_wanted);
       if constexpr (kIsGrouped)
         LEAN_UNROLL for (int first = 0; first < kGroupsPerStage; first += Tile::kThreads / kPieces) {
           const int slot = first + threadIdx.x / kPieces, group = unsigned(k_tile) * Tile::kDepth / kGroupSize + slot;
@@ -51,16 +57,19 @@ class MixedWeight {
 
    private:
     LEAN_INLINE void load_scales(Stage& stage, int slot, unsigned group, bool exists, bool is_wanted) const {
-      const int row = threadIdx.x % kPieces * kPieceRows, rows = exists ? min(max(params_.rows - row_ - row, 0), kPieceRows) : 0;
+      const int row = threadIdx.x % kPieces * kPieceRows, own = row % Tile::kOutRows, weight = row / Tile::kOutRows;
+      const int rows = exists ? min(max(params_.rows - row_ - own, 0), kPieceRows) : 0;
       LEAN_UNROLL for (int i = 0; i < Format::kScaleOperands; i++) {
-        const char* from = params_.aux_views[i].data + (row_ + row) * sizeof(Scale) + group * params_.aux_views[i].pitch;
+        const LeanPitched& view = weight ? params_.second_aux_views[i] : params_.aux_views[i];
+        const char* from = view.data + (batch_ * aux_of(params_, weight)[i].batch_stride + (row_ + own)) * sizeof(Scale) + group * view.pitch;
         copy_async(&stage.scales[i][slot][row], from, rows * sizeof(Scale), is_wanted);
       }
     }
 
     const LeanAsyncParams& params_;
-    typename Codes::Loader codes_;
-    int row_;
+    typename Codes::template Loader<0, Tile::kOutRows> codes_;
+    typename Codes::template Loader<Tile::kOutRows, Tile::kOutRows> second_codes_;
+    int row_, batch_;
   };
 
   // Pair `index` along K of the upper and the lower of a thread's two rows in a block.
@@ -71,12 +80,15 @@ class MixedWeight {
   // Holds a chunk of each of a warp's blocks, as it is stored.
   class Reader {
    public:
-    LEAN_INLINE Reader(const LeanAsyncParams& params, int row, WarpOrigin warp)
+    LEAN_INLINE Reader(const LeanAsyncParams& params, Coord origin, WarpOrigin warp)
         : row_(warp.row + lane_index() / 4), group_(warp.k / kGroupSize) {
       const int byte = warp.k * Format::kBits / 8;
       start_ = kIsInMmaOrder ? Codes::offset(warp.row + lane_index() % 16, byte) : Codes::offset(row_, byte + lane_index() % 4 * 8);
-      LEAN_UNROLL for (int i = 0; i < 2 * Tile::kBlocks; i++)
-        scales_[i / 2][i % 2] = Format::read_scales(params.aux, min(row + row_ + 8 * i, params.rows - 1));
+      LEAN_UNROLL for (int i = 0; i < 2 * Tile::kBlocks; i++) {
+        const int weight = kWeights > 1 && row_ + 8 * i >= Tile::kOutRows;
+        const int row = min(origin.row + row_ + 8 * i - weight * Tile::kOutRows, params.rows - 1);
+        scales_[i / 2][i % 2] = Format::read_scales(aux_of(params, weight), row, origin.batch);
+      }
     }
 
     LEAN_INLINE void read(Stage& stage, int block, int chunk) {
@@ -118,9 +130,12 @@ class MixedWeight {
              index ? tokens.w : tokens.y, acc[0], acc[1], acc[2], acc[3]);
   }
 
-  static LEAN_INLINE float accumulator_scale(const LeanAsyncParams& params, int row) {
-    return Format::accumulator_scale(Format::read_scales(params.aux, row));
+  static LEAN_INLINE float accumulator_scale(const LeanAsyncParams& params, int weight, int row, int batch) {
+    return Format::accumulator_scale(Format::read_scales(aux_of(params, weight), row, batch));
   }
+
+ private:
+  static LEAN_INLINE const LeanMatrix* aux_of(const LeanAsyncParams& params, int weight) { return weight ? params.second_aux : params.aux; }
 };
 
 }  // namespace lean

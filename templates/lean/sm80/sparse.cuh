@@ -26,7 +26,7 @@ class SparseWeight {
 
   class Loader {
    public:
-    LEAN_INLINE Loader(const LeanAsyncParams& params, int row) : params_(params), values_(params.weight, row), row_(row) {}
+    LEAN_INLINE Loader(const LeanAsyncParams& params, Coord origin) : params_(params), values_(params.weight, origin.row), row_(origin.row) {}
 
     // Zeros are not legal metadata, so past either edge the last of it serves again.
     template <bool Ragged>
@@ -46,7 +46,7 @@ class SparseWeight {
 
    private:
     const LeanAsyncParams& params_;
-    typename Values::Loader values_;
+    typename Values::template Loader<> values_;
     int row_;
   };
 
@@ -58,7 +58,7 @@ class SparseWeight {
   class Reader {
    public:
     // The first two lanes of a quad each supply the positions of half a chunk, for both of the quad's rows.
-    LEAN_INLINE Reader(const LeanAsyncParams&, int, WarpOrigin warp)
+    LEAN_INLINE Reader(const LeanAsyncParams&, Coord, WarpOrigin warp)
         : start_(Values::offset(warp.row + lane_index() % 16, warp.k + lane_index() / 16 * 16)),
           first_word_(word(warp.row + lane_index() / 4 + lane_index() % 2 * 8, warp.k / kChunkDepth)) {}
 
@@ -91,7 +91,7 @@ class SparseWeight {
 #undef LEAN_SPARSE_MMA
   }
 
-  static LEAN_INLINE float accumulator_scale(const LeanAsyncParams&, int) { return 1.f; }
+  static LEAN_INLINE float accumulator_scale(const LeanAsyncParams&, int, int, int) { return 1.f; }
 };
 
 }  // namespace lean

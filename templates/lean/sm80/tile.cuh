@@ -1,6 +1,7 @@
 // How the cp.async kernel divides the output among CTAs and warps, and how its operands lie in shared memory.
 #pragma once
 
+#include "lean/groups.cuh"
 #include "lean/sm80/atoms.cuh"
 
 namespace lean {
@@ -19,6 +20,8 @@ struct WarpTiling {
   static constexpr int kWarpsAcross = WarpsAcross, kSplits = Splits, kThreads = 32 * WarpsDown * WarpsAcross * Splits;
   static constexpr int kWarpRows = Rows / WarpsDown, kWarpCols = Cols / WarpsAcross, kWarpDepth = Depth / Splits;
   static constexpr int kBlocks = kWarpRows / 16, kGroups = kWarpCols / 8, kChunks = kWarpDepth / kChunkDepth;
+
+  static constexpr int kOutRows = Rows / kWeights;  // the upper half of a gated tile is the first weight's
 
   using Accumulators = float[kBlocks][kGroups][4];
 
@@ -55,36 +58,68 @@ class SwizzledTile {
   }
 
   // A thread copies the same piece of several rows. It skips rows past the edge, since whatever shared memory
-  // holds there reaches only outputs that do not exist.
+  // holds there reaches only outputs that do not exist. It fills `Count` of the tile's rows, from row `First` on.
+  template <int First = 0, int Count = Rows>
   class Loader {
    public:
-    LEAN_INLINE Loader(const LeanPitched& source, int first_row) : source_(source) {
+    LEAN_INLINE Loader(const LeanPitched& source, int first_row, long long bytes_to_group = 0) : source_(source) {
       const int row = threadIdx.x / kPieces;
-      from_ = source.data + (first_row + row) * source.pitch + 16 * piece();
+      from_ = source.data + bytes_to_group + (first_row + row) * source.pitch + 16 * piece();
       to_ = offset(row, 16 * piece());
-      rows_left_ = min(source.height - first_row, Rows) - row;
+      rows_left_ = min(source.height - first_row, Count) - row;
     }
 
     // Only a Ragged tile may reach past K, where it gets zeros.
     template <bool Ragged>
     LEAN_INLINE void load(SwizzledTile& tile, int k_tile, bool is_wanted) const {
-      const int width = Ragged ? min(max(source_.width - k_tile * Width - piece() * kPieceWidth, 0), kPieceWidth) : kPieceWidth;
+      const int width = Ragged ? width_of_piece(source_, k_tile) : kPieceWidth;
       const int rows = is_wanted ? rows_left_ : 0;
       const char* from = from_ + size_t(unsigned(k_tile)) * kRowBytes;
-      LEAN_UNROLL for (int row = 0; row < Rows; row += kRowsPerPass, from += kRowsPerPass * source_.pitch)
-        copy_async(&tile.template at<char>(to_, row, 0), from, width * ElementBytes, row < rows);
+      LEAN_UNROLL for (int row = 0; row < Count; row += kRowsPerPass, from += kRowsPerPass * source_.pitch)
+        copy_async(&tile.template at<char>(to_, First + row, 0), from, width * ElementBytes, row < rows);
     }
 
    private:
-    static LEAN_INLINE int piece() { return threadIdx.x % kPieces; }
-
     const LeanPitched& source_;
     const char* from_;
     unsigned to_;
     int rows_left_;
   };
 
+  // The same for the tokens of one group, which may lie anywhere in `a`.
+  class GroupLoader {
+    static constexpr int kPasses = (Rows + kRowsPerPass - 1) / kRowsPerPass;
+
+   public:
+    LEAN_INLINE GroupLoader(const LeanAsyncParams& params, Coord origin) : source_(params.activations) {
+      const int row = threadIdx.x / kPieces, end = min(origin.end, origin.col + Rows);
+      to_ = offset(row, 16 * piece());
+      LEAN_UNROLL for (int i = 0; i < kPasses; i++) rows_[i] = source_row_before(params.routing, origin.col + row + i * kRowsPerPass, end);
+    }
+
+    template <bool Ragged>
+    LEAN_INLINE void load(SwizzledTile& tile, int k_tile, bool is_wanted) const {
+      const int width = Ragged ? width_of_piece(source_, k_tile) : kPieceWidth;
+      const char* column = source_.data + size_t(unsigned(k_tile)) * kRowBytes + 16 * piece();
+      LEAN_UNROLL for (int i = 0; i < kPasses; i++) {
+        const char* from;  // formed here, or the compiler would hold 64 bits for each row
+        asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(from) : "r"(rows_[i]), "r"(unsigned(source_.pitch)), "l"(column));
+        copy_async(&tile.template at<char>(to_, i * kRowsPerPass, 0), from, width * ElementBytes, is_wanted && rows_[i] >= 0);
+      }
+    }
+
+   private:
+    const LeanPitched& source_;
+    unsigned to_;
+    int rows_[kPasses];
+  };
+
  private:
+  static LEAN_INLINE int piece() { return threadIdx.x % kPieces; }
+  static LEAN_INLINE int width_of_piece(const LeanPitched& source, int k_tile) {
+    return min(max(source.width - k_tile * Width - piece() * kPieceWidth, 0), kPieceWidth);
+  }
+
   // The row's low three bits, reversed. That spreads over all banks 16 bytes of eight rows, as ldmatrix
   // reads them, and also 32 bytes of four or 64 of two, as plain loads do.
   static LEAN_INLINE unsigned swizzle(unsigned row) { return ((row & 1) << 6 | (row & 2) << 4 | (row & 4) << 2) % kRowBytes; }

@@ -37,25 +37,29 @@ LEAN_INLINE CacheHint weight_hint(const LeanParams& params) {
   return params.streams_weight ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
 }
 
-// A batched kernel's tensor maps have a third dimension. With `Multicasts`, the box lands in each CTA of the mask.
+// A batched or grouped kernel's tensor maps have a third dimension. With `Multicasts`, the box lands in each CTA of the mask.
 template <bool Multicasts>
 LEAN_INLINE void load_box(void* to, const LeanTensorMap* map, int x, int y, int batch, uint16_t mask, CacheHint hint, uint64_t* barrier) {
   const auto load = [&](auto... at) {
     if constexpr (Multicasts) cute::SM90_TMA_LOAD_MULTICAST::copy(map, barrier, mask, uint64_t(hint), to, at...);
     else cute::SM90_TMA_LOAD::copy(map, barrier, uint64_t(hint), to, at...);
   };
-  if constexpr (kIsBatched) load(x, y, batch);
+  if constexpr (kHasBatchAxis) load(x, y, batch);
   else load(x, y);
 }
 
 LEAN_INLINE void store_box(const void* from, const LeanTensorMap* map, int x, int y, int batch) {
-  if constexpr (kIsBatched) cute::SM90_TMA_STORE::copy(map, from, x, y, batch);
+  if constexpr (kHasBatchAxis) cute::SM90_TMA_STORE::copy(map, from, x, y, batch);
   else cute::SM90_TMA_STORE::copy(map, from, x, y);
 }
 
-LEAN_INLINE void prefetch_box(const LeanTensorMap* map, int x, int y, CacheHint hint) {
-  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global.L2::cache_hint [%0, {%1, %2}], %3;" ::
-               "l"(map), "r"(x), "r"(y), "l"(uint64_t(hint)) : "memory");
+LEAN_INLINE void prefetch_box(const LeanTensorMap* map, int x, int y, int batch, CacheHint hint) {
+  if constexpr (kHasGroups)
+    asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global.L2::cache_hint [%0, {%1, %2, %3}], %4;" ::
+                 "l"(map), "r"(x), "r"(y), "r"(batch), "l"(uint64_t(hint)) : "memory");
+  else
+    asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global.L2::cache_hint [%0, {%1, %2}], %3;" ::
+                 "l"(map), "r"(x), "r"(y), "l"(uint64_t(hint)) : "memory");
 }
 
 // TMA without a tensor map, for one run of bytes.

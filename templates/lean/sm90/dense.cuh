@@ -2,6 +2,7 @@
 // Gemm needs only this struct's members, so another weight format is another such struct.
 #pragma once
 
+#include "lean/sm90/copies.cuh"
 #include "lean/sm90/operand.cuh"
 #include "lean/sm90/promotion.cuh"
 #include "lean/sm90/scheduler.cuh"
@@ -14,15 +15,24 @@ enum class Accumulation { plain, promoted, overlapped, converted, integers };
 
 template <class Tile, class Cluster, class Mma, Major LhsOrder, Major RhsOrder, int Bytes, Accumulation kAccumulation>
 struct DenseMainloop {
-  using Lhs = OperandTile<Tile::kRows, Tile::kDepth, LhsOrder, Cluster::kCols, Bytes, Tile::kRowsPerOutput, (Tile::kRowsPerOutput > 1)>;
+  using Lhs = OperandTile<Tile::kRows, Tile::kDepth, LhsOrder, Cluster::kCols, Bytes, Tile::kRowsPerOutput, Tile::kInterleavesWeights>;
   using Rhs = OperandTile<Tile::kCols, Tile::kDepth, RhsOrder, Cluster::kRows, Bytes, Tile::kColsPerOutput>;
   using MainloopPipeline = Pipeline<Tile, Cluster>;
   using Accumulators = typename Tile::Accumulators;
 
-  struct Stage {
+  struct Operands {
     Lhs lhs;
     Rhs rhs;
   };
+  struct OperandsAndScales : Operands {
+    BlockScales<Tile> scales;
+  };
+  using Stage = cute::conditional_t<kIsBlockScaled != 0, OperandsAndScales, Operands>;
+
+  static LEAN_INLINE auto& tokens_in(Stage& stage) {
+    if constexpr (Tile::kSwapped) return stage.rhs;
+    else return stage.lhs;
+  }
 
   static constexpr int kScaleMaps = 0;
   static constexpr int kWeightBytesPerStage = Tile::kSwapped ? sizeof(Lhs) : sizeof(Rhs);
@@ -32,19 +42,19 @@ struct DenseMainloop {
     typename Rhs::Source rhs;
 
     LEAN_INLINE Loader(const LeanParams& params, Coord origin)
-        : lhs(source<Lhs>(params, Tile::kSwapped, origin.row, Cluster::col(), Cluster::same_row_mask(), origin.batch)),
-          rhs(source<Rhs>(params, !Tile::kSwapped, origin.col, Cluster::row(), Cluster::same_col_mask(), origin.batch)) {}
+        : lhs(source<Lhs>(params, Tile::kSwapped, origin.row, Cluster::col(), Cluster::same_row_mask(), origin)),
+          rhs(source<Rhs>(params, !Tile::kSwapped, origin.col, Cluster::row(), Cluster::same_col_mask(), origin)) {}
 
     template <class Operand>
     static LEAN_INLINE typename Operand::Source source(const LeanParams& params, bool is_weight, int origin, int slice,
-                                                       uint16_t multicast_mask, int batch) {
-      if (is_weight) return {params.b_maps, origin, slice, multicast_mask, weight_hint(params), batch * params.b_varies};
-      return {&params.a_map, origin, slice, multicast_mask, CacheHint::EVICT_NORMAL, batch * params.a_varies};
+                                                       uint16_t multicast_mask, Coord tile) {
+      if (is_weight) return {params.b_maps, origin, slice, multicast_mask, weight_hint(params), tile.batch * params.b_varies, tile.begin, tile.end};
+      return {&params.a_map, origin, slice, multicast_mask, CacheHint::EVICT_NORMAL, tile.batch * params.a_varies, tile.begin, tile.end};
     }
 
     LEAN_INLINE void load(Stage& stage, int k_tile, uint64_t* barrier) const {
-      stage.lhs.load(lhs, k_tile, barrier);
-      stage.rhs.load(rhs, k_tile, barrier);
+      if constexpr (Tile::kSwapped || !kCopiesTokens) stage.lhs.load(lhs, k_tile, barrier);
+      if constexpr (!Tile::kSwapped || !kCopiesTokens) stage.rhs.load(rhs, k_tile, barrier);
     }
 
     LEAN_INLINE void prefetch_weight(int k_tile) const {
@@ -64,14 +74,18 @@ struct DenseMainloop {
     // Returns the stage that has yet to be released.
     LEAN_INLINE int issue(const Stage* stages, MainloopPipeline& pipeline, typename MainloopPipeline::State& state, int k_tiles,
                           Accumulators& acc) const {
+      const auto read_factors = [&](int stage, int run, int block) {
+        if constexpr (kIsBlockScaled) return factors_in(stages[stage], run, block);
+        else return Unscaled{};
+      };
       if constexpr (kAccumulation == Accumulation::promoted) {
         return multiply_and_promote<Tile, Tile::kDepth / kRunDepth>(pipeline, state, k_tiles, acc, [&](int stage, int, int run, int block, auto& partial) {
           multiply<1, kRunDepth>(stages[stage], block, run * kRunDepth, &partial, false);
-        });
+        }, read_factors);
       } else if constexpr (kAccumulation == Accumulation::overlapped) {
         return overlap_and_promote<Tile>(pipeline, state, k_tiles, acc, [&](int stage, auto& partial) {
           multiply<1, kRunDepth>(stages[stage], 0, 0, &partial, false);
-        });
+        }, read_factors);
       } else {
         return issue_ahead(stages, pipeline, state, k_tiles, acc);
       }
@@ -84,6 +98,11 @@ struct DenseMainloop {
    private:
     static constexpr int kMmaDepth = 32 / Bytes, kRunDepth = 4 * kMmaDepth;  // CUTLASS promotes as often
     using Register = cute::conditional_t<kAccumulation == Accumulation::converted || kAccumulation == Accumulation::integers, uint32_t, float>;
+
+    template <class ScaledStage>
+    static LEAN_INLINE auto factors_in(const ScaledStage& stage, int run, int block) {
+      return typename BlockScales<Tile>::Factors(stage.scales, run, block);
+    }
 
     LEAN_INLINE int issue_ahead(const Stage* stages, MainloopPipeline& pipeline, typename MainloopPipeline::State& state, int k_tiles,
                                 Accumulators& acc) const {
@@ -105,7 +124,7 @@ struct DenseMainloop {
       cute::warpgroup_arrive();
       LEAN_UNROLL for (int k = 0; k < Depth; k += kMmaDepth)
         LEAN_UNROLL for (int block = 0; block < Blocks; block++)
-          mma(lhs + Lhs::offset(64 * (first_block + block), first_k + k), rhs + Rhs::offset(0, first_k + k), acc[block], accumulate || k,
+          mma(lhs + Lhs::offset(Tile::kRowsBetweenBlocks * (first_block + block), first_k + k), rhs + Rhs::offset(0, first_k + k), acc[block], accumulate || k,
               cute::make_index_sequence<Tile::kCols / 2>{});
       cute::warpgroup_commit_batch();
     }

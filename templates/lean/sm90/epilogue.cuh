@@ -13,7 +13,7 @@ class Epilogue;
 template <class Tile, class Expression, class... Subtiles, class... Inputs>
 class Epilogue<Tile, Expression, Types<Subtiles...>, Inputs...> : Inputs... {
   // From the first weight's accumulator for an output to the second's.
-  static constexpr int kSecondWeightOffset = kWeights == 1 ? 0 : Tile::kSwapped ? 2 : Tile::kCols / 4;
+  static constexpr int kSecondWeightOffset = kWeights == 1 ? 0 : Tile::kInterleavesWeights ? 2 : Tile::kCols / (Tile::kSwapped ? 2 : 4);
 
   struct Results : Subtiles... {};
 
@@ -30,7 +30,7 @@ class Epilogue<Tile, Expression, Types<Subtiles...>, Inputs...> : Inputs... {
   LEAN_INLINE void finish(const typename Tile::Accumulators& acc, ResidualLoader residual_loader, Writer& writer) {
     constexpr int kRow = Tile::row_of_subtile(Subtile), kCol = Tile::col_of_subtile(Subtile), kCols = Tile::cols_in_subtile(Subtile);
     constexpr bool kIsLast = Subtile + 1 == Tile::kSubtiles;
-    const Coord origin = {origin_.row + kRow, origin_.col + kCol, origin_.batch};
+    const Coord origin = {origin_.row + kRow, origin_.col + kCol, origin_.batch, origin_.begin, origin_.end};
     const auto residual = residual_loader.open(Subtile, origin);
     (Inputs::advance(Subtile, residual), ...);
     if constexpr (!kIsLast) (Inputs::fetch(Subtile + 1), ...);

@@ -1,14 +1,15 @@
-// The warp-specialised kernel: one producer thread feeds one or two consumer warpgroups.
+// The warp-specialised kernel: one producer thread, or a few warps, feed one or two consumer warpgroups.
 // The Scheduler says which tiles to compute, the Mainloop multiplies them, and the Output is their epilogue.
 #pragma once
 
+#include "lean/sm90/copies.cuh"
 #include "lean/sm90/epilogue.cuh"
 #include "lean/sm90/pipeline.cuh"
 #include "lean/sm90/scheduler.cuh"
 
 namespace lean {
 
-template <class Tile, class Cluster, class Scheduler, class Mainloop, class Output, int Threads>
+template <class Tile, class Cluster, class Scheduler, class Mainloop, class Output, int Threads, int ProducerRegisters>
 class Gemm {
   using MainloopPipeline = Pipeline<Tile, Cluster>;
   using State = typename MainloopPipeline::State;
@@ -16,8 +17,10 @@ class Gemm {
   using Residual = ResidualLoader<Tile, MainloopPipeline, Stage>;
   using Writer = typename Output::Writer;
 
-  // A whole producer warpgroup is there only to give its registers to the consumers.
-  static constexpr bool kDonatesRegisters = Threads == 32 * Tile::kConsumerWarps + 128;
+  // A whole producer warpgroup gives most of its registers to two consumers.
+  static constexpr bool kDonatesRegisters = Threads == 384;
+  static constexpr int kConsumerRegisters = (504 - ProducerRegisters) / 2;
+  static constexpr int kCopiers = kCopiesTokens || kIsBlockScaled ? Threads - 32 * Tile::kConsumerWarps : 0;
   // About 32 KB. TMA works in order, so much more would hold up the first real loads.
   static constexpr int kPrefetchedKTiles = (32 * 1024 + Mainloop::kWeightBytesPerStage / 2) / Mainloop::kWeightBytesPerStage;
 
@@ -38,7 +41,7 @@ class Gemm {
     const int warp = warp_index();
 
     if (warp == 0) {
-      shared.pipeline.init(lane_index());
+      shared.pipeline.init(lane_index(), kCopiers);
       shared.reduction.init(lane_index());
       cutlass::arch::fence_barrier_init();
     } else if (warp == 1) {
@@ -50,11 +53,15 @@ class Gemm {
       __syncthreads();
 
     if (warp >= Tile::kConsumerWarps) {
-      if constexpr (kDonatesRegisters) cutlass::arch::warpgroup_reg_dealloc<24>();
-      if (warp == Tile::kConsumerWarps && cute::elect_one_sync()) produce(params, shared);
+      if constexpr (kDonatesRegisters) cutlass::arch::warpgroup_reg_dealloc<ProducerRegisters>();
+      if constexpr (kHasOffsets || kIsBlockScaled) {
+        if (kCopiers || warp == Tile::kConsumerWarps) produce_with_warps(params, shared, warp == Tile::kConsumerWarps);
+      } else {
+        if (warp == Tile::kConsumerWarps && cute::elect_one_sync()) produce(params, shared);
+      }
       Scheduler::producer_tail();
     } else {
-      if constexpr (kDonatesRegisters) cutlass::arch::warpgroup_reg_alloc<240>();
+      if constexpr (kDonatesRegisters) cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
       consume(params, shared, warp);
     }
   }
@@ -63,11 +70,17 @@ class Gemm {
   // One lane for each tensor map, in the order of LeanParams.
   static LEAN_INLINE void prefetch_maps(const LeanParams& params) {
     const int out = lane_index() - 1 - kWeights, aux = out - kOutputs;
-    bool is_used = out < 0 || (aux >= 0 && aux < kWeights * LEAN_MAX_AUX && aux % LEAN_MAX_AUX < Mainloop::kScaleMaps);
+    bool is_used = (out < 0 && !(kCopiesTokens && lane_index() == 0)) || (aux >= 0 && aux < kWeights * LEAN_MAX_AUX && aux % LEAN_MAX_AUX < Mainloop::kScaleMaps);
     LEAN_UNROLL for (int i = 0; i < kOutputs; i++) is_used |= out == i && params.out_is_mapped[i];
     if (is_used) cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(&params.a_map + lane_index()));
     if (kResidual >= 0 && params.residual_is_mapped && lane_index() == 0)
       cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(&params.residual_map));
+  }
+
+  static LEAN_INLINE void prefetch_weight(const LeanParams& params, const typename Mainloop::Loader& loader, const WorkTile& work) {
+    if (params.streams_weight)
+      for (int k_tile = work.k_begin; k_tile < min(work.k_end, work.k_begin + kPrefetchedKTiles); k_tile++)
+        loader.prefetch_weight(k_tile);
   }
 
   static LEAN_INLINE void produce(const LeanParams& params, Shared& shared) {
@@ -77,9 +90,7 @@ class Gemm {
 
     // Keep DRAM busy while the previous kernel finishes. This is safe even if that kernel is still
     // writing the weight: a prefetch delivers no value, and L2 is where its writes land.
-    if (params.streams_weight)
-      for (int k_tile = work.k_begin; k_tile < min(work.k_end, work.k_begin + kPrefetchedKTiles); k_tile++)
-        loader.prefetch_weight(k_tile);
+    prefetch_weight(params, loader, work);
     wait_for_previous_kernel();
 
     State state;
@@ -96,7 +107,37 @@ class Gemm {
     shared.pipeline.drain(state);
   }
 
+  // For schedulers that need a whole warp, and for stages that every thread copies a part of.
+  static LEAN_INLINE void produce_with_warps(const LeanParams& params, Shared& shared, bool issues_tma) {
+    if constexpr (kHasOffsets) wait_for_previous_kernel();
+    const Scheduler scheduler(params);
+    State state;
+    _Pragma("unroll 1") for (int index = scheduler.first(); index < scheduler.count(); index += scheduler.stride()) {
+      const WorkTile work = scheduler.work(index);
+      const typename Mainloop::Loader loader(params, work.origin());
+      // The first loads still wait for the previous kernel, or for the indices.
+      if ((!kHasOffsets || kIsGathered) && index == scheduler.first()) {
+        if (issues_tma && cute::elect_one_sync()) prefetch_weight(params, loader, work);
+        wait_for_previous_kernel();
+      }
+      const Copies<Tile, Mainloop, kCopiers ? kCopiers : 32> copies(params, work);
+      _Pragma("unroll 1") for (int k_tile = work.k_begin; k_tile < work.k_end; k_tile++, state.advance()) {
+        uint64_t* barrier = shared.pipeline.wait_until_free(state);
+        __syncwarp();  // a lane that fell a whole phase behind would wait for the wrong one
+        if (issues_tma && cute::elect_one_sync()) {
+          shared.pipeline.expect(state, params.stage_bytes);
+          loader.load(shared.stages[state.stage], k_tile, barrier);
+        }
+        copies.load(shared.stages[state.stage], k_tile, barrier);
+      }
+    }
+    let_next_kernel_start();
+    if constexpr (kCopiers > 0) wait_for_own_copies();
+    shared.pipeline.drain(state);
+  }
+
   static LEAN_INLINE void consume(const LeanParams& params, Shared& shared, int warp) {
+    if constexpr (kHasOffsets) wait_for_previous_kernel();
     const Scheduler scheduler(params);
     const int turn = Tile::kPingPong ? warp / 4 : 0;
     Writer writer(params, shared.staging, warp);
@@ -108,7 +149,7 @@ class Gemm {
          index += (Tile::kPingPong ? 2 : 1) * scheduler.stride()) {
       const WorkTile work = scheduler.work(index);
       const Coord origin = work.origin();
-      Output output(params, {origin.row + Tile::first_row_of_warp(warp), origin.col, origin.batch});
+      Output output(params, {origin.row + Tile::first_row_of_warp(warp), origin.col, origin.batch, origin.begin, origin.end});
       const typename Mainloop::Multiplier multiplier(params, work, warp);
       typename Tile::Accumulators acc;
       LEAN_UNROLL for (int block = 0; block < Tile::kBlocks; block++) define_accumulators(acc[block]);

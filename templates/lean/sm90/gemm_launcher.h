@@ -15,7 +15,8 @@ static int tiles_of(const LeanParams* params) { return params->tiles_down * para
 static int last_origin(int64_t extent, int tile, bool is_b) {
   const bool k_major = is_b ? kernel.b_is_k_major : kernel.a_is_k_major;
   const int element_bits = is_b ? kernel.b_bits : 8 * kernel.a_bytes;
-  const int aux_unit = kernel.is_sparse ? ATOM_ROWS : kernel.group_size ? ALIGNMENT / kernel.scale_bytes : 1;
+  const int segment = tile % SCALE_BLOCK ? tile & -tile : SCALE_BLOCK;  // as in BlockScales
+  const int aux_unit = kernel.is_sparse ? ATOM_ROWS : kIsBlockScaled ? segment : kernel.group_size ? ALIGNMENT / kernel.scale_bytes : 1;
   const int unit = !k_major ? ALIGNMENT * 8 / element_bits : is_b ? aux_unit : 1;
   return extent > tile ? ceil_div(extent - tile, unit) * unit : 0;
 }
@@ -29,8 +30,21 @@ static CutlassPluginStatus divide_into_tiles(LeanParams* params, int64_t depth) 
   params->last_col = last_origin(params->cols, tile_width(), !kernel.swapped);
   params->k_tiles = ceil_div(depth, kernel.tile_depth);
   if (params->k_tiles < kernel.splits) params->k_tiles = kernel.splits;  // the extra tiles read zeros
-  params->streams_weight = !kIsBatched && (kernel.swapped ? params->tiles_across : params->tiles_down) == 1;
+  params->streams_weight = !kHasBatchAxis && (kernel.swapped ? params->tiles_across : params->tiles_down) == 1;
   params->is_memory_bound = params->streams_weight && (kernel.swapped ? params->cols : params->rows) <= MEMORY_BOUND_M;
+  return CUTLASS_PLUGIN_OK;
+}
+
+// Only the device knows how many tiles there are, so every cluster that could have one is launched.
+static CutlassPluginStatus divide_groups(LeanParams* params, int64_t n, int resident, int* clusters) {
+  const int height = tile_height() * kernel.cluster_rows, width = tile_width() * kernel.cluster_cols;
+  const int tokens = kernel.swapped ? width : height;
+  LeanRouting* routing = &params->routing;
+  TRY(count_group_tiles(routing, n, tokens, kernel.swapped ? height : width));
+  params->streams_weight = routing->extent <= (int64_t)routing->groups * tokens;
+  params->is_memory_bound = params->streams_weight && routing->extent <= routing->groups * MEMORY_BOUND_M;
+  const int most = routing->most_token_tiles * routing->channel_tiles;
+  *clusters = most < resident * kernel.ctas_per_sm ? most : resident * kernel.ctas_per_sm;
   return CUTLASS_PLUGIN_OK;
 }
 
@@ -75,13 +89,21 @@ static CutlassPluginStatus encode(LeanTensorMap* map, Role role, Pitched view, i
   const CUtensorMapL2promotion promotion =
       swizzled && view.width * view.element_bytes >= LONG_ROW_BYTES ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
                                                                      : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
+  // For groups along K, a matrix of `tile_depth` rows starts at each row; see OperandTile::Source.
+  if (kHasGroupsAlongK && role == OPERAND) batches = view.height, view.height = kernel.tile_depth, view.batch_pitch = view.pitch;
   const cuuint64_t extents[] = {view.width, view.height, view.batch_pitch ? batches : 1};
   const cuuint64_t pitch[] = {view.pitch * view.element_bytes, (view.batch_pitch ? view.batch_pitch : view.pitch) * view.element_bytes};
   const cuuint32_t box_extents[] = {box.width, box.height, 1}, dense[] = {1, 1, 1};
-  TRY_DRIVER(cuTensorMapEncodeTiled, (CUtensorMap*)map, type, 2 + kIsBatched, view.data, extents,
+  TRY_DRIVER(cuTensorMapEncodeTiled, (CUtensorMap*)map, type, 2 + kHasBatchAxis, view.data, extents,
              pitch, box_extents, dense, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion,
              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return CUTLASS_PLUGIN_OK;
+}
+
+// TMA is given the same group for all of a kernel's weights and scales.
+static CutlassPluginStatus check_varies(const LeanParams* params, Pitched view) {
+  if ((view.batch_pitch != 0) == params->b_varies) return CUTLASS_PLUGIN_OK;
+  return fail(CUTLASS_PLUGIN_UNSUPPORTED, "the groups share some of their weights or scales, but not all");
 }
 
 static CutlassPluginStatus map_operands(LeanParams* params, const Operands* part, int64_t m) {
@@ -90,17 +112,20 @@ static CutlassPluginStatus map_operands(LeanParams* params, const Operands* part
   LeanBox a_box = kernel.a_box;
   const int tile_m = kernel.swapped ? kernel.tile_cols : kernel.tile_rows;
   if (kernel.a_is_k_major && a_box.height == tile_m && m < tile_m) a_box.height = m;
-  const int a_rows = tile_m - (kernel.a_box.height - a_box.height), b_rows = kernel.tile_rows + kernel.tile_cols - tile_m;
+  const int a_rows = kCopiesTokens ? 0 : tile_m - (kernel.a_box.height - a_box.height), b_rows = kernel.tile_rows + kernel.tile_cols - tile_m;
   params->stage_bytes = (a_rows * 8 * kernel.a_bytes + b_rows * kernel.b_bits / (1 + kernel.is_sparse)) * kernel.tile_depth / 8;
   params->a_varies = part->a.batch_pitch != 0, params->b_varies = part->weights[0].b.batch_pitch != 0;
-  TRY(encode(&params->a_map, OPERAND, part->a, params->batches, a_box));
+  if (!kCopiesTokens) TRY(encode(&params->a_map, OPERAND, part->a, params->batches, a_box));
 
+  const int64_t weights = kHasGroups ? params->routing.groups : params->batches;
   for (int w = 0; w < kWeights; w++) {
     const Weight* weight = &part->weights[w];
     copy_to_mma_frame(params->aux[w], weight->aux, kernel.aux_count);
-    TRY(encode(&params->b_maps[w], OPERAND, weight->b, params->batches, kernel.b_box));
+    TRY(check_varies(params, weight->b));
+    TRY(encode(&params->b_maps[w], OPERAND, weight->b, weights, kernel.b_box));
     for (int i = 0; kernel.group_size && i < kernel.aux_count; i++) {
-      TRY(encode(&params->aux_maps[w][i], SCALES, weight->aux_views[i], 1, kernel.scale_box));
+      TRY(check_varies(params, weight->aux_views[i]));
+      TRY(encode(&params->aux_maps[w][i], SCALES, weight->aux_views[i], weights, kernel.scale_box));
       params->stage_bytes += kernel.scale_box.width * kernel.scale_box.height * kernel.scale_bytes;
     }
   }
@@ -136,15 +161,19 @@ static CutlassPluginStatus map_epilogue(LeanParams* params, const Operands* part
 }
 
 static CutlassPluginStatus launch_in_context(const CutlassPluginArgs* args, const Operands* parts, const Module* module) {
-  const int64_t batches = kIsBatched ? args->batches : 1;
+  const int64_t batches = kIsBatched || kHasGroupsAlongK ? args->batches : 1;
   if (batches < 0 || batches > CUTLASS_PLUGIN_MAX_EXTENT) return fail(CUTLASS_PLUGIN_UNSUPPORTED, "there are too many batches");
   LeanParams all[kParts];
   for (int p = 0; p < kParts; p++) {
     const int64_t n = parts[p].n;
     all[p] = (LeanParams){.rows = kernel.swapped ? n : args->m, .cols = kernel.swapped ? args->m : n, .batches = batches};
+    if (kHasOffsets || kIsBlockScaled) all[p].routing = parts[p].routing;
     TRY(map_operands(&all[p], &parts[p], args->m));
     TRY(map_epilogue(&all[p], &parts[p], args->m));
     TRY(divide_into_tiles(&all[p], args->k));
   }
-  return enqueue(args, module, assign_clusters(all, module->resident_clusters), all);
+  int clusters;
+  if (kHasGroups) TRY(divide_groups(all, args->n, module->resident_clusters, &clusters));
+  else clusters = assign_clusters(all, module->resident_clusters);
+  return enqueue(args, module, clusters, all);
 }

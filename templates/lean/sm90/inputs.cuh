@@ -3,6 +3,7 @@
 // Inputs need no alignment. Reads past an edge are clamped to it.
 #pragma once
 
+#include "lean/groups.cuh"
 #include "lean/pairs.cuh"
 #include "lean/sm90/subtile.cuh"
 
@@ -25,7 +26,7 @@ struct PerRow : Unbuffered<Tile, Slot> {
     LEAN_UNROLL for (int block = 0; block < Tile::kBlocks; block++)
       LEAN_UNROLL for (int half = 0; half < 2; half++) {
         const int row = min(warp.row + 64 * block + 8 * half + lane_index() / 4, params.rows - 1);
-        held[block][half] = start_of<Element>(input, warp.batch)[row * input.row_stride];
+        held[block][half] = start_of<Element>(input, warp.batch)[(Tile::kSwapped ? row : source_row(params.routing, row)) * input.row_stride];
       }
   }
 
@@ -47,7 +48,7 @@ struct PerColumn : Unbuffered<Tile, Slot> {
     LEAN_UNROLL for (int span = 0; span < kSpans; span++)
       LEAN_UNROLL for (int i = 0; i < 2; i++) {
         const int col = min(warp.col + 64 * span + 2 * lane_index() + i, params.cols - 1);
-        held[span][i] = start_of<Element>(input, warp.batch)[col * input.col_stride];
+        held[span][i] = start_of<Element>(input, warp.batch)[(Tile::kSwapped ? source_row(params.routing, col) : col) * input.col_stride];
       }
   }
 

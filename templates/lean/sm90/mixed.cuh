@@ -27,13 +27,13 @@ struct CodeTile {
   static LEAN_INLINE int x(int row, int k_tile, int panel) { return (kIsKMajor ? k_tile * kWidth : row) + panel * kSmemRowBytes; }
   static LEAN_INLINE int y(int row, int k_tile) { return kIsKMajor ? row : k_tile * Depth; }
 
-  LEAN_INLINE void load(const LeanTensorMap* map, int weight, int row, int k_tile, CacheHint hint, uint64_t* barrier) {
+  LEAN_INLINE void load(const LeanTensorMap* map, int weight, int row, int k_tile, int batch, CacheHint hint, uint64_t* barrier) {
     LEAN_UNROLL for (int p = 0; p < kPanels; p++)
-      cute::SM90_TMA_LOAD_2D::copy(map, barrier, uint64_t(hint), panels[p] + weight * kPanelBytes / 2, x(row, k_tile, p), y(row, k_tile));
+      load_box<false>(panels[p] + weight * kPanelBytes / 2, map, x(row, k_tile, p), y(row, k_tile), batch, 0, hint, barrier);
   }
 
-  static LEAN_INLINE void prefetch_to_l2(const LeanTensorMap* map, int row, int k_tile, CacheHint hint) {
-    LEAN_UNROLL for (int p = 0; p < kPanels; p++) prefetch_box(map, x(row, k_tile, p), y(row, k_tile), hint);
+  static LEAN_INLINE void prefetch_to_l2(const LeanTensorMap* map, int row, int k_tile, int batch, CacheHint hint) {
+    LEAN_UNROLL for (int p = 0; p < kPanels; p++) prefetch_box(map, x(row, k_tile, p), y(row, k_tile), batch, hint);
   }
 
   // Which of its warp's rows a thread feeds to the MMA's upper or lower half. A transposing
@@ -128,34 +128,37 @@ struct MixedMainloop {
   };
   using Stage = cute::conditional_t<kIsGrouped, OperandsAndScales, Operands>;
 
+  static LEAN_INLINE Rhs& tokens_in(Stage& stage) { return stage.rhs; }
+
   struct Loader {
     const LeanParams* params;
     typename Rhs::Source rhs;
-    int row;
+    int row, batch;
     CacheHint hint;
 
     LEAN_INLINE Loader(const LeanParams& params, Coord origin)
         : params(&params),
           rhs{&params.a_map, origin.col, Cluster::row(), Cluster::same_col_mask(), CacheHint::EVICT_NORMAL},
           row(origin.row),
+          batch(origin.batch * params.b_varies),
           hint(weight_hint(params)) {}
 
     static LEAN_INLINE int group(int k_tile) { return unsigned(k_tile) * Tile::kDepth / kGroupSize; }
 
     LEAN_INLINE void load(Stage& stage, int k_tile, uint64_t* barrier) const {
       LEAN_UNROLL for (int i = 0; i < kWeights; i++) {
-        stage.codes.load(params->b_maps + i, i, row, k_tile, hint, barrier);
+        stage.codes.load(params->b_maps + i, i, row, k_tile, batch, hint, barrier);
         if constexpr (kIsGrouped)
           LEAN_UNROLL for (int which = 0; which < kScaleMaps; which++)
-            cute::SM90_TMA_LOAD_2D::copy(params->aux_maps[i] + which, barrier, uint64_t(hint), &stage.scales[i][which], row, group(k_tile));
+            load_box<false>(&stage.scales[i][which], params->aux_maps[i] + which, row, group(k_tile), batch, 0, hint, barrier);
       }
-      stage.rhs.load(rhs, k_tile, barrier);
+      if constexpr (!kCopiesTokens) stage.rhs.load(rhs, k_tile, barrier);
     }
 
     LEAN_INLINE void prefetch_weight(int k_tile) const {
       LEAN_UNROLL for (int i = 0; i < kWeights; i++) {
-        Codes::prefetch_to_l2(params->b_maps + i, row, k_tile, hint);
-        LEAN_UNROLL for (int which = 0; which < kScaleMaps; which++) prefetch_box(params->aux_maps[i] + which, row, group(k_tile), hint);
+        Codes::prefetch_to_l2(params->b_maps + i, row, k_tile, batch, hint);
+        LEAN_UNROLL for (int which = 0; which < kScaleMaps; which++) prefetch_box(params->aux_maps[i] + which, row, group(k_tile), batch, hint);
       }
     }
   };
@@ -174,7 +177,7 @@ struct MixedMainloop {
    public:
     LEAN_INLINE Multiplier(const LeanParams& params, const WorkTile& work, int warp) : row_(Tile::first_row_of_warp(warp)) {
       LEAN_UNROLL for (int half = 0; half < 2; half++)
-        channel_scales_[half] = Format::read_scales(params.aux[half % kWeights], min(work.m + row(half), params.rows - 1));
+        channel_scales_[half] = Format::read_scales(params.aux[half % kWeights], min(work.m + row(half), params.rows - 1), work.group);
     }
 
     // Returns the stage that the last MMAs are still reading.

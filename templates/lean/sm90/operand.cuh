@@ -26,10 +26,15 @@ struct OperandTile {
     int origin, slice;
     uint16_t multicast_mask;
     CacheHint hint;
-    int batch;
+    int batch, begin, end;
 
     LEAN_INLINE int x(int k_tile, int panel) const { return (kIsKMajor ? k_tile * Depth : origin) + panel * kSmemRowElements; }
-    LEAN_INLINE int y(int k_tile) const { return (kIsKMajor ? origin : k_tile * Depth) + slice * kSliceRows; }
+    LEAN_INLINE int y(int k_tile) const {
+      return (kIsKMajor ? origin : kHasGroupsAlongK ? end + k_tile * Depth - z(k_tile) : k_tile * Depth) + slice * kSliceRows;
+    }
+    // With groups along K, the tensor map has a matrix that starts at each row. A tile that would start before its group
+    // takes the group's own matrix at a negative y, so that TMA gives zeros for the rows of the group before.
+    LEAN_INLINE int z(int k_tile) const { return kHasGroupsAlongK ? max(end + k_tile * Depth, begin) : batch; }
   };
 
   alignas(1024) char panels[kPanels][kPanelBytes];
@@ -37,12 +42,12 @@ struct OperandTile {
   LEAN_INLINE void load(Source from, int k_tile, uint64_t* barrier) {
     each_box([&](int p, int smem_row, int i) {
       char* to = panels[p] + (smem_row * Maps + (i * Multicast + from.slice) * kBoxRows) * kSmemRowBytes;
-      load_box<(Multicast > 1)>(to, from.maps + i, from.x(k_tile, p), from.y(k_tile) + smem_row, from.batch, from.multicast_mask, from.hint, barrier);
+      load_box<(Multicast > 1)>(to, from.maps + i, from.x(k_tile, p), from.y(k_tile) + smem_row, from.z(k_tile), from.multicast_mask, from.hint, barrier);
     });
   }
 
   static LEAN_INLINE void prefetch_to_l2(Source from, int k_tile) {
-    each_box([&](int p, int smem_row, int i) { prefetch_box(from.maps + i, from.x(k_tile, p), from.y(k_tile) + smem_row, from.hint); });
+    each_box([&](int p, int smem_row, int i) { prefetch_box(from.maps + i, from.x(k_tile, p), from.y(k_tile) + smem_row, from.batch, from.hint); });
   }
 
   LEAN_INLINE uint64_t descriptor() const {

@@ -22,20 +22,28 @@ struct Pipeline {
   ByteBarrier full[Tile::kStages];
   ArrivalBarrier empty[Tile::kStages];
 
-  LEAN_INLINE void init(int lane) {
+  // Each of the `copiers` also arrives on a full stage; see copies.cuh.
+  LEAN_INLINE void init(int lane, int copiers) {
     static_assert(Tile::kStages <= 32);
     if (lane >= Tile::kStages) return;
-    full[lane].init(1);
+    full[lane].init(1 + copiers);
     // A multicast overwrites the stage in every CTA of the multicast group, so all must have released it.
     empty[lane].init(Tile::kWarpsPerTile * Cluster::kMulticastSize);
   }
 
   // Producer: waits for a free stage, and returns the barrier on which its bytes must land.
   LEAN_INLINE uint64_t* acquire(State at, int bytes) {
+    uint64_t* barrier = wait_until_free(at);
+    expect(at, bytes);
+    return barrier;
+  }
+
+  // The same in two steps, for several threads, of which one expects TMA's bytes.
+  LEAN_INLINE uint64_t* wait_until_free(State at) {
     empty[at.stage].wait(at.phase ^ 1);
-    full[at.stage].arrive_and_expect_tx(bytes);
     return reinterpret_cast<uint64_t*>(&full[at.stage]);
   }
+  LEAN_INLINE void expect(State at, int bytes) { full[at.stage].arrive_and_expect_tx(bytes); }
 
   // Producer: waits until the multicast group has released every stage, so that no peer signals a CTA that has exited.
   LEAN_INLINE void drain(State at) {

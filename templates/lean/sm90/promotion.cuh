@@ -20,24 +20,36 @@ struct Turns {
   }
 };
 
+// How partial sums are promoted if they have no scales. BlockScales::Factors is the other way.
+struct Unscaled {
+  LEAN_INLINE void promote(int /*index*/, float partial, float& total) const { total += partial; }
+};
+
+struct NoFactors {
+  LEAN_INLINE Unscaled operator()(int /*stage*/, int /*run*/, int /*block*/) const { return {}; }
+};
+
 // WGMMA keeps only about 14 bits while it sums FP8 products, so each short run of MMAs starts from zero, and its partial
 // sums are then promoted: added to the fp32 accumulators. That is done a block of rows at a time, so that only one block
 // needs a second set of registers. While this warpgroup adds, the other multiplies.
+// A run's factors are read under its MMAs, since its stage is released before they are used.
 // Returns the stage that has yet to be released.
-template <class Tile, int RunsPerStage, class Pipeline, class Multiply>
+template <class Tile, int RunsPerStage, class Pipeline, class Multiply, class ReadFactors = NoFactors>
 LEAN_INLINE int multiply_and_promote(Pipeline& pipeline, typename Pipeline::State& state, int k_tiles,
-                                     typename Tile::Accumulators& acc, Multiply multiply) {
+                                     typename Tile::Accumulators& acc, Multiply multiply, ReadFactors read_factors = {}) {
   constexpr int kJobs = RunsPerStage * Tile::kBlocks;
   const Turns<Tile> turns;
   float partial[Tile::kCols / 2];
+  decltype(read_factors(0, 0, 0)) factors;
   int stage, k_tile = 0;
   const auto start = [&](int job) {
     LEAN_UNROLL for (int i = 0; i < Tile::kCols / 2; i++) cute::warpgroup_fence_operand(partial[i]);
     multiply(stage, k_tile, job / Tile::kBlocks, job % Tile::kBlocks, partial);
     turns.pass();
+    factors = read_factors(stage, job / Tile::kBlocks, job % Tile::kBlocks);
   };
   const auto add = [&](int job) {
-    LEAN_UNROLL for (int i = 0; i < Tile::kCols / 2; i++) cute::warpgroup_fence_operand(partial[i]), acc[job % Tile::kBlocks][i] += partial[i];
+    LEAN_UNROLL for (int i = 0; i < Tile::kCols / 2; i++) cute::warpgroup_fence_operand(partial[i]), factors.promote(i, partial[i], acc[job % Tile::kBlocks][i]);
   };
   // It leaves the last run in flight, to hide the loop's own work. Only the adds may come between two runs.
   const auto start_stage = [&] {
@@ -71,19 +83,23 @@ LEAN_INLINE int multiply_and_promote(Pipeline& pipeline, typename Pipeline::Stat
 }
 
 // The same for a single block and a run in each stage, with two sets of partial sums: one is promoted while the other grows.
-template <class Tile, class Pipeline, class Multiply>
+template <class Tile, class Pipeline, class Multiply, class ReadFactors>
 LEAN_INLINE int overlap_and_promote(Pipeline& pipeline, typename Pipeline::State& state, int k_tiles,
-                                    typename Tile::Accumulators& acc, Multiply multiply) {
-  using Partial = float[Tile::kCols / 2];
+                                    typename Tile::Accumulators& acc, Multiply multiply, ReadFactors read_factors) {
+  struct Partial {
+    float sums[Tile::kCols / 2];
+    decltype(read_factors(0, 0, 0)) factors;
+  };
   int stage;
   const auto start = [&](Partial& partial) {
     pipeline.wait(state);
-    LEAN_UNROLL for (int i = 0; i < Tile::kCols / 2; i++) cute::warpgroup_fence_operand(partial[i]);
-    multiply(stage = state.stage, partial);
+    LEAN_UNROLL for (int i = 0; i < Tile::kCols / 2; i++) cute::warpgroup_fence_operand(partial.sums[i]);
+    multiply(stage = state.stage, partial.sums);
+    partial.factors = read_factors(stage, 0, 0);
     state.advance();
   };
   const auto add = [&](Partial& partial) {
-    LEAN_UNROLL for (int i = 0; i < Tile::kCols / 2; i++) cute::warpgroup_fence_operand(partial[i]), acc[0][i] += partial[i];
+    LEAN_UNROLL for (int i = 0; i < Tile::kCols / 2; i++) cute::warpgroup_fence_operand(partial.sums[i]), partial.factors.promote(i, partial.sums[i], acc[0][i]);
   };
   const auto follow = [&](Partial& running, Partial& next) {
     const int previous = stage;

@@ -11,10 +11,11 @@ namespace lean {
 
 struct WorkTile {
   int m, n;            // the tile's first row and column, in the MMA's frame
-  int group;           // which problem of a batch
+  int group;           // which problem of a batch, or which group
   int k_begin, k_end;  // in tiles along K; never empty
+  int begin, end;      // of its group, if offsets give that
 
-  LEAN_INLINE Coord origin() const { return {m, n, group}; }
+  LEAN_INLINE Coord origin() const { return {m, n, group, begin, end}; }
 };
 
 // Clusters are persistent, and take whole tiles round-robin. Tiles are numbered down each column of a raster group

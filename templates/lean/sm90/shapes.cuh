@@ -17,14 +17,17 @@ struct TileShape {
   static constexpr int kBlocks = Rows / (16 * kWarpsPerTile);
 
   // Half of a gated tile comes from each weight, such that a thread holds both accumulators of an output: half a tile
-  // apart when the weights are on the right, and eight rows apart when they are on the left.
+  // apart when the weights are on the right. On the left they are a block apart, or eight rows if there is only one block.
   static constexpr int kRowsPerOutput = Swapped ? kWeights : 1, kColsPerOutput = Swapped ? 1 : kWeights;
   static constexpr int kOutRows = Rows / kRowsPerOutput, kOutCols = Cols / kColsPerOutput;
-  static_assert(kRowsPerOutput == 1 || kBlocks == 1);
+  static constexpr bool kInterleavesWeights = kRowsPerOutput > 1 && kBlocks == 1, kHasBlockPerWeight = kRowsPerOutput > 1 && kBlocks > 1;
+  static_assert(kRowsPerOutput == 1 || kBlocks <= 2);
+  static constexpr int kOutBlocks = kHasBlockPerWeight ? 1 : kBlocks, kRowsBetweenBlocks = kHasBlockPerWeight ? kOutRows : 64;
+  static constexpr int kTokens = Swapped ? kOutCols : kOutRows, kChannels = Swapped ? kOutRows : kOutCols;  // along M and N
 
   // The epilogue works on one subtile of a warp's outputs at a time.
-  static constexpr int kSubtileRows = 16 / kRowsPerOutput, kSubtileCols = kOutCols < 64 ? kOutCols : 64;
-  static constexpr int kSubtilesAcross = (kOutCols + kSubtileCols - 1) / kSubtileCols, kSubtiles = kBlocks * kSubtilesAcross;
+  static constexpr int kSubtileRows = kInterleavesWeights ? 8 : 16, kSubtileCols = kOutCols < 64 ? kOutCols : 64;
+  static constexpr int kSubtilesAcross = (kOutCols + kSubtileCols - 1) / kSubtileCols, kSubtiles = kOutBlocks * kSubtilesAcross;
   static constexpr int row_of_subtile(int subtile) { return subtile / kSubtilesAcross * 64; }
   static constexpr int col_of_subtile(int subtile) { return subtile % kSubtilesAcross * kSubtileCols; }
   static constexpr int cols_in_subtile(int subtile) { return subtile % kSubtilesAcross + 1 < kSubtilesAcross ? kSubtileCols : kOutCols - col_of_subtile(subtile); }
@@ -39,8 +42,8 @@ struct TileShape {
       LEAN_UNROLL for (int i = 0; i < Cols / 2; i++) visit(acc[block][i]);
   }
 
-  static LEAN_INLINE int first_row_of_warpgroup(int warp) { return warp % kWarpsPerTile / 4 * kBlocks * 64; }
-  static LEAN_INLINE int first_row_of_warp(int warp) { return (first_row_of_warpgroup(warp) + warp % 4 * 16) / kRowsPerOutput; }
+  static LEAN_INLINE int first_row_of_warpgroup(int warp) { return warp % kWarpsPerTile / 4 * kOutBlocks * 64; }
+  static LEAN_INLINE int first_row_of_warp(int warp) { return (first_row_of_warpgroup(warp) + warp % 4 * 16) / (16 / kSubtileRows); }
 };
 
 // A cluster has one multicast group for each split of K. A multicast group is a Rows x Cols grid of CTAs

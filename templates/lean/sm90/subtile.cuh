@@ -73,15 +73,36 @@ struct SubtileBuffer {
     _Pragma("unroll 1") for (unsigned i = lane_index(); i < kRows * cols; i += 32) {
       const Coord in = place_of(i, cols);
       const int row = origin.row + in.row, col = origin.col + in.col;
-      if (row < params.rows && col < params.cols) element_of<Bits>(out, row, col, origin.batch) = at<Bits>(in.row, in.col);
+      if (row < row_end(params, origin) && col < col_end(params, origin)) element_of<Bits>(out, row, col, origin.batch) = at<Bits>(in.row, in.col);
     }
     if (kOutputs > 1) cute::tma_store_arrive();  // buffers are counted by their groups of copies, and another output may have some
+  }
+
+  static LEAN_INLINE bool crosses_group(int cols, Coord origin) {
+    return kHasGroups && (Tile::kSwapped ? origin.col + cols : origin.row + kRows) > origin.end;
+  }
+
+  // For a subtile that crosses its group's end, where TMA would write on into the next group. Each lane takes 16 bytes.
+  LEAN_INLINE void store_vectors(const LeanParams& params, const LeanMatrix& out, unsigned cols, Coord origin) const {
+    constexpr int kWidth = sizeof(Vector) / Bytes;
+    const int tokens = origin.end - (Tile::kSwapped ? origin.col : origin.row);
+    _Pragma("unroll 1") for (int i = kWidth * lane_index(); i < max(tokens, 0) * int(Tile::kSwapped ? kRows : cols); i += 32 * kWidth) {
+      const Coord in = place_of(i, cols);
+      const int row = origin.row + in.row, col = origin.col + in.col;
+      if (row < row_end(params, origin) && col < col_end(params, origin))
+        reinterpret_cast<uint4&>(element_of<Bits>(out, row, col)) = at<uint4>(in.row, in.col);
+    }
+    cute::tma_store_arrive();  // buffers are counted by their groups of copies
   }
 
  private:
   using Bits = cute::conditional_t<Bytes == 2, uint16_t, uint32_t>;
   using Vector = cute::uint128_t;
   static constexpr int kLoadsInFlight = 8;  // for each lane, so that a warp covers 16 columns
+
+  // Where stores stop.
+  static LEAN_INLINE int row_end(const LeanParams& params, Coord origin) { return kHasGroups && !Tile::kSwapped ? origin.end : params.rows; }
+  static LEAN_INLINE int col_end(const LeanParams& params, Coord origin) { return kHasGroups && Tile::kSwapped ? origin.end : params.cols; }
 
   // The position of the i-th element in the output's order.
   static LEAN_INLINE Coord place_of(unsigned i, unsigned cols) {
@@ -151,13 +172,15 @@ class SubtileWriter {
     LEAN_UNROLL for (int first = 0; first < Tile::kSubtileCols; first += Buffer::kCols) {
       if (first >= cols) break;
       const int count = min(Buffer::kCols, cols - first);
-      const Coord to = {origin.row, origin.col + first, origin.batch};
+      const Coord to = {origin.row, origin.col + first, kHasGroups ? 0 : origin.batch, origin.begin, origin.end};
       const Buffer buffer = {next_buffer()};
       buffer.fill(subtile.words + first / 8 * Subtile::kBytes, count);
       cute::tma_store_fence();
       __syncwarp();
       if (!params_.out_is_mapped[Subtile::kIndex])
         buffer.store_elements(params_, params_.outs[Subtile::kIndex], count, to);
+      else if (Buffer::crosses_group(count, to))
+        buffer.store_vectors(params_, params_.outs[Subtile::kIndex], count, to);
       else if (lane_index() == 0)
         buffer.store_boxes(&params_.out_maps[Subtile::kIndex], count, to);
     }
