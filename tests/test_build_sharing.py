@@ -95,10 +95,10 @@ def test_another_release_template_or_libc_is_a_miss(monkeypatch, tmp_path):
         replace(lean, host=""),
         replace(stock, source=f"{stock.source}\n"),
     )
-    found = [sources.key() for sources in (lean, stock, *edited)] + [runner._key(runner.WORKER_MAIN)]
+    found = [sources.key() for sources in (lean, stock, *edited)] + [runner._key(runner.WORKER_MAIN, ())]
     for module, name, value in [(keys, "__version__", "99"), (locate, "host", lambda: ("x86_64", "glibc 9"))]:
         monkeypatch.setattr(module, name, value)
-        found += lean.key(), stock.key(), runner._key(runner.WORKER_MAIN)
+        found += lean.key(), stock.key(), runner._key(runner.WORKER_MAIN, ())
     assert len(set(found)) == len(found) == 12
 
 
