@@ -252,7 +252,7 @@ def with_header(state, **changes):
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
-        (lambda state: with_header(state, version=4), "format version 4, and this release reads versions 1 to 3"),
+        (lambda state: with_header(state, version=5), "format version 5, and this release reads versions 1 to 4"),
         (lambda state: with_header(state, codes="nf4"), "header is damaged.*nf4"),
         (lambda state: with_header(state, shape=[96.0, 64]), "header is damaged"),
         (lambda state: state | {"0.weight": state["0.weight"][:-5]}, "header is damaged"),

@@ -207,7 +207,7 @@ def without(state, name):
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
-        (lambda state: with_header(state, version=4), "format version 4, and this release reads versions 1 to 3"),
+        (lambda state: with_header(state, version=5), "format version 5, and this release reads versions 1 to 4"),
         (lambda state: with_header(state, sparsity="4:8"), "header is damaged.*4:8"),
         (lambda state: with_header(state, metadata="sm100"), "header is damaged.*sm100"),
         (lambda state: state | {"0.weight.values": state["0.weight.values"].char()}, "'values' is torch.int8"),

@@ -113,7 +113,7 @@ def _dry_run(parallelize: Callable[..., nn.Module], model: nn.Module, mesh: Any,
     """Lets torch match the plan's patterns, with styles that only check."""
     from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel
 
-    from cutlass_backend.weights import tensor_parallel
+    from cutlass_backend.weights import sharding, tensor_parallel
 
     names = {layer: name for name, layer in model.named_modules() if isinstance(layer, PackedLinear)}
 
@@ -124,6 +124,7 @@ def _dry_run(parallelize: Callable[..., nn.Module], model: nn.Module, mesh: Any,
         def _apply(self, module: nn.Module, device_mesh: Any) -> nn.Module:
             if isinstance(module, PackedLinear) and isinstance(self.style, ColwiseParallel | RowwiseParallel):
                 with naming(names[module]):
+                    sharding.refuse_experts(module)
                     tensor_parallel.check(module._packing, module._parts(), device_mesh, _dim_of(self.style))
             return module
 

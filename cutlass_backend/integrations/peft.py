@@ -13,11 +13,12 @@ from torch import nn
 
 from cutlass_backend.errors import CutlassBackendWarning, UnsupportedError
 from cutlass_backend.inductor import compat
-from cutlass_backend.weights import convert
+from cutlass_backend.weights import convert, naming
 from cutlass_backend.weights.dequantize import dequantize_
 from cutlass_backend.weights.layer import PackedLinear
 from cutlass_backend.weights.packed import PackedWeight
 from cutlass_backend.weights.quantize import requantize
+from cutlass_backend.weights.stacked import StackedLinear
 
 _BEFORE_MERGE = "_packed_weight_before_merge"
 _HOOK = compat.Hook(
@@ -25,6 +26,8 @@ _HOOK = compat.Hook(
     "integrations.peft",
     uses=[
         "peft.tuners.tuners_utils:BaseTunerLayer.get_base_layer",
+        "peft.tuners.tuners_utils:_maybe_include_all_linear_layers(peft_config, model)",
+        "peft.tuners.tuners_utils:check_target_module_exists(config, key)",
         "peft.utils.integrations:dequantize_module_weight(module)",
         "peft.utils.other:AuxiliaryTrainingWrapper(module_to_save)",
     ],
@@ -38,6 +41,7 @@ def install(_module: ModuleType) -> None:
 
 def _wrap() -> None:
     """The wrappers are plain functions, which Dynamo can trace."""
+    from peft.tuners import tuners_utils
     from peft.tuners.tuners_utils import BaseTunerLayer
     from peft.utils.integrations import dequantize_module_weight
     from peft.utils.other import AuxiliaryTrainingWrapper
@@ -53,6 +57,28 @@ def _wrap() -> None:
         for name in vars(tuner).keys() & {"merge", "unmerge"}:
             setattr(tuner, name, _on_a_dense_weight(vars(tuner)[name]))
     AuxiliaryTrainingWrapper.__init__ = _dequantizing(AuxiliaryTrainingWrapper.__init__)
+    tuners_utils._maybe_include_all_linear_layers = _refusing_experts(tuners_utils._maybe_include_all_linear_layers)
+
+
+def _refusing_experts(resolve_targets: Callable[..., Any]) -> Callable[..., Any]:
+    """peft settles its targets before it changes a model. It would take converted experts for a linear layer."""
+    from peft.tuners.tuners_utils import check_target_module_exists
+
+    @wraps(resolve_targets)
+    def wrapper(peft_config: Any, model: nn.Module) -> Any:
+        config = resolve_targets(peft_config, model)
+        parameters = tuple(f".{name}" for name in getattr(config, "target_parameters", None) or ())
+        for name in [name for name, layer in model.named_modules() if isinstance(layer, StackedLinear)]:
+            is_target = getattr(config, "target_modules", None) and check_target_module_exists(config, name)
+            if is_target or f".{name}".endswith(parameters):
+                with naming(name):
+                    raise UnsupportedError(
+                        "quantised experts cannot take an adapter; target only other layers, such as "
+                        '["q_proj", "v_proj"], or leave the experts dense with filter_fn'
+                    )
+        return config
+
+    return wrapper
 
 
 def _dequantizing(initialize: Callable[..., None]) -> Callable[..., None]:

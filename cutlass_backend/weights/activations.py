@@ -1,4 +1,4 @@
-"""Quantises activations, with one scale for each token.
+"""Quantises activations, with one scale for each token, or for each group of a token's values.
 
 It is one reduction and then one pointwise op of the same size, which Inductor makes one kernel, or part of a norm's.
 """
@@ -6,9 +6,11 @@ It is one reduction and then one pointwise op of the same size, which Inductor m
 from contextlib import suppress
 
 import torch
+from torch.nn import functional
 
 from cutlass_backend.errors import SpecError
 from cutlass_backend.spec import WeightType
+from cutlass_backend.spec.gemm import ALIGNMENT_BYTES
 from cutlass_backend.spec.tags import quoted
 
 LARGEST_CODES = {torch.int8: 127, torch.float8_e4m3fn: 448}
@@ -34,6 +36,18 @@ def quantize(rows: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torc
     if triton_lacks_fp8(rows.device):
         return torch.ops.cutlass_backend.opaque_to_fp8(codes), scales
     return codes.to(dtype), scales
+
+
+def quantize_padded(rows: torch.Tensor, dtype: torch.dtype, group: int | None) -> tuple[torch.Tensor, torch.Tensor]:
+    """Codes whose K is padded with zeros to a multiple of 16, as a weight's is, and scales [M, groups]."""
+    (m, k), unit = rows.shape, group or ALIGNMENT_BYTES
+    padded = functional.pad(rows, (0, -k % unit)) if k % unit else rows.contiguous()
+    if group is None:
+        return quantize(padded, dtype)
+    groups = padded.shape[1] // group
+    codes, scales = quantize(padded.view(m * groups, group), dtype)
+    codes = codes.view(padded.shape)
+    return codes[:, : k + -k % ALIGNMENT_BYTES] if k % group else codes, scales.view(m, groups)
 
 
 def triton_lacks_fp8(device: torch.device) -> bool:

@@ -12,13 +12,15 @@ from torch import nn
 
 from cutlass_backend.errors import CutlassBackendWarning, SpecError, WeightError, require_type
 from cutlass_backend.runtime.operands import TORCH_DTYPES
-from cutlass_backend.weights import naming, saving
+from cutlass_backend.weights import experts, naming, saving
 from cutlass_backend.weights.formats import Sparse, gathered, is_distributed
 from cutlass_backend.weights.layer import PackedLinear, set_weight
 from cutlass_backend.weights.packed import PackedWeight
+from cutlass_backend.weights.stacked import StackedLinear
 
 Filter = Callable[[nn.Module, str], bool]
 _FP8_TWO_OF_FOUR = 'sparsify_ and then quantize_(model, "fp8", activations="fp8")'
+WHAT_IS_CONVERTED = "Only nn.Linear layers are converted, and by quantize_ also transformers' experts"
 _OR_FILTER = "or leave it out with filter_fn"
 
 
@@ -27,8 +29,29 @@ def linear_layers(model: nn.Module, filter_fn: Filter | None) -> list[str]:
     if filter_fn is not None and not callable(filter_fn):
         raise SpecError(f"filter_fn must be a function of a module and its name, not {type(filter_fn).__name__}")
     adapters = _adapters(model)
-    linears = [(name, x) for name, x in model.named_modules() if isinstance(x, nn.Linear) and x not in adapters]
+    linears = [(name, x) for name, x in model.named_modules() if is_linear(x) and x not in adapters]
     return [name for name, layer in linears if filter_fn is None or filter_fn(layer, name)]
+
+
+def is_linear(module: nn.Module) -> bool:
+    """A layer of its own, and not a projection of converted experts."""
+    return isinstance(module, nn.Linear) and not isinstance(module, StackedLinear)
+
+
+def layers_to_round(model: nn.Module, filter_fn: Filter | None) -> list[str]:
+    """The linear layers that `filter_fn` accepts, but for routers."""
+    names, routers = linear_layers(model, filter_fn), experts.routers(model)
+    return [name for name in names if model.get_submodule(name) not in routers]
+
+
+def expert_projections(model: nn.Module, filter_fn: Filter | None) -> list[str]:
+    """The names of both projections of each experts module that `filter_fn` accepts."""
+    return [
+        f"{name}.{projection}".lstrip(".")
+        for name, module in model.named_modules()
+        if experts.is_experts(module) and (filter_fn is None or filter_fn(module, name))
+        for projection in experts.projections(module)
+    ]
 
 
 def _adapters(model: nn.Module) -> set[nn.Module]:
@@ -71,6 +94,8 @@ def plain_weight(layer: nn.Module, for_sparsity: bool = False) -> torch.Tensor:
         raise WeightError(f"its weight is torchao's {type(weight).__name__}; convert it with repack_, {_OR_FILTER}")
     if type(weight) is not nn.Parameter or weight.layout != torch.strided:
         raise WeightError(f"its weight is a {weight.layout} {type(weight).__name__}; make it plain, {_OR_FILTER}")
+    if isinstance(layer, StackedLinear):
+        weight = weight.flatten(0, -2)  # a copy, if the model holds it transposed
     check_matrix(weight)
     return weight
 
@@ -110,14 +135,15 @@ def replace_weights(
     Without `check`, every weight is packed before any is replaced. With it, every layer is checked, and then each
     is packed and replaced in turn, which frees its old weight; so `check` must raise whatever `pack` would.
     """
-    layers = {name: model.get_submodule(name) for name in names}
+    layers = {name: experts.layer_at(model, name) for name in names}
     refuse_offloaded(layers)
+    refuse_scattered_experts(model, layers)
     groups = sharing_a_weight(layers)
 
     def packed(name: str) -> PackedWeight:
         with naming(name), torch.inference_mode(False), torch.no_grad():
             weight, old = pack(name, unsharded(layers[name])), getattr(layers[name], "weight", None)
-            if old is not None and old.shape != weight.shape:
+            if old is not None and old.shape != weight.shape and not isinstance(layers[name], StackedLinear):
                 raise WeightError(f"its weight is {list(old.shape)}, but the packed one is {list(weight.shape)}")
             return weight
 
@@ -139,6 +165,8 @@ def replace_weights(
     converted_bytes = packed_bytes = 0
     for group, weight in zip(groups, weights, strict=True):
         install(weight, [layers[name] for name in group])
+        for name in group:
+            experts.attach(model, name, layers[name])
         converted_bytes += weight.numel() * weight.dtype.itemsize
         packed_bytes += weight.packed_bytes
     saving.add_model_hook(model)
@@ -157,11 +185,25 @@ def install(weight: torch.Tensor, layers: Sequence[nn.Module], requires_grad: bo
 
 
 def refuse_offloaded(layers: dict[str, nn.Module]) -> None:
-    """accelerate keeps such a weight's values elsewhere, and would put them back in their old form."""
     for name, layer in layers.items():
-        if hasattr(layer, "_hf_hook") and any(x.is_meta for x in layer.parameters(recurse=False)):
+        if experts.is_offloaded(layer):
             with naming(name):
                 raise WeightError(f"accelerate has offloaded it; convert the model before offloading, {_OR_FILTER}")
+
+
+def refuse_scattered_experts(model: nn.Module, names: Iterable[str]) -> None:
+    """Converting experts, either way, moves parameters between modules, which accelerate and FSDP would not follow."""
+    for name in names:
+        if (owner := experts.owner_of(model, name)) is None:
+            continue
+        refuse_offloaded({name: owner})
+        is_managed = "torch.distributed.fsdp" in sys.modules and _sharding().is_managed(owner)
+        if is_managed or any(map(is_sharded, experts.converted(owner).values())):
+            with naming(name):
+                raise WeightError(f"it is sharded; convert experts only while they are whole, {_OR_FILTER}")
+        if hasattr(model.get_submodule(name.rpartition(".")[0].rpartition(".")[0]), "get_base_layer"):
+            with naming(name):
+                raise WeightError(f"a peft adapter wraps these experts; merge it first, {_OR_FILTER}")
 
 
 def is_sharded(layer: nn.Module) -> bool:
@@ -207,7 +249,7 @@ def warn_if_mostly_skipped(report: Report) -> None:
     """A public function must call this directly, so that the warning names the user's line."""
     if report.skipped_bytes > report.converted_bytes or not report.converted:
         largest = f"; the largest are {', '.join(report.skipped[:3])}" if report.skipped else ""
-        message = f"cutlass_backend: most weights were skipped ({report}{largest}). Only nn.Linear layers are converted"
+        message = f"cutlass_backend: most weights were skipped ({report}{largest}). {WHAT_IS_CONVERTED}"
         warnings.warn(message, CutlassBackendWarning, stacklevel=3)
 
 

@@ -22,7 +22,15 @@ from cutlass_backend.runtime import compressed
 from cutlass_backend.runtime.evaluation import activate
 from cutlass_backend.runtime.operands import TORCH_DTYPES
 from cutlass_backend.spec import WeightFormat, Zeros
-from cutlass_backend.spec.formats import ATOM_CHANNELS, INT4_CHUNK, METADATA_BYTES, kept_values, metadata_shape
+from cutlass_backend.spec.formats import (
+    ATOM_CHANNELS,
+    INT4_CHUNK,
+    METADATA_BYTES,
+    SCALE_BLOCK,
+    kept_values,
+    metadata_shape,
+)
+from cutlass_backend.spec.tensors import scale_blocks
 from cutlass_backend.weights import activations
 
 Parts = dict[str, Tensor]
@@ -34,7 +42,8 @@ PITCH = 8  # in scales, zeros or kept values
 
 # Each weight is saved in the oldest version that can describe its parts, so that older releases can open it.
 _QUANTIZED_VERSION, _W8A8_VERSION = 1, 2
-NEWEST_VERSION = _METADATA_VERSION = 3  # 2:4 weights have the kernels' metadata, where earlier versions have positions
+_METADATA_VERSION = 3  # 2:4 weights have the kernels' metadata, where earlier versions have positions
+NEWEST_VERSION = _BLOCKS_VERSION = _EXPERTS_VERSION = 4  # scales for blocks, or an order for each expert
 _SPARSE_HEADER = {"version": _METADATA_VERSION, "sparsity": "2:4", "metadata": "sm90"}
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in ops.FLOAT_DTYPES}
 _META = torch.device("meta")
@@ -130,7 +139,10 @@ class Format(ABC):
 
 @dataclass(frozen=True)
 class Quantized(Format):
-    """int4, int8 or FP8 codes, for activations that stay in 16 bits (W4A16 and W8A16)."""
+    """int4, int8 or FP8 codes, for activations that stay in 16 bits (W4A16 and W8A16).
+
+    `order` permutes K. In the stacked rows of several experts it is [experts, K], since each has its own.
+    """
 
     group_size: int | None = None
 
@@ -173,7 +185,13 @@ class Quantized(Format):
     def to_dense(self, parts: Parts, dtype: torch.dtype) -> Tensor:
         operands = [x for x in self.operands(parts) if x is not None]
         dense = compressed.dequantize(self.weight_format(parts), self.k, *operands, dtype=dtype).t()
-        return dense.index_select(1, parts["order"].argsort()) if "order" in parts else dense
+        if "order" not in parts:
+            return dense
+        if parts["order"].dim() == 1:
+            return dense.index_select(1, parts["order"].argsort())
+        columns = parts["order"].argsort(1).unsqueeze(1)
+        by_expert = torch.unflatten(dense, 0, (columns.shape[0], -1))
+        return by_expert.gather(2, columns.expand(by_expert.shape)).flatten(0, 1)
 
     def _along_k(self, parts: Parts) -> dict[str, Blocking]:
         codes = Blocking(1, INT4_CHUNK if parts["codes"].dtype == torch.uint8 else CODE_PITCH, CODE_PITCH)
@@ -189,17 +207,22 @@ class Quantized(Format):
     def header(self, parts: Parts, dtype: torch.dtype) -> Header:
         weights = self.weight_format(parts)
         codes = {"codes": weights.dtype, "scales": weights.scale_dtype, "group_size": self.group_size}
-        return _header(self, _QUANTIZED_VERSION, dtype) | codes | {"zeros": weights.zeros, "order": "order" in parts}
+        header = _header(self, _QUANTIZED_VERSION, dtype) | codes | {"zeros": weights.zeros, "order": "order" in parts}
+        if "order" in parts and parts["order"].dim() == 2:
+            header |= {"version": _EXPERTS_VERSION, "experts": len(parts["order"])}
+        return header
 
     @classmethod
     def from_header(cls, header: Header, saved: Parts) -> tuple[Format, Parts, torch.dtype] | None:
-        if header["version"] != _QUANTIZED_VERSION or "sparsity" in header:
+        has_experts = header["version"] == _EXPERTS_VERSION and "experts" in header
+        if (header["version"] != _QUANTIZED_VERSION and not has_experts) or "sparsity" in header:
             return None
         (n, k), group_size = header["shape"], header["group_size"]
         weights = WeightFormat(
             header["codes"], scale_dtype=str(header["scales"]), group_size=group_size, zeros=header["zeros"]
         )
-        order = {"order": torch.empty(k, dtype=torch.int32, device=_META)} if header["order"] else {}
+        shape = (header["experts"], k) if has_experts else (k,)
+        order = {"order": torch.empty(shape, dtype=torch.int32, device=_META)} if header["order"] else {}
         self = cls(n, k, group_size)
         return self, self.allocate(weights, _META) | order, _DTYPES[header["dtype"]]
 
@@ -254,7 +277,8 @@ class Sparse(Format):
 
     @classmethod
     def from_header(cls, header: Header, saved: Parts) -> tuple[Format, Parts, torch.dtype] | None:
-        if "sparsity" not in header or header["version"] == _W8A8_VERSION or "activations" in header:
+        is_known = header["version"] in (_QUANTIZED_VERSION, _METADATA_VERSION)
+        if "sparsity" not in header or not is_known or "activations" in header:
             return None
         found = getattr(saved.get("values"), "dtype", None)
         dtype = found if header["version"] == _METADATA_VERSION else _DTYPES[header["dtype"]]
@@ -276,6 +300,7 @@ class W8A8(Format):
     """
 
     PARTS = ("scales", "codes", "metadata")
+    BLOCK: ClassVar[int | None] = None  # how many of a token's values share a scale, if not all
 
     def weight_format(self, parts: Parts) -> WeightFormat:
         return ops.weight_format(parts["codes"].dtype, parts["scales"].dtype, False, False, None)
@@ -289,21 +314,23 @@ class W8A8(Format):
 
     def multiply(self, parts: Parts, rows: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
         if _needs_gradient(rows, bias):
-            return activate(_straight_through(rows, bias, *self.operands(parts)), activation)
-        return _multiply_rounded(rows, bias, activation, *self.operands(parts))
+            return activate(_straight_through(rows, bias, self.BLOCK, *self.operands(parts)), activation)
+        return _multiply_rounded(rows, bias, activation, self.BLOCK, *self.operands(parts))
 
     def multiply_in_torch(self, parts: Parts, x: Tensor, bias: Tensor | None) -> Tensor:
         wide = torch.promote_types(x.dtype, torch.float32)  # 16 bits would round each code times its scale again
-        codes, scales = activations.quantize(x.detach().reshape(-1, self.k), parts["codes"].dtype)
+        codes, scales = activations.quantize_padded(x.detach().reshape(-1, self.k), parts["codes"].dtype, self.BLOCK)
+        if self.BLOCK:
+            scales = scales.repeat_interleave(self.BLOCK, 1)[:, : self.k]
         # The second term is zero, and passes derivatives straight through the rounding.
-        rounded = (codes.to(wide) * scales).view(x.shape) + (x - x.detach())
+        rounded = (codes[:, : self.k].to(wide) * scales).view(x.shape) + (x - x.detach())
         with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
             return functional.linear(rounded, self.to_dense(parts, wide), bias if bias is None else bias.to(wide)).to(
                 x.dtype
             )
 
     def to_dense(self, parts: Parts, dtype: torch.dtype) -> Tensor:
-        return _dequantize_w8a8(self.k, dtype, *self.operands(parts)).t()
+        return _dequantize_w8a8(self.k, dtype, self.BLOCK, *self.operands(parts)).t()
 
     def _along_k(self, parts: Parts) -> dict[str, Blocking]:
         codes = Blocking(1, 2 * CODE_PITCH if "metadata" in parts else CODE_PITCH, CODE_PITCH)
@@ -320,7 +347,7 @@ class W8A8(Format):
 
     @classmethod
     def from_header(cls, header: Header, saved: Parts) -> tuple[Format, Parts, torch.dtype] | None:
-        if header["version"] == _QUANTIZED_VERSION or "activations" not in header:
+        if header["version"] not in (_W8A8_VERSION, _METADATA_VERSION) or "activations" not in header:
             return None
         codes, rounded, is_sparse = header["codes"], header["activations"], "sparsity" in header
         if rounded != codes or codes not in (["fp8"] if is_sparse else ["fp8", "int8"]):
@@ -334,7 +361,47 @@ class W8A8(Format):
         return {"codes": saved["codes"], "scales": saved["scales"]} | _metadata_in(saved, 1)
 
 
-FORMATS: tuple[type[Format], ...] = (Quantized, Sparse, W8A8)
+@dataclass(frozen=True)
+class BlockScaled(W8A8):
+    """FP8 codes with an fp32 scale for each 128x128 block. Activations get one for each 128 values of a token.
+
+    The scales are [blocks along N, blocks along K], as in DeepSeek's checkpoints.
+    """
+
+    BLOCK: ClassVar[int | None] = SCALE_BLOCK
+
+    def weight_format(self, parts: Parts) -> WeightFormat:
+        return ops.weight_format(parts["codes"].dtype, parts["scales"].dtype, False, False, SCALE_BLOCK)
+
+    def allocate(self, device: torch.device) -> Parts:
+        codes = torch.zeros(self.n, self.k + -self.k % CODE_PITCH, dtype=torch.float8_e4m3fn, device=device)
+        scales = torch.zeros(scale_blocks(self.n), scale_blocks(self.k), dtype=torch.float32, device=device)
+        return {"codes": codes, "scales": scales}
+
+    def operands(self, parts: Parts, dtype: torch.dtype | None = None) -> tuple[Any, ...]:
+        return parts["codes"].t(), parts["scales"].t()
+
+    def blockings(self, parts: Parts, dim: int) -> dict[str, Blocking]:
+        return super().blockings(parts, dim) | {"scales": Blocking(dim, SCALE_BLOCK, 1)}
+
+    def describe(self, parts: Parts) -> str:
+        return f"fp8 {[self.n, self.k]} in {SCALE_BLOCK}x{SCALE_BLOCK} blocks for fp8 activations"
+
+    def header(self, parts: Parts, dtype: torch.dtype) -> Header:
+        return super().header(parts, dtype) | {"version": _BLOCKS_VERSION, "block": [SCALE_BLOCK, SCALE_BLOCK]}
+
+    @classmethod
+    def from_header(cls, header: Header, saved: Parts) -> tuple[Format, Parts, torch.dtype] | None:
+        if header["version"] != _BLOCKS_VERSION or "block" not in header:
+            return None
+        found = [header[name] for name in ("codes", "activations", "scales", "block")]
+        if found != ["fp8", "fp8", "fp32", [SCALE_BLOCK, SCALE_BLOCK]]:
+            raise ValueError(f"its codes, activations, scales and block are {found}")
+        self = cls(*header["shape"])
+        return self, self.allocate(_META), _DTYPES[header["dtype"]]
+
+
+FORMATS: tuple[type[Format], ...] = (Quantized, Sparse, W8A8, BlockScaled)
 SAVED_PARTS = ("codes", "scales", "points", "offsets", "order", "values", "metadata", "positions")
 
 
@@ -472,17 +539,26 @@ def _call(
 
 
 def _multiply_rounded(
-    rows: Tensor, bias: Tensor | None, activation: str | None, b: Tensor, metadata: Tensor | None, scales: Tensor
+    rows: Tensor, bias: Tensor | None, activation: str | None, block: int | None, b: Tensor, *others: Any
 ) -> Tensor:
-    padding = -rows.shape[1] % CODE_PITCH
-    a, a_scales = activations.quantize(functional.pad(rows, (0, padding)) if padding else rows.contiguous(), b.dtype)
+    a, a_scales = activations.quantize_padded(rows, b.dtype, block)
+    if block:
+        tensors = a, b, others[0], a_scales, bias
+        return _call(ops.block_scaled_mm, ops.describe_block_scaled, tensors, (rows.dtype,), activation)
+    metadata, scales = others
     return _call(
         ops.scaled_mm, ops.describe_scaled, (a, b, metadata, a_scales, scales, bias), (rows.dtype,), activation
     )
 
 
-def _dequantize_w8a8(k: int, dtype: torch.dtype, b: Tensor, metadata: Tensor | None, scales: Tensor) -> Tensor:
-    codes = b[:k] if metadata is None else compressed.to_dense(k, b, metadata)
+def _dequantize_w8a8(k: int, dtype: torch.dtype, block: int | None, b: Tensor, *others: Any) -> Tensor:
+    scales: Tensor = others[-1]
+    if block:
+        n = b.shape[1]
+        values = functional.pad(b[:k].t().to(torch.promote_types(dtype, torch.float32)), (0, -k % block))
+        by_row = scales.t().repeat_interleave(block, 0)[:n].unsqueeze(2)
+        return (values.reshape(n, -1, block) * by_row).flatten(1)[:, :k].to(dtype).t()
+    codes = b[:k] if others[0] is None else compressed.to_dense(k, b, others[0])
     return (codes.to(torch.promote_types(dtype, torch.float32)) * scales).to(dtype)
 
 
@@ -490,16 +566,17 @@ class _StraightThrough(torch.autograd.Function):
     """Rounding has no useful gradient, so the activations get the one that they would have without it."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, bias: Tensor | None, *weight: Any) -> Any:
-        ctx.k = rows.shape[1]
+    def forward(ctx: Any, rows: Tensor, bias: Tensor | None, block: int | None, *weight: Any) -> Any:
+        ctx.k, ctx.block = rows.shape[1], block
         ctx.save_for_backward(*weight)
-        return _multiply_rounded(rows.detach(), None if bias is None else bias.detach(), None, *weight)
+        return _multiply_rounded(rows.detach(), None if bias is None else bias.detach(), None, block, *weight)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         needs_rows, needs_bias = ctx.needs_input_grad[:2]
-        grad_rows = grad @ _dequantize_w8a8(ctx.k, grad.dtype, *ctx.saved_tensors).t() if needs_rows else None
-        return grad_rows, grad.sum(0) if needs_bias else None, None, None, None
+        weight = ctx.saved_tensors
+        grad_rows = grad @ _dequantize_w8a8(ctx.k, grad.dtype, ctx.block, *weight).t() if needs_rows else None
+        return grad_rows, grad.sum(0) if needs_bias else None, None, *[None] * len(weight)
 
 
 _straight_through: Callable[..., Tensor] = _StraightThrough.apply

@@ -19,9 +19,10 @@ from torch.nn import functional
 from cutlass_backend.errors import FormatError, UnsupportedError, WeightError
 from cutlass_backend.ops import FLOAT_DTYPES
 from cutlass_backend.spec import WeightFormat, WeightType
+from cutlass_backend.spec.formats import SCALE_BLOCK
 from cutlass_backend.weights import attention, formats, pickling
 from cutlass_backend.weights.codes import pack_codes
-from cutlass_backend.weights.formats import FORMATS, W8A8, Format, Parts, Quantized, Sparse
+from cutlass_backend.weights.formats import FORMATS, W8A8, BlockScaled, Format, Parts, Quantized, Sparse
 from cutlass_backend.weights.header import HeaderStorage
 
 aten = torch.ops.aten
@@ -95,16 +96,20 @@ class PackedWeight(Tensor):
             return self
         if not isinstance(self.packing, Quantized):
             raise UnsupportedError(f"its weight is {self.describe()}, which cannot take {activations} activations")
-        if (
-            self.packing.weight_format(self.parts).dtype is not activations
-            or self.packing.group_size
-            or len(self.parts) > 2
-        ):
-            raise WeightError(
-                f"activations='{activations}' needs {activations} weights with one scale per channel and no zeros, "
-                f"but its weight is {self.describe()}"
-            )
-        return PackedWeight(self.parts, W8A8(self.packing.n, self.packing.k), self.dtype)
+        n, k, size = self.packing.n, self.packing.k, self.packing.group_size
+        if self.packing.weight_format(self.parts).dtype is activations and len(self.parts) == 2:
+            if size is None:
+                return PackedWeight(self.parts, W8A8(n, k), self.dtype)
+            if size == SCALE_BLOCK and activations is WeightType.FP8:
+                blocks = self.scales[:, :n:size]
+                if torch.equal(blocks.repeat_interleave(size, 1)[:, :n], self.scales[:, :n]):
+                    parts = {"codes": self.codes, "scales": blocks.t().float().contiguous()}
+                    return PackedWeight(parts, BlockScaled(n, k), self.dtype)
+        or_blocks = f", or for each {SCALE_BLOCK}x{SCALE_BLOCK} block," * (activations is WeightType.FP8)
+        raise WeightError(
+            f"activations='{activations}' needs {activations} weights with one scale per channel{or_blocks} and no "
+            f"zeros, but its weight is {self.describe()}"
+        )
 
     @property
     def parts(self) -> Parts:
@@ -125,7 +130,7 @@ class PackedWeight(Tensor):
         return self.packing.weight_format(self.parts).dtype if isinstance(self.packing, W8A8) else None
 
     def operands(self, dtype: torch.dtype | None = None) -> tuple[Any, ...]:
-        """Its arguments to `mixed_mm`, `sparse_mm` or `scaled_mm`. A 2:4 weight's are for a kernel of that dtype."""
+        """Its arguments to its op, such as `mixed_mm`. A 2:4 weight's are for a kernel of that dtype."""
         return self.packing.operands(self._checked_parts(), dtype)
 
     def to_dense(self, dtype: torch.dtype | None = None) -> Tensor:  # type: ignore[override]

@@ -4,12 +4,13 @@ import math
 
 import torch
 from torch import nn
+from torch.nn import functional
 
 from cutlass_backend.errors import UnsupportedError, WeightError
 from cutlass_backend.ops import weight_format
 from cutlass_backend.runtime.compressed import CODE_DTYPES, pack_int4
 from cutlass_backend.spec import DType, WeightType
-from cutlass_backend.spec.formats import GROUP_SIZES, usual_format
+from cutlass_backend.spec.formats import GROUP_SIZES, SCALE_BLOCK, usual_format
 from cutlass_backend.spec.tags import quoted
 from cutlass_backend.weights.activations import LARGEST_CODES, activation_type
 from cutlass_backend.weights.codes import SCALE_LIMIT
@@ -17,14 +18,15 @@ from cutlass_backend.weights.convert import (
     Filter,
     Report,
     check_matrix,
+    expert_projections,
     is_two_of_four,
-    linear_layers,
+    layers_to_round,
     plain_weight,
     replace_weights,
     stored_weight,
     warn_if_mostly_skipped,
 )
-from cutlass_backend.weights.formats import W8A8, Parts, Quantized, Sparse, row_chunks, write_rows
+from cutlass_backend.weights.formats import W8A8, BlockScaled, Parts, Quantized, Sparse, row_chunks, write_rows
 from cutlass_backend.weights.packed import PackedWeight
 from cutlass_backend.weights.sparsify import compress
 
@@ -42,19 +44,21 @@ def quantize_(
     activations: str | None = None,
     filter_fn: Filter | None = None,
 ) -> Report:
-    """Rounds the weight of every `nn.Linear` under `model` to "int4", "int8" or "fp8", in place.
+    """Rounds the weight of every `nn.Linear` and of transformers' experts to "int4", "int8" or "fp8", in place.
 
     `group_size` is 32, 64 or 128, or -1 for one scale per channel. None means 128 for int4, and -1 otherwise.
     `activations`, if given, is the weights' own type, "int8" or "fp8". Each token is then rounded to it at run time,
-    and the weights have one scale per channel. With "fp8", layers that `sparsify_` converted become FP8 2:4.
-    `filter_fn(layer, name)` says whether to convert a linear layer.
+    and the weights have one scale per channel. With "fp8", layers that `sparsify_` converted become FP8 2:4,
+    and `group_size=128` gives a scale to each 128x128 block of a weight and to each 128 values of a token.
+    `filter_fn(layer, name)` says whether to convert a linear layer or an experts module. Routers stay dense.
     Every layer is checked first, so a WeightError leaves the model unchanged.
     """
-    names = linear_layers(model, filter_fn)
+    names = [*layers_to_round(model, filter_fn), *expert_projections(model, filter_fn)]
     kind = WeightType(weights)
     if activations is not None and activation_type(activations) is not kind:
         raise UnsupportedError(f"activations={quoted(activations)} needs weights of that type, not {quoted(weights)}")
     size = (usual_format(kind, DType.BF16).group_size or _PER_CHANNEL) if group_size is None else group_size
+    has_blocks = activations is not None and kind is WeightType.FP8 and type(size) is int and size == SCALE_BLOCK
 
     def weight_of(layer: nn.Module) -> torch.Tensor:
         weight = stored_weight(layer)
@@ -65,8 +69,14 @@ def quantize_(
 
     def check(_name: str, layer: nn.Module) -> None:
         weight = weight_of(layer)
-        if activations and (type(size) is not int or size not in (_PER_CHANNEL, weight.shape[1])):
-            raise WeightError(f"quantised activations need one scale per channel, not group_size={quoted(size)}")
+        if has_blocks and not is_two_of_four(weight):
+            if weight.shape[1] % SCALE_BLOCK:
+                raise WeightError(f"group_size={size} does not divide its K of {weight.shape[1]}; -1 would work")
+        elif activations and (type(size) is not int or size not in (_PER_CHANNEL, weight.shape[1])):
+            blocks = f"; only fp8 without 2:4 also takes {SCALE_BLOCK}"
+            raise WeightError(
+                f"quantised activations need one scale per channel, not group_size={quoted(size)}{blocks}"
+            )
         _group_size(size, weight.shape[1])
         _check_range(weight, math.inf if kind is WeightType.FP8 else _INTEGER_WEIGHT_LIMIT)
 
@@ -74,6 +84,8 @@ def quantize_(
         weight = weight_of(layer)
         if is_two_of_four(weight):
             return _to_fp8(weight)
+        if has_blocks:
+            return round_blocks(weight.detach())
         packed = round_to_nearest(weight.detach(), kind, _group_size(size, weight.shape[1]))
         return packed.with_activations(kind if activations else None)
 
@@ -89,6 +101,8 @@ def requantize(dense: torch.Tensor, like: PackedWeight) -> PackedWeight:
     if "metadata" in like.parts:
         pruned = compress(dense, prune=True)
         return _to_fp8(pruned) if weights else pruned
+    if isinstance(like.packing, BlockScaled):
+        return round_blocks(dense)
     assert weights
     # An imported weight's last group may be short. Smaller groups that divide K are at least as exact.
     size = weights.group_size and math.gcd(weights.group_size, dense.shape[1])
@@ -137,6 +151,24 @@ def round_to_nearest(weight: torch.Tensor, kind: WeightType, group_size: int | N
         groups = weight[rows].float().unflatten(1, (-1, group_size or k))
         rounded = _asymmetric(groups, scale_dtype) if kind is WeightType.INT4 else _symmetric(groups, scale_dtype, kind)
         write_rows(parts, rows.start, *rounded)
+    return PackedWeight(parts, packing, weight.dtype)
+
+
+def round_blocks(weight: torch.Tensor) -> PackedWeight:
+    """Quantises a finite weight to FP8, with a scale for each 128x128 block."""
+    (n, k), largest = weight.shape, LARGEST_CODES[torch.float8_e4m3fn]
+    packing = BlockScaled(n, k)
+    parts = packing.allocate(weight.device)
+    block_rows, depth = parts["scales"].shape
+    for chunk in [] if weight.is_meta else row_chunks(block_rows, SCALE_BLOCK * k):
+        rows = slice(chunk.start * SCALE_BLOCK, chunk.stop * SCALE_BLOCK)
+        height = len(values := weight[rows].float())
+        blocks = functional.pad(values, (0, -k % SCALE_BLOCK, 0, -height % SCALE_BLOCK))
+        blocks = blocks.reshape(-1, SCALE_BLOCK, depth, SCALE_BLOCK)
+        scales = (blocks.abs().amax((1, 3), keepdim=True) / largest).clamp_(min=torch.finfo(torch.float32).tiny)
+        codes = (blocks / scales).clamp_(-largest, largest).reshape(-1, depth * SCALE_BLOCK)
+        parts["codes"][rows, :k] = codes[:height, :k].to(torch.float8_e4m3fn)
+        parts["scales"][chunk] = scales[:, 0, :, 0]
     return PackedWeight(parts, packing, weight.dtype)
 
 

@@ -12,9 +12,10 @@ from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam, ParamModu
 from torch.distributed.tensor import DTensor, Placement, Shard, distribute_tensor
 
 from cutlass_backend.errors import WeightError
-from cutlass_backend.weights import tensor_parallel
+from cutlass_backend.weights import experts, tensor_parallel
 from cutlass_backend.weights.layer import PackedLinear
 from cutlass_backend.weights.packed import PackedWeight
+from cutlass_backend.weights.stacked import StackedLinear
 
 
 class _Parallelism(NamedTuple):
@@ -24,6 +25,7 @@ class _Parallelism(NamedTuple):
 
 def shard_(layer: nn.Module, mesh: DeviceMesh, dim: int, source_rank: int | None = None) -> None:
     """Leaves each rank its share of the layer's whole weight, cut along N (0) or K (1). Raises WeightError."""
+    refuse_experts(layer)
     if not isinstance(layer, PackedLinear):
         dense = layer.get_parameter("weight")
         shards = distribute_tensor(dense.detach(), mesh, [Shard(dim)], src_data_rank=source_rank)
@@ -32,6 +34,14 @@ def shard_(layer: nn.Module, mesh: DeviceMesh, dim: int, source_rank: int | None
     parts, layer._shard = tensor_parallel.distribute(layer._packing, layer._parts(), mesh, dim, source_rank)
     for name, part in parts.items():
         layer.register_parameter(f"weight_{name}", nn.Parameter(part, requires_grad=False))
+
+
+def refuse_experts(layer: nn.Module) -> None:
+    if isinstance(layer, StackedLinear):
+        raise WeightError(
+            "tensor and expert parallelism cannot shard quantised experts; leave them out with filter_fn, "
+            "or spread the model with a device_map or FSDP2"
+        )
 
 
 def check(layer: nn.Module, weight: PackedWeight) -> None:
@@ -64,6 +74,8 @@ def resharding(layers: Sequence[nn.Module]) -> Iterator[None]:
 
 
 def _weight_names(layer: nn.Module) -> list[str]:
+    if experts.is_experts(layer):
+        return list(experts.projections(layer))
     return [f"weight_{name}" for name in layer._part_names] if isinstance(layer, PackedLinear) else ["weight"]
 
 

@@ -26,7 +26,7 @@ def sparsify_(model: nn.Module, prune: bool = False, filter_fn: convert.Filter |
     `filter_fn(layer, name)` says whether to convert a linear layer.
     Every layer is checked first, so a WeightError leaves the model unchanged.
     """
-    names = convert.linear_layers(model, filter_fn)
+    names = convert.layers_to_round(model, filter_fn)
     require_type("prune", prune, bool)
 
     def check(_name: str, layer: nn.Module) -> None:

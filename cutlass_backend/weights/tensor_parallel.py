@@ -16,9 +16,9 @@ from torch.nn import functional
 from cutlass_backend import log
 from cutlass_backend.errors import UnsupportedError, WeightError
 from cutlass_backend.runtime import compressed
-from cutlass_backend.spec.formats import INT4_CHUNK
+from cutlass_backend.spec.formats import INT4_CHUNK, SCALE_BLOCK
 from cutlass_backend.weights import formats
-from cutlass_backend.weights.formats import Blocking, Format, Parts, Quantized, local
+from cutlass_backend.weights.formats import Blocking, BlockScaled, Format, Parts, Quantized, local
 
 COLUMNWISE, ROWWISE = 0, 1  # the dimension of an [N, K] weight that each cuts
 ShardRange = tuple[int, int, int]  # that dimension, and where a rank's share of it starts and stops
@@ -35,6 +35,8 @@ def check(packing: Format, parts: Parts, mesh: DeviceMesh, dim: int) -> None:
     cut = f"sharding its {'NK'[dim]} of {size} over {mesh.size()} ranks"
     if step * (mesh.size() - 1) >= size:
         raise WeightError(f"{cut} would leave a rank with nothing; use fewer ranks")
+    if isinstance(packing, BlockScaled) and step % SCALE_BLOCK:
+        raise WeightError(f"{cut} gives shards of {step}, which would cut its blocks of {SCALE_BLOCK}; use fewer ranks")
     if dim == COLUMNWISE:
         return
     if "order" in parts:

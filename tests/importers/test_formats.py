@@ -146,9 +146,15 @@ def test_activations_are_quantised_on_request(tmp_path):
     for name, reference in references.items():
         assert weight_of(model, name).activations == "int8"
         assert torch.equal(weight_of(model, name).dequantize(), reference)
-    block_fp8_checkpoint(llama())[0].save(tmp_path / "blocks")
-    with pytest.raises(CutlassBackendError, match=r"one scale per channel .* in groups of 128"):
-        load_quantized(tmp_path / "blocks", activations="fp8")
+    checkpoint, exact = block_fp8_checkpoint(llama(intermediate_size=328))
+    model = load_quantized(checkpoint.save(tmp_path / "blocks"), activations="fp8")
+    for name, reference in exact.items():
+        assert "in 128x128 blocks for fp8 activations" in weight_of(model, name).describe()
+        assert torch.equal(weight_of(model, name).dequantize(torch.float64), reference)
+    by_group = group({"type": "float", "group_size": 128})
+    compress(llama(torch.bfloat16), tmp_path / "groups", {"group_0": by_group})
+    with pytest.raises(CutlassBackendError, match=r"one scale per channel, or for each .* in groups of 128"):
+        load_quantized(tmp_path / "groups", activations="fp8")
 
 
 def test_compressed_tensors_prefers_a_name_to_a_pattern_and_that_to_a_class(tmp_path):

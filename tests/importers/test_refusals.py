@@ -99,12 +99,14 @@ def test_tensors_that_do_not_fit_the_model(key, tensor, kind, text, tmp_path):
     assert_refused(checkpoint.save(tmp_path), kind, text)
 
 
-def test_experts_that_transformers_merges(tmp_path):
+def test_experts_of_which_only_some_are_quantised(tmp_path):
     sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1, "num_local_experts": 2}
     model = transformers.MixtralForCausalLM(transformers.MixtralConfig(vocab_size=96, **sizes))
     saved, name = SavedLayer.read("awq"), "model.layers.0.block_sparse_moe.experts.0.w1"
     checkpoint = Checkpoint.of(model, saved.quantization, {name: saved.parts})
-    assert_refused(checkpoint.save(tmp_path), UnsupportedError, f"layer '{name}': transformers merges")
+    assert_refused(
+        checkpoint.save(tmp_path), UnsupportedError, "experts.gate_up_proj': 1 of its 4 layers are quantised"
+    )
 
 
 @pytest.mark.parametrize(

@@ -21,11 +21,27 @@ HOOK = compat.Hook(
     },
     loss="transformers cannot load converted models, or save their quantization_config",
 )
+EXPERTS_HOOK = compat.Hook(
+    "transformers",
+    "integrations.transformers.experts",
+    uses=["transformers.integrations.moe:_grouped_mm(input, weight, offs)"],
+    loss='there is no experts_implementation="cutlass", and quantised experts cannot run',
+)
 
 
 def install(_modeling_utils: ModuleType) -> None:
     """Runs inside the import of transformers' models, which must succeed whatever its release."""
     compat.apply(HOOK, _register)
+    compat.apply(EXPERTS_HOOK, _register_experts)
+
+
+def _register_experts() -> None:
+    from transformers.integrations.moe import ExpertsInterface
+
+    from cutlass_backend.integrations.transformers.experts import forward
+    from cutlass_backend.weights.experts import IMPLEMENTATION
+
+    ExpertsInterface.register(IMPLEMENTATION, forward)
 
 
 def _register() -> None:

@@ -12,6 +12,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from cutlass_backend.errors import SpecError
 from cutlass_backend.spec import WeightType
 from cutlass_backend.spec.tags import quoted
+from cutlass_backend.weights import experts
 from cutlass_backend.weights.activations import activation_type
 from cutlass_backend.weights.convert import Filter
 from cutlass_backend.weights.formats import W8A8, Quantized
@@ -22,7 +23,7 @@ QUANT_METHOD = "cutlass"
 
 
 class CutlassConfig(QuantizationConfigMixin):  # type: ignore[misc]
-    """A `quantization_config` with which `from_pretrained` quantises each `nn.Linear` as it loads it.
+    """A `quantization_config` with which `from_pretrained` quantises each `nn.Linear` and experts as it loads them.
 
     `weights`, `group_size`, `activations` and `filter_fn` are those of `quantize_`. `modules_to_not_convert` holds
     names or patterns of modules to leave dense, as for transformers' own methods. If neither it nor `filter_fn` is
@@ -56,6 +57,7 @@ class CutlassConfig(QuantizationConfigMixin):  # type: ignore[misc]
         layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear)}
         options = {_options(layer.weight) for layer in layers.values() if isinstance(layer, PackedLinear)}
         dense = [name for name, layer in layers.items() if not isinstance(layer, PackedLinear)]
+        dense += [name for name, x in model.named_modules() if experts.is_experts(x) and not experts.converted(x)]
         weights, group_size, activations = options.pop() if len(options) == 1 else (None, None, None)
         return cls(weights, group_size, activations, modules_to_not_convert=dense)
 
@@ -85,5 +87,5 @@ def _options(weight: PackedWeight) -> tuple[str | None, int | None, str | None]:
     if isinstance(packing, Quantized):
         return packing.weight_format(weight.parts).dtype, packing.group_size or -1, None
     if isinstance(packing, W8A8) and "metadata" not in weight.parts:
-        return weight.activations, -1, weight.activations
+        return weight.activations, packing.BLOCK or -1, weight.activations
     return None, None, None

@@ -7,7 +7,7 @@ from cutlass_backend.weights.convert import Filter
 
 
 def dequantize_(model: nn.Module, filter_fn: Filter | None = None) -> None:
-    """Makes every quantised or 2:4 layer under `model` a plain `nn.Linear` with the same values, in place.
+    """Makes every quantised or 2:4 layer under `model`, experts included, dense with the same values, in place.
 
     The new weights are frozen if any other parameter is, or if an adapter wraps them.
     `filter_fn(layer, name)` says whether to convert a layer.

@@ -1,26 +1,35 @@
 """`cutlass_backend.load_quantized`."""
 
+from __future__ import annotations
+
 import glob
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
-from cutlass_backend.errors import FormatError, SpecError
+from cutlass_backend.errors import FormatError, SpecError, UnsupportedError
 from cutlass_backend.ops import FLOAT_DTYPES
 from cutlass_backend.runtime.operands import TORCH_DTYPES
-from cutlass_backend.spec import DType
+from cutlass_backend.spec import DType, WeightType
+from cutlass_backend.spec.formats import SCALE_BLOCK
 from cutlass_backend.spec.tags import as_path, quoted, word
 from cutlass_backend.weights import naming
 from cutlass_backend.weights.activations import activation_type
 from cutlass_backend.weights.importers import files
+from cutlass_backend.weights.importers.experts import stack_experts
 from cutlass_backend.weights.importers.fields import Fields
 from cutlass_backend.weights.importers.files import map_tensors, refuse_adapter
 from cutlass_backend.weights.importers.formats import find_format, has_markers
 from cutlass_backend.weights.importers.layer import Format, StoredLayer, warn_not_quantized
+from cutlass_backend.weights.packed import PackedWeight
+
+if TYPE_CHECKING:
+    from cutlass_backend.integrations.transformers.skeleton import Expert
 
 _HUB_OPTIONS = ("revision", "cache_dir", "token", "local_files_only", "force_download")
 _MODEL_OPTIONS = (
@@ -78,23 +87,59 @@ def load_quantized(
     }
     dtype = dtype or skeleton.dtype or _commonest_dtype(unread)
 
-    if stored_as:
-        for stored_name in _quantized_layers(path, unread, stored_as):
-            with naming(stored_name):
-                name, linear = skeleton.find_linear(stored_name)
-                layer = StoredLayer(stored_name, name, linear, unread, device)
-                weights[name] = stored_as.read(layer).pack(dtype)
-                if layer.peek("weight") is not None:
-                    raise FormatError("it has both a quantised weight and a dense one")
+    def read(stored_name: str, name: str, linear: nn.Linear) -> PackedWeight:
+        assert stored_as
+        with naming(stored_name):
+            layer = StoredLayer(stored_name, name, linear, unread, device)
+            weight = stored_as.read(layer).pack(dtype)
+            if layer.peek("weight") is not None:
+                raise FormatError("it has both a quantised weight and a dense one")
+            return weight
+
+    projections: dict[str, dict[str, Expert]] = {}
+    for stored_name in _quantized_layers(path, unread, stored_as) if stored_as else ():
+        with naming(stored_name):
+            if expert := skeleton.find_expert(stored_name):
+                projections.setdefault(expert.key, {})[stored_name] = expert
+                continue
+            name, linear = skeleton.find_linear(stored_name)
+        weights[name] = read(stored_name, name, linear)
+    for name, pieces in projections.items():
+        weights[name] = _stacked(name, pieces, read, rounded_to)
     for name in weights:
         with naming(name):
             weights[name] = weights[name].with_activations(rounded_to)
     _refuse_stray_codes(unread)
 
-    model = skeleton.fill(unread, RepackedConfig(weights, device), dtype, **options)
+    by_key = {skeleton.names.key_of(name): weights.pop(name) for name in list(weights)}
+    model = skeleton.fill(unread, RepackedConfig(by_key, device), dtype, **options)
     if activation_parts and not rounded_to:
         warn_not_quantized(str(path))
     return model if has_device_map else model.to(device)
+
+
+def _stacked(
+    name: str, pieces: dict[str, Expert], read: Callable[..., PackedWeight], rounded_to: WeightType | None
+) -> PackedWeight:
+    """A projection of experts, from its stored layers. Raises UnsupportedError."""
+    in_order = sorted(pieces, key=lambda stored_name: pieces[stored_name].place)
+    first = pieces[in_order[0]]
+    if [pieces[stored_name].place for stored_name in in_order] != list(range(count := first.experts * first.pieces)):
+        with naming(name):
+            raise UnsupportedError(f"{len(pieces)} of its {count} layers are quantised, and it must be all or none")
+    weights = {stored_name: read(stored_name, stored_name, first.linear) for stored_name in in_order}
+    with naming(name):
+        weight, n = stack_experts(weights, first.experts), first.linear.out_features
+        if (
+            rounded_to is WeightType.FP8
+            and weight.format
+            and weight.format.group_size == SCALE_BLOCK
+            and n % SCALE_BLOCK
+        ):
+            raise UnsupportedError(
+                f"with activations='fp8', an expert needs whole blocks of {SCALE_BLOCK} rows, not {n}"
+            )
+        return weight
 
 
 def _find_folder(name: str | os.PathLike[str], subfolder: str, hub_options: dict[str, Any]) -> Path:

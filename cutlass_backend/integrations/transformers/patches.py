@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter
 
-from cutlass_backend.errors import FormatError
+from cutlass_backend.errors import FormatError, UnsupportedError
 from cutlass_backend.integrations.transformers.config import QUANT_METHOD, CutlassConfig
 from cutlass_backend.integrations.transformers.quantizer import CutlassQuantizer
 from cutlass_backend.integrations.transformers.resize import resize_head
@@ -21,6 +21,7 @@ from cutlass_backend.weights.convert import install, is_torchao
 from cutlass_backend.weights.dequantize import WAS_CONVERTED
 from cutlass_backend.weights.layer import PackedLinear
 from cutlass_backend.weights.packed import PackedWeight
+from cutlass_backend.weights.stacked import StackedLinear
 
 Method = Callable[..., Any]
 
@@ -62,8 +63,13 @@ def save_pretrained(original: Method, model: Any, args: Any, kwargs: Any) -> Any
     if not _is_converted_by_us(model, layers):
         return original(*args, **kwargs)
     call = inspect.signature(original).bind(*args, **kwargs)
+    has_experts = any(isinstance(layer, StackedLinear) for layer in layers.values())
+    if has_experts and call.arguments.get("save_original_format"):
+        raise UnsupportedError(
+            "quantised experts cannot be saved with save_original_format=True; leave that option out"
+        )
     if layers and "save_original_format" not in call.arguments:
-        call.arguments["save_original_format"] = not _would_merge(model, layers)
+        call.arguments["save_original_format"] = not has_experts and not _would_merge(model, layers)
     if offloaded := _offloaded_state(layers):
         state = call.arguments.get("state_dict") or model.state_dict()
         call.arguments["state_dict"] = {key: offloaded.get(key, x) if x.is_meta else x for key, x in state.items()}

@@ -22,8 +22,13 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 
 from cutlass_backend.errors import CutlassBackendWarning, FormatError, SpecError, UnsupportedError
 from cutlass_backend.integrations.transformers.config import CutlassConfig
-from cutlass_backend.integrations.transformers.stored import StoredNames, linear_layers, tied_weights
-from cutlass_backend.weights import convert, naming, saving
+from cutlass_backend.integrations.transformers.stored import (
+    StoredNames,
+    expert_projections,
+    linear_layers,
+    tied_weights,
+)
+from cutlass_backend.weights import convert, experts, naming, saving
 from cutlass_backend.weights.dequantize import dequantize_
 from cutlass_backend.weights.formats import gathered, is_distributed, local
 from cutlass_backend.weights.importers import files
@@ -35,7 +40,7 @@ Tensors = dict[str, torch.Tensor]
 
 
 class RepackedConfig(CutlassConfig):
-    """How `load_quantized` hands over the weights that it has read, and their device if there is no device map."""
+    """How `load_quantized` hands over its weights, by dense key, and their device if there is no device map."""
 
     def __init__(self, packed: dict[str, PackedWeight], device: torch.device) -> None:
         super().__init__(None)
@@ -97,12 +102,16 @@ class CutlassQuantizer(HfQuantizer):  # type: ignore[misc]
 
 
 class Loader(ConversionOps):  # type: ignore[misc]
-    """One call of `from_pretrained`. Weights are known by the dense model's keys, such as `lm_head.weight`."""
+    """One call of `from_pretrained`. Weights are known by the dense model's keys, such as `lm_head.weight`.
+
+    The key of a projection of experts has no such ending, and its packed weight is a matrix with every expert's rows.
+    """
 
     def __init__(self, model: Any, config: CutlassConfig, is_saved: bool, checkpoint_files: list[str] | None) -> None:
         self._model, self._config, self._is_saved = model, config, is_saved
         self._dense: Tensors = model.state_dict(keep_vars=True)
         self._tied = tied_weights(model)
+        self._projections = set(expert_projections(model))
         self.quantizes_on_load = not is_saved and not isinstance(config, RepackedConfig)
         self._placed: dict[str, PackedWeight] = {}
         self._offloaded: dict[str, Any] = {}
@@ -111,7 +120,7 @@ class Loader(ConversionOps):  # type: ignore[misc]
         # These give a device map its sizes, and hold no memory of their own.
         self.planned: dict[str, PackedWeight] = {}
         if isinstance(config, RepackedConfig):
-            self._plan({f"{name}.weight": config.packed.pop(name) for name in list(config.packed)})
+            self._plan({key: config.packed.pop(key) for key in list(config.packed)})
         elif self.quantizes_on_load:
             self._plan({key: self._quantize(key, self._dense[key]) for key in self._selected()})
         elif checkpoint_files:
@@ -135,6 +144,11 @@ class Loader(ConversionOps):  # type: ignore[misc]
         self._sharded = {key: x for key, x in self._model.named_parameters(remove_duplicate=False) if is_distributed(x)}
         for key in filter(self._sharded.__contains__, self.planned):
             with naming(name := key.removesuffix(".weight")):
+                if key in self._projections:
+                    raise UnsupportedError(
+                        "distributed_config cannot shard quantised experts; spread the model with a device_map, "
+                        'or leave them dense with modules_to_not_convert=["experts"]'
+                    )
                 convert.check_sharding(self._model.get_submodule(name), self.planned[key])
 
         info, offloaded = load_dense(self._model, tensors, paths, load_config)
@@ -157,9 +171,12 @@ class Loader(ConversionOps):  # type: ignore[misc]
         for key, weight in self._placed.items():
             sharing.setdefault(id(weight), []).append(key)
         for keys in sharing.values():
-            layers = [self._model.get_submodule(key.removesuffix(".weight")) for key in keys]
+            names = [key.removesuffix(".weight") for key in keys]
+            layers = [experts.layer_at(self._model, name) for name in names]
             weight = self._placed[keys[0]]
             convert.install(weight.to(self._device(keys[0])) if keys[0] in self._sharded else weight, layers)
+            for name, layer in zip(names, layers, strict=True):
+                experts.attach(self._model, name, layer)
         saving.add_model_hook(self._model)
         if self.quantizes_on_load:
             self._warn_if_mostly_dense()
@@ -207,23 +224,30 @@ class Loader(ConversionOps):  # type: ignore[misc]
         skipped = config.modules_to_not_convert
         if skipped is None and config.filter_fn is None:
             skipped = HfQuantizer.get_modules_to_not_convert(model, None, model._keep_in_fp32_modules)
-        names = convert.linear_layers(model, config.filter_fn)
+        names = convert.layers_to_round(model, config.filter_fn)
         chosen = {model.get_submodule(name) for name in names if should_convert_module(name, skipped)}
-        return [f"{name}.weight" for name, layer in linear_layers(model).items() if layer in chosen]
+        owners = [name.rpartition(".")[0] for name in convert.expert_projections(model, config.filter_fn)]
+        chosen |= {model.get_submodule(name) for name in owners if should_convert_module(name, skipped)}
+        keys = [f"{name}.weight" for name, layer in linear_layers(model).items() if layer in chosen]
+        return keys + [key for key in expert_projections(model) if experts.owner_of(model, key) in chosen]
+
+    def _as_matrix(self, key: str, dense: torch.Tensor) -> torch.Tensor:
+        owner = experts.owner_of(self._model, key)
+        return dense if owner is None else experts.by_channel(owner, dense).flatten(0, 1)
 
     def _quantize(self, key: str, dense: torch.Tensor) -> PackedWeight:
         """Calls `quantize_` on a model that has only this layer, under its name, which errors give."""
         root: nn.Module
-        root = layer = convert.layer_holding(dense.detach())
-        for name in reversed(key.split(".")[:-1]):
+        root = layer = convert.layer_holding(self._as_matrix(key, dense.detach()))
+        for name in reversed(key.removesuffix(".weight").split(".")):
             root, child = nn.Module(), root
             root._modules[name] = child
         quantize_(root, cast(str, self._config.weights), self._config.group_size, self._config.activations)
         return cast(PackedWeight, layer.weight)
 
     def _plan_saved(self, tensors: Tensors, transforms: list[Any]) -> None:
-        weights = StoredNames(self._model, transforms).take_weights(tensors)
-        self._plan({f"{name}.weight": weight for name, weight in weights.items()})
+        names = StoredNames(self._model, transforms)
+        self._plan({names.key_of(name): weight for name, weight in names.take_weights(tensors).items()})
 
     def _plan(self, weights: dict[str, PackedWeight]) -> None:
         """A packed weight is tied to no dense one, so it counts towards a device's memory, and may be on another."""
@@ -234,11 +258,12 @@ class Loader(ConversionOps):  # type: ignore[misc]
     def _place_planned(self, info: Any) -> None:
         sharing: dict[int, list[str]] = {}
         for key, weight in self.planned.items():
-            if weight.shape == self._dense[key].shape:
+            shape = self._as_matrix(key, torch.empty(self._dense[key].shape, device="meta")).shape
+            if weight.shape == shape:
                 sharing.setdefault(id(weight), []).append(key)
             else:
                 info.missing_keys.discard(key)
-                info.mismatched_keys.add((key, weight.shape, self._dense[key].shape))
+                info.mismatched_keys.add((key, weight.shape, shape))
         for keys in sharing.values():
             weight, *_ = [self.planned.pop(key) for key in keys]  # each is freed once it is copied
             dtype = dtype_of(self._load_config.dtype_plan, keys[0], self._load_config.dtype)
@@ -250,7 +275,7 @@ class Loader(ConversionOps):  # type: ignore[misc]
             if get_device(self._load_config.device_map, key) == "disk":
                 folder = self._load_config.disk_offload_folder
                 for name, part in weight.parts.items():
-                    offload_weight(part, f"{key}_{name}", folder, self._offloaded)
+                    offload_weight(part, f"{key.removesuffix('.weight')}.weight_{name}", folder, self._offloaded)
                 self._placed[key] = weight.to("meta")
             else:
                 # Whole weights that wait to be sharded might not all fit on the GPU.
@@ -267,13 +292,13 @@ class Loader(ConversionOps):  # type: ignore[misc]
         others = {
             name: x.numel()
             for owner, module in self._model.named_modules()
-            if not isinstance(module, nn.Linear | nn.Embedding)
+            if not isinstance(module, nn.Linear | nn.Embedding) and not experts.is_experts(module)
             for name, x in module.named_parameters(owner, recurse=False)
             if x.dim() >= 2
         }
         if sum(others.values()) >= sum(weight.numel() for weight in self._placed.values()):
             such_as = f", such as {max(others, key=others.__getitem__)}" if others else ""
-            message = f"cutlass_backend: most weights were skipped{such_as}. Only nn.Linear layers are converted"
+            message = f"cutlass_backend: most weights were skipped{such_as}. {convert.WHAT_IS_CONVERTED}"
             warnings.warn(message, CutlassBackendWarning, stacklevel=1)
 
     def _report_mismatches(self, info: Any) -> None:

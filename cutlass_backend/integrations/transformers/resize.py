@@ -9,8 +9,10 @@ from torch import nn
 from torch.nn import functional
 
 from cutlass_backend.runtime.compressed import to_positions
+from cutlass_backend.spec.formats import SCALE_BLOCK
+from cutlass_backend.spec.tensors import scale_blocks
 from cutlass_backend.weights.convert import install, layer_holding
-from cutlass_backend.weights.formats import PITCH, SCALES_AND_ZEROS, Parts, Quantized, Sparse
+from cutlass_backend.weights.formats import PITCH, SCALES_AND_ZEROS, BlockScaled, Parts, Quantized, Sparse
 from cutlass_backend.weights.layer import PackedLinear
 from cutlass_backend.weights.packed import PackedWeight
 from cutlass_backend.weights.quantize import requantize, round_to_nearest
@@ -25,6 +27,9 @@ def resize_head(model: Any, head: PackedLinear, resize_dense: Callable[[nn.Linea
     if is_tied and (embedding := model.get_input_embeddings().weight).shape == dense.shape:
         dense = embedding.detach().to(dense)
 
+    if isinstance(old.packing, BlockScaled):
+        install(_resize_blocks(old, dense), [resized])
+        return resized
     rows = _by_row(old)
     if len(dense) > len(old):
         added = _rows_like(old, dense[len(old) :])
@@ -36,6 +41,15 @@ def resize_head(model: Any, head: PackedLinear, resize_dense: Callable[[nn.Linea
     packing = replace(old.packing, n=len(dense))
     install(PackedWeight(packing.from_saved(parts), packing, old.dtype), [resized])
     return resized
+
+
+def _resize_blocks(old: PackedWeight, dense: torch.Tensor) -> PackedWeight:
+    """New rows that join a block may need a larger scale, so that one block is rounded again."""
+    new = requantize(dense, old)
+    kept = len(new) if len(new) <= len(old) else len(old) // SCALE_BLOCK * SCALE_BLOCK
+    new.codes[:kept] = old.codes[:kept]
+    new.scales[: scale_blocks(kept)] = old.scales[: scale_blocks(kept)]
+    return new
 
 
 def _by_row(weight: PackedWeight) -> Parts:

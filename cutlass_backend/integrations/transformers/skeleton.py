@@ -5,7 +5,7 @@ import re
 import warnings
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 import transformers
@@ -20,6 +20,19 @@ from cutlass_backend.weights.importers.formats import CONFIG_FIELDS
 
 # Masks and rotary tables, which older releases of transformers saved and newer ones compute.
 _CONSTANTS = re.compile(r"(attn|attention)\.(bias|masked_bias|causal_mask)$|\.(inv_freq|cos_cached|sin_cached)$")
+
+# How transformers makes a projection of one layer for each expert, or of a gate and an up layer for each.
+_STACKINGS = ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])
+
+
+class Expert(NamedTuple):
+    """One stored layer of one expert."""
+
+    key: str  # of the projection that it is a piece of
+    place: int  # among all of that projection's pieces
+    experts: int
+    pieces: int  # of each expert
+    linear: nn.Linear  # on the meta device
 
 
 class Skeleton:
@@ -48,6 +61,23 @@ class Skeleton:
 
     def has(self, stored_key: str) -> bool:
         return self.names.rename(stored_key)[0] in self.names.state
+
+    def find_expert(self, stored_name: str) -> Expert | None:
+        """Where a stored layer goes, if transformers stacks it with other experts'. Raises UnsupportedError."""
+        key, pattern = self.names.rename(f"{stored_name}.weight")
+        if pattern is None or key not in self.names.projections:
+            return None
+        converter, owner = self.names.converter_of(pattern), self._model.get_submodule(key.rpartition(".")[0])
+        steps = [(type(step).__name__, getattr(step, "dim", None)) for step in converter.operations]
+        number = re.search(r"\.(\d+)\.\w+$", stored_name)
+        if not number or steps not in _STACKINGS or len(converter.target_patterns) > 1 or owner.is_transposed:
+            how = ", ".join(name for name, _ in steps)
+            raise UnsupportedError(f"transformers makes {key} of it by {how}, which is not supported for experts")
+        (count, n, k), pieces = self.names.state[key].shape, len(converter.source_patterns)
+        if int(number[1]) >= count:
+            raise FormatError(f"the config has only {count} experts")
+        index = int(number[1]) * pieces + converter.source_patterns.index(pattern)
+        return Expert(key, index, count, pieces, nn.Linear(k, n // pieces, bias=False, device="meta"))
 
     def find_linear(self, stored_name: str) -> tuple[str, nn.Linear]:
         """A stored layer's name in the model, which may differ, and the layer itself."""

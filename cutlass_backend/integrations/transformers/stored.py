@@ -9,7 +9,7 @@ from torch import nn
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
 from cutlass_backend.errors import FormatError
-from cutlass_backend.weights import naming, saving
+from cutlass_backend.weights import experts, naming, saving
 from cutlass_backend.weights.formats import SAVED_PARTS
 from cutlass_backend.weights.importers import files
 from cutlass_backend.weights.packed import PackedWeight
@@ -21,6 +21,7 @@ class StoredNames:
     def __init__(self, model: Any, transforms: Sequence[Any]) -> None:
         self._model = model
         self.state = model.state_dict()
+        self.projections = set(expert_projections(model))
         self._renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
         self._converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
 
@@ -31,6 +32,13 @@ class StoredNames:
         renamed, pattern = rename_source_key(key, self._renamings, self._converters, prefix, state)
         return (key, None) if renamed not in state and key in state else (renamed, pattern)
 
+    def key_of(self, layer: str) -> str:
+        """The dense model's key for a layer's weight. A projection of experts is a parameter until it is converted."""
+        return layer if layer in self.projections else f"{layer}.weight"
+
+    def converter_of(self, pattern: str) -> Any:
+        return next(converter for converter in self._converters if pattern in converter.source_patterns)
+
     def take_weights(self, tensors: dict[str, torch.Tensor]) -> dict[str, PackedWeight]:
         """Removes our own weights from `tensors`, and returns them by layer, uncopied. Raises FormatError."""
         taken = self._take_headers_and_parts(tensors)
@@ -40,7 +48,7 @@ class StoredNames:
         # Layers that share a weight each have its header, and only one of them has all of its parts.
         for name in sorted(parts, key=lambda name: -len(parts[name])):
             text = bytes(taken.pop(f"{name}.weight").tolist())
-            sharers = [key.removesuffix(".weight") for key in tied.get(f"{name}.weight", ())]
+            sharers = [key.removesuffix(".weight") for key in tied.get(self.key_of(name), ())]
             shared = [weights[other] for other in sharers if other in weights]
             with naming(name):
                 is_shared = shared and parts[name].keys() <= {"positions"}
@@ -54,21 +62,23 @@ class StoredNames:
 
         save_pretrained renames them as if they were dense, and may have merged some, such as q, k and v.
         """
-        weights = [f"{name}.weight" for name in linear_layers(self._model)]
+        weights = [f"{name}.weight" for name in (*linear_layers(self._model), *self.projections)]
         parts = {key.rpartition(".")[2] for key in tensors} & set(SAVED_PARTS)
         state = dict.fromkeys([*weights, *(f"{key}.{part}" for key in weights for part in parts)], True)
-        by_pattern = {pattern: converter for converter in self._converters for pattern in converter.source_patterns}
 
         taken, pending = {}, {}
         for key in sorted(tensors, key=dot_natural_key):
-            renamed, pattern = self.rename(key, state)
+            # Converted experts are saved under the model's own names, which a converter of dense ones may match too.
+            own, _ = rename_source_key(key, [], [], self._model.base_model_prefix, state)
+            is_projection = own in state and own.rpartition(".weight")[0] in self.projections
+            renamed, pattern = (own, None) if is_projection else self.rename(key, state)
             if renamed not in state or (renamed in self.state and not files.is_header(key, tensors[key])):
                 continue
             if pattern is None:
                 taken[renamed] = tensors.pop(key)
                 continue
             if renamed not in pending:
-                pending[renamed] = copy.deepcopy(by_pattern[pattern])
+                pending[renamed] = copy.deepcopy(self.converter_of(pattern))
             pending[renamed].add_tensor(renamed, key, pattern, tensors.pop(key))
         merged = []
         for renamed, converter in pending.items():
@@ -84,6 +94,12 @@ class StoredNames:
 def linear_layers(model: nn.Module) -> dict[str, nn.Linear]:
     """Under each of their names, as in a state dict."""
     return {name: x for name, x in model.named_modules(remove_duplicate=False) if isinstance(x, nn.Linear)}
+
+
+def expert_projections(model: nn.Module) -> list[str]:
+    """Under each of their names, as in a state dict."""
+    modules = model.named_modules(remove_duplicate=False)
+    return [f"{name}.{leaf}" for name, x in modules if experts.is_experts(x) for leaf in experts.projections(x)]
 
 
 def tied_weights(model: Any) -> dict[str, list[str]]:

@@ -121,6 +121,6 @@ def warn_not_quantized(source: str) -> None:
     """Importers quantise activations only when asked. The public function must call this directly."""
     message = (
         f"cutlass_backend: {source} also quantises activations; here they keep the model's dtype. "
-        'With 8-bit weights that are scaled per channel, activations="int8" or "fp8" quantises them per token'
+        'With 8-bit weights that are scaled per channel, or FP8 in blocks, activations="int8" or "fp8" quantises them'
     )
     warnings.warn(message, CutlassBackendWarning, stacklevel=3)
