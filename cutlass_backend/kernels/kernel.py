@@ -164,7 +164,7 @@ def op_name(spec: GemmSpec) -> str:
         "block" * spec.block_scaled,
     ]
     parts = "parts" * bool(spec.parts) + "x".join(map(str, spec.parts))
-    forms = ["gated" * spec.gated, parts, spec.kind is not Kind.PLAIN and spec.kind, "gathered" * spec.gathered]
+    forms = ["gated" * spec.gated, parts, spec.kind * (spec.kind is not Kind.PLAIN), "gathered" * spec.gathered]
     return "_".join(filter(None, [op, "semi" * spec.semi_structured, *types, *forms]))
 
 

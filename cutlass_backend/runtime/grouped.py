@@ -85,7 +85,7 @@ def _products(
 def _all_dense(dense: Callable[..., Tensor], weight: Sequence[Tensor]) -> Tensor:
     """Dequantises every group at once, as one weight that has all their channels."""
     groups, _, n = weight[0].shape
-    return dense(*(x.mT.flatten(0, 1).t() for x in weight)).t().unflatten(0, (groups, n)).contiguous().mT
+    return dense(*(x.mT.flatten(0, 1).t() for x in weight)).t().contiguous().view(groups, n, -1).mT
 
 
 def _along_k(a: Tensor, b: Tensor, ends: Tensor, dtype: torch.dtype) -> Tensor:

@@ -26,6 +26,7 @@ IDLE_STAGES = 1.5  # stages that are being read or released, and so hide no load
 _HALF_SM_SHARED_BYTES = 115_712  # the most at which two CTAs share an SM
 _MAX_STAGES = 32
 _MAX_LIVE_FLOATS = 208
+_MAX_LIVE_FLOATS_BESIDE_BUSY_PRODUCER = 200  # one that finds groups or copies keeps more registers
 
 _SEARCHED_TILES = tuple(product((64, 128, 256), range(16, 257, 16), (32, 64, 128, 256)))
 _MIN_SEARCHED_STAGES, _MAX_SEARCHED_STAGES = 3, 12
@@ -164,7 +165,9 @@ class WgmmaConfig(Config):
             return "a grouped kernel does not split K"
         if self.gathered and self.multicasts_a:
             return "gathered rows cannot be multicast"
-        if self.live_floats > _MAX_LIVE_FLOATS:
+        if self.live_floats > (
+            _MAX_LIVE_FLOATS_BESIDE_BUSY_PRODUCER if self.producer_registers > 24 else _MAX_LIVE_FLOATS
+        ):
             return f"{self.live_floats} accumulators for each thread would spill"
         if self.shared_bytes > MAX_SHARED_BYTES:
             return f"it needs {self.shared_bytes} bytes of shared memory, and an SM has {MAX_SHARED_BYTES}"
