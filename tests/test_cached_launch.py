@@ -9,11 +9,17 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from cutlass_backend import candidates, ops
+from cutlass_backend import ops, quantize_
+from cutlass_backend.autotune import on_demand
 from cutlass_backend.errors import SpecError
-from cutlass_backend.kernels import Plan, Range
+from cutlass_backend.kernels import Plan, Range, registry
 from cutlass_backend.runtime import dispatch, launcher, validation
-from cutlass_backend.weights import cached_launch
+from cutlass_backend.spec import Arch, Gpu, Problem
+from cutlass_backend.weights import cached_launch, stacked
+from cutlass_backend.weights import layer as layer_module
+from cutlass_backend.weights.gemms import eager_gemms
+from cutlass_backend.weights.routing import route
+from tests import experts
 from tests.test_launcher import Args
 from tests.weights import convert_
 
@@ -27,7 +33,8 @@ def calls(monkeypatch):
         calls.launches.append(Args.from_buffer_copy(packed))
 
     def choose(spec, _dtype, a, b, *_):
-        kernel = candidates(spec, a.shape[0], b.shape[1], a.shape[1])[0]
+        problem = Problem(a.shape[0], b.shape[-1], a.shape[1], *b.shape[:-2])
+        kernel = registry.candidates(spec, problem, Gpu.portable(Arch.SM90))[0]
         return dispatch.Dispatcher(Plan(spec, (Range(a.shape[0], kernel),)))
 
     def run(*arguments, original=ops.run):
@@ -41,6 +48,7 @@ def calls(monkeypatch):
     for name, value in {"_choose": choose, "run": run, "_calls": {}}.items():
         monkeypatch.setattr(ops, name, value)
     monkeypatch.setattr(cached_launch, "_launchers", {})
+    monkeypatch.setattr(stacked, "_launches", {})
     return calls
 
 
@@ -127,3 +135,56 @@ def test_copies_launch_on_their_own_weights(calls):
     layer(tokens(4))
     for twin in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
         assert [is_cached(calls, twin, tokens(4)) for _ in range(2)] == [False, True]
+
+
+@pytest.mark.parametrize("kind", [None, *experts.FORMATS])
+@pytest.mark.parametrize("family", ["Qwen3Moe", "GptOss"])
+def test_experts_launch_the_same_arguments_again(calls, monkeypatch, family, kind):
+    module, inputs = experts.layer(family, kind), experts.routed(5)
+    routing, kept, allocate = route(inputs[1], 4), [], torch.Tensor.new_empty
+    monkeypatch.setattr("cutlass_backend.integrations.transformers.experts.route", lambda *_: routing)
+    stored = {x.untyped_storage().data_ptr(): x.nbytes for x in (*module.parameters(), *routing)}
+
+    def new_empty(*arguments, **options):
+        kept.append(allocate(*arguments, **options))
+        return kept[-1]
+
+    def launched():
+        """The last call's arguments, with 1 for the address of anything that it made, and the results' addresses."""
+        kept.clear()
+        module(*inputs)
+        assert [args.matrices[0][0] for args in calls.launches[-2:]] == [x.data_ptr() for x in kept]
+        for matrix in (matrix for args in calls.launches[-2:] for matrix in args.matrices if matrix[0]):
+            matrix[0] = matrix[0] if any(0 <= matrix[0] - start < size for start, size in stored.items()) else 1
+        return [bytes(args) for args in calls.launches[-2:]]
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", new_empty, raising=False)
+    assert launched() == launched()
+    assert calls.general == 2
+    moved = module.down_proj.weight_codes if kind else module.down_proj
+    moved.data = (before := moved.data).clone()
+    module(*inputs)
+    assert calls.general == 3
+    assert calls.launches[-1].matrices[2][0] == moved.data_ptr() != before.data_ptr()
+
+
+@pytest.mark.parametrize("kind", [None, *experts.FORMATS])
+@pytest.mark.parametrize("family", ["Qwen3Moe", "GptOss"])
+def test_builds_start_for_the_gemms_that_calls_then_run(calls, monkeypatch, family, kind):
+    started, chosen, choose = [], set(), ops._choose
+    monkeypatch.setattr(layer_module, "_started", set())
+    monkeypatch.setattr(on_demand, "start_builds", lambda *gemm: started.append(gemm))
+    monkeypatch.setattr(
+        ops, "_choose", lambda spec, *rest: chosen.add((spec, rest[2].shape[-1])) or choose(spec, *rest)
+    )
+    model = nn.ModuleList([experts.layer(family, kind), nn.Linear(128, 72, dtype=torch.bfloat16).requires_grad_(False)])
+    assert not started and not eager_gemms(model)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(nn.Parameter, "is_cuda", True, raising=False)
+        quantize_(model[1], *experts.FORMATS[kind or "int4"])
+        gemms = eager_gemms(model.to("cpu").to("cpu"))
+    assert set(started) == set(gemms if kind else gemms[:1]) and len(started) == len(set(started))
+    assert not calls.launches
+    model[0](*experts.routed(1)), model[1](tokens(1))
+    assert {(spec, problem.n) for spec, problem, _ in gemms} == chosen

@@ -3,14 +3,14 @@
 Eager decoding is bound by the host, where the general path's checks and views take longer than all of `F.linear`.
 """
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from cutlass_backend import ops
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.runtime.launcher import Launcher
+from cutlass_backend.runtime.launcher import Launcher, batch_stride
 from cutlass_backend.spec.gemm import ALIGNMENT_BYTES
 from cutlass_backend.weights.formats import Format, Parts, is_observed, is_transformed
 
@@ -75,3 +75,37 @@ def make(packing: Format, parts: Parts, parameters: Parameters, x: Tensor) -> Ca
 def _storage(parameters: Parameters) -> list[object]:
     """`p.data = ...` and offloading move or cast a parameter without telling its layer."""
     return [(p.data_ptr(), p.dtype, p.shape, p.stride()) for p in parameters.values() if p is not None]
+
+
+class GroupedLaunch:
+    """A grouped GEMM's arguments for one weight. It holds only addresses, so it keeps no weight's memory alive.
+
+    `varying` are the tensors that each call brings: the activations first, then any others, all contiguous.
+    """
+
+    def __init__(self, launcher: Launcher, tensors: Sequence[Tensor], varying: Sequence[Tensor], out: Tensor) -> None:
+        a, b, *inputs = tensors
+        self._n, self._k, self._dtype, groups = out.shape[1], a.shape[1], out.dtype, b.shape[0]
+        self._fields = [0, self._n, 1, 0, self._k, 1, b.data_ptr(), *b.stride()[1:], *launcher.describe_inputs(inputs)]
+        self._rows_place = len(self._fields) + 1
+        self._fields += groups, 0, *map(batch_stride, tensors)
+        self._places = [3 + 3 * [id(x) for x in tensors].index(id(each)) for each in varying]
+        self._launchers = _launchers.setdefault((launcher.kernel.spec, self._n, self._k, groups, a.get_device()), {})
+        if len(self._launchers) >= _MAX_ROW_COUNTS:
+            self._launchers.clear()
+        self._launchers[len(out), torch.are_deterministic_algorithms_enabled()] = launcher
+
+    def __call__(self, varying: Sequence[Tensor], m: int) -> Tensor | None:
+        """None, having run nothing, if no call with that M has taken the general path."""
+        if not (launcher := self._launchers.get((m, torch.are_deterministic_algorithms_enabled()))):
+            return None
+        a, fields = varying[0], self._fields.copy()
+        out = a.new_empty((m, self._n), dtype=self._dtype)
+        fields[0], fields[self._rows_place] = out.data_ptr(), a.shape[0]
+        for place, x in zip(self._places, varying, strict=True):
+            fields[place] = x.data_ptr()
+        try:
+            launcher.launch(m, self._n, self._k, fields, out)
+        except UnsupportedError:  # the general path says why
+            return None
+        return out

@@ -12,15 +12,25 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from cutlass_backend.errors import CutlassBackendWarning, FormatError, WeightError
 from cutlass_backend.weights import naming
 from cutlass_backend.weights.formats import is_distributed
-from cutlass_backend.weights.stacked import StackedLinear
+from cutlass_backend.weights.layer import EagerGemm
+from cutlass_backend.weights.stacked import StackedLinear, Usage, dense_gemm
 
 IMPLEMENTATION = "cutlass"  # our name in transformers' table of experts implementations
 _FLAGS = {"config", "has_gate", "has_bias", "is_transposed"}
 _ROUTERS = ("gate", "router")
+_ACTIVATIONS = {
+    ("torch.nn.modules.activation", "ReLU"): "relu",
+    ("torch.nn.modules.activation", "SiLU"): "silu",
+    ("transformers.activations", "SiLUActivation"): "silu",
+    ("transformers.activations", "GELUActivation"): "gelu",
+    ("transformers.activations", "GELUTanh"): "gelu_tanh",
+    ("transformers.activations", "NewGELUActivation"): "gelu_tanh",
+}
 
 
 class Pinned:
@@ -86,7 +96,33 @@ def layer_at(model: nn.Module, name: str) -> nn.Module:
         state = "sharded, and experts can be converted only while they are whole" if is_distributed(weight) else state
         with naming(name):
             raise WeightError(f"its weight is {state}; leave the experts out with filter_fn")
-    return StackedLinear(by_channel(owner, weight.detach()))
+    return StackedLinear(by_channel(owner, weight.detach()), _usage(owner, _leaf(name), is_dense=False))
+
+
+def fusable_gate(module: Any, is_dense: bool) -> str | None:
+    """The activation with which the first GEMM's epilogue computes the module's `_apply_gate`, if there is one."""
+    if not module.has_gate or (is_dense and module.is_transposed) or "_apply_gate" in module.__dict__:
+        return None
+    if type(module)._apply_gate.__name__ != "_default_apply_gate":
+        return None
+    kind = type(module.act_fn)
+    return "silu" if module.act_fn is functional.silu else _ACTIVATIONS.get((kind.__module__, kind.__name__))
+
+
+def dense_gemms(module: nn.Module) -> list[EagerGemm | None]:
+    """What eager calls run for the projections that are not converted, if the module asks for our implementation."""
+    if module.config._experts_implementation != IMPLEMENTATION:  # type: ignore[union-attr]
+        return []
+    return [
+        dense_gemm(by_channel(module, weight.detach()), _usage(module, name, is_dense=True))
+        for name in projections(module)
+        if type(weight := module._parameters.get(name)) is nn.Parameter and weight.is_cuda and weight.itemsize == 2
+    ]
+
+
+def _usage(module: nn.Module, name: str, is_dense: bool) -> Usage:
+    is_first = name != "down_proj"
+    return bool(module.has_bias), is_first, fusable_gate(module, is_dense) if is_first else None
 
 
 def attach(model: nn.Module, name: str, layer: nn.Module) -> None:

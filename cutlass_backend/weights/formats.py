@@ -6,9 +6,11 @@ Dynamo traces `linear` and all that it calls, and eager decoding is bound by the
 
 from __future__ import annotations
 
+import ast
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import astuple, dataclass
+from functools import cache
 from typing import Any, ClassVar, NamedTuple, cast
 
 import torch
@@ -21,7 +23,7 @@ from cutlass_backend.errors import FormatError, SpecError
 from cutlass_backend.runtime import compressed
 from cutlass_backend.runtime.evaluation import activate
 from cutlass_backend.runtime.operands import TORCH_DTYPES
-from cutlass_backend.spec import WeightFormat, Zeros
+from cutlass_backend.spec import GemmSpec, WeightFormat, Zeros
 from cutlass_backend.spec.formats import (
     ATOM_CHANNELS,
     INT4_CHUNK,
@@ -100,6 +102,14 @@ class Format(ABC):
     def single_call(self, parts: Parts, rows: Tensor, bias: Tensor | None) -> OpCall | None:
         """All that `multiply` does, if that is one op on these same rows."""
         return None
+
+    def gemm(self, parts: Parts, dtype: torch.dtype, bias: Tensor | None) -> tuple[GemmSpec, int]:
+        """The spec and the K of what `multiply` runs on rows of that dtype."""
+        call = self._op_call(parts, parts[self.PARTS[0]].new_empty((0, self.k), dtype=dtype), bias)
+        return call.describe(*call.tensors, *call.options)[0], call.tensors[0].shape[1]
+
+    @abstractmethod
+    def _op_call(self, parts: Parts, rows: Tensor, bias: Tensor | None) -> OpCall: ...
 
     def multiply_in_torch(self, parts: Parts, x: Tensor, bias: Tensor | None) -> Tensor:
         """`x @ W.T + bias` as `multiply` defines it, in ops that vmap and forward-mode autograd have rules for."""
@@ -257,9 +267,12 @@ class Sparse(Format):
         return (kept if kept.shape[1] == width else kept[:, :width]).t(), metadata
 
     def multiply(self, parts: Parts, rows: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
-        return _call(*self.single_call(parts, rows, bias), activation)
+        return _call(*self._op_call(parts, rows, bias), activation)
 
     def single_call(self, parts: Parts, rows: Tensor, bias: Tensor | None) -> OpCall:
+        return self._op_call(parts, rows, bias)
+
+    def _op_call(self, parts: Parts, rows: Tensor, bias: Tensor | None) -> OpCall:
         return OpCall(ops.sparse_mm, ops.describe_sparse, (rows, *self.operands(parts, rows.dtype), bias), ())
 
     def to_dense(self, parts: Parts, dtype: torch.dtype) -> Tensor:
@@ -315,7 +328,10 @@ class W8A8(Format):
     def multiply(self, parts: Parts, rows: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
         if _needs_gradient(rows, bias):
             return activate(_straight_through(rows, bias, self.BLOCK, *self.operands(parts)), activation)
-        return _multiply_rounded(rows, bias, activation, self.BLOCK, *self.operands(parts))
+        return _call(*self._op_call(parts, rows, bias), activation)
+
+    def _op_call(self, parts: Parts, rows: Tensor, bias: Tensor | None) -> OpCall:
+        return _rounded_call(rows, bias, self.BLOCK, *self.operands(parts))
 
     def multiply_in_torch(self, parts: Parts, x: Tensor, bias: Tensor | None) -> Tensor:
         wide = torch.promote_types(x.dtype, torch.float32)  # 16 bits would round each code times its scale again
@@ -403,6 +419,21 @@ class BlockScaled(W8A8):
 
 FORMATS: tuple[type[Format], ...] = (Quantized, Sparse, W8A8, BlockScaled)
 SAVED_PARTS = ("codes", "scales", "points", "offsets", "order", "values", "metadata", "positions")
+
+
+def as_argument(weight: Format, names: Sequence[str]) -> str:
+    """A format and the names of its parts, as one argument of an op."""
+    return repr((as_literal(weight), tuple(names)))
+
+
+def from_arguments(parts: Sequence[Tensor], text: str) -> tuple[Format, Parts]:
+    literal, names = _parsed(text)
+    return from_literal(literal), dict(zip(names, parts, strict=True))
+
+
+@cache
+def _parsed(text: str) -> Any:
+    return ast.literal_eval(text)
 
 
 def as_literal(weight: Format) -> tuple[Any, ...]:
@@ -538,17 +569,12 @@ def _call(
     return ops.run(describe, tensors, *options, activation)
 
 
-def _multiply_rounded(
-    rows: Tensor, bias: Tensor | None, activation: str | None, block: int | None, b: Tensor, *others: Any
-) -> Tensor:
+def _rounded_call(rows: Tensor, bias: Tensor | None, block: int | None, b: Tensor, *others: Any) -> OpCall:
     a, a_scales = activations.quantize_padded(rows, b.dtype, block)
     if block:
-        tensors = a, b, others[0], a_scales, bias
-        return _call(ops.block_scaled_mm, ops.describe_block_scaled, tensors, (rows.dtype,), activation)
+        return OpCall(ops.block_scaled_mm, ops.describe_block_scaled, (a, b, *others, a_scales, bias), (rows.dtype,))
     metadata, scales = others
-    return _call(
-        ops.scaled_mm, ops.describe_scaled, (a, b, metadata, a_scales, scales, bias), (rows.dtype,), activation
-    )
+    return OpCall(ops.scaled_mm, ops.describe_scaled, (a, b, metadata, a_scales, scales, bias), (rows.dtype,))
 
 
 def _dequantize_w8a8(k: int, dtype: torch.dtype, block: int | None, b: Tensor, *others: Any) -> Tensor:
@@ -569,7 +595,7 @@ class _StraightThrough(torch.autograd.Function):
     def forward(ctx: Any, rows: Tensor, bias: Tensor | None, block: int | None, *weight: Any) -> Any:
         ctx.k, ctx.block = rows.shape[1], block
         ctx.save_for_backward(*weight)
-        return _multiply_rounded(rows.detach(), None if bias is None else bias.detach(), None, block, *weight)
+        return _call(*_rounded_call(rows.detach(), None if bias is None else bias.detach(), block, *weight), None)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -580,3 +606,25 @@ class _StraightThrough(torch.autograd.Function):
 
 
 _straight_through: Callable[..., Tensor] = _StraightThrough.apply
+
+
+def _linear_op(x: Tensor, bias: Tensor | None, parts: list[Tensor], text: str) -> Tensor:
+    packing, named = from_arguments(parts, text)
+    return linear(packing, named, named["kept"].dtype if "kept" in named else x.dtype, x, bias)
+
+
+def _to_dense_op(parts: list[Tensor], text: str, dtype: torch.dtype) -> Tensor:
+    packing, named = from_arguments(parts, text)
+    return packing.to_dense(named, dtype)
+
+
+# Dynamo sees these ops, and Inductor the steps that they decompose to. Dynamo is slow to trace the steps of `linear`,
+# once for each layer, and cannot trace those of `to_dense`.
+_library = torch.library.Library("cutlass_backend", "FRAGMENT")
+_WEIGHT = "Tensor[] parts, str format"
+_library.define(f"packed_linear(Tensor x, Tensor? bias, {_WEIGHT}) -> Tensor", tags=torch.Tag.pt2_compliant_tag)
+_library.impl("packed_linear", _linear_op, "CompositeImplicitAutograd")
+_library.define(f"packed_to_dense({_WEIGHT}, ScalarType dtype) -> Tensor", tags=torch.Tag.pt2_compliant_tag)
+_library.impl("packed_to_dense", _to_dense_op, "CompositeImplicitAutograd")
+packed_linear: Callable[..., Tensor] = torch.ops.cutlass_backend.packed_linear.default
+packed_to_dense: Callable[..., Tensor] = torch.ops.cutlass_backend.packed_to_dense.default

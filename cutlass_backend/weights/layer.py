@@ -17,18 +17,30 @@ from typing import Any, SupportsIndex, cast
 import torch
 import wrapt
 from torch import Tensor, fx, nn
+from torch.autograd import forward_ad
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.optim.swa_utils import AveragedModel
 
-from cutlass_backend.errors import UnsupportedError
+from cutlass_backend.autotune import on_demand
+from cutlass_backend.errors import SpecError, UnsupportedError
 from cutlass_backend.ops import FLOAT_DTYPES
+from cutlass_backend.spec import GemmSpec, Problem
 from cutlass_backend.weights import cached_launch, formats
 from cutlass_backend.weights.cached_launch import CachedLaunch
 from cutlass_backend.weights.formats import Format, Parts, as_literal, from_literal
 from cutlass_backend.weights.header import HEADERS, HeaderStorage
 from cutlass_backend.weights.packed import LAYER_WEIGHTS, PackedWeight
 
-_STATE = ("_packing", "_declared_dtype", "_headers", "_part_names", "_literals", "_cached_launch")
+_STATE = (
+    "_packing",
+    "_declared_dtype",
+    "_headers",
+    "_part_names",
+    "_literals",
+    "_argument",
+    "_parameter_names",
+    "_cached_launch",
+)
 # Libraries that move, shard or merge parameters, and our module that teaches each about converted layers.
 _INTEGRATIONS = {
     "accelerate": "accelerate:install",
@@ -39,6 +51,8 @@ _INTEGRATIONS = {
     "torch.distributed.utils": "distributed:install_ddp",
     "transformers.distributed.tensor_parallel": "transformers.tp_plan:install",
 }
+EagerGemm = tuple[GemmSpec, Problem, torch.device]
+_started: set[object] = set()  # the kinds of layer whose builds have been started
 
 
 class PackedLinear(nn.Linear):
@@ -51,12 +65,19 @@ class PackedLinear(nn.Linear):
     _part_names: tuple[str, ...]
     # The format and dtype as numbers, since Dynamo skips the guards of a module that has only tensors and literals.
     _literals: tuple[Any, ...]
+    _argument: str  # the format, for `packed_linear`
+    _parameter_names: tuple[str, ...]
     _cached_launch: CachedLaunch
     # Under tensor parallelism: the weight's dimension that is cut, and where this rank's share starts and stops.
     _shard: tuple[int, int, int] | None = None
 
     def forward(self, input: Tensor) -> Tensor:
         if torch.compiler.is_dynamo_compiling():
+            # Each step here costs Dynamo time for every layer of a model, so the usual call is one op.
+            is_unusual = self._shard or HEADERS.overwritten or forward_ad._current_level >= 0 or _is_unusual_trace()
+            if type(input) is Tensor and not is_unusual:
+                parts = [getattr(self, name) for name in self._parameter_names]
+                return formats.packed_linear(input, self.bias, parts, self._argument)
             return self._multiply(from_literal(self._traced_format()[0]), input)
         if isinstance(input, fx.Proxy):  # symbolic_trace keeps an nn.Linear whole, and cannot trace our checks
             tracer = cast(fx.Tracer, input.tracer)
@@ -97,6 +118,36 @@ class PackedLinear(nn.Linear):
     def _set_format(self, packing: Format, dtype: torch.dtype) -> None:
         self._packing, self._declared_dtype, self._cached_launch = packing, dtype, cached_launch.miss
         self._literals = (FLOAT_DTYPES.index(dtype), *as_literal(packing))
+        self._argument = formats.as_argument(packing, self._part_names)
+        self._parameter_names = tuple(f"weight_{name}" for name in self._part_names)
+
+    def eager_gemm(self) -> EagerGemm | None:
+        """What an eager call with one token runs on our kernels, if the weight is whole and on a GPU."""
+        if (dtype := self._dtype_on_gpu()) is None:
+            return None
+        parts = self._parts()
+        try:
+            spec, k = self._packing.gemm(parts, dtype, self.bias)
+        except SpecError:  # such as a bias that has not moved yet
+            return None
+        return spec, Problem(1, self._packing.n, k), parts[self._part_names[0]].device
+
+    def _dtype_on_gpu(self) -> torch.dtype | None:
+        """The dtype that it multiplies in, if that suits our kernels and its parts are plain ones on a GPU."""
+        first = self._parameters.get(f"weight_{self._part_names[0]}")
+        if type(first) is not nn.Parameter or not first.is_cuda or self._shard:
+            return None
+        return dtype if (dtype := self._weight_dtype(self._declared_dtype)).itemsize == 2 else None
+
+    def _start_builds(self) -> None:
+        """So that the kernels build while the rest of the model is converted or moved."""
+        if self._dtype_on_gpu() is None:
+            return
+        tensors = [(name, x.dtype, x.device) for name, x in self._parameters.items() if x is not None]
+        if (kind := (type(self), self._literals, *tensors)) not in _started:
+            _started.add(kind)
+            if gemm := self.eager_gemm():
+                on_demand.start_builds(*gemm)
 
     def _traced_format(self) -> tuple[tuple[Any, ...], torch.dtype]:
         if HEADERS.overwritten:
@@ -135,7 +186,9 @@ class PackedLinear(nn.Linear):
         assert isinstance(moved, PackedWeight)
         new = {id(part): getattr(moved, name) for name, part in self._parts().items()}
         self._set_format(moved.packing, moved.dtype)
-        return super()._apply(lambda x: new[id(x)] if id(x) in new else fn(x), recurse)  # type: ignore[no-untyped-call]
+        super()._apply(lambda x: new[id(x)] if id(x) in new else fn(x), recurse)  # type: ignore[no-untyped-call]
+        self._start_builds()
+        return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         """As for a layer that holds the whole weight. The hooks in `saving` take it from there."""
@@ -172,6 +225,15 @@ class PackedLinear(nn.Linear):
         return {"weight": self.weight} | {name: x for name, x in self._parameters.items() if name not in parts}
 
 
+def _is_unusual_trace() -> bool:
+    """An op's body may see neither autocast nor torch.func, and exported programs hold `mixed_mm` and the like."""
+    return bool(torch._C._is_any_autocast_enabled() or formats.is_transformed() or torch.compiler.is_exporting())
+
+
+# What `torch.compiler.assume_constant_result` does, without importing Dynamo, which guards on autocast anyway.
+_is_unusual_trace._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def hold_parts(layer: nn.Module) -> None:
     """Makes a linear layer whose `weight` parameter is packed hold the parts instead. Any other is left as it is."""
     weight = layer._parameters.get("weight")
@@ -191,6 +253,7 @@ def hold_parts(layer: nn.Module) -> None:
     layer._set_format(weight.packing, weight.dtype)
     layer._share(weight)
     _rebind_forward(layer)
+    layer._start_builds()
 
 
 def set_weight(layer: nn.Module, weight: nn.Parameter) -> None:

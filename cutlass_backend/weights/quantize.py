@@ -1,6 +1,7 @@
 """`cutlass_backend.quantize_`, which rounds each weight to the nearest codes."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import nn
@@ -54,6 +55,15 @@ def quantize_(
     Every layer is checked first, so a WeightError leaves the model unchanged.
     """
     names = [*layers_to_round(model, filter_fn), *expert_projections(model, filter_fn)]
+    report = replace_weights(model, names, *rounding(weights, group_size, activations))
+    warn_if_mostly_skipped(report)
+    return report
+
+
+def rounding(
+    weights: str, group_size: int | None, activations: str | None
+) -> tuple[Callable[[str, nn.Module], PackedWeight], Callable[[str, nn.Module], None]]:
+    """For `quantize_`'s arguments, the function that packs a layer's weight, and the check that must come first."""
     kind = WeightType(weights)
     if activations is not None and activation_type(activations) is not kind:
         raise UnsupportedError(f"activations={quoted(activations)} needs weights of that type, not {quoted(weights)}")
@@ -89,9 +99,7 @@ def quantize_(
         packed = round_to_nearest(weight.detach(), kind, _group_size(size, weight.shape[1]))
         return packed.with_activations(kind if activations else None)
 
-    report = replace_weights(model, names, pack, check)
-    warn_if_mostly_skipped(report)
-    return report
+    return pack, check
 
 
 def requantize(dense: torch.Tensor, like: PackedWeight) -> PackedWeight:

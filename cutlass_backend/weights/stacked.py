@@ -4,7 +4,7 @@ It is saved, moved, offloaded and gathered as any converted layer is. Only its p
 on views of the parts. Pickled models name the class, so its name is a stored format.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -12,38 +12,52 @@ from torch import Tensor, nn
 
 from cutlass_backend import ops
 from cutlass_backend.errors import SpecError, UnsupportedError
-from cutlass_backend.weights import activations
-from cutlass_backend.weights.formats import (
-    W8A8,
-    Format,
-    Parts,
-    Quantized,
-    from_literal,
-    is_distributed,
-    is_observed,
-    is_transformed,
-)
-from cutlass_backend.weights.layer import PackedLinear
+from cutlass_backend.spec import Problem
+from cutlass_backend.spec.gemm import ALIGNMENT_BYTES
+from cutlass_backend.weights import activations, formats
+from cutlass_backend.weights.cached_launch import GroupedLaunch
+from cutlass_backend.weights.formats import W8A8, Format, Parts, Quantized
+from cutlass_backend.weights.layer import EagerGemm, PackedLinear
 from cutlass_backend.weights.routing import Routing
 
+Usage = tuple[bool, bool, str | None]  # how a projection is called: whether with a bias, whether it gathers, its gate
+_MAX_LAUNCHES = 4096
+_launches: dict[Hashable, GroupedLaunch] = {}  # by a weight's addresses, and all else that the general path reads
 
-class Operands(NamedTuple):
-    """The arguments of `grouped_mm` that belong to a weight. Each tensor has the experts as its first dimension."""
 
-    b: Tensor
-    scales: Tensor | None = None
-    points: Tensor | None = None
-    offsets: Tensor | None = None
-    group_size: int | None = None
+class _Weight(NamedTuple):
+    """A packed weight's parts, or with no format a dense tensor as "values"."""
+
+    packing: Format | None
+    parts: Parts
+    is_transposed: bool = False  # dense values are [experts, K, N], and not [experts, N, K]
+
+    def operands(self, experts: int) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, int | None]:
+        """`b`, scales, points, offsets and group size for `grouped_mm`, as views with the experts first."""
+        packing, parts = self.packing, self.parts
+        if packing is None:
+            return parts["values"] if self.is_transposed else parts["values"].mT, None, None, None, None
+
+        def by_expert(x: Tensor | None) -> Any:
+            return None if x is None else torch.unflatten(x, 1, (experts, -1)).transpose(0, 1)
+
+        if isinstance(packing, Quantized):
+            b, scales, points, offsets = packing.operands(parts)
+            return by_expert(b), by_expert(scales), by_expert(points), by_expert(offsets), packing.group_size
+        if not isinstance(packing, W8A8) or "metadata" in parts:
+            raise UnsupportedError("experts cannot be 2:4")
+        b, *_, scales = packing.operands(parts)
+        return by_expert(b), by_expert(scales), None, None, packing.BLOCK
 
 
 class StackedLinear(nn.Linear):
     """Until it is converted, its weight is the [experts, N, K] tensor that it was made from, and it cannot run."""
 
-    def __init__(self, dense: Tensor) -> None:
+    def __init__(self, dense: Tensor, usage: Usage) -> None:
+        """`usage` says only which kernels to build ahead of the first call."""
         experts, n, k = dense.shape
         nn.Module.__init__(self)
-        self.num_experts, self.in_features, self.out_features = experts, k, experts * n
+        self.num_experts, self.in_features, self.out_features, self._usage = experts, k, experts * n, usage
         self._parameters.update(weight=nn.Parameter(dense, requires_grad=False), bias=None)
 
     def forward(  # type: ignore[override]
@@ -57,25 +71,33 @@ class StackedLinear(nn.Linear):
         if not isinstance(self, PackedLinear):
             raise UnsupportedError("converted experts cannot take a dense weight; call dequantize_ on their module")
         if torch.compiler.is_dynamo_compiling():
-            literal = self._traced_format()[0]
-            packing = from_literal(literal)
+            packing = formats.from_literal(self._traced_format()[0])
         else:
             self._headers.check()
-            literal, packing = self._literals[1:], self._packing
+            packing = self._packing
         if input.dim() != 2 or input.shape[1] != packing.k:
             raise SpecError(f"the input must be [rows, {packing.k}] for these experts, not {list(input.shape)}")
-        if is_transformed():
+        if formats.is_transformed():
             raise UnsupportedError("quantised experts do not run under torch.func or forward-mode autograd")
         if torch.is_autocast_enabled(device_type := "cuda" if input.is_cuda else "cpu"):
             input = ops.autocast(input, device_type)
 
         parts = self._parts()
-        if is_distributed(parts["codes"]):
+        if formats.is_distributed(parts["codes"]):
             raise UnsupportedError("quantised experts cannot run on DTensors; only FSDP2 can shard them")
         if torch.is_grad_enabled() and input.requires_grad:
             assert bias is None and not gathers and gate is None
-            return _differentiable(input, *routing, literal, self._part_names, *parts.values())
-        return _multiply(packing, parts, input, routing, bias, gathers, gate)
+            return _differentiable(
+                input, *routing, self._literals[1:], self._part_names, self._argument, *parts.values()
+            )
+        return _multiply(_Weight(packing, parts), input, routing, bias, gathers, gate)
+
+    def eager_gemm(self) -> EagerGemm | None:
+        assert isinstance(self, PackedLinear)
+        if (dtype := self._dtype_on_gpu()) is None:
+            return None
+        shape = self.num_experts, self.out_features // self.num_experts, self.in_features
+        return _eager_gemm(_Weight(self._packing, self._parts()), shape, dtype, self._usage)
 
     def extra_repr(self) -> str:
         n = self.out_features // self.num_experts
@@ -83,86 +105,106 @@ class StackedLinear(nn.Linear):
 
 
 def multiply_dense(
-    weight: Tensor, x: Tensor, routing: Routing, bias: Tensor | None, gathers: bool, gate: str | None
-) -> Tensor:
-    """What a `StackedLinear` computes, for an [experts, N, K] tensor."""
-    return _grouped_mm(x, None, Operands(weight.mT), routing, bias, gathers, gate, x.dtype)
-
-
-def operands(packing: Format, parts: Parts, experts: int) -> Operands:
-    def by_expert(x: Tensor | None) -> Any:
-        return None if x is None else x.unflatten(1, (experts, -1)).transpose(0, 1)
-
-    if isinstance(packing, Quantized):
-        b, scales, points, offsets = packing.operands(parts)
-        return Operands(by_expert(b), by_expert(scales), by_expert(points), by_expert(offsets), packing.group_size)
-    if not isinstance(packing, W8A8) or "metadata" in parts:
-        raise UnsupportedError("experts cannot be 2:4")
-    b, *_, scales = packing.operands(parts)
-    return Operands(by_expert(b), by_expert(scales), group_size=packing.BLOCK)
-
-
-def _multiply(
-    packing: Format, parts: Parts, x: Tensor, routing: Routing, bias: Tensor | None, gathers: bool, gate: str | None
-) -> Tensor:
-    experts, dtype, a_scales = routing.ends.shape[0], x.dtype, None
-    if "order" in parts:  # each row's columns go in its own expert's order
-        columns = parts["order"].long().expand(experts, -1)[routing.experts()]
-        x, gathers = (x[routing.tokens] if gathers else x).gather(1, columns), False
-    if isinstance(packing, W8A8):
-        x, a_scales = activations.quantize_padded(x, parts["codes"].dtype, packing.BLOCK)
-    return _grouped_mm(x, a_scales, operands(packing, parts, experts), routing, bias, gathers, gate, dtype)
-
-
-def _grouped_mm(
-    a: Tensor,
-    a_scales: Tensor | None,
-    weight: Operands,
+    values: Tensor,
+    is_transposed: bool,
+    x: Tensor,
     routing: Routing,
     bias: Tensor | None,
     gathers: bool,
     gate: str | None,
-    dtype: torch.dtype,
 ) -> Tensor:
-    """Skips torch's dispatcher, which costs more than a launch, unless something needs to see the op."""
-    b, scales, points, offsets, group_size = weight
-    tensors = a, b, routing.ends, routing.tokens if gathers else None, scales, points, offsets, a_scales, bias
-    options = group_size, gate, gate is not None, None, None, dtype
-    if is_observed(a, bias) or type(b) is not Tensor or dtype == torch.float64:
-        return cast(Tensor, ops.grouped_mm(*tensors, *options))
-    call = ops.grouped_call(*tensors, *options)
-    return ops.run(ops.describe_gemm, call.tensors, call.spec)
+    """What a `StackedLinear` computes, for a tensor that is [experts, N, K], or if it is transposed [experts, K, N]."""
+    return _multiply(_Weight(None, {"values": values}, is_transposed), x, routing, bias, gathers, gate)
+
+
+def dense_gemm(values: Tensor, usage: Usage) -> EagerGemm:
+    return _eager_gemm(_Weight(None, {"values": values}), values.shape, values.dtype, usage)
+
+
+def _multiply(
+    weight: _Weight, x: Tensor, routing: Routing, bias: Tensor | None, gathers: bool, gate: str | None
+) -> Tensor:
+    """Skips torch's dispatcher unless something needs to see the op, and the checks once a like call has passed."""
+    ends, dtype = routing.ends, x.dtype
+    a, indices, a_scales = _rows(weight, x, routing, gathers)
+    stored = [*weight.parts.values()] if bias is None else [*weight.parts.values(), bias]
+    if formats.is_observed(a, bias) or a.is_cpu or dtype == torch.float64 or not all(map(_has_address, stored)):
+        return cast(Tensor, ops.grouped_mm(*_arguments(weight, a, ends, indices, a_scales, bias, gate, dtype)))
+
+    varying = [each for each in (a, ends, indices, a_scales) if each is not None]
+    storage = [(each.data_ptr(), each.dtype, each.shape, each.stride()) for each in stored]
+    key = weight.packing, weight.is_transposed, *storage, a.get_device(), a.shape[1], dtype, indices is None, gate
+    is_usual = a.is_contiguous() and a.data_ptr() % ALIGNMENT_BYTES == 0 and ends.get_device() == a.get_device()
+    launch = _launches.get(key) if is_usual else None
+    if launch and (out := launch(varying, routing.tokens.shape[0])) is not None:
+        return out
+
+    call = ops.grouped_call(*_arguments(weight, a, ends, indices, a_scales, bias, gate, dtype))
+    out = ops.run(ops.describe_gemm, call.tensors, call.spec)
+    if is_usual and (launcher := ops.launcher_of(ops.describe_gemm, call.tensors, call.spec)):
+        if len(_launches) >= _MAX_LAUNCHES:
+            _launches.clear()
+        _launches[key] = GroupedLaunch(launcher, call.tensors, varying, out)
+    return out
+
+
+def _has_address(x: Tensor) -> bool:
+    return type(x) in (Tensor, nn.Parameter)
+
+
+def _rows(weight: _Weight, x: Tensor, routing: Routing, gathers: bool) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """`a`, its indices and its scales, for `grouped_mm`."""
+    if "order" in weight.parts:  # each row's columns go in its own expert's order
+        columns = weight.parts["order"].long().expand(routing.ends.shape[0], -1)[routing.experts()]
+        return (x[routing.tokens] if gathers else x).gather(1, columns), None, None
+    indices = routing.tokens if gathers else None
+    if isinstance(weight.packing, W8A8):
+        a, a_scales = activations.quantize_padded(x, weight.parts["codes"].dtype, weight.packing.BLOCK)
+        return a, indices, a_scales
+    return x, indices, None
+
+
+def _arguments(
+    weight: _Weight,
+    a: Tensor,
+    ends: Tensor,
+    indices: Tensor | None,
+    a_scales: Tensor | None,
+    bias: Tensor | None,
+    gate: str | None,
+    dtype: torch.dtype,
+) -> tuple[Any, ...]:
+    """Those of `grouped_mm`."""
+    b, scales, points, offsets, size = weight.operands(ends.shape[0])
+    return a, b, ends, indices, scales, points, offsets, a_scales, bias, size, gate, gate is not None, None, None, dtype
+
+
+def _eager_gemm(weight: _Weight, shape: tuple[int, ...], dtype: torch.dtype, usage: Usage) -> EagerGemm:
+    """Describes a call with no rows, which launches nothing."""
+    (experts, n, k), (has_bias, gathers, gate), like = shape, usage, next(iter(weight.parts.values()))
+    ends, none = like.new_empty(experts, dtype=torch.int32), like.new_empty(0, dtype=torch.int32)
+    a, indices, a_scales = _rows(weight, like.new_empty((0, k), dtype=dtype), Routing(ends, none, none), gathers)
+    bias = like.new_empty((experts, n), dtype=dtype) if has_bias else None
+    call = ops.grouped_call(*_arguments(weight, a, ends, indices, a_scales, bias, gate, dtype))
+    return ops.loads(call.spec), Problem(1, n // 2 if gate else n, a.shape[1], experts), like.device
 
 
 class _Differentiable(torch.autograd.Function):
     """The input's gradient is its product with the dense weights, and passes straight through any rounding of it."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, ends: Tensor, tokens: Tensor, rows: Tensor, *weight: Any) -> Tensor:
-        ctx.literal, ctx.names, *parts = weight
+    def forward(ctx: Any, x: Tensor, ends: Tensor, tokens: Tensor, rows: Tensor, *packed: Any) -> Tensor:
+        literal, names, ctx.format, *parts = packed
         ctx.save_for_backward(ends, *parts)
-        named = dict(zip(ctx.names, parts, strict=True))
-        return _multiply(from_literal(ctx.literal), named, x.detach(), Routing(ends, tokens, rows), None, False, None)
+        weight = _Weight(formats.from_literal(literal), dict(zip(names, parts, strict=True)))
+        return _multiply(weight, x.detach(), Routing(ends, tokens, rows), None, False, None)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         ends, *parts = ctx.saved_tensors
-        dense = torch.ops.cutlass_backend.dequantize(parts, " ".join(ctx.names), grad.dtype, *ctx.literal)
-        by_expert = dense.contiguous().unflatten(0, (ends.shape[0], -1))
-        return ops.grouped_mm(grad.contiguous(), by_expert, ends), *[None] * (5 + len(parts))
+        dense = formats.packed_to_dense(parts, ctx.format, grad.dtype).contiguous()
+        by_expert = torch.unflatten(dense, 0, (ends.shape[0], -1))
+        return ops.grouped_mm(grad.contiguous(), by_expert, ends), *[None] * (6 + len(parts))
 
 
 _differentiable: Callable[..., Tensor] = _Differentiable.apply
-
-
-def _dequantize(parts: list[Tensor], names: str, dtype: torch.dtype, *literal: int | None) -> Tensor:
-    return from_literal(literal).to_dense(dict(zip(names.split(), parts, strict=True)), dtype)
-
-
-# Dynamo cannot trace a format's `to_dense`. It sees this op, and Inductor the steps that it decomposes to.
-torch.library.define(
-    "cutlass_backend::dequantize",
-    "(Tensor[] parts, str names, ScalarType dtype, int format, int n, int k, int? group_size=None) -> Tensor",
-    tags=torch.Tag.pt2_compliant_tag,
-)
-torch.library.impl("cutlass_backend::dequantize", "CompositeImplicitAutograd", _dequantize)

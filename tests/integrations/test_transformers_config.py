@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from cutlass_backend import CutlassBackendWarning, CutlassConfig, quantize_
 from cutlass_backend.errors import SpecError, WeightError
-from cutlass_backend.integrations.transformers import quantizer
+from cutlass_backend.weights import quantize
 from tests.integrations.pretrained import PROMPT, assert_same, build, llama, load, not_head, output, packed, saved, t5
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*most weights were skipped")
@@ -78,14 +78,13 @@ def test_other_architectures(make, tmp_path):
 def test_each_dense_weight_is_freed_before_the_next_is_quantised(dense, monkeypatch):
     seen = []
 
-    def watch(root, *options):
-        weight = next(root.parameters())
+    def watch(weight, *options, original=quantize.round_to_nearest):
         if not weight.is_meta:
             assert not any(storage() for storage in seen)
             seen.append(weakref.ref(weight.untyped_storage()))
-        quantize_(root, *options)
+        return original(weight, *options)
 
-    monkeypatch.setattr(quantizer, "quantize_", watch)
+    monkeypatch.setattr(quantize, "round_to_nearest", watch)
     load(dense, dtype=torch.bfloat16, quantization_config=CutlassConfig("int8"))
     assert len(seen) == 7
 
@@ -146,7 +145,7 @@ def test_generate_compiles(dense, fresh_inductor):
     config = transformers.CompileConfig(backend=lambda graph, *_, **__: graphs.append(graph) or graph, fullgraph=True)
     config._compile_all_devices = True
     tokens = model.generate(PROMPT, max_new_tokens=3, cache_implementation="static", compile_config=config)
-    assert "cutlass_backend.mixed_mm" in graphs[0].code
+    assert "cutlass_backend.packed_linear" in graphs[0].code
     assert torch.equal(tokens, model.generate(PROMPT, max_new_tokens=3))
 
 

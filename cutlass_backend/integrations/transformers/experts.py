@@ -6,25 +6,13 @@ Dynamo traces all of this, and eager decoding is bound by the time spent here.
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn import functional
-from transformers import activations
+from torch import Tensor
 from transformers.integrations import moe
 
 from cutlass_backend.errors import SpecError
 from cutlass_backend.weights import stacked
-from cutlass_backend.weights.experts import by_channel
+from cutlass_backend.weights.experts import by_channel, fusable_gate
 from cutlass_backend.weights.routing import Routing, combine, route
-
-# The gates that the first GEMM applies in its epilogue.
-_ACTIVATIONS = {
-    nn.ReLU: "relu",
-    nn.SiLU: "silu",
-    activations.SiLUActivation: "silu",
-    activations.GELUActivation: "gelu",
-    activations.GELUTanh: "gelu_tanh",
-    activations.NewGELUActivation: "gelu_tanh",
-}
 
 
 def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -39,7 +27,9 @@ def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weigh
         down_bias = module.down_proj_bias
 
     routing = route(top_k_index, down.shape[0] if isinstance(down, Tensor) else down.num_experts)
-    gate = None if _needs_gradient(first, hidden_states, first_bias) else _fusable_gate(module, first)
+    gate = (
+        None if _needs_gradient(first, hidden_states, first_bias) else fusable_gate(module, isinstance(first, Tensor))
+    )
     inner = _project(module, first, hidden_states, routing, first_bias, True, gate)
     if gate is None:
         inner = module._apply_gate(inner) if module.has_gate else module.act_fn(inner)
@@ -47,14 +37,6 @@ def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weigh
     if getattr(module, "has_post_expert_norm", False):
         results = module._apply_post_expert_norm(routing.keep_routed(results), routing.experts())
     return combine(results, routing.rows, top_k_weights, hidden_states.dtype)
-
-
-def _fusable_gate(module: Any, weight: object) -> str | None:
-    if not module.has_gate or (module.is_transposed and isinstance(weight, Tensor)):
-        return None
-    if "_apply_gate" in module.__dict__ or type(module)._apply_gate is not moe._default_apply_gate:
-        return None
-    return "silu" if module.act_fn is functional.silu else _ACTIVATIONS.get(type(module.act_fn))
 
 
 def _needs_gradient(weight: object, x: Tensor, bias: Tensor | None) -> bool:
@@ -74,7 +56,7 @@ def _project(
         x = x.to(weight.dtype)  # as transformers' own implementations do, for autocast
     if not _needs_gradient(weight, x, bias):
         if is_dense:
-            return stacked.multiply_dense(by_channel(module, weight), x, routing, bias, gathers, gate)
+            return stacked.multiply_dense(weight, module.is_transposed, x, routing, bias, gathers, gate)
         converted: Tensor = weight(x, routing, bias, gathers, gate)
         return converted
 

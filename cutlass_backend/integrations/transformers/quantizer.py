@@ -34,7 +34,7 @@ from cutlass_backend.weights.formats import gathered, is_distributed, local
 from cutlass_backend.weights.importers import files
 from cutlass_backend.weights.layer import PackedLinear
 from cutlass_backend.weights.packed import PackedWeight
-from cutlass_backend.weights.quantize import quantize_
+from cutlass_backend.weights.quantize import rounding
 
 Tensors = dict[str, torch.Tensor]
 
@@ -236,14 +236,12 @@ class Loader(ConversionOps):  # type: ignore[misc]
         return dense if owner is None else experts.by_channel(owner, dense).flatten(0, 1)
 
     def _quantize(self, key: str, dense: torch.Tensor) -> PackedWeight:
-        """Calls `quantize_` on a model that has only this layer, under its name, which errors give."""
-        root: nn.Module
-        root = layer = convert.layer_holding(self._as_matrix(key, dense.detach()))
-        for name in reversed(key.removesuffix(".weight").split(".")):
-            root, child = nn.Module(), root
-            root._modules[name] = child
-        quantize_(root, cast(str, self._config.weights), self._config.group_size, self._config.activations)
-        return cast(PackedWeight, layer.weight)
+        """What `quantize_` makes of that weight."""
+        config, name = self._config, key.removesuffix(".weight")
+        pack, check = rounding(cast(str, config.weights), config.group_size, config.activations)
+        with naming(name), torch.inference_mode(False), torch.no_grad():
+            check(name, layer := convert.layer_holding(self._as_matrix(key, dense.detach())))
+            return pack(name, layer)
 
     def _plan_saved(self, tensors: Tensors, transforms: list[Any]) -> None:
         names = StoredNames(self._model, transforms)
