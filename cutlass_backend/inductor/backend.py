@@ -22,6 +22,9 @@ class Backend:
         mode: str | None = None,
         options: dict[str, Any] | None = None,
     ) -> Any:
+        from cutlass_backend.inductor import head_start
+
+        head_start.start(example_inputs)
         patches = _config_patches(mode, options)
         # Triton's templates take many seconds to compile, so they join only when autotuning was asked for.
         autotunes = any(patches.get(key, getattr(config, key)) for key in ("max_autotune", "max_autotune_gemm"))

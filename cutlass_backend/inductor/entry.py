@@ -39,10 +39,11 @@ def compile_fx(original: Callable[..., Any], _instance: None, args: tuple[Any, .
 
 
 def _compile_selected(original: Callable[..., Any], call: inspect.BoundArguments, patches: dict[str, Any]) -> Any:
-    from cutlass_backend.inductor import backend_list, graph_cache
+    from cutlass_backend.inductor import backend_list, graph_cache, head_start
     from cutlass_backend.runtime.device import warn_of_unusable
 
     graph, example_inputs = call.args[:2]
+    head_start.start(example_inputs)
     warn_of_unusable(example_inputs)
     if not compat.apply(compat.LOWERING):
         call.arguments["config_patches"] = backend_list.without_ours(patches)

@@ -9,7 +9,6 @@ from torch._inductor.virtualized import V
 from cutlass_backend import log
 from cutlass_backend.autotune.records import fingerprint
 from cutlass_backend.inductor import backend_list, compat, fusion, graph_cache, passes, precision, selector
-from cutlass_backend.standalone import worker
 
 _WRAPPERS = ("cpp_wrapper", "fx_wrapper")
 _TIMED_ELSEWHERE = ("pipeline_max_autotune_gemm", "distributed_max_autotune_gemm")
@@ -34,8 +33,6 @@ def prepare(graph: torch.nn.Module, patches: dict[str, Any]) -> dict[str, Any]:
             return backend_list.without_ours(patches)
         # The cache key says which hooks were applied, so a graph that lacks a feature does not outlive the cause.
         cache_key = fingerprint() + "".join(f"{x:d}" for x in [*_apply_optional_hooks(), precision.allows_tf32()])
-        if torch.cuda.is_initialized():
-            worker.start_build()
         cache_key += graph_cache.key_suffix()
         return backend_list.with_cache_key(patches, cache_key, precision.guard_convolutions(graph))
 
