@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from cutlass_backend.reporting import report
     from cutlass_backend.reproduce import repro
     from cutlass_backend.runtime.single import run
+    from cutlass_backend.warmup import warm
     from cutlass_backend.weights.importers.torchao import repack_
     from cutlass_backend.weights.quantize import quantize_
     from cutlass_backend.weights.sparsify import sparsify_
@@ -48,6 +49,7 @@ __all__ = [  # without CutlassConfig, which needs transformers
     "repro",
     "run",
     "sparsify_",
+    "warm",
 ]
 
 _LAZY = {
@@ -60,6 +62,7 @@ _LAZY = {
     "repro": "reproduce",
     "run": "runtime.single",
     "linear": "eager",
+    "warm": "warmup",
     "quantize_": "weights.quantize",
     "sparsify_": "weights.sparsify",
     "dequantize_": "integrations.transformers.dequantize",

@@ -78,8 +78,8 @@ def trace(work: Callable[[], object]) -> list[GraphGemm]:
             backend(module, example_inputs, options={"post_grad_custom_post_pass": note_and_stop})
         return eager.forward
 
-    def call() -> None:
-        work()
+    def call() -> object:
+        return work()
 
     call.__code__ = call.__code__.replace()  # Dynamo limits how often it compiles one code object
     torch.compile(call, backend=compile_until_listed, dynamic=False)()

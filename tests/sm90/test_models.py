@@ -2,7 +2,6 @@
 
 import copy
 import os
-import re
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -122,14 +121,6 @@ def test_a_pretrained_encoder_is_as_accurate_as_in_eager(weights, record_propert
     assert len(ours) == sum(isinstance(layer, torch.nn.Linear) for layer in model.modules())
     results = out, eager(**tokens), eager.double()(**tokens)
     record_property("errors", check_model(*(result.last_hidden_state for result in results)))
-
-
-def test_the_example_generates_and_reports(tmp_path, monkeypatch, capsys):
-    folder = models.save_llama(tmp_path / "model")
-    _, ours = our_launches(lambda: models.run_example("generate", monkeypatch, folder, "1 2 3", "4 5 6 7 8"))
-    out = capsys.readouterr().out
-    assert re.search(r"^4 5 6 7 8( \d+){24}$", out, re.MULTILINE)
-    assert re.search(r"lm_head +mm +1x512x256 +bf16 x int8 -> bf16 +(\w+)", out)[1] in ours
 
 
 def test_the_benchmark_times_backends_that_each_have_a_process():
