@@ -8,6 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 
 from cutlass_backend import CutlassBackendWarning, dequantize_, quantize_, sparsify_
 from cutlass_backend.errors import FormatError, SpecError, UnsupportedError, WeightError
@@ -130,6 +131,19 @@ def test_calls_that_are_refused():
         module(x[:, :120], ids, weights)
     with pytest.raises(UnsupportedError, match="forward-mode"):
         torch.func.jvp(lambda x: module(x, ids, weights), (x,), (x,))
+
+
+def test_dense_experts_never_drop_a_tangent():
+    module, (x, ids, weights) = layer(dtype=torch.float32), routed(6, dtype=torch.float32)
+    twin = plain(module)
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x, x)
+        try:
+            tangent = forward_ad.unpack_dual(module(dual, ids, weights)).tangent
+        except NotImplementedError as refusal:  # in releases whose grouped_mm has no rule either
+            assert "_grouped_mm" in str(refusal)
+        else:
+            assert error(tangent, forward_ad.unpack_dual(twin(dual, ids, weights)).tangent) < 1e-5
 
 
 def test_the_filter_sees_the_experts_module_and_the_report_counts_it():

@@ -67,6 +67,6 @@ def sum_pairs(results, rows, weights, out, width: tl.constexpr, top_k: tl.conste
     total = tl.zeros([block], tl.float32)
     for slot in tl.static_range(top_k):
         row = tl.load(rows + token * top_k + slot).to(tl.int64)
-        result = tl.load(results + row * width + columns, (columns < width) & (row >= 0), other=0)
+        result = tl.load(results + row * width + columns, columns < tl.where(row >= 0, width, 0), other=0)
         total += result.to(tl.float32) * tl.load(weights + token * top_k + slot).to(tl.float32)
     tl.store(out + token * width + columns, total, columns < width)

@@ -19,6 +19,9 @@ from tests.integrations import sharded
 from tests.integrations.models import assert_near, dense, tokens
 from tests.integrations.pretrained import PROMPT, output
 
+HAS_EP_SIZE = hasattr(DistributedConfig, "ep_size")  # later releases shard experts only by expert parallelism
+SHARDINGS = [{"ep_size": 2}] if HAS_EP_SIZE else [{}, {"enable_expert_parallel": True}]
+
 
 def converted(kind="int4", family="GptOss"):
     quantize_(model := moe(family, torch.float32), *FORMATS[kind])
@@ -61,9 +64,10 @@ def plans_are_refused():
     with pytest.raises(WeightError, match=message):
         parallelize_module(model, mesh, plan)
     with pytest.raises(WeightError, match=message):
-        if hasattr(model, "_resolve_parallel_plans"):  # later releases take the plan as an argument
-            model._mesh_manager = None
-            apply_tensor_parallelism(model, mesh, model._resolve_parallel_plans(DistributedConfig(tp_size=2))[0])
+        if HAS_EP_SIZE:
+            from transformers.distributed.expert_parallel import apply_expert_parallelism
+
+            apply_expert_parallelism(model, mesh, mesh, {"model.layers.0.mlp.experts.down_proj": "grouped_gemm"})
         else:
             apply_tensor_parallelism(model, mesh)
     assert parameters(model) == before
@@ -75,12 +79,11 @@ def load(folder, config=None, **options):
 
 def loading_sharded_is_refused(folder):
     with pytest.raises(UnsupportedError, match="gate_up_proj': distributed_config cannot shard quantised experts"):
-        load(folder, DistributedConfig(tp_size=2), quantization_config=CutlassConfig("int8"))
+        load(folder, DistributedConfig(tp_size=2, **SHARDINGS[0]), quantization_config=CutlassConfig("int8"))
 
 
 def dense_experts_run_in_parallel(folder):
-    across = {"ep_size": 2} if hasattr(DistributedConfig, "ep_size") else {"enable_expert_parallel": True}
-    for options in ({}, across):
+    for options in SHARDINGS:
         model = load(folder, DistributedConfig(tp_size=2, **options), experts_implementation="cutlass")
         assert sharded.held_bytes(experts_of(model)) < 0.55 * sharded.held_bytes(experts_of(load(folder)))
         assert_near(output(model) + 0, output(load(folder, experts_implementation="eager")))

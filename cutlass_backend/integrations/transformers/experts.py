@@ -12,6 +12,7 @@ from transformers.integrations import moe
 from cutlass_backend.errors import SpecError
 from cutlass_backend.weights import stacked
 from cutlass_backend.weights.experts import by_channel, fusable_gate
+from cutlass_backend.weights.formats import is_transformed
 from cutlass_backend.weights.routing import Routing, combine, route
 
 
@@ -40,11 +41,9 @@ def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weigh
 
 
 def _needs_gradient(weight: object, x: Tensor, bias: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and (
-        x.requires_grad
-        or (bias is not None and bias.requires_grad)
-        or (isinstance(weight, Tensor) and weight.requires_grad)
-    )
+    """Our op has no rule for forward-mode autograd, and would silently drop a tangent."""
+    is_trained = (bias is not None and bias.requires_grad) or (isinstance(weight, Tensor) and weight.requires_grad)
+    return (torch.is_grad_enabled() and (x.requires_grad or is_trained)) or is_transformed()
 
 
 def _project(
