@@ -9,15 +9,16 @@ from cutlass_backend.spec.shapes import as_problem
 
 
 def candidates(
-    spec: GemmSpec, m: int, n: int, k: int, *, arch: str = "sm90", family: str | None = None
+    spec: GemmSpec, m: int, n: int, k: int, *, groups: int = 1, arch: str = "sm90", family: str | None = None
 ) -> list[Kernel]:
     """The kernels that the autotuner would time at this size on an H100, or one family's, best first.
 
     Those for "sm80" are ranked for an A100, among the kernels that also fit sm86 and sm89.
+    For a grouped spec, `m` counts the rows of all `groups`.
     """
     require_type("spec", spec, GemmSpec)
     return registry.candidates(
-        spec, as_problem((m, n, k)), Gpu.portable(Arch(arch)), family=None if family is None else Family(family)
+        spec, as_problem((m, n, k, groups)), Gpu.portable(Arch(arch)), family=None if family is None else Family(family)
     )
 
 

@@ -75,7 +75,8 @@ def _from_json(data: dict[str, Any]) -> Job:
     if not problems or (len(problems) > 1 and way is not Way.SYMBOLIC):
         raise SpecError(f"it has {len(problems)} shapes")
     are_whole = all(type(x) is int and 0 <= x <= MAX_ELEMENTS for each in strides for x in each)
-    if strides and not (are_whole and list(map(len, strides)) == [2 + spec.batched] * 2):
+    ranks = [2 + spec.batched, 2 + (spec.batched or spec.grouped)]
+    if strides and not (are_whole and list(map(len, strides)) == ranks):
         raise SpecError(f"{quoted(data['strides'])} are not the strides of a and b")
     for switch in ("aten", "deterministic"):
         require_type(switch, data[switch], bool)

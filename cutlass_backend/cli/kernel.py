@@ -40,7 +40,9 @@ def _top_kernel(
     if shape is None:
         raise click.UsageError("Missing option '--shape'.")
     if shape.batches > 1:
-        raise click.UsageError("--shape takes three positive sizes; a fourth is only for repro of a batched --kernel.")
+        raise click.UsageError(
+            "--shape takes three positive sizes; a fourth is only for repro of a batched or grouped --kernel."
+        )
     spec = usual_spec(op, dtype, bias=bias, activations=activations, target=(arch, family))
     chosen = registry.serving(spec, shape, arch, family)[0]
     return registry.candidates(spec, shape, Gpu.portable(arch), family=chosen)[0]
@@ -75,7 +77,7 @@ def repro(out: str, name: str | None, seed: int, force: bool, **options: Any) ->
     """Write a C++ program that runs, checks and times a kernel, and print its path. Needs no GPU.
 
     With --kernel, the shape is the one that it was tuned at, unless --shape gives another.
-    For a batched kernel that may be MxNxKxBATCHES.
+    For a batched or grouped kernel that may be MxNxKxBATCHES, or MxNxKxGROUPS.
     """
     given = [option for option in options if option != "shape" and is_given(option)]
     if name is not None and given:

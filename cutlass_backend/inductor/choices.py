@@ -33,6 +33,7 @@ from cutlass_backend.runtime import dispatch, validation
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.runtime.operands import Strided, Strides, torch_dtype, unless_usual
 from cutlass_backend.spec import GemmSpec, Problem, WeightType
+from cutlass_backend.weights import routing
 
 T = TypeVar("T")
 # A model repeats its layers, and each distinct GEMM is ranked, looked up and tuned only once for a graph.
@@ -53,9 +54,9 @@ class LoweredGemm:
 
     @staticmethod
     def of(inputs: list[Any], layout: ir.Layout, spec: GemmSpec, order: Sequence[int] | None = None) -> LoweredGemm:
-        """Takes K from `a`, and the other sizes from the result's layout."""
-        *batch, m, n = map(V.graph.sizevars.simplify, layout.size)
-        k = V.graph.sizevars.simplify(inputs[order[0] if order else 0].get_size()[-1])
+        """Takes K from `a`, any groups of rows from `b`, and the other sizes from the result's layout."""
+        a, b = (inputs[index].get_size() for index in (order or [0, 1])[:2])
+        *batch, m, n, k = map(V.graph.sizevars.simplify, [*b[: spec.grouped], *layout.size, a[-1]])
         equal_to_m = [name for name, size in [("n", n), ("k", k)] if size == m and spec.batched]
         return LoweredGemm(
             inputs, layout, spec, Problem(*ir_hints([m, n, k, *batch])), _upper_bound(m), order, equal_to_m
@@ -85,7 +86,8 @@ class LoweredGemm:
     def has_other_symbols(self) -> bool:
         """Whether a size other than M is symbolic."""
         *batch, _, n = self.layout.size
-        sizes = [*batch, n, self.operands(self.inputs)[0].get_size()[-1]]
+        a, b = (x.get_size() for x in self.operands(self.inputs)[:2])
+        sizes = [*batch, n, a[-1], *b[: self.spec.grouped]]
         return any(_upper_bound(size) is not None for size in sizes)
 
     @property
@@ -300,6 +302,7 @@ class _PlanCall(ir.ExternKernelOut):
             log.info(f"{choice.lowered.problem} runs {choice.name}" + (f" ({plan})" if len(plan.ranges) > 1 else ""))
             binding = f"{dispatch.bind.__name__}({plan.dumps()!r})"
         self._definition = f"{choice.name} = cutlass_plugin.{binding}"
+        self._is_grouped = plan.spec.grouped
         operands = [*choice.lowered.operands(choice.input_nodes), *stores]
         super().__init__(choice.layout, operands, python_kernel_name=choice.name)
         self.mutation_outputs += [ir.MutationOutput(ir.NoneLayout(device=x.get_device()), x, self) for x in stores]
@@ -309,6 +312,8 @@ class _PlanCall(ir.ExternKernelOut):
         while parent := getattr(root, "parent_wrapper", None):  # a subgraph's wrapper writes no header
             root = parent
         root.add_import_once(f"import {dispatch.__name__} as cutlass_plugin")
+        if self._is_grouped:  # a saved graph may be loaded where nothing else defines the op that sorts its rows
+            root.add_import_once(f"import {routing.__name__}")
         root.add_import_once(self._definition)
         if self.get_name() in V.graph.removed_buffers:  # only a store is read after all, but the kernel writes both
             V.graph.removed_buffers.remove(self.get_name())

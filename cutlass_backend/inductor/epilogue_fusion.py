@@ -20,6 +20,7 @@ from cutlass_backend.inductor import pointwise
 from cutlass_backend.inductor.fused_op import FusedSpec
 from cutlass_backend.inductor.matcher import GEMM_OPS, MatchedGemm
 from cutlass_backend.inductor.replacement import Output, Replacement
+from cutlass_backend.inductor.rows import only_groups_read
 from cutlass_backend.inductor.views import (
     REARRANGEMENTS,
     ResultView,
@@ -124,15 +125,27 @@ def _fuse(matches: Sequence[MatchedGemm], region: Region) -> Replacement:
     translation = _Translation(matches, region, result, stored=values[1:])
     fused = replace(first.fused, epilogue=translation.epilogue, epilogue_dtype=dtype_of(value(result).dtype))
     _check_saves_traffic(fused, result)
+    if first.offsets:
+        _check_grouped(first, translation.inputs, result)
     extended = replace(first, fused=fused, operands=[*_gemm_operands(matches), *translation.inputs])
     outputs = [Output(node, values.index(unviewed(node)), region[node]) for node in needed]
     return Replacement(extended, outputs, region.keys(), [*translation.visited, matches[-1].node])
 
 
 def _gemm_operands(matches: Sequence[MatchedGemm]) -> list[View]:
-    gemm = matches[0].fused.gemm
-    weight, inputs = slice(1, 1 + gemm.weight_operands), slice(1 + gemm.weight_operands, 1 + gemm.operands_per_part)
-    return [matches[0].operands[0], *(x for kind in (weight, inputs) for each in matches for x in each.operands[kind])]
+    first, gemm = matches[0], matches[0].fused.gemm
+    weight = slice(1, 1 + gemm.weight_operands)
+    own_inputs = slice(weight.stop + gemm.row_operands, 1 + gemm.operands_per_part)
+    weights, inputs = ([x for each in matches for x in each.operands[kind]] for kind in (weight, own_inputs))
+    return [first.operands[0], *weights, *first.row_operands, *inputs]
+
+
+def _check_grouped(matched: MatchedGemm, inputs: Sequence[View], result: Node) -> None:
+    """A kernel skips the rows past the last offset, to which an op such as a mask would have given values."""
+    if inputs:
+        raise UnsupportedError("the ops after a grouped GEMM read another tensor")
+    if not (matched.fused.gemm.grouped and matched.offsets and only_groups_read(result, matched.offsets)):
+        raise UnsupportedError("a later op could see the rows past the last offset")
 
 
 class _TooLargeError(UnsupportedError):

@@ -13,7 +13,7 @@ from functools import cached_property, partial
 import torch
 
 from cutlass_backend.errors import SpecError, UnsupportedError
-from cutlass_backend.runtime.operands import torch_dtype
+from cutlass_backend.runtime.operands import output_size, torch_dtype
 from cutlass_backend.spec import Accumulator, Broadcast, Call, DType, Epilogue, GemmSpec, Input, SpecialType
 from cutlass_backend.spec.epilogue import rounded, substitute
 
@@ -22,7 +22,7 @@ class Pattern(Enum):
     """How the GEMM was written in the graph, which decides what Inductor would have run without us."""
 
     DENSE = "dense"  # one of torch's own GEMM ops
-    PACKED = "packed"  # `ops.gemm`, from `quantize_` or `sparsify_`
+    PACKED = "packed"  # `ops.gemm`, as from `quantize_`, `sparsify_` or an experts layer
     SCALED_BEFORE = "scaled_before"  # a @ (codes.to(dtype) * scales)
     SCALED_AFTER = "scaled_after"  # (a @ codes.to(dtype)) * scales, or with no scales
     INT8PACK = "int8pack"  # `_weight_int8pack_mm`
@@ -72,6 +72,8 @@ class FusedSpec:
     @cached_property
     def spec(self) -> GemmSpec:
         """The spec of the one kernel that does it all. Raises UnsupportedError if that is beyond a spec's limits."""
+        if self.gemm.gated:  # it came whole, and nothing more is fused into it
+            return self.gemm
         dtype = self.epilogue_dtype if self.gemm.operands and self.epilogue_dtype else self.gemm.dtype
         try:
             epilogue = substitute(self.rounded_epilogue, self._in_spec)
@@ -104,7 +106,9 @@ def _renumbered(first_input: int, acc: Epilogue, node: Epilogue) -> Epilogue:
 
 
 def compressed_op_name(spec: GemmSpec) -> str:
-    """The public op that a GEMM with a quantised or 2:4 weight goes by, in AUTOTUNE titles and in the log."""
+    """The public op that a call to `ops.gemm` goes by, in AUTOTUNE titles and in the log."""
+    if spec.row_operands:
+        return "grouped_mm" if spec.has_offsets else "block_scaled_mm"
     return "sparse_mm" if spec.sparse else "mixed_mm" if spec.weights else "scaled_mm"
 
 
@@ -120,11 +124,12 @@ def _fake(operands: list[torch.Tensor], fused_spec: str, was_column_major: bool)
     They keep the strides that the graph was traced with. Inductor restores those wherever they can be seen.
     """
     spec, (a, *rest) = FusedSpec.loads(fused_spec).spec, operands
+    rows = output_size(spec, operands)[:-1] if spec.has_offsets else a.shape[:-1]
 
     def result(b: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         if was_column_major:
             return a.new_empty((b.shape[1], a.shape[0]), dtype=dtype).t()
-        return a.new_empty((*a.shape[:-1], b.shape[-1]), dtype=dtype)
+        return a.new_empty((*rows, b.shape[-1]), dtype=dtype)
 
     weights = rest[:: spec.operands_per_part]
     stores = [result(weights[0], torch_dtype(store.dtype)) for store in spec.epilogue.stores]

@@ -27,17 +27,17 @@ from cutlass_backend.inductor.activation_quant import share_quantisers
 from cutlass_backend.inductor.compressed import SEMI_STRUCTURED_OPS
 from cutlass_backend.inductor.convolution import rewrite_convolutions
 from cutlass_backend.inductor.epilogue_fusion import longest_epilogue
+from cutlass_backend.inductor.experts import rewrite_experts
 from cutlass_backend.inductor.fused_op import Pattern, compressed_op_name, fused_gemm
 from cutlass_backend.inductor.gemm_report import note_declined
 from cutlass_backend.inductor.matcher import GEMM_OPS, MatchedGemm, has_compressed_weight, match_gemm
 from cutlass_backend.inductor.passes import register_pass
 from cutlass_backend.inductor.replacement import Output, Replacement
 from cutlass_backend.inductor.specs import log_declined
-from cutlass_backend.inductor.views import RESHAPES, ResultView, View, aten, is_alias, same_sizes, value
+from cutlass_backend.inductor.views import RESHAPES, SPLITS, ResultView, View, aten, is_alias, same_sizes, value
 from cutlass_backend.spec.gemm import ALIGNMENT_BYTES, MAX_PARTS
 
 _PARTNERS = 4  # how many other GEMMs are tried as the second half of a gated GEMM
-_SPLITS = (aten.split.Tensor, aten.split_with_sizes.default)
 _WIDTH_UNIT = 16  # so that the second half of every operand is aligned
 _MAX_HORIZONTAL_M = 64  # a symbolic M counts as the one that it had when the graph was traced
 _NEIGHBOURS = 5  # how many consecutive GEMMs are considered for one horizontal fusion
@@ -62,9 +62,11 @@ def fuse_gemms(graph: Graph) -> None:
     rewrite_convolutions(graph)
     share_quantisers(graph)
     compute_mutation_region_ids(graph)
-    groups = _grouped(_calls(graph, GEMM_OPS), _size_and_layout)
+    rewrite_experts(graph)
+    gemms = _calls(graph, [*GEMM_OPS, fused_gemm])
+    groups = _grouped(gemms, _size_and_layout)
     siblings = {gemm: group for group in map(deque, groups) for gemm in group}
-    for gemm in _calls(graph, GEMM_OPS):
+    for gemm in gemms:
         if not gemm._erased:
             _fuse_epilogue(gemm, siblings.get(gemm, deque()))
     for group in _grouped(_calls(graph, [*GEMM_OPS, fused_gemm]), lambda matched: matched.problem.m):
@@ -93,7 +95,14 @@ def _size_and_layout(matched: MatchedGemm) -> Hashable:
 def _may_fuse(matched: MatchedGemm) -> bool:
     """Not if eager's roundings are asked for, nor if async tensor parallelism will look for ATen's GEMMs after us."""
     is_claimed = config._micro_pipeline_tp and matched.fused.pattern is Pattern.DENSE
-    return not (config.emulate_precision_casts or is_claimed)
+    return not (config.emulate_precision_casts or is_claimed or matched.fused.gemm.gated)
+
+
+def _needs_our_lowering(matched: MatchedGemm) -> bool:
+    """Whether a GEMM with nothing to fuse becomes `fused_gemm` too, since selector.py would not see its operands."""
+    if matched.node.target is aten._scaled_mm_v2.default:
+        return matched.fused.gemm.block_scaled
+    return matched.node.target is not fused_gemm and matched.fused.pattern is not Pattern.DENSE
 
 
 def _fuse_epilogue(gemm: Any, siblings: deque[Node]) -> None:
@@ -107,7 +116,7 @@ def _fuse_epilogue(gemm: Any, siblings: deque[Node]) -> None:
         partners = _partners(gemm, siblings)
         gated = (longest_epilogue([matched, match_gemm(partner)]) for partner in partners)
         replacement = next(filter(None, gated), None) or longest_epilogue([matched])
-    if not replacement and matched.fused.pattern is not Pattern.DENSE:
+    if not replacement and _needs_our_lowering(matched):
         try:
             replacement = Replacement.alone(matched)
         except UnsupportedError as reason:
@@ -142,22 +151,26 @@ def _fuse_horizontally(gemms: list[Node]) -> None:
 
 def _log_declined(gemm: Any, reason: UnsupportedError) -> None:
     """Dense GEMMs are left out, since selector.py logs those when Inductor autotunes them."""
+    prefix = "as a compressed GEMM, "
     if gemm.target is ops.gemm:
-        name = compressed_op_name(ops.loads(gemm.args[1]))
+        spec = ops.loads(gemm.args[1])
+        name, prefix = compressed_op_name(spec), prefix * (not spec.has_offsets)
+    elif gemm.target is aten._scaled_mm_v2.default:  # which Inductor does not always autotune
+        name, prefix = "_scaled_mm_v2", ""
     elif has_compressed_weight(gemm):
         name = "quantised " * (gemm.target not in SEMI_STRUCTURED_OPS) + gemm.target.overloadpacket.__name__
     else:
         return
     log_declined(name, [value(node) for node in gemm.all_input_nodes], reason)
-    note_declined(gemm, f"as a compressed GEMM, {reason}")
+    note_declined(gemm, f"{prefix}{reason}")
 
 
 def _halves(matched: MatchedGemm) -> list[MatchedGemm]:
     """Reads a GEMM whose result is only used as two halves along N as two GEMMs. Otherwise the list is empty."""
     spec, n = matched.fused.spec, matched.extents[-1]
-    if spec.sparse or spec.gated or spec.epilogue.stores or matched.result_view.order:
+    if spec.sparse or spec.gated or spec.block_scaled or spec.grouped_k or spec.epilogue.stores:
         return []
-    if not isinstance(n, int) or n % (2 * _WIDTH_UNIT):
+    if matched.result_view.order or not isinstance(n, int) or n % (2 * _WIDTH_UNIT):
         return []
     whole: Any = matched.result
     shape = matched.result_view.shape
@@ -170,7 +183,8 @@ def _halves(matched: MatchedGemm) -> list[MatchedGemm]:
 
     def half(piece: Node, start: int) -> MatchedGemm:
         a, *rest = matched.operands
-        operands = [x.then(aten.slice.Tensor, -1, start, start + n // 2) if _has_width(x, n) else x for x in rest]
+        by_channel = [x for x in rest if _has_width(x, n) and x not in matched.row_operands]
+        operands = [x.then(aten.slice.Tensor, -1, start, start + n // 2) if x in by_channel else x for x in rest]
         result_view = ResultView(shape and (*shape[:-1], n // 2))
         return replace(matched, operands=[a, *operands], result=piece, result_view=result_view, is_half=True)
 
@@ -183,7 +197,7 @@ def _pieces(whole: Node, n: int) -> list[Node]:
     x = value(whole)
     if not same_sizes(x.shape[-1:], [n]):
         return []
-    if len(users) == 1 and users[0].target in _SPLITS and len(users[0].meta["val"]) == 2:
+    if len(users) == 1 and users[0].target in SPLITS and len(users[0].meta["val"]) == 2:
         users = [user for user in users[0].users if user.target is operator.getitem]
     elif not all(user.target is aten.slice.Tensor for user in users):
         return []
@@ -205,6 +219,7 @@ def _can_join(matched: MatchedGemm) -> bool:
     if (
         matched.problem.m > _MAX_HORIZONTAL_M
         or spec.batched
+        or spec.row_operands
         or spec.gated
         or spec.epilogue.stores
         or matched.was_column_major

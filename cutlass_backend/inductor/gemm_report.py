@@ -66,7 +66,7 @@ def note_timings(milliseconds: Mapping[ChoiceCaller, float]) -> None:
 class GemmReport(NamedTuple):
     layer: str  # the module that it came from, if there is one
     op: str
-    shape: str  # M x N x K, and then any batches
+    shape: str  # M x N x K, and then any batches or groups
     a: str
     b: str
     out: str
@@ -136,18 +136,21 @@ def _describe(node: Any) -> GemmReport:
 
 def _describe_fused(node: Any) -> tuple[str, str, str, str, str]:
     fused = FusedSpec.loads(node.args[1])
-    spec, (a, *_) = fused.spec, _tensors(node.args[0])
+    spec, (a, b, *_) = fused.spec, _tensors(node.args[0])
     n = sum(x.shape[-1] for x in node.meta["val"][: len(spec.parts) or 1])
-    *batch, m = a.shape[:-1] if spec.batched else [prod(a.shape[:-1])]
+    rows = node.meta["val"][0].shape[:-1]
+    *batch, m = [*b.shape[: spec.grouped], *rows] if spec.batched or spec.has_offsets else [prod(rows)]
     functions = dict.fromkeys(x.function for x in fused.epilogue.nodes() if isinstance(x, Call))
-    op = "gated " * spec.gated + f"{len(spec.parts)} x " * bool(spec.parts) + ("bmm" if spec.batched else "mm")
+    op = "gated " * spec.gated + "gathered " * spec.gathered + f"{len(spec.parts)} x " * bool(spec.parts)
+    op += "grouped_mm" if spec.has_offsets else "bmm" if spec.batched else "mm"
     op += f" + {', '.join(functions)}" * bool(functions)
     return op, _joined([m, n, a.shape[-1], *batch]), _type_of(a), _weight_type(spec, a), str(spec.out_dtype)
 
 
 def _weight_type(spec: GemmSpec, a: torch.Tensor) -> str:
     eight_bits = spec.operands and ("e5m2" if spec.e5m2 == "b" else spec.operands)
-    return f"{spec.weights.dtype if spec.weights else eight_bits or _type_of(a)}{' 2:4' * spec.sparse}"
+    blocks = " 128x128" * spec.block_scaled
+    return f"{spec.weights.dtype if spec.weights else eight_bits or _type_of(a)}{' 2:4' * spec.sparse}{blocks}"
 
 
 def _describe_other(node: Any, winner: str) -> tuple[str, str, str, str, str]:
@@ -159,7 +162,7 @@ def _describe_other(node: Any, winner: str) -> tuple[str, str, str, str, str]:
     shape = f"{_joined(a.shape)}, {_joined(b.shape)}"
     if matrices := factors(node):
         a, b = matrices
-        shape = _joined([*out.shape[-2:], a.shape[-1], *out.shape[:-2]])
+        shape = _joined([*out.shape[-2:], a.shape[-1], *(out.shape[:-2] or b.shape[:-2] or a.shape[:-2])])
     is_convolution = op == "convolution" and (winner == "aten" or op in winner)  # or Inductor has made it an mm
     allows_tf32 = precision.allows_tf32(is_convolution)
     return op, shape, _type_of(a, allows_tf32), _type_of(b, allows_tf32), _short_name(out.dtype)

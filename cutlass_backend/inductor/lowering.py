@@ -43,6 +43,8 @@ def _lower(operands: list[Any], text: str, _was_column_major: bool) -> list[Any]
     if fused.parts and len(results) == 1:
         edges = accumulate(lowered.spec.widths(lowered.problem.n), initial=0)
         results = [slice_(results[0], 1, start, end) for start, end in pairwise(edges)]
+    if lowered.spec.has_offsets:
+        return results
     return [view(x, [*operands[0].get_size()[:-1], x.get_size()[-1]]) for x in results]
 
 
@@ -64,7 +66,8 @@ def _autotune(lowered: LoweredGemm, fused: FusedSpec) -> list[Any]:
         if lowered.max_m is None:
             choices = [*_triton_choices(lowered, pattern), *choices, *unfused.plugin_choices(lowered, fused)]
         choices = [*unfused.aten_choices(lowered, fused, with_aten), *choices]
-        title = "fused_mm" if pattern is Pattern.DENSE else compressed_op_name(fused.gemm)
+        is_plain = pattern is Pattern.DENSE and not fused.gemm.row_operands
+        title = "fused_mm" if is_plain else compressed_op_name(fused.gemm)
         # Inductor could defer the choice until it can weigh fusions, but by then a winner must be a single call.
         selected = autotune_select_algorithm(
             title, choices, lowered.inputs, lowered.layout, return_multi_template=False
@@ -89,10 +92,17 @@ def _place_operands(fused: FusedSpec, a: Any, *after_a: Any) -> LoweredGemm:
     for part in parts_of(spec, after_a, sum(spec.parts)):
         n = part.weights[0][0].get_size()[-1]
         nodes += [node for weight in part.weights for node in _weight(spec, k, *weight)]
+        if part.a_scales is not None:
+            nodes.append(_block_scales_of_a(part.a_scales, fused.pattern))
+        if part.offsets is not None:
+            nodes += [_vector(x) for x in (part.offsets, part.indices) if x is not None]
         own, others = part.inputs[: fused.gemm_inputs], part.inputs[fused.gemm_inputs :]
         shaped = [_shaped(x, node, [*rows, n]) for x, node in zip(others, fused.epilogue.inputs, strict=True)]
         nodes += map(in_memory, [*own, *shaped])
         width += n
+    if spec.gathered or spec.grouped_k:
+        length = sympy.prod(nodes[spec.weight_operands + spec.row_operands].get_size())  # of the indices or offsets
+        rows = [length] if spec.gathered else [length, *rows]
     return LoweredGemm.of(nodes, ir.FixedLayout(a.get_device(), torch_dtype(spec.out_dtype), [*rows, width]), spec)
 
 
@@ -102,9 +112,20 @@ def _weight(spec: GemmSpec, k: Any, b: Any, *extras: Any) -> list[Any]:
         extras = (_as_metadata(extras[0], n, k),)
     if spec.sparse or (spec.weights and spec.weights.group_size):
         placed = [_readable(extra, Layout.ROW) for extra in extras]
+    elif spec.row_operands:
+        placed = [in_memory(extra) for extra in extras]
     else:
         placed = [in_memory(expand(ir.TensorBox(in_memory(extra)), [1, n])) for extra in extras]
     return [_readable(b, spec.b_layout, spec.alignment), *placed]
+
+
+def _block_scales_of_a(scales: Any, pattern: Pattern) -> Any:
+    """Our kernels take any strides, but ATen's need a column-major matrix."""
+    return in_memory(ir.ExternKernel.require_stride_order(scales, [0, 1]) if pattern is Pattern.DENSE else scales)
+
+
+def _vector(x: Any) -> Any:
+    return in_memory(ir.ExternKernel.require_contiguous(x))
 
 
 def _shaped(x: Any, node: Input, extents: Sequence[Any]) -> Any:

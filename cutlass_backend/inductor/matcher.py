@@ -27,24 +27,28 @@ from cutlass_backend.inductor.compressed import (
 )
 from cutlass_backend.inductor.fused_op import FusedSpec, Pattern, fused_gemm
 from cutlass_backend.inductor.specs import (
+    OTHER_SCALES,
     Matrix,
     addmm_epilogue,
     check_activations,
     check_supported,
     epilogue_input,
+    grouped_mm_spec,
     matrix,
     mm_spec,
     problem_of,
     scaled_mm_spec,
     weight_layout,
 )
-from cutlass_backend.inductor.views import CAST, ResultView, View, aten, hints, is_view, same_sizes, value
+from cutlass_backend.inductor.views import ResultView, View, aten, hints, same_sizes, value
 from cutlass_backend.runtime.device import gpu_of
-from cutlass_backend.runtime.operands import dtype_of, weight_type_of
+from cutlass_backend.runtime.operands import dtype_of, output_size, weight_type_of
 from cutlass_backend.spec import Epilogue, GemmSpec, Problem, WeightFormat
+from cutlass_backend.spec.tensors import Part, scale_blocks
 
 Arguments = Mapping[str, Any]  # by their names in the op's schema, with a `Matrix` for each tensor
 Reading = tuple[GemmSpec, list[Matrix]]  # the spec, and the operands in a kernel's order
+_BLOCK_RECIPES = [[ScalingType.BlockWise1x128.value], [ScalingType.BlockWise128x128.value]]
 
 
 @dataclass(frozen=True)
@@ -60,27 +64,35 @@ class MatchedGemm:
     is_half: bool = False  # whether this is the left or right half of a wider GEMM
 
     @property
+    def row_operands(self) -> list[View]:
+        """Any scales of `a`, offsets and indices, in that order."""
+        count = self.fused.gemm.row_operands
+        return self.operands[1 + self.fused.spec.weight_operands :][:count] if count else []
+
+    @property
+    def offsets(self) -> View | None:
+        return self.row_operands[self.fused.gemm.block_scaled] if self.fused.gemm.has_offsets else None
+
+    @property
     def extents(self) -> list[Any]:
-        """[batches,] M and N."""
+        """The result's: [batches,] M and N."""
+        if self.fused.gemm.has_offsets:
+            return list(output_size(self.fused.spec, [view.value for view in self.operands]))
         rows, n = self.operands[0].value.shape[:-1], self.operands[1].value.shape[-1]
         return [*rows, n] if self.fused.gemm.batched else [prod(rows), n]
 
     @property
     def problem(self) -> Problem:
         """The sizes, with each symbol replaced by its hint."""
-        *batch, m, n, k = hints([*self.extents, self.operands[0].value.shape[-1]])
+        groups = self.operands[1].value.shape[:1] if self.fused.gemm.grouped else ()
+        *batch, m, n, k = hints([*groups, *self.extents, self.operands[0].value.shape[-1]])
         parts = self.fused.parts or [1]
         return Problem(m, n // parts[0] * sum(parts), k, *batch)
 
     @property
-    def activations(self) -> tuple[Node, str]:
-        """A key that is equal for GEMMs with the same `a`, even though each has its own views and casts of it."""
-        node: Any = self.operands[0].source
-        steps: list[Any] = [self.operands[0].steps]
-        while is_view(node) or node.target in (CAST, aten.clone.default):
-            steps.append((node.target, node.args[1:], node.kwargs))
-            node = node.args[0]
-        return node, repr(steps)
+    def activations(self) -> tuple[tuple[Node, str], ...]:
+        """A key that is equal for GEMMs with the same `a`, and the same scales and routing of it."""
+        return tuple(view.identity for view in [self.operands[0], *self.row_operands])
 
     def check(self) -> None:
         """Raises UnsupportedError unless one of our kernels can run it."""
@@ -111,7 +123,10 @@ def match_gemm(node: Any) -> MatchedGemm:
     args, kwargs = map_arg((node.args, node.kwargs), _as_matrix)
     spec, matrices = reader.from_arguments(_by_name(node.target, args, kwargs), value(node).dtype)
     pattern = Pattern.PACKED if node.target is ops.gemm else Pattern.DENSE
-    return MatchedGemm(node, FusedSpec(pattern, spec), [View(x.source) for x in matrices], node, ResultView())
+    views = [View(x.source) for x in matrices]
+    if spec.block_scaled and node.target is aten._scaled_mm_v2.default:
+        views[2] = _without_padding(views[2], views[0].value.shape[1])
+    return MatchedGemm(node, FusedSpec(pattern, spec), views, node, ResultView())
 
 
 def read_aten_choice(name: str, inputs: Sequence[Matrix], kwargs: Arguments, out_dtype: torch.dtype) -> Reading:
@@ -155,29 +170,55 @@ def _read_mm(given: Arguments, out_dtype: torch.dtype) -> Reading:
     return spec, [a, b, *bias[: len(spec.epilogue.inputs)]]
 
 
+def _read_grouped_mm(given: Arguments, out_dtype: torch.dtype) -> Reading:
+    a, b, offsets = given["self"], given["mat2"], given["offs"]
+    if given["bias"] is not None:
+        raise UnsupportedError("torch defines no bias for it")
+    if offsets is None:
+        return mm_spec(a, b, out_dtype=out_dtype), [a, b]
+    return grouped_mm_spec(a, b, offsets, out_dtype=out_dtype), [a, b, offsets]
+
+
 def _read_scaled_mm(given: Arguments, out_dtype: torch.dtype) -> Reading:
     if given.get("scale_result") is not None:
         raise UnsupportedError("our kernels do not apply scale_result")
     operands = [given[name] for name in ("self", "mat2", "scale_a", "scale_b", "bias") if given[name]]
-    return scaled_mm_spec(*operands, out_dtype=out_dtype, use_fast_accum=given["use_fast_accum"]), operands
+    spec = scaled_mm_spec(*operands, out_dtype=out_dtype, use_fast_accum=given["use_fast_accum"])
+    if spec.block_scaled:
+        operands[2:4] = given["scale_b"], given["scale_a"]
+    return spec, operands
 
 
 def _read_scaled_mm_v2(given: Arguments, out_dtype: torch.dtype) -> Reading:
     scalings = [[ScalingType.TensorWise.value], [ScalingType.RowWise.value]]
-    if any(list(given[f"recipe_{x}"]) not in scalings or any(given[f"swizzle_{x}"]) for x in "ab"):
-        raise UnsupportedError("it has block scales; ours are for the whole tensor or for each row")
+    recipes = [list(given[f"recipe_{x}"]) for x in "ab"]
+    is_known = recipes == _BLOCK_RECIPES or all(recipe in scalings for recipe in recipes)
+    if not is_known or any(any(given[f"swizzle_{x}"]) for x in "ab"):
+        raise UnsupportedError(OTHER_SCALES)
     if list(given["contraction_dim"]) not in ([], [1, 0], [-1, -2]):
         raise UnsupportedError("it contracts other dimensions than a matmul does")
-    return _read_scaled_mm({**given, "scale_a": given["scale_a"][0], "scale_b": given["scale_b"][0]}, out_dtype)
+    a_scales, b_scales = given["scale_a"][0], given["scale_b"][0]
+    if recipes == _BLOCK_RECIPES:
+        blocks = min(b_scales.size[0], scale_blocks(given["self"].size[1]))
+        b_scales = b_scales._replace(size=[blocks, *b_scales.size[1:]])
+    return _read_scaled_mm({**given, "scale_a": a_scales, "scale_b": b_scales}, out_dtype)
+
+
+def _without_padding(b_scales: View, k: int | torch.SymInt) -> View:
+    """`_scaled_mm_v2` takes the block scales of `b` with their rows padded to a multiple of four."""
+    if not isinstance(k, int):
+        raise UnsupportedError("it has padded block scales, and K is symbolic")
+    return b_scales.then(aten.slice.Tensor, 0, 0, scale_blocks(k))
 
 
 def _read_our_gemm(given: Arguments, _out_dtype: torch.dtype) -> Reading:
     """The op carries its spec. Only the layout of `b` is read, since activations and scales can be copied."""
-    (a, b, *_), spec = given["tensors"], ops.loads(given["spec"])
+    (a, b, *rest), spec = given["tensors"], ops.loads(given["spec"])
+    routing = Part(spec, [b, *rest], slice(None))
     if not spec.operands:
         check_activations(a)
         spec = spec.replace(b_layout=weight_layout(b))
-    check_supported(spec, problem_of(a, b), gpu_of(a.device))
+    check_supported(spec, problem_of(a, b, routing.offsets, routing.indices), gpu_of(a.device))
     return spec, given["tensors"]
 
 
@@ -252,6 +293,7 @@ _READERS: dict[Any, Reader] = {
     aten.mm.dtype: Reader(_read_mm, aten_choice="mm_dtype"),
     aten.bmm.dtype: Reader(_read_mm, aten_choice="bmm_dtype"),
     aten._int_mm.default: Reader(_read_mm, aten_choice="_int_mm"),
+    aten._grouped_mm.default: Reader(_read_grouped_mm, aten_choice="_grouped_mm"),
     aten._scaled_mm.default: Reader(_read_scaled_mm, aten_choice="_scaled_mm"),
     aten._scaled_mm_v2.default: Reader(_read_scaled_mm_v2),
     aten._weight_int8pack_mm.default: Reader(from_graph=_match_int8pack_mm),
@@ -259,5 +301,5 @@ _READERS: dict[Any, Reader] = {
     ops.gemm: Reader(_read_our_gemm),
 }
 GEMM_OPS = list(_READERS)
-# The last two have no reader. They are listed so that the log and the report say that they were declined.
-ATEN_CHOICES = [*(x.aten_choice for x in _READERS.values() if x.aten_choice), "_mm_plus_mm", "_grouped_mm"]
+# The last has no reader. It is listed so that the log and the report say that it was declined.
+ATEN_CHOICES = [*(x.aten_choice for x in _READERS.values() if x.aten_choice), "_mm_plus_mm"]

@@ -74,13 +74,17 @@ class Replacement:
         with graph.inserting_before(anchor):
             operands = [view.add_to(graph) for view in matched.operands]
             call = add_call(graph, fused_gemm, operands, matched.fused.dumps(), matched.was_column_major)
-            call.meta.update({key: matched.node.meta[key] for key in _INHERITED_META if key in matched.node.meta})
+            inherit_origin(call, matched.node)
             results = [add_call(graph, operator.getitem, call, place) for place in range(len(call.meta["val"]))]
             for node, place, result_view in self._outputs:
                 new = result_view.apply(results[place]).add_to(graph)
                 node.replace_all_uses_with(new, lambda user: user not in self._covered)
-        _erase_unused(self._covered)
+        erase_unused(self._covered)
         return call
+
+
+def inherit_origin(new: Node, old: Node) -> None:
+    new.meta.update({key: old.meta[key] for key in _INHERITED_META if key in old.meta})
 
 
 def _can_move(node: Node) -> bool:
@@ -90,7 +94,7 @@ def _can_move(node: Node) -> bool:
     return node.op == "get_attr" or (node.op == "call_function" and (is_size or is_cheap))
 
 
-def _erase_unused(nodes: Collection[Node]) -> None:
+def erase_unused(nodes: Collection[Node]) -> None:
     pending = list(nodes)
     while pending:
         node = pending.pop()

@@ -89,7 +89,9 @@ def _note_final_choices(choices: list[ChoiceCaller]) -> list[ChoiceCaller]:
 
 def _problem_of(aten: ExternKernelCaller) -> Problem:
     *batch, m, n = aten.layout.size
-    k = aten.input_nodes[0 if aten.name == "_scaled_mm" else -2].get_size()[-1]
+    k = aten.input_nodes[0 if aten.name in ("_scaled_mm", "_grouped_mm") else -2].get_size()[-1]
+    if aten.name == "_grouped_mm":
+        batch = batch or list(aten.input_nodes[-1].get_size())
     return Problem(*ir_hints([m, n, k, *batch]))
 
 

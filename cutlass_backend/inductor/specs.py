@@ -20,8 +20,10 @@ from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.runtime.operands import Strided, broadcast_of, dense_spec, dtype_of, layout_of
 from cutlass_backend.spec import Broadcast, DType, Epilogue, GemmSpec, Gpu, Layout, Problem, SpecialType, WeightType
 from cutlass_backend.spec.gemm import ALIGNMENT_BYTES
+from cutlass_backend.spec.tensors import scale_blocks
 
 _MIN_K = 8
+OTHER_SCALES = "it has other block scales than fp32 ones for 1x128 values of a and 128x128 of b"
 _E4M3, _E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 _E5M2_OPERAND = {(_E4M3, _E4M3): None, (_E5M2, _E4M3): "a", (_E4M3, _E5M2): "b"}
 
@@ -35,9 +37,9 @@ class Matrix(NamedTuple):
     source: Any = None  # its FX node, or its index among the inputs of an autotune choice
 
 
-def problem_of(a: Matrix, b: Matrix) -> Problem:
+def problem_of(a: Matrix, b: Matrix, offsets: Matrix | None = None, indices: Matrix | None = None) -> Problem:
     *batch, m, k = a.size
-    return Problem(m, b.size[-1], k, *batch)
+    return Problem(prod(indices.size) if indices else m, b.size[-1], k, *([prod(offsets.size)] if offsets else batch))
 
 
 def mm_spec(
@@ -62,6 +64,26 @@ def mm_spec(
     return _with_layouts(spec, a, b)
 
 
+def grouped_mm_spec(a: Matrix, b: Matrix, offsets: Matrix, *, out_dtype: torch.dtype) -> GemmSpec:
+    """The spec of _grouped_mm. Its offsets divide the rows of `a`, or K if `b` is one matrix."""
+    check_activations(a)
+    if b.dtype != a.dtype:
+        raise UnsupportedError("the operands differ in dtype")
+    if len(a.size) != 2:
+        raise UnsupportedError("its offsets divide N; ours divide M or K")
+    if (offsets.dtype, offsets.device) != (torch.int32, a.device):
+        raise UnsupportedError("the offsets are not int32 on the same device")
+    if offsets.size[0] > 1 and offsets.locate().stride[0] != 1:
+        raise UnsupportedError("the offsets are not contiguous")
+    spec = GemmSpec(dtype_of(a.dtype), out_dtype=dtype_of(out_dtype), grouped=len(b.size) == 3)
+    if not spec.grouped:
+        spec = spec.replace(grouped_k=True, a_layout=Layout.COLUMN, b_layout=Layout.ROW)
+    a_layout = layout_of("a", *a.locate(), spec.a_layout)
+    spec = spec.replace(a_layout=a_layout, b_layout=layout_of("b", *_one_matrix("b", b), spec.b_layout))
+    check_supported(spec, problem_of(a, b, offsets), gpu_of(a.device))
+    return spec
+
+
 def scaled_mm_spec(
     a: Matrix, b: Matrix, *inputs: Matrix, out_dtype: torch.dtype, use_fast_accum: bool = False
 ) -> GemmSpec:
@@ -70,20 +92,35 @@ def scaled_mm_spec(
         raise UnsupportedError(f"there are no kernels for {a.dtype} times {b.dtype}")
     if out_dtype.itemsize == 1:
         raise UnsupportedError(f"the result is {out_dtype}; ours are bf16, fp16 or fp32")
-    m, n, _, _ = problem_of(a, b)
+    m, n, k, _ = problem_of(a, b)
     a_scales, b_scales, *bias = inputs
-    for scales, by_row in [(a_scales, [m, 1]), (b_scales, [1, n])]:
-        if scales.dtype != torch.float32 or not (prod(scales.size) == 1 or list(scales.size) == by_row):
-            raise UnsupportedError("it has block scales; ours are fp32, for the whole tensor or for each row")
+    if any(x.device != a.device for x in inputs):
+        raise UnsupportedError("the scales or the bias are on another device")
     if any(list(x.size) not in ([n], [1, n]) for x in bias):
         raise UnsupportedError("the bias is not a row")
+    if a_scales.dtype != torch.float32 or b_scales.dtype != torch.float32:
+        raise UnsupportedError(OTHER_SCALES)
+    sizes = [list(a_scales.size), list(b_scales.size)]
+    if not all(prod(size) == 1 or size == by_row for size, by_row in zip(sizes, [[m, 1], [1, n]], strict=True)):
+        if sizes != [[m, scale_blocks(k)], [scale_blocks(k), scale_blocks(n)]]:
+            raise UnsupportedError(OTHER_SCALES)
+        return _block_scaled_spec(a, b, *bias, out_dtype=out_dtype)
     spec = GemmSpec(
         dtype_of(out_dtype),
-        epilogue=_scaled_epilogue(a.device, *inputs),
+        epilogue=_scaled_epilogue(*inputs),
         operands=WeightType.FP8,
         e5m2=_E5M2_OPERAND[a.dtype, b.dtype],
         fast_accumulation=use_fast_accum,
     )
+    return _with_layouts(spec, a, b)
+
+
+def _block_scaled_spec(a: Matrix, b: Matrix, bias: Matrix | None = None, *, out_dtype: torch.dtype) -> GemmSpec:
+    """There is no fast accumulation to ask for, since each block's sum is promoted to fp32 as it is scaled."""
+    if _E5M2 in (a.dtype, b.dtype):
+        raise UnsupportedError("with block scales, both operands must be e4m3")
+    epilogue = addmm_epilogue(bias and epilogue_input(0, bias))
+    spec = GemmSpec(dtype_of(out_dtype), epilogue=epilogue, operands=WeightType.FP8, block_scaled=True)
     return _with_layouts(spec, a, b)
 
 
@@ -100,9 +137,7 @@ def addmm_epilogue(bias: Epilogue | None = None, *, alpha: Any = 1, beta: Any = 
         raise UnsupportedError(f"alpha and beta must be finite constants: {error}") from None
 
 
-def _scaled_epilogue(device: torch.device, *inputs: Matrix) -> Epilogue:
-    if any(x.device != device for x in inputs):
-        raise UnsupportedError("the scales or the bias are on another device")
+def _scaled_epilogue(*inputs: Matrix) -> Epilogue:
     a_scales, b_scales, *bias = (epilogue_input(index, x) for index, x in enumerate(inputs))
     scaled: Epilogue = Epilogue.acc() * a_scales * b_scales
     return sum(bias, start=scaled)
@@ -168,7 +203,7 @@ def log_declined(op: str, operands: Sequence[torch.Tensor], reason: object) -> N
 
 def weight_layout(b: Matrix) -> Layout:
     """Raises UnsupportedError unless TMA can read the weight where it is."""
-    return layout_of("b", *b.locate(), Layout.COLUMN, b.dtype.itemsize)
+    return layout_of("b", *_one_matrix("b", b), Layout.COLUMN, b.dtype.itemsize)
 
 
 def is_deterministic() -> bool:

@@ -31,7 +31,7 @@ from cutlass_backend.kernels import Kernel, Plan, registry
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.runtime.operands import RandomOperands, fill, torch_dtype
 from cutlass_backend.runtime.validation import Checker
-from cutlass_backend.spec import DType
+from cutlass_backend.spec import DType, SpecialType
 from cutlass_backend.spec.tensors import tensors_of, weight_places
 
 Times = dict[ChoiceCaller, float]  # microseconds
@@ -210,13 +210,21 @@ def _fill_with_valid_values(lowered: LoweredGemm, operands: Sequence[torch.Tenso
     """Replaces Inductor's example inputs where they will not do.
 
     Its integers and bools are all zero, which lets a wrong kernel pass and is illegal as 2:4 metadata. Its zero
-    points are not whole numbers, and its scales are out of proportion to the codes.
+    points are not whole numbers, and its scales are out of proportion to the codes. Offsets of zero leave no work.
     """
-    if lowered.spec.operands or any(
-        not isinstance(x.element, DType) for x in tensors_of(lowered.spec, lowered.problem)
-    ):
-        for x, values in zip(operands, RandomOperands(lowered.spec, lowered.device)(lowered.problem), strict=True):
-            fill(x, values)
+    spec, problem, a_rows = lowered.spec, lowered.problem, operands[0].shape[-2]
+    draw, roles = RandomOperands(spec, lowered.device), tensors_of(spec, problem)
+    values = [place for place, role in enumerate(roles) if role.element is not SpecialType.INT32]
+    if spec.operands or not all(isinstance(roles[place].element, DType) for place in values):
+        drawn = draw(problem._replace(m=a_rows))
+        for place in values:
+            fill(operands[place], drawn[place])
+    if spec.has_offsets:
+        drawn = draw(problem._replace(n=1, **{"m" if spec.grouped_k else "k": 1}))  # only the divided extent matters
+        place = 1 + spec.weight_operands + spec.block_scaled
+        fill(operands[place], drawn[place])
+        if spec.gathered:
+            fill(operands[place + 1], drawn[place + 1] % a_rows)
 
 
 def _whole_storage(x: torch.Tensor) -> torch.Tensor:
@@ -227,6 +235,8 @@ def _runner(choice: Any) -> Callable[..., object]:
     """A function of `(*inputs, out)` that launches the choice once, on the current stream."""
     if isinstance(choice, BaseChoice):
         return choice.to_callable()
+    if isinstance(choice, ExternKernelCaller) and not choice.has_out_variant:  # Inductor would time a copy too
+        return lambda *inputs, out: choice.to_callable()(*inputs)
     if AlgorithmSelectorCache._is_extern(choice):
         return lambda *inputs, out: choice.benchmark_collective(*inputs, out=out)
     return lambda *inputs, out: choice.bmreq.make_run_fn(*inputs, out=out)()

@@ -43,7 +43,7 @@ class _CastTemplate(TritonTemplate):
 
 def choices(lowered: LoweredGemm, pattern: Pattern) -> list[ir.ChoiceCaller]:
     spec = lowered.spec
-    if pattern is Pattern.PACKED or spec.sparse or not use_triton_template(lowered.layout):
+    if pattern is Pattern.PACKED or spec.sparse or spec.row_operands or not use_triton_template(lowered.layout):
         return []
     if obstacle := _obstacle(lowered):
         log.info(f"Triton's template is not a choice for {lowered.problem}: {obstacle}")

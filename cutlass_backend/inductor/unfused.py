@@ -21,7 +21,7 @@ from cutlass_backend.autotune.tuner import Tuner
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor import backend_list
 from cutlass_backend.inductor.choices import BaseChoice, KernelChoice, LoweredGemm, in_memory
-from cutlass_backend.inductor.fused_op import FusedSpec, Pattern
+from cutlass_backend.inductor.fused_op import FusedSpec, Pattern, compressed_op_name
 from cutlass_backend.jit.cache import digest
 from cutlass_backend.kernels import Kernel, registry
 from cutlass_backend.runtime import fallback
@@ -43,6 +43,7 @@ from cutlass_backend.spec import (
     WeightType,
 )
 from cutlass_backend.spec.epilogue import ROUNDINGS, rounded, substitute
+from cutlass_backend.spec.gemm import Kind
 from cutlass_backend.spec.tensors import parts_of
 
 Tensor = torch.Tensor
@@ -126,9 +127,15 @@ def _products(
     fused: FusedSpec, multiply: Multiply, a: Tensor, *after_a: Tensor
 ) -> Iterator[tuple[list[Tensor], Sequence[Tensor]]]:
     """For each horizontally fused part, the result of each of its GEMMs, and the inputs of the epilogue after them."""
+    if fused.gemm.gated:
+        yield [multiply(a, *after_a)], []
+        return
     count = len(fused.gemm.epilogue.inputs)
+    of_rows = after_a[fused.spec.weight_operands :][: fused.spec.row_operands]
+    if fused.gemm.gathered and fused.pattern is Pattern.DENSE:  # ATen needs a copy, which both weights share
+        a, of_rows = a[of_rows[-1]], of_rows[:-1]
     for part in parts_of(fused.spec, after_a, sum(fused.parts)):
-        products = [multiply(a, *x, *part.inputs[i * count : (i + 1) * count]) for i, x in enumerate(part.weights)]
+        products = [multiply(a, *x, *of_rows, *part.inputs[i * count :][:count]) for i, x in enumerate(part.weights)]
         yield products, part.inputs[fused.gemm_inputs :]
 
 
@@ -139,7 +146,8 @@ def _epilogue_us(fused: FusedSpec, problem: Problem, gpu: Gpu) -> float:
     read = [fused.gemm.out_dtype] * (1 + fused.spec.gated)
     read += [x.dtype for x in fused.epilogue.inputs if x.broadcast is Broadcast.FULL]
     moved = sum(x.bytes for x in (*read, fused.dtype, *(store.dtype for store in fused.epilogue.stores)))
-    return _LAUNCH_US + moved * problem.m * problem.n * problem.batches / gpu.peak_bytes_per_us
+    matrices = 1 if fused.gemm.grouped else problem.batches
+    return _LAUNCH_US + moved * problem.m * problem.n * matrices / gpu.peak_bytes_per_us
 
 
 def _unfused(fused: FusedSpec, multiply: Multiply, *operands: Tensor) -> list[Tensor]:
@@ -165,7 +173,7 @@ def _evaluate(
 def kernel_tuners(fused: FusedSpec, problem: Problem, gpu: Gpu) -> dict[Problem, Tuner]:
     """The tuners of `plugin_unfused`, by problem. There are none where it could not win, or where builds are slow."""
     has_epilogue = fused.epilogue_dtype is not None and not fused.is_bias
-    if gpu.arch is not Arch.SM90 or not (has_epilogue or fused.parts):
+    if gpu.arch is not Arch.SM90 or fused.gemm.has_offsets or not (has_epilogue or fused.parts):
         return {}
     problems = [problem._replace(n=n) for n in fused.spec.widths(problem.n)]
     try:
@@ -236,9 +244,10 @@ class _PluginUnfusedChoice(UnfusedChoice):
 def _aten_gemms(lowered: LoweredGemm, pattern: Pattern, spec: GemmSpec, compete: bool) -> dict[str, Multiply]:
     """The functions that compute the GEMM alone, by their choices' names. Unless `compete`, there is only one."""
     if pattern is Pattern.DENSE:
-        return {"aten_unfused": partial(_8bit_mm if spec.operands else _dense_mm, spec)}
-    if spec.operands:
-        return {"scaled_mm": lambda *operands: ops.gemm(list(operands), ops.dumps(spec))}
+        plain = _block_scaled_mm if spec.block_scaled else _8bit_mm if spec.operands else _dense_mm
+        return {"aten_unfused": partial(_grouped_mm if spec.has_offsets else plain, spec)}
+    if spec.operands or spec.has_offsets or spec.gated:
+        return {compressed_op_name(spec): lambda *operands: ops.gemm(list(operands), ops.dumps(spec))}
     if spec.semi_structured:
         return {"sparse_semi_structured_mm": partial(fallback.sparse_mm, spec)}
     if spec.sparse:
@@ -259,8 +268,8 @@ def _aten_gemms(lowered: LoweredGemm, pattern: Pattern, spec: GemmSpec, compete:
 def _is_addmm(fused: FusedSpec) -> bool:
     """Whether a GEMM whose epilogue only adds a bias can be written as addmm."""
     gemm = fused.gemm
-    is_mm = fused.pattern is Pattern.DENSE and gemm.epilogue == Accumulator() and not (gemm.batched or gemm.operands)
-    return is_mm and fused.epilogue.inputs[0].dtype is gemm.dtype is gemm.out_dtype
+    is_mm = fused.pattern is Pattern.DENSE and gemm.epilogue == Accumulator() and gemm.kind is Kind.PLAIN
+    return is_mm and not gemm.operands and fused.epilogue.inputs[0].dtype is gemm.dtype is gemm.out_dtype
 
 
 def _dense_mm(spec: GemmSpec, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -277,6 +286,16 @@ def _8bit_mm(spec: GemmSpec, a: Tensor, b: Tensor, *inputs: Tensor) -> Tensor:
         return torch._int_mm(a, b)
     bias = inputs[2] if len(inputs) > 2 else None
     return torch._scaled_mm(a, b, inputs[0], inputs[1], bias, None, torch_dtype(spec.dtype), spec.fast_accumulation)
+
+
+def _block_scaled_mm(
+    spec: GemmSpec, a: Tensor, b: Tensor, b_scales: Tensor, a_scales: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    return torch._scaled_mm(a, b, a_scales, b_scales, bias, None, torch_dtype(spec.dtype))
+
+
+def _grouped_mm(spec: GemmSpec, a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
+    return torch._grouped_mm(a, b, offsets, out_dtype=torch_dtype(spec.out_dtype))
 
 
 def _fits_int8pack(lowered: LoweredGemm) -> bool:

@@ -24,6 +24,7 @@ _UNKNOWN = 4096  # stands in for a size that depends on data
 aten = torch.ops.aten
 CAST = torch.ops.prims.convert_element_type.default
 RESHAPES = (aten.reshape.default, aten.view.default)
+SPLITS = (aten.split.Tensor, aten.split_with_sizes.default)
 REARRANGEMENTS = (*RESHAPES, aten.permute.default)
 
 
@@ -75,6 +76,16 @@ class View:
         return self.source.op in ("placeholder", "get_attr")
 
     @property
+    def identity(self) -> tuple[Node, str]:
+        """A key that is equal for equal tensors, even though each comes from its own views and casts."""
+        node: Any = self.source
+        steps: list[Any] = [self.steps]
+        while is_view(node) or node.target in (CAST, aten.clone.default):
+            steps.append((node.target, node.args[1:], node.kwargs))
+            node = node.args[0]
+        return node, repr(steps)
+
+    @property
     def value(self) -> torch.Tensor:
         x = value(self.source)
         for op, args in self.steps:
@@ -88,9 +99,9 @@ class View:
         return node
 
 
-def add_call(graph: Graph, op: Any, *args: Any) -> Node:
-    node = graph.call_function(op, args)
-    node.meta["val"] = _evaluate(op, args)
+def add_call(graph: Graph, op: Any, *args: Any, **constants: Any) -> Node:
+    node = graph.call_function(op, args, constants)
+    node.meta["val"] = _evaluate(op, args, **constants)
     return node
 
 
@@ -102,9 +113,9 @@ def same_sizes(these: Sequence[Any], those: Sequence[Any]) -> bool:
     return len(these) == len(those) and all(statically_known_true(x == y) for x, y in zip(these, those, strict=True))
 
 
-def _evaluate(op: Any, args: tuple[Any, ...]) -> Any:
+def _evaluate(op: Any, args: tuple[Any, ...], **constants: Any) -> Any:
     with V.fake_mode, enable_python_dispatcher():
-        return op(*map_arg(args, value))
+        return op(*map_arg(args, value), **constants)
 
 
 def is_pointwise(node: Node) -> bool:

@@ -34,6 +34,8 @@ class Cpu:
         def launch(*operands, out):
             self.launches.append((kernel.spec, list(operands)))
             check_operands(kernel.spec, operands, out)
+            if kernel.spec.grouped:
+                out.fill_(torch.nan)  # which stays in the rows past the last offset
             reference.run(kernel.spec, *operands, out=out)
             if self.spoil:
                 out.neg_()
@@ -56,16 +58,20 @@ class Cpu:
 
 def check_operands(spec, operands, out):
     """Asserts what a Launcher's caller vouches for, and refuses what a kernel's library would."""
-    problem = problem_between(operands[0], out)
-    for x, role in zip([*operands, out], [*tensors_of(spec, problem), output_of(spec, problem)], strict=True):
+    problem = problem_between(operands[0], out, operands[1])
+    roles = [*tensors_of(spec, problem, operands[0].shape[-2]), output_of(spec, problem)]
+    for x, role in zip([*operands, out], roles, strict=True):
         kind = role.name.partition("_")[0]
         assert x.dtype == torch_dtype(role.element), role.name
-        if kind.startswith("input"):
+        if kind in ("offsets", "indices"):
+            assert x.numel() == role.shape[1] and x.is_contiguous(), role.name
+            continue
+        if kind.startswith("input") and not spec.grouped:
             whole = x.expand(*out.shape[:-1], x.shape[-1] if x.dim() and not role.varies[1] else role.shape[1])
             for dim, varies in zip((-2, -1), role.varies, strict=True):
                 assert x.dim() >= -dim if varies else whole.shape[dim] == 1 or not whole.stride(dim), role.name
             continue
-        assert (x.dim(), x.shape[-2:]) == (2 + spec.batched, role.shape), role.name
+        assert (x.dim(), x.shape[-2:]) == (2 + bool(role.batches), role.shape), role.name
         if kind in ("a", "b"):
             check_lines(spec, x, role.layout)
         elif kind == "metadata":

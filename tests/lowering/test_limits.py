@@ -21,13 +21,3 @@ def test_tensor_parallel_shards_run_on_our_kernels(cpu, one_rank, weights):
     compiled, x = torch.compile(model, options=ALONE, fullgraph=True), torch.randn(16, 64).bfloat16()
     assert_like_eager(compiled(x) + 0, model(x) + 0)
     assert [gemm.winner.startswith("cutlass_plugin_") for gemm in report(compiled, x).gemms] == [True, True]
-
-
-@torch.no_grad()
-def test_a_grouped_gemm_is_left_to_inductor_and_reported(cpu):
-    def experts(x, weights, ends):
-        return torch._grouped_mm(x, weights.mT, ends)
-
-    inputs = torch.randn(32, 64).bfloat16(), torch.randn(2, 16, 64).bfloat16(), torch.tensor([16, 32]).int()
-    (gemm,) = report(torch.compile(experts, options=ALONE), *inputs).gemms
-    assert (gemm.op, gemm.declined) == ("_grouped_mm", "there are no kernels for this op")

@@ -143,7 +143,7 @@ def test_functional_scaled_mm(lowering):
     [
         (lambda *x: torch._scaled_mm(*x, scale_result=x[2], out_dtype=FP32), (), "scale_result"),
         (lambda *x: torch._scaled_mm(*x), (), "the result is torch.float8_e4m3fn"),
-        (lambda *x: torch._scaled_mm(*x, out_dtype=torch.bfloat16), ((256, 4), (4, 3)), "block scales"),
+        (lambda *x: torch._scaled_mm(*x, out_dtype=torch.bfloat16), ((256, 4), (4, 384)), "block scales"),
     ],
 )
 def test_declined_fp8(lowering, caplog, function, scales, reason):
