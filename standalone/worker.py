@@ -103,7 +103,8 @@ class Worker:
         size = sum(tensor.role.bytes * (1 + tensor.role.is_written) for tensor in tensors)
         if size > command.available_bytes() / 2:
             raise UnavailableError(f"this host has too little free memory for a copy of the operands of {problem}")
-        stall_seconds = settings.stall_seconds() + int(2 * prod(problem) / _SLOWEST_FLOPS)
+        flops = 2 * prod(problem[:3] if spec.has_offsets else problem)
+        stall_seconds = settings.stall_seconds() + int(flops / _SLOWEST_FLOPS)
         described = {**manifest.describe_problem(problem, tensors), "kernel": {"spec": spec.to_json()}}
         with self._lock:
             self._problem = b"problem " + json.dumps({**described, "stall_seconds": stall_seconds}).encode()

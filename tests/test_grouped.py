@@ -128,6 +128,12 @@ def test_tiles_follow_the_rows_of_one_group():
     assert tokens(128) <= 16 < tokens(2048) <= 64 < tokens(32768)
 
 
+def test_the_rows_of_groups_are_counted_once():
+    assert registry.candidates(SPECS["dense"], Problem(512 * 384, 4096, 7168, 384), Gpu())
+    with pytest.raises(UnsupportedError, match="operand of more than"):
+        registry.candidates(GemmSpec("bf16", batched=True), Problem(512 * 384, 4096, 7168, 384), Gpu())
+
+
 def test_too_many_groups_are_refused():
     with pytest.raises(UnsupportedError, match="at most 1024"):
         registry.candidates(SPECS["dense"], Problem(8, 64, 64, 1025), Gpu())

@@ -102,7 +102,7 @@ def test_shapes_in_any_usual_form(text):
         ("three positive sizes", ["", "8x8", "8x8x8x", "8x8x8x8x8", "-8x8x8", "8x0x8", "8.192x8x8", "4kx8x8", "8 8 8"]),
         ("three positive sizes", ["0x10x8x8", "010x8x8", "1e3x8x8", "1_000x8x8", "8x8x4 096", "\u0668x8x8"]),
         ("extent above 2147479551", ["2147479552x8x8", "9" * 100_000 + "x8x8"]),
-        ("operand of more than", ["1000000x1000000x8", "8192x8192x8x8192"]),
+        ("operand of more than", ["1000000x1000000x8", "8192x8192x8192x8192"]),
     ],
 )
 def test_other_shapes_are_refused(cause, texts):

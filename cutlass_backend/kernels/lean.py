@@ -18,6 +18,7 @@ from cutlass_backend.spec import (
     Zeros,
 )
 from cutlass_backend.spec.gemm import ALIGNMENT_BYTES, MAX_GROUPS
+from cutlass_backend.spec.shapes import MAX_ELEMENTS
 
 _QUANTISED_DRAM_EFFICIENCY = 0.878  # fitted to H100 timings
 
@@ -46,6 +47,10 @@ def check_spec(spec: GemmSpec, arch: Arch) -> None:
 
 
 def check_problem(spec: GemmSpec, problem: Problem) -> None:
+    m, n, k, batches = problem
+    shapes = (m * n, m * k, n * k) if spec.batched else (n * k,) if spec.grouped else (m * n,)
+    if batches * max(shapes) > MAX_ELEMENTS:
+        raise UnsupportedError(f"{problem} has an operand of more than {MAX_ELEMENTS} elements")
     if spec.has_offsets and problem.batches > MAX_GROUPS:
         raise UnsupportedError(f"there are {problem.batches} groups, and our kernels take at most {MAX_GROUPS}")
 

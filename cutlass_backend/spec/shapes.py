@@ -43,13 +43,13 @@ def as_problem(shape: str | Sequence[int]) -> Problem:
 
 
 def flaw_in_size(problem: Problem) -> str | None:
-    """Why no kernel takes a problem of this size, if that is so."""
+    """Why no kernel takes a problem of this size, if that is so. Its batches may be groups, which divide M or K."""
     m, n, k, batches = problem
     if max(problem) > MAX_EXTENT:
         return f"{problem} has an extent above {MAX_EXTENT}"
     if min(problem) < 1:
         return f"{problem} is empty"
-    if batches * max(m * n, m * k, n * k) > MAX_ELEMENTS:
+    if max(m * n, m * k, n * k, batches * n * min(m, k)) > MAX_ELEMENTS:
         return f"{problem} has an operand of more than {MAX_ELEMENTS} elements"
     return None
 

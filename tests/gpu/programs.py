@@ -32,7 +32,9 @@ def rebuild(folder, old, new, *options):
 def check_program(kernel, folder):
     problem = fitted(kernel.spec, ROUND if kernel.family is Family.STOCK else Problem(301, 520, 4101))
     report = assert_passes(cutlass_backend.repro(kernel, folder, shape=problem), "--rounds", "3")
-    values = problem.m * problem.n * problem.batches * (1 + len(kernel.spec.epilogue.stores))
+    values = (
+        problem.m * problem.n * (1 if kernel.spec.grouped else problem.batches) * (1 + len(kernel.spec.epilogue.stores))
+    )
     assert (report["kernel"], report["checked_values"]) == (kernel.name, values)
     assert report["us"] > 0
 

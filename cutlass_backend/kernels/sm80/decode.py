@@ -30,6 +30,10 @@ _MAX_REGISTERS = {4: 208, 8: 208, 16: 104}  # by warps; with more, the estimate'
 _MOST_ROWS_PER_GROUP = 16
 _GROUPED_REGISTERS = 8
 _FIND_TILE = 0.7  # the microseconds before a grouped CTA's first load
+_GROUPED_SLOWDOWN, _FIND_TILE_DEPTH = (
+    1.045,
+    130,
+)  # on an H200; DRAM idles for as long as it takes to read that much of K
 
 # With a dense weight. Times are in microseconds.
 _DENSE_LAUNCH = 1.8
@@ -153,11 +157,8 @@ class DecodeConfig(Config):
         dram_us = 2 * problem.n * problem.k * across / (gpu.peak_bytes_per_us * _DENSE_DRAM_EFFICIENCY)
         if grouped:
             latency = waves * (loads * _DENSE_LOAD + _FIND_TILE)
-            return (
-                _DENSE_LAUNCH
-                + _FIND_TILE
-                + bottleneck(4, latency, dram_us * (1 + _SLOWDOWN_PER_TOKEN * problem.m / across))
-            )
+            slowdown = _GROUPED_SLOWDOWN + _FIND_TILE_DEPTH / problem.k + _SLOWDOWN_PER_TOKEN * problem.m / across
+            return _DENSE_LAUNCH + _FIND_TILE / 2 + bottleneck(4, latency, dram_us * slowdown)
         return _DENSE_LAUNCH + max(waves * loads * _DENSE_LOAD, dram_us * (1 + _SLOWDOWN_PER_TOKEN * problem.m))
 
     def _quantised_us(self, weights: WeightFormat, grouped: bool, problem: Problem, across: float, gpu: Gpu) -> float:

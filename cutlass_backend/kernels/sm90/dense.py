@@ -29,6 +29,7 @@ _K_TILE = 0.082
 _MULTICAST_K_TILE = 0.038
 _PROMOTION_PER_BLOCK, _PROMOTION_PER_ACCUMULATOR = 0.05, 7e-4
 _PROMOTION_SLOWDOWN = 1.07  # even when two warpgroups cover each other's stalls
+_SWAPPED_SCALES_SLOWDOWN = 1.27  # on an H200, since a thread then has a block scale for each of its columns
 
 
 @dataclass(frozen=True)
@@ -96,9 +97,10 @@ class LeanConfig(WgmmaConfig):
         row_bytes = self.tile_k * self.element_bytes
         read_bytes = self.tile_m // 64 * (64 + self.tile_n) * row_bytes  # each WGMMA reads both operands
         mma_us = self.tile_m * self.tile_n * row_bytes / 2 / _FMAS_PER_SM
+        scaling = _SWAPPED_SCALES_SLOWDOWN if self.block_scaled and self.swap else 1
         busy = bottleneck(
             3,
-            max(mma_us, self._promoting_us(mma_us) / resident),
+            max(mma_us, self._promoting_us(mma_us) / resident) * scaling,
             read_bytes / _SHARED_BYTES_PER_SM,
             _LOAD / ((self.stages - IDLE_STAGES) * resident),
             _K_TILE,

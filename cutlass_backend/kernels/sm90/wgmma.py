@@ -35,11 +35,21 @@ _MEMORY_BOUND_M = 64
 _MOST_TOKENS_FOR_ONE_WARP = 64  # to copy
 _MOST_TOKENS_WITHOUT_TMA = 32  # in a grouped tile; most of so few would be other groups' rows, or past the edge
 
-# Of grouped GEMMs.
-_ROUTING_US, _GATHER_US = 0.5, 0.4  # to read the offsets, and then the indices
-_FIND_TILE_US = 0.25
-_BYTES_PER_US_PER_SM = 7.5e4
-_GROUPED_DRAM_EFFICIENCY = 0.92
+_BYTES_PER_US_PER_SM = 8e4  # that one SM can load
+
+# Of grouped GEMMs, fitted to H200 timings of the experts of Qwen3-30B-A3B and Mixtral.
+_GROUPED_LAUNCH_US = 2.46
+_GATHER_US = 0.367
+_GROUPED_EPILOGUE_US = 0.51
+_GROUPED_US_PER_ACCUMULATOR = 0.0122
+_GROUPED_MATH_SHARE = 0.98
+_GROUPED_DRAM_SLOWDOWN = 1.06
+_DRAM_RUN_OVERHEAD_BYTES = 9.91
+_STAGE_US = 0.113
+_BOX_US = 0.0101
+_ROW_US = 0.0105
+_COPY_US = 0.0163
+_GATHERED_SCALE_US = 0.00185
 
 ATOM_TYPES = {"bf16": "BF16", "fp16": "F16", "tf32": "TF32", "int8": "S8", "fp8": "E4M3", "e5m2": "E5M2"}
 _STANDARD_ATOM_WIDTHS = (16, 32, 64, 96, 128, 192, 256)  # the others are in a header that takes longer to parse
@@ -366,6 +376,7 @@ class WgmmaConfig(Config):
         rows, multicasts_b = groups.many_rows(problem), self.cluster_size > 1 and not self.multicasts_a
         return (
             (self.swap and spec.b_is_k_major and tokens - 16 >= rows)
+            or (not self.swap and rows <= _MEMORY_BOUND_M)
             or (multicasts_b and tokens >= problem.m / problem.batches)
             or (self.multicasts_a and (channels >= problem.n or tokens < 128 or tokens > rows))
             or (self.interleaves(spec) and not spec.weights and rows > _MEMORY_BOUND_M)
@@ -412,30 +423,41 @@ class WgmmaConfig(Config):
         return gemm_us + (tile_us + (grid.waves - 1) * max(tile_us - gemm_us / grid.waves, _EXPOSED_SHARE * tile_us))
 
     def _grouped_us(self, spec: GemmSpec, problem: Problem, gpu: Gpu) -> float:
-        costs, (tokens, channels) = self.LATENCIES, self.result_tile(spec)
+        tokens, channels = self.result_tile(spec)
         along_n = self.cluster_size if self.multicasts_a else 1
         token_tiles = groups.token_tiles(problem, tokens * self.cluster_size // along_n)
         ctas = token_tiles * ceil(problem.n / (channels * along_n)) * self.cluster_size
-        waves = max(1, ctas / gpu.sms + 0.5) if ctas > gpu.sms else 1
+        waves = ctas / gpu.sms + 0.5 if ctas > gpu.sms else 1
         resident, k_tiles = min(self.ctas_per_sm, ceil(waves)), ceil(problem.k / self.tile_k)
 
-        extra = (
-            self._epilogue_cost(spec).cycles_per_accumulator / _CYCLES_PER_US * (1 if self.pingpong else self.consumers)
+        extra = self._epilogue_cost(spec).cycles_per_accumulator / _CYCLES_PER_US
+        epilogue = _GROUPED_EPILOGUE_US + self.accumulators * (
+            _GROUPED_US_PER_ACCUMULATOR + extra * (1 if self.pingpong else self.consumers)
         )
-        epilogue = _FIND_TILE_US + min(costs.epilogue, 0.5) + (0.0083 + extra) * self.accumulators
-        exposed = epilogue * (_EXPOSED_SHARE if self.pingpong or resident > 1 else 1)
-        math_us = waves * k_tiles * self._k_tile_us[resident] + (waves - 1) * exposed
+        k_tile_us = bottleneck(4, _GROUPED_MATH_SHARE * self._k_tile_us[resident], self._producer_us(spec) / resident)
+        sm_us = waves * k_tiles * k_tile_us + (waves - 1) * epilogue * (_EXPOSED_SHARE if self.pingpong else 1)
 
-        weights = spec.weights
-        channel_bytes = (1 + spec.gated) * (
-            spec.b_rows(problem.k) + weights.scale_bytes(problem.k) if weights else problem.k * self.element_bytes
-        )
-        row_bytes, rows = problem.k * self.element_bytes, min(tokens, problem.m / token_tiles)
-        tile_bytes = channels * channel_bytes * along_n / self.cluster_size + rows * row_bytes / along_n
-        dram_bytes = groups.active_groups(problem) * problem.n * channel_bytes + problem.m * (row_bytes + 2 * problem.n)
-        dram_us = dram_bytes / (gpu.peak_bytes_per_us * _GROUPED_DRAM_EFFICIENCY)
-        busy = bottleneck(4, math_us, waves * tile_bytes / _BYTES_PER_US_PER_SM, dram_us)
-        return costs.launch + _ROUTING_US + _GATHER_US * spec.gathered + busy + epilogue
+        row_bytes, weights = problem.k * self.element_bytes, spec.weights
+        channel_bytes = weights.code_bytes(problem.k) + weights.scale_bytes(problem.k) if weights else row_bytes
+        weight_bytes = groups.active_groups(problem) * problem.n * (1 + spec.gated) * channel_bytes
+        dram_us = (weight_bytes + problem.m * (row_bytes + 2 * problem.n)) / gpu.peak_bytes_per_us
+        run_bytes = channel_bytes / k_tiles  # that a stage reads of each channel
+        dram_us *= _GROUPED_DRAM_SLOWDOWN + _DRAM_RUN_OVERHEAD_BYTES / run_bytes
+        tile_bytes = channels * (1 + spec.gated) * channel_bytes * along_n / self.cluster_size
+        tile_bytes += min(tokens, problem.m / token_tiles) * row_bytes / along_n
+        load_us = waves * tile_bytes / _BYTES_PER_US_PER_SM
+        return _GROUPED_LAUNCH_US + _GATHER_US * spec.gathered + bottleneck(5, sm_us, load_us, dram_us) + epilogue
+
+    def _producer_us(self, spec: GemmSpec) -> float:
+        """The time that a grouped kernel's producer takes to issue one stage's loads."""
+        panels = self.tile_k * self.element_bytes / SWIZZLE_BYTES
+        if spec.weights:
+            boxes = (1 + spec.gated) * (1 + spec.b.extra_tensors * bool(spec.weights.group_size))
+        else:
+            boxes = int(panels) * (self.tile_m // 8 if self.interleaves(spec) else 1 + spec.gated)
+        rows = self.copies_tokens * self.output_tile[0] * 8 / (self.threads - 128 * self.consumers)  # for each thread
+        scales = self.gathered * self.block_scaled * self.output_tile[0]
+        return _STAGE_US + _BOX_US * boxes + rows * (_ROW_US + _COPY_US * panels) + _GATHERED_SCALE_US * scales
 
     def grid(self, problem: Problem, gpu: Gpu) -> Grid:
         rows, cols = (problem.n, problem.m) if self.swap else (problem.m, problem.n)
