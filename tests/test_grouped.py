@@ -8,7 +8,7 @@ from cutlass_backend import ops
 from cutlass_backend.errors import MismatchError, SpecError, UnsupportedError
 from cutlass_backend.kernels import registry
 from cutlass_backend.kernels.kernel import kernel_named, kernel_of
-from cutlass_backend.runtime import compressed, fallback, single
+from cutlass_backend.runtime import compressed, fallback, grouped, single
 from cutlass_backend.runtime.operands import RandomOperands, empty_output
 from cutlass_backend.runtime.reference import Reference
 from cutlass_backend.spec import Arch, GemmSpec, Gpu, Problem
@@ -38,6 +38,18 @@ def test_the_fallback_agrees_with_the_reference(name):
     with pytest.raises(MismatchError):
         reference.check(name, out.roll(1, -2))
     assert GemmSpec.from_json(spec.to_json()) == spec
+
+
+@pytest.mark.parametrize("name", ["dense", "along_k"])
+def test_a_bare_gemm_is_one_call_of_torchs_op(monkeypatch, name):
+    spec, problem = SPECS[name], Problem(40, 136, 160, 5)
+    operands, out = RandomOperands(spec, CPU)(problem), empty_output(spec, problem, CPU)
+    operands[2][0] = torch.tensor([8, 8, 16, 32, 40 if spec.grouped else 160])
+    reference = Reference(spec, *operands)
+    monkeypatch.setattr(grouped, "_has_torch_kernel", lambda *_: True)
+    monkeypatch.setattr(grouped, "compute", None)
+    fallback.run(spec, *operands, out=out)
+    reference.check(name, out)
 
 
 def test_gpt_oss_gate_with_a_bias_for_each_expert():

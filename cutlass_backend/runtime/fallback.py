@@ -108,7 +108,8 @@ def sparse_mm(spec: GemmSpec, a: Tensor, b: Tensor, metadata: Tensor, *inputs: T
 def _compute(spec: GemmSpec, a: Tensor, part: Part[Tensor], dtype: torch.dtype, out: Tensor | None) -> Tensor:
     """Returns `out` if one ATen op could write to it, and otherwise a tensor that is yet to be rounded to `dtype`."""
     if spec.has_offsets:
-        return grouped.compute(spec, a, part, torch.promote_types(dtype, torch.float32))
+        result = None if out is None and spec.grouped else grouped.as_one_op(spec, a, part)
+        return grouped.compute(spec, a, part, torch.promote_types(dtype, torch.float32)) if result is None else result
     if part.a_scales is not None:
         wide = torch.promote_types(dtype, torch.float32)
         a = evaluation.block_scaled(a, part.a_scales, 1, wide)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
 from cutlass_backend.runtime import evaluation
-from cutlass_backend.spec import GemmSpec
+from cutlass_backend.spec import Accumulator, DType, GemmSpec
 from cutlass_backend.spec.gemm import ALIGNMENT_BYTES, MAX_GROUPS
 from cutlass_backend.spec.tensors import Part
 
@@ -34,6 +34,22 @@ def sources_of(indices: Tensor, rows: int) -> Tensor:
 def of_rows(by_group: Tensor, groups: Tensor) -> Tensor:
     """An epilogue input that is [groups, 1, N] or [groups, 1, 1], with a row for each row of the result."""
     return by_group[groups.clamp_max(len(by_group) - 1), 0]
+
+
+def as_one_op(spec: GemmSpec, a: Tensor, part: Part[Tensor]) -> Tensor | None:
+    """The result from `_grouped_mm` alone, if that has it. Rows past the last offset hold anything."""
+    assert part.offsets is not None
+    b, is_bare = part.weights[0][0], spec.epilogue == Accumulator() and not (spec.gathered or spec.weights)
+    if not (
+        is_bare
+        and spec.out_dtype is DType.BF16
+        and _has_torch_kernel(a, b.shape[-1], part.offsets.numel(), torch.float32)
+    ):
+        return None
+    is_laid_out = a.stride(0) == b.stride(1) == 1 if spec.grouped_k else a.stride(1) == 1
+    if not (is_laid_out and _is_aligned(a) and _is_aligned(b)):
+        return None
+    return torch._grouped_mm(a, b, ends_of(part.offsets, a.shape[spec.grouped_k]))
 
 
 def compute(spec: GemmSpec, a: Tensor, part: Part[Tensor], dtype: torch.dtype) -> Tensor:
@@ -89,9 +105,6 @@ def _all_dense(dense: Callable[..., Tensor], weight: Sequence[Tensor]) -> Tensor
 
 
 def _along_k(a: Tensor, b: Tensor, ends: Tensor, dtype: torch.dtype) -> Tensor:
-    is_readable = a.stride(0) == b.stride(1) == 1 and _is_aligned(a) and _is_aligned(b)
-    if is_readable and _has_torch_kernel(a, b.shape[1], len(ends), dtype):
-        return torch._grouped_mm(a, b, ends).to(dtype)
     a, b = a.to(dtype), b.to(dtype)
     if not _can_read(ends):
         masks = groups_of(ends, a.shape[1]) == torch.arange(len(ends), device=ends.device)[:, None]
