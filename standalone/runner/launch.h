@@ -7,17 +7,45 @@
 
 namespace repro {
 
+// Transfers pass through page-locked memory, a piece at a time, and all cores work on each piece. The driver's own copy
+// of pageable memory uses one core, and would be most of a kernel's validation.
+constexpr size_t kStagingBytes = 32 << 20;
+
+inline uint8_t* staging() {
+  static void* memory = nullptr;
+  if (!memory) CUDA(cuMemAllocHost, &memory, kStagingBytes);
+  return static_cast<uint8_t*>(memory);
+}
+
+inline void copy_to_gpu(CUdeviceptr to, const std::vector<uint8_t>& from) {
+  uint8_t* piece = staging();
+  for (size_t start = 0; start < from.size(); start += kStagingBytes) {
+    const size_t bytes = std::min(kStagingBytes, from.size() - start);
+    parallel_runs(bytes, [&](size_t first, size_t count) { memcpy(piece + first, &from[start + first], count); });
+    CUDA(cuMemcpyHtoD, to + start, piece, bytes);  // which returns only once page-locked memory has been read
+  }
+}
+
+// Calls `take`, from many threads, with each run of the GPU's bytes: its offset, its values and its size.
+inline void read_from_gpu(CUdeviceptr from, size_t size, const std::function<void(size_t, const uint8_t*, size_t)>& take) {
+  uint8_t* piece = staging();
+  for (size_t start = 0; start < size; start += kStagingBytes) {
+    const size_t bytes = std::min(kStagingBytes, size - start);
+    CUDA(cuMemcpyDtoH, piece, from + start, bytes);
+    parallel_runs(bytes, [&](size_t first, size_t count) { take(start + first, piece + first, count); });
+  }
+}
+
 // How many bytes on the GPU differ from their copy on the host.
 inline int64_t count_changes(CUdeviceptr now, const std::vector<uint8_t>& before) {
-  static std::vector<uint8_t> piece(4 << 20);
-  int64_t count = 0;
-  for (size_t start = 0; start < before.size(); start += piece.size()) {
-    const size_t bytes = std::min(piece.size(), before.size() - start);
-    CUDA(cuMemcpyDtoH, piece.data(), now + start, bytes);
-    if (memcmp(piece.data(), &before[start], bytes))
-      for (size_t i = 0; i < bytes; i++) count += piece[i] != before[start + i];
-  }
-  return count;
+  std::atomic<int64_t> total{0};
+  read_from_gpu(now, before.size(), [&](size_t offset, const uint8_t* found, size_t bytes) {
+    if (!memcmp(found, &before[offset], bytes)) return;
+    int64_t count = 0;
+    for (size_t i = 0; i < bytes; i++) count += found[i] != before[offset + i];
+    total += count;
+  });
+  return total;
 }
 
 // A problem's tensors on the GPU, each between guard bands.
@@ -42,12 +70,15 @@ class DeviceTensors {
   }
 
   void poison_outputs() const {
-    for (const auto& [blank, image] : outputs_) CUDA(cuMemcpyHtoD, image, blank->image.data(), blank->image.size());
+    for (const auto& [blank, image] : outputs_) copy_to_gpu(image, blank->image);
   }
 
   // `found` must be a copy of `blanks`.
   void read_outputs(Outputs& found) const {
-    for (size_t i = 0; i < found.size(); i++) CUDA(cuMemcpyDtoH, found[i].image.data(), outputs_[i].image, found[i].image.size());
+    for (size_t i = 0; i < found.size(); i++) {
+      std::vector<uint8_t>& image = found[i].image;
+      read_from_gpu(outputs_[i].image, image.size(), [&](size_t offset, const uint8_t* values, size_t bytes) { memcpy(&image[offset], values, bytes); });
+    }
   }
 
   // The bytes that changed in the operands and their guard bands.
@@ -71,7 +102,7 @@ class DeviceTensors {
   static CutlassPluginMatrix upload(const Tensor& tensor, std::vector<Copy>& copies) {
     uint8_t* image = allocate(tensor.image.size());
     copies.push_back({&tensor, address(image)});
-    CUDA(cuMemcpyHtoD, address(image), tensor.image.data(), tensor.image.size());
+    copy_to_gpu(address(image), tensor.image);
     return {image + tensor.start, tensor.row_stride, tensor.col_stride};
   }
 

@@ -246,10 +246,29 @@ int64_t count_elements(const Tensor& tensor, Predicate holds) {
   return total;
 }
 
+// Whether the blank's bytes occur at the place of any element. It is many times faster than a visit to each element.
+inline bool may_have_blanks(const Tensor& out) {
+  const uint64_t ones = out.element.bytes == 2 ? 0x0001000100010001 : 0x0000000100000001;
+  const uint64_t blanks = ones * out.blank_bits(), signs = ones << (out.element.bytes == 2 ? 15 : 31);
+  std::atomic<bool> found{false};
+  parallel_runs(out.span_bytes(), [&](size_t first, size_t bytes) {
+    const uint8_t* run = &out.image[out.start + first];
+    uint64_t zeros = 0;  // has a sign bit for each element that equals the blank
+    for (size_t at = 0; at < bytes; at += sizeof(uint64_t)) {  // the last word may reach into the guard band
+      uint64_t word;
+      memcpy(&word, run + at, sizeof word);
+      word ^= blanks, zeros |= (word - ones) & ~word;
+    }
+    if (zeros & signs) found = true;
+  });
+  return found;
+}
+
 inline int64_t count_unwritten(const Problem& problem, const Outputs& outputs) {
   int64_t count = 0;
   for (const Tensor& out : outputs)
-    count += count_elements(out, [&](int64_t row, auto... rest) { return row < problem.written_rows() && out.bits(row, rest...) == out.blank_bits(); });
+    if (may_have_blanks(out))
+      count += count_elements(out, [&](int64_t row, auto... rest) { return row < problem.written_rows() && out.bits(row, rest...) == out.blank_bits(); });
   return count;
 }
 

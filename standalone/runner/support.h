@@ -110,4 +110,10 @@ inline void parallel_for(int64_t count, const std::function<void(int64_t)>& work
   for (std::thread& helper : helpers) helper.join();
 }
 
+// Calls `work` with the offset and the size of each run of that many bytes. A run is worth starting a thread for.
+inline void parallel_runs(size_t bytes, const std::function<void(size_t, size_t)>& work) {
+  constexpr size_t kRun = 2 << 20;
+  parallel_for((bytes + kRun - 1) / kRun, [&](int64_t run) { work(run * kRun, std::min(kRun, bytes - run * kRun)); });
+}
+
 }  // namespace repro

@@ -145,7 +145,7 @@ class Tensor {
 
   void make_blank() {
     const std::vector<uint32_t> values(width(), blank_bits() * (element.bytes == 2 ? 0x10001 : 1));
-    for (int64_t index = 0; index < slices(); index++) set_slice(index, reinterpret_cast<const uint8_t*>(values.data()));
+    parallel_for(slices(), [&](int64_t index) { set_slice(index, reinterpret_cast<const uint8_t*>(values.data())); });
   }
 
   // A slice is a column of a column-major matrix, or a row of a row-major one. Files hold slices in order, unpadded.

@@ -31,6 +31,7 @@ CUresult cuMemAlloc(CUdeviceptr* pointer, size_t bytes) {
   return *pointer = (CUdeviceptr)block, allocated += malloc_usable_size(block), 0;
 }
 
+CUresult cuMemAllocHost(void** pointer, size_t bytes) { return *pointer = malloc(bytes), 0; }
 CUresult cuMemFree(CUdeviceptr pointer) { return allocated -= malloc_usable_size((void*)pointer), free((void*)pointer), 0; }
 CUresult cuMemsetD8(CUdeviceptr to, unsigned char value, size_t bytes) { return memset((void*)to, value, bytes), 0; }
 CUresult cuMemcpyHtoD(CUdeviceptr to, const void* from, size_t bytes) { return memcpy((void*)to, from, bytes), 0; }
