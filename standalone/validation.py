@@ -130,6 +130,16 @@ class Validator:
             outcomes = self._try_all(new, problem)
         return [kernel for kernel in allowed if outcomes.get(kernel, True)]
 
+    def validate_ahead(self, kernels: Sequence[Kernel], problem: Problem) -> None:
+        """Stores the passes of the kernels that are built. It raises at the first failure, and stores none."""
+        process = worker.of(self.device)
+        with process.reserved_for(kernels[0].spec, problem):
+            for kernel in kernels:
+                known = self.result(kernel)
+                if (library := _find(kernel)) and not known.failure and str(problem) not in known.passed:
+                    process.validate(library)
+                    ResultFile(kernel, library, self.gpu).add_pass(problem)
+
     def _try_all(self, kernels: Sequence[Kernel], problem: Problem) -> dict[Kernel, bool]:
         registry.start_builds(kernel for kernel in kernels if not _find(kernel))
         outcomes: dict[Kernel, bool] = {}
@@ -137,7 +147,8 @@ class Validator:
             process = worker.of(self.device)
             try:
                 with process.reserved_for(kernels[0].spec, problem):
-                    process.start()
+                    if not all(map(_find, kernels)):
+                        process.start()  # while they build
                     for kernel in kernels:
                         outcomes[kernel] = self._try(kernel, problem, process.validate)
             except worker.UnavailableError as reason:

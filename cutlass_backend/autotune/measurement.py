@@ -71,6 +71,7 @@ class Measurement(ABC, Generic[Choice]):
         """Recalls their times, or measures and records them. Raises TuningError if that is not possible now."""
         if times := self.recall(choices):
             return times
+        validation.load_checker(self.device)
         valid = self.validate(choices)
         self.prepare(valid)
         choices = self._keeping(validation.not_rejected, choices)

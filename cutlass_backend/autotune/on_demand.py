@@ -4,13 +4,14 @@ Nothing is timed: that would stall the caller, take memory, and capture CUDA gra
 """
 
 from contextlib import suppress
+from dataclasses import replace
 
 import torch
 
 from cutlass_backend.autotune import jobs
 from cutlass_backend.autotune.tuner import Outcome, Search, Tuner
 from cutlass_backend.errors import CutlassBackendError
-from cutlass_backend.kernels import Plan, Range, registry
+from cutlass_backend.kernels import Plan, Range
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.runtime.dispatch import Backoff, Dispatcher, Launch
 from cutlass_backend.spec import GemmSpec, Problem
@@ -18,16 +19,17 @@ from cutlass_backend.standalone import worker
 
 _launches: dict[tuple[Search, torch.device], Launch] = {}
 _started: set[tuple[GemmSpec, Problem, torch.device]] = set()
+_validated: set[tuple[Search, torch.device]] = set()  # the pools, each by a search whose M is zero
 
 
 def start_builds(spec: GemmSpec, problem: Problem, device: torch.device) -> None:
-    """Builds, in the background, what eager calls will need at any M. The first call reports any failure."""
+    """Builds and validates, in the background, what eager calls will need at any M. They report any failure."""
     if (key := (spec, problem, device)) not in _started:
         _started.add(key)
         with suppress(CutlassBackendError):
             tuner = _tuner(spec, problem, device)
             worker.start_build()
-            registry.start_builds(tuner.eager_kernels.values())
+            tuner.prepare(device, is_timed=False)
 
 
 def dispatcher(spec: GemmSpec, problem: Problem, device: torch.device) -> Launch:
@@ -36,6 +38,9 @@ def dispatcher(spec: GemmSpec, problem: Problem, device: torch.device) -> Launch
     (search,) = tuner.searches.values()
     jobs.record(tuner.job, topic=search)
     if (search, device) not in _launches:
+        if (pool := (replace(search, size=search.size._replace(m=0)), device)) not in _validated:
+            tuner.validate_pool(device)
+            _validated.add(pool)
         outcome = tuner.without_timing(device)
         _launches[search, device] = (
             _bind(tuner, outcome) if outcome.used_preferred_kernel else _Retrying(tuner, outcome)
@@ -47,6 +52,7 @@ def forget() -> None:
     """Makes later calls choose again."""
     _launches.clear()
     _started.clear()
+    _validated.clear()
 
 
 def _tuner(spec: GemmSpec, problem: Problem, device: torch.device) -> Tuner:

@@ -19,7 +19,7 @@ from typing import NamedTuple
 import torch
 
 from cutlass_backend import settings
-from cutlass_backend.autotune import measurement, pins
+from cutlass_backend.autotune import measurement, pins, timer
 from cutlass_backend.autotune.jobs import Job, Way
 from cutlass_backend.autotune.measurement import KernelMeasurement, Times
 from cutlass_backend.autotune.pool import Pool, bounds, pool_for, ranges
@@ -142,8 +142,7 @@ class Tuner:
     @cached_property
     def to_build(self) -> list[Kernel]:
         """The kernels that tuning needs if nothing fails, and those that eager calls then need."""
-        needed = chain.from_iterable(self._wanted(search) for search in self.searches.values())
-        return list(dict.fromkeys(chain(needed, self.eager_kernels.values())))
+        return list(dict.fromkeys(kernel for _, kernel in self._needed))
 
     @cached_property
     def eager_kernels(self) -> dict[Problem, Kernel]:
@@ -156,6 +155,19 @@ class Tuner:
         if self.job.way is Way.SYMBOLIC and self._first.needs_timing:  # while the other ranges are ranked
             registry.start_builds(self._first.candidates()[:1])
         registry.start_builds(self.to_build)
+
+    def prepare(self, device: torch.device, *, is_timed: bool = True) -> None:
+        """Builds and validates in the background what `tune` will need, or else what `without_timing` will."""
+        if is_timed:
+            self.start_builds()
+        else:
+            registry.start_builds(self.eager_kernels.values())
+        for size, kernels in self._by_size(self._needed if is_timed else self.eager_kernels.items()).items():
+            validation.validate_ahead(kernels, size, device, timer.alone)
+
+    def validate_pool(self, device: torch.device) -> None:
+        """For an eager call, builds and validates the kernels of all its GEMM's ranges, so that no later M waits."""
+        self._validate(self.eager_kernels.items(), device)
 
     def candidates(self, search: Search) -> list[Kernel]:
         """The kernels that are timed in one range, the cost model's choice first."""
@@ -174,17 +186,15 @@ class Tuner:
         # All are validated first, or a kernel that fails in one range could already have won in another.
         if self.pool:
             new = [(size, x) for size, each in choices.items() if not at[size].recall(each) for x in each if x]
+            if new:
+                validation.load_checker(device)
             self._validate([*new, *self.eager_kernels.items()], device)
         times = {size: at[size].run_or_warn(each) for size, each in choices.items()}
         return Tuning(spec, {m: decided[m] or self._timed(x, times[x.size], device) for m, x in self.searches.items()})
 
     def without_timing(self, device: torch.device) -> Outcome:
-        """For an eager call: a pinned kernel, a recorded winner, or the cost model's choice.
-
-        The first call for a GEMM builds and validates the kernels of all its ranges, so that no later M waits.
-        """
+        """For an eager call: a pinned kernel, a recorded winner, or the cost model's choice."""
         search = self._first
-        self._validate(self.eager_kernels.items(), device)
         if outcome := self.decide(search, device):
             return outcome
         recorded = KernelMeasurement(search.spec, search.size, device).recall(self.candidates(search))
@@ -219,6 +229,12 @@ class Tuner:
         is_pooled = job.way is Way.SYMBOLIC or (job.way is Way.EAGER and job.spec.a_is_k_major)
         return ranges(job.spec, size) if is_pooled else []
 
+    @cached_property
+    def _needed(self) -> list[tuple[Problem, Kernel]]:
+        """Each kernel to build, with each range that it is for."""
+        own = [(search.size, kernel) for search in self.searches.values() for kernel in self._wanted(search)]
+        return [*own, *self.eager_kernels.items()]
+
     def _wanted(self, search: Search) -> list[Kernel]:
         if search.pin:
             return list(filter(None, [search.pin.kernel(search.spec, self.gpu.arch)]))
@@ -232,14 +248,18 @@ class Tuner:
         large = next((m for m in _VALIDATED_LARGE_M if m * width <= _VALIDATED_ELEMENTS), _VALIDATED_LARGE_M[-1])
         return size._replace(m=_VALIDATED_SMALL_M if size.m <= _SMALL_M else large)
 
-    def _validate(self, wanted: Iterable[tuple[Problem, Kernel]], device: torch.device) -> None:
-        """Validates kernels for their ranges, together wherever that is at one size."""
+    def _by_size(self, wanted: Iterable[tuple[Problem, Kernel]]) -> dict[Problem, list[Kernel]]:
+        """Groups the kernels of some ranges by the size at which they are validated."""
         by_size = defaultdict[Problem, dict[Kernel, None]](dict)
         for size, kernel in wanted:
             by_size[self._validated_at(size)][kernel] = None
+        return {size: list(kernels) for size, kernels in by_size.items()}
+
+    def _validate(self, wanted: Iterable[tuple[Problem, Kernel]], device: torch.device) -> None:
+        by_size = self._by_size(wanted)
         registry.start_builds(chain.from_iterable(by_size.values()))
         for size, kernels in by_size.items():
-            validation.validated(validation.not_rejected(list(kernels), device), size, device)
+            validation.validated(validation.not_rejected(kernels, device), size, device)
 
     def _passes(self, kernel: Kernel, search: Search, device: torch.device) -> bool:
         return bool(validation.validated([kernel], self._validated_at(search.size), device))

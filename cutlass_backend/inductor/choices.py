@@ -249,6 +249,12 @@ class _Decision:
         self.tuner.start_builds()
 
     @cached_property
+    def kernels(self) -> list[Kernel]:
+        """The candidates for a static shape."""
+        (search,) = self.tuner.searches.values()
+        return validation.not_rejected(search.candidates(), self._device)
+
+    @cached_property
     def name(self) -> str:
         job, kernels = self.tuner.job, self.tuner.to_build
         identity = cache.digest(job.problems, job.with_aten, [kernel.name for kernel in kernels])
@@ -267,8 +273,7 @@ def _static_choices(lowered: LoweredGemm, decision: _Decision) -> KernelChoices:
         graph_cache.skip_this_graph()
     if outcome:
         return KernelChoices([KernelChoice(lowered, outcome.kernel)] if outcome.kernel else [], is_final=True)
-    kernels = validation.not_rejected(search.candidates(), lowered.device)
-    return KernelChoices([KernelChoice(lowered, kernel) for kernel in kernels])
+    return KernelChoices([KernelChoice(lowered, kernel) for kernel in decision.kernels])
 
 
 def _symbolic_choices(lowered: LoweredGemm, decision: _Decision) -> KernelChoices:

@@ -53,11 +53,11 @@ def gemms_in(graph: Graph) -> list[GraphGemm]:
 
 
 def start_builds(graph: Graph) -> None:
-    """The builds of all of a graph's GEMMs then overlap each other, lowering, and the autotuning of earlier GEMMs."""
+    """Building and validating the kernels of all of a graph's GEMMs then overlaps Inductor's own work."""
     for gemm in gemms_in(graph):
         with suppress(UnsupportedError):
             for tuner in gemm.tuners():
-                tuner.start_builds()
+                tuner.prepare(gemm.device)
 
 
 class _Listed(BaseException):

@@ -1,15 +1,17 @@
 """Times all the choices for a GEMM, whichever backend made them, by CUDA graph replay."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import inf, isfinite
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch._inductor.ir import ChoiceCaller
 from torch._inductor.select_algorithm import AlgorithmSelectorCache, AutotuneArgs, ExternKernelCaller
+from torch._inductor.virtualized import V
 
 from cutlass_backend import log
 from cutlass_backend.autotune import timer
@@ -36,6 +38,7 @@ from cutlass_backend.spec.tensors import tensors_of, weight_places
 
 Times = dict[ChoiceCaller, float]  # microseconds
 Timings = dict[ChoiceCaller, float]  # milliseconds, as in Inductor
+_recalled: WeakKeyDictionary[object, dict[Hashable, list[float]]] = WeakKeyDictionary()  # for a graph's equal layers
 
 
 def time_choices(make_inputs: Callable[[], AutotuneArgs], choices: Sequence[ChoiceCaller]) -> Timings:
@@ -55,8 +58,13 @@ def time_choices(make_inputs: Callable[[], AutotuneArgs], choices: Sequence[Choi
 def recall(choices: Sequence[ChoiceCaller]) -> Timings | None:
     """The timings of these choices from our tuning records, if the shape is static and they are there."""
     ours = _first_of_ours(choices)
-    us = _ChoiceMeasurement(ours.lowered).recall(choices) if isinstance(ours, KernelChoice) else None
-    return _in_ms(us, choices) if us else None
+    if not isinstance(ours, KernelChoice):
+        return None
+    measurement, recalled = _ChoiceMeasurement(ours.lowered), _recalled.setdefault(V.graph, {})
+    key = measurement.problem, measurement.device, measurement.operands, *map(_label, choices)
+    if key not in recalled and (us := measurement.recall(choices)):
+        recalled[key] = list(_in_ms(us, choices).values())
+    return dict(zip(choices, recalled[key], strict=True)) if key in recalled else None
 
 
 def adopt(timings: Timings) -> None:
@@ -98,11 +106,13 @@ class _ChoiceMeasurement(Measurement[ChoiceCaller]):
         self.problem, self.device = self.lowered.problem, self.lowered.device
         self._of_kernels = KernelMeasurement(self.lowered.spec, self.problem, self.device, self.lowered.strides)
 
+    @property
+    def operands(self) -> str:
+        inputs = self.lowered.inputs
+        return ", ".join(f"{x.get_dtype()} {ir_hints(x.get_size())} by {ir_hints(x.get_stride())}" for x in inputs)
+
     def record(self, choices: Sequence[ChoiceCaller]) -> Record:
-        operands = (
-            f"{x.get_dtype()} {ir_hints(x.get_size())} by {ir_hints(x.get_stride())}" for x in self.lowered.inputs
-        )
-        return Record(self.problem, list(map(_label, choices)), self.device, ", ".join(operands))
+        return Record(self.problem, list(map(_label, choices)), self.device, self.operands)
 
     def kernel_of(self, choice: ChoiceCaller) -> Kernel | None:
         return choice.kernel if isinstance(choice, KernelChoice) else None

@@ -1,13 +1,17 @@
 """Validates kernels before they first run on a device: in the worker process, or else in this one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import wait
+from contextlib import AbstractContextManager, suppress
+from functools import cache
 from math import prod
 
 import torch
 
-from cutlass_backend import log
+from cutlass_backend import log, settings
 from cutlass_backend.errors import CutlassBackendError, MismatchError
-from cutlass_backend.kernels import Kernel
+from cutlass_backend.jit import background
+from cutlass_backend.kernels import Kernel, registry
 from cutlass_backend.runtime.device import free_bytes, index_of, returning_memory
 from cutlass_backend.runtime.launcher import Launcher
 from cutlass_backend.runtime.operands import RandomOperands, size_of, torch_dtype
@@ -19,6 +23,7 @@ from cutlass_backend.standalone.validation import UncheckedError, Validator, is_
 _GUARD_ELEMENTS = 2**17
 _GUARD_VALUE = 113
 _SPARE_BYTES = 2**28  # for the reference, and for cuBLAS, whose workspace stays allocated
+_FREE_SHARE = 0.25  # of a GPU's memory, for validating ahead
 _NO_MEMORY = "the GPU has too little free memory for one"
 
 
@@ -36,6 +41,32 @@ def not_rejected(kernels: Sequence[Kernel], device: torch.device) -> list[Kernel
 def validated(kernels: Sequence[Kernel], problem: Problem, device: torch.device) -> list[Kernel]:
     """The kernels of one spec that pass at this size. It builds and tries the new ones, and warns of failures."""
     return _validator(device).validate(kernels, problem)
+
+
+def validate_ahead(
+    kernels: Sequence[Kernel],
+    problem: Problem,
+    device: torch.device,
+    alone: Callable[[], AbstractContextManager[object]],
+) -> None:
+    """Validates kernels in the background, once they are built. `alone` keeps that from disturbing any timing.
+
+    The worker takes GPU memory that the program has not allowed for, so this does nothing unless plenty is free.
+    """
+    if not (settings.worker() and torch.cuda.is_initialized()) or torch.cuda.is_current_stream_capturing():
+        return
+    validator, kernels = _validator(device), [x for x in kernels if not registry.is_denied(x)]
+    builds = list(registry.start_builds(kernels).values())
+    needed = sum(role.bytes for kernel in kernels[:1] for role in tensors_of(kernel.spec, problem))
+    free, total = torch.cuda.mem_get_info(device)
+
+    def validate() -> None:
+        wait(builds)
+        with alone():
+            validator.validate_ahead(kernels, problem)
+
+    if builds and free > needed + _FREE_SHARE * total:
+        background.in_turn(validate)
 
 
 def may_run(kernel: Kernel, problem: Problem, device: torch.device) -> bool:
@@ -74,6 +105,15 @@ class Checker:
         launcher(*self._operands, out=self._out)
         self._reference.check("it", self._out)
         return launcher
+
+
+@cache
+def load_checker(device: torch.device) -> None:
+    """Has torch load the kernels that a Checker uses. That takes half a second, which a wait for builds can hide."""
+    if device.type == "cuda" and torch.cuda.is_initialized():
+        with suppress(torch.OutOfMemoryError), torch.no_grad():
+            zeros = torch.zeros(256, 256, dtype=torch.bfloat16, device=device)
+            Reference(GemmSpec("bf16"), zeros, zeros.t(), strict=True).check("zero", zeros)
 
 
 def check_alone(kernel: Kernel, problem: Problem, device: torch.device) -> None:
