@@ -47,6 +47,8 @@ class ValidationResult:
 
 
 _unsaved: dict[tuple[Path, str], ValidationResult] = {}  # results that a read-only cache could not store
+# Faults that were found in the background, by library, GPU and size. One that comes and goes might pass a second try.
+_unreported: dict[tuple[Path, str, Problem], worker.FaultError] = {}
 
 
 class ResultFile:
@@ -131,14 +133,19 @@ class Validator:
         return [kernel for kernel in allowed if outcomes.get(kernel, True)]
 
     def validate_ahead(self, kernels: Sequence[Kernel], problem: Problem) -> None:
-        """Stores the passes of the kernels that are built. It raises at the first failure, and stores none."""
+        """Stores the passes of the kernels that are built. A fault is kept for `validate` to store and report."""
         process = worker.of(self.device)
         with process.reserved_for(kernels[0].spec, problem):
             for kernel in kernels:
-                known = self.result(kernel)
-                if (library := _find(kernel)) and not known.failure and str(problem) not in known.passed:
-                    process.validate(library)
-                    ResultFile(kernel, library, self.gpu).add_pass(problem)
+                library, known = _find(kernel), self.result(kernel)
+                if not library or known.failure or str(problem) in known.passed:
+                    continue
+                if (key := (library, self.gpu, problem)) not in _unreported:
+                    try:
+                        process.validate(library)
+                        ResultFile(kernel, library, self.gpu).add_pass(problem)
+                    except worker.FaultError as fault:
+                        _unreported[key] = fault
 
     def _try_all(self, kernels: Sequence[Kernel], problem: Problem) -> dict[Kernel, bool]:
         registry.start_builds(kernel for kernel in kernels if not _find(kernel))
@@ -171,6 +178,8 @@ class Validator:
             known = stored.read()  # its library may have been pruned, or another rank may have just tried it
             if known.failure or str(problem) in known.passed:
                 return not is_rejected(kernel, known)
+            if earlier := _unreported.pop((library, self.gpu, problem), None):
+                raise earlier
             check(library)
         except worker.UnavailableError:
             raise

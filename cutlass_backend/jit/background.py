@@ -37,7 +37,7 @@ def _thread(work: Callable[[], object], after: threading.Thread | None = None) -
             after.join()
         try:
             work()
-        except (CutlassBackendError, OSError) as error:
+        except (CutlassBackendError, OSError, RuntimeError) as error:  # no thread can start while Python exits
             log.info(f"work in the background failed: {error}")
 
     return threading.Thread(target=run, name="cutlass_backend_ahead", daemon=True)

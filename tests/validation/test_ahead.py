@@ -43,6 +43,17 @@ def test_a_failure_is_reported_by_the_call_that_needs_the_kernel(machine, ahead,
         assert validated([faulty, good]) == [good]
 
 
+def test_a_kernel_that_failed_ahead_gets_no_second_try(machine, ahead):
+    faulty, good = machine.kernels("wrong", None)
+    assert ahead([faulty, good]).wait(60)
+    assert {name for _, name in machine.launches()} == {faulty.name, good.name}
+    assert ahead([faulty]).wait(60)
+    with pytest.warns(CutlassBackendWarning, match=f"{faulty.name} was dropped: .*wrong"):
+        assert validated([faulty, good]) == [good]
+    assert not machine.launches()
+    assert validation.not_rejected([faulty, good], CPU) == [good]
+
+
 def test_nothing_runs_ahead_on_a_gpu_that_is_filling_up_or_being_timed(machine, ahead):
     kernels = machine.kernels(None)
     assert ahead(kernels, free=2**27).wait(60)
