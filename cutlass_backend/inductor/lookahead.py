@@ -1,7 +1,8 @@
 """Lists a graph's GEMMs before Inductor lowers it: to start their builds early, and for `cutlass_backend.warm`."""
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -82,5 +83,25 @@ def trace(work: Callable[[], object]) -> list[GraphGemm]:
         return work()
 
     call.__code__ = call.__code__.replace()  # Dynamo limits how often it compiles one code object
-    torch.compile(call, backend=compile_until_listed, dynamic=False)()
+    with _forgetting_compiles():
+        torch.compile(call, backend=compile_until_listed, dynamic=False)()
     return list(dict.fromkeys(found))
+
+
+@contextmanager
+def _forgetting_compiles() -> Iterator[None]:
+    """After a graph break, Dynamo compiles the model's own functions, and those compiles would use up its limit."""
+    from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, reset_code
+    from torch._dynamo.convert_frame import input_codes
+
+    def counts() -> dict[int, tuple[CodeType, int]]:
+        codes = filter(None, [reference() for reference in input_codes.seen])
+        return {id(code): (code, len(_debug_get_cache_entry_list(code))) for code in codes}
+
+    before = counts()
+    try:
+        yield
+    finally:
+        for key, (code, count) in counts().items():
+            if count > before.get(key, (code, 0))[1]:
+                reset_code(code)

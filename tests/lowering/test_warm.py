@@ -88,6 +88,20 @@ def test_any_model_is_warmed_from_example_inputs(warmed, cpu):
         assert len(specs) == 1
 
 
+def test_tracing_a_model_with_a_graph_break_does_not_use_up_its_recompiles(cpu):
+    class Broken(Block):
+        def forward(self, x):
+            x = self.linear(x)
+            torch._dynamo.graph_break()
+            return x * 2
+
+    model, x, graphs = Broken().bfloat16(), torch.randn(5, 128).bfloat16(), []
+    with torch.no_grad(), torch._dynamo.config.patch(recompile_limit=1):
+        assert len(lookahead.trace(lambda: model(x))) == 1
+        torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph.forward)(x)
+    assert len(graphs) == 2
+
+
 def test_without_inputs_it_says_what_it_left_out(warmed):
     with (
         pytest.warns(CutlassBackendWarning, match="example `inputs`"),
