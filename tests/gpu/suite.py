@@ -1,5 +1,7 @@
 """Points a test at one arch, and at the kernels that it should see."""
 
+import threading
+
 import pytest
 import torch
 
@@ -8,6 +10,7 @@ from cutlass_backend.autotune.tuner import Tuner
 from cutlass_backend.cli.common import require_gpu
 from cutlass_backend.eager import forget_choices
 from cutlass_backend.errors import UnsupportedError
+from cutlass_backend.jit import background
 from cutlass_backend.kernels import registry
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.spec import Arch, Family, Gpu, Problem
@@ -65,6 +68,13 @@ def enter(arch, request, monkeypatch):
         pytest.skip("needs more shared memory")
     torch.manual_seed(0)
     forget_choices()  # they were made under another test's arch and settings
+    request.addfinalizer(_finish_validating)
+
+
+def _finish_validating():
+    """Or it would go on under the next test's cache and patches."""
+    background.in_turn((done := threading.Event()).set)
+    done.wait(30)
 
 
 def require_memory(gigabytes):
@@ -77,7 +87,7 @@ def use_only(family, monkeypatch):
     """A stock kernel is slow to build, so it is the only choice, and is a listed one if that will do."""
     candidates = registry.candidates
 
-    def of_one_family(spec, problem, gpu):
+    def of_one_family(spec, problem, gpu, *_, **__):
         if family is Family.LEAN:
             return candidates(spec, problem, gpu, family=family)
         listed = [x for x in STOCK if (x.spec, x.arch) == (spec, gpu.arch) and x.can_run(problem, gpu)]

@@ -127,13 +127,18 @@ def test_backward():
 @pytest.mark.parametrize(("right", "wrong", "cause"), [("= acc;", "= -acc;", "wrong"), ("= acc;", "?", "error")])
 def test_a_bad_candidate_is_dropped_with_one_warning(monkeypatch, empty_cache, right, wrong, cause):
     a, b = randn(256, 3520), randn(3520, 2048)
-    render, broken = registry.render, []
+    render, candidates, broken = registry.render, registry.candidates, []
+
+    def note_first(*args, **kwargs):
+        found = candidates(*args, **kwargs)
+        broken.append(found[0])
+        return found
 
     def break_first(kernel):
         sources = render(kernel)
-        broken.append(kernel)
-        return replace(sources, device=sources.device.replace(right, wrong)) if kernel == broken[0] else sources
+        return replace(sources, device=sources.device.replace(right, wrong)) if kernel in broken[:1] else sources
 
+    monkeypatch.setattr(registry, "candidates", note_first)
     monkeypatch.setattr(registry, "render", break_first)
     with pytest.warns(CutlassBackendWarning, match=f"was dropped: .*{cause}") as caught:
         ours = check(ours_alone(mm), mm, a, b)
