@@ -80,7 +80,7 @@ def _tuners(
     examples = _decode_steps(model) if inputs is None else [inputs]
     if not examples:
         log.warn_once("warm prepares only eager calls of this model. For compiled ones, give it example `inputs`")
-    elif fault := compat.probe(compat.LOWERING) or compat.probe(compat.FUSION):
+    elif fault := next(filter(None, map(compat.probe, [compat.LOWERING, compat.FUSION, compat.WARM])), None):
         log.warn_once(f"warm prepares only eager calls, since it cannot trace a model with this torch ({fault})")
         return
     for count, example in enumerate(examples, start=1):

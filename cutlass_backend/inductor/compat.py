@@ -188,6 +188,15 @@ REPORT = Hook(
     uses=[RUN_GRAPH],
     loss="cutlass_backend.report does not work",
 )
+WARM = Hook(
+    "warm",
+    "lookahead",
+    uses=[
+        *_in("_C._dynamo.eval_frame", "_debug_get_cache_entry_list", "reset_code"),
+        *_in("_dynamo.convert_frame", "input_codes.seen"),
+    ],
+    loss="cutlass_backend.warm prepares only eager calls",
+)
 DDP = Hook(
     "DDP",
     "entry",
