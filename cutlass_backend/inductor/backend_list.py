@@ -1,6 +1,6 @@
 """Our entries in `max_autotune_gemm_backends`, Inductor's list of GEMM backends.
 
-A user selects us by listing CUTLASS_PLUGIN. We then add our cache key and two flags to the same string, because
+A user selects us by listing CUTLASS_PLUGIN. We then add our cache key and some flags to the same string, because
 Inductor keeps it for each compile, hands it on to the backward graph, and hashes it into its own cache keys.
 """
 
@@ -10,6 +10,7 @@ from torch._inductor import config
 
 CONFIG_KEY = "max_autotune_gemm_backends"
 PLUGIN = "CUTLASS_PLUGIN"
+KEEP_ATEN_GEMMS = f"{PLUGIN}:KEEP_ATEN_GEMMS"  # from a caller whose own passes look for them after ours
 _CACHE_KEY_PREFIX = f"{PLUGIN}@"
 _ATEN_IS_FALLBACK = f"{PLUGIN}:ATEN_IS_FALLBACK"
 _TF32_CONVOLUTIONS = f"{PLUGIN}:TF32_CONVOLUTIONS"
@@ -34,6 +35,10 @@ def needs_cache_key(patches: dict[str, Any]) -> bool:
 
 def aten_competes() -> bool:
     return _ATEN_IS_FALLBACK not in parse(config.max_autotune_gemm_backends)
+
+
+def keeps_aten_gemms() -> bool:
+    return KEEP_ATEN_GEMMS in parse(config.max_autotune_gemm_backends)
 
 
 def allows_tf32_convolutions() -> bool:

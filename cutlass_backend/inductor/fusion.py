@@ -22,7 +22,7 @@ from torch.fx import Graph, Node
 
 from cutlass_backend import ops
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.inductor import lookahead, lowering
+from cutlass_backend.inductor import backend_list, lookahead, lowering
 from cutlass_backend.inductor.activation_quant import share_quantisers
 from cutlass_backend.inductor.compressed import SEMI_STRUCTURED_OPS
 from cutlass_backend.inductor.convolution import rewrite_convolutions
@@ -94,7 +94,8 @@ def _size_and_layout(matched: MatchedGemm) -> Hashable:
 
 def _may_fuse(matched: MatchedGemm) -> bool:
     """Not if eager's roundings are asked for, nor if async tensor parallelism will look for ATen's GEMMs after us."""
-    is_claimed = config._micro_pipeline_tp and matched.fused.pattern is Pattern.DENSE
+    is_sought = config._micro_pipeline_tp or backend_list.keeps_aten_gemms()
+    is_claimed = is_sought and matched.fused.pattern is Pattern.DENSE
     return not (config.emulate_precision_casts or is_claimed or matched.fused.gemm.gated)
 
 
