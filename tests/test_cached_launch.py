@@ -184,7 +184,9 @@ def test_builds_start_for_the_gemms_that_calls_then_run(calls, monkeypatch, fami
         patch.setattr(nn.Parameter, "is_cuda", True, raising=False)
         quantize_(model[1], *experts.FORMATS[kind or "int4"])
         gemms = eager_gemms(model.to("cpu").to("cpu"))
-    assert set(started) == set(gemms if kind else gemms[:1]) and len(started) == len(set(started))
+    one_row = [(spec, problem._replace(m=1), device) for spec, problem, device in gemms]
+    assert set(started) == set(one_row if kind else one_row[:1]) and len(started) == len(set(started))
+    assert [problem.m for _, problem, _ in gemms] == [1, 2, 2]  # a token goes to two experts
     assert not calls.launches
     model[0](*experts.routed(1)), model[1](tokens(1))
     assert {(spec, problem.n) for spec, problem, _ in gemms} == chosen

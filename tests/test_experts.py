@@ -12,6 +12,7 @@ from torch.autograd import forward_ad
 
 from cutlass_backend import CutlassBackendWarning, dequantize_, quantize_, sparsify_
 from cutlass_backend.errors import FormatError, SpecError, UnsupportedError, WeightError
+from cutlass_backend.weights.convert import layer_holding
 from cutlass_backend.weights.layer import PackedLinear
 from tests.experts import FAMILIES, FORMATS, error, expected, experts_of, layer, moe, plain, routed, tolerance
 
@@ -175,6 +176,46 @@ def test_a_router_that_is_a_linear_layer_stays_dense():
     assert isinstance(router, PackedLinear)
 
 
+@pytest.mark.filterwarnings("ignore:.*most weights were skipped", "ignore:.*holds dense experts")
+@pytest.mark.parametrize(("device", "is_sparse"), [("cpu", False), ("meta", False), ("cpu", True)])
+def test_a_state_dict_with_every_linear_layer_quantised_and_no_experts_loads(device, is_sparse):
+    saved, model = (moe("Phimoe", num_local_experts=4, intermediate_size=72).model.layers[0].mlp for _ in range(2))
+    arguments = FORMATS["fp8 W8A8" if is_sparse else "int4"]
+    for each in (saved, model) if is_sparse else ():
+        sparsify_(each, prune=True)
+    quantize_(saved.router, *arguments)
+    quantize_(model.to(device), *arguments)
+    state = safetensors.torch.load(safetensors.torch.save(saved.state_dict()))
+    with pytest.raises(FormatError, match=r"'router'.*'scales' is absent"):
+        model.load_state_dict({key: x for key, x in state.items() if "scales" not in key})
+    with pytest.warns(CutlassBackendWarning, match="holds quantised routers"):
+        model.load_state_dict(state, assign=device == "meta")
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+    x = routed(5)[0][None]
+    assert torch.equal(model(x), saved(x))
+
+
+def test_a_filter_that_knows_only_linear_layers_leaves_experts_dense():
+    model = moe()
+    with pytest.warns(CutlassBackendWarning) as caught:
+        report = quantize_(model, "int4", filter_fn=lambda layer, _: layer.out_features > 100)
+    assert "filter_fn reads 'out_features'" in str(caught[0].message)
+    assert [name.rpartition(".")[2] for name in report.converted] == ["q_proj", "k_proj", "v_proj", "o_proj"]
+    with pytest.raises(AttributeError, match="num_expert"):
+        quantize_(moe(), "int4", filter_fn=lambda layer, name: "experts" in name and layer.num_expert > 2)
+
+
+@pytest.mark.parametrize(("kind", "width"), [("int4", 200), ("int4", 48), ("fp8", 72)])
+def test_the_last_group_of_an_expert_may_be_short(kind, width):
+    module, inputs = layer(moe_intermediate_size=width), routed(5)
+    padded = nn.functional.pad(module.down_proj.flatten(0, 1), (0, 256 - width))
+    quantize_(module, *FORMATS[kind])
+    quantize_(linear := layer_holding(padded), *FORMATS[kind])
+    assert torch.equal(module.down_proj.weight.to_dense(), linear.weight.to_dense()[:, :width])
+    module.load_state_dict(safetensors.torch.load(safetensors.torch.save(module.state_dict())), assign=True)
+    assert error(module(*inputs), expected(module, *inputs)) < tolerance(kind)
+
+
 def test_sparsify_leaves_experts_to_quantize():
     model = moe()
     with pytest.warns(CutlassBackendWarning, match="most weights were skipped"):
@@ -188,16 +229,15 @@ def poison(model):
 
 
 @pytest.mark.parametrize(
-    ("change", "sizes", "message"),
+    ("change", "message"),
     [
-        (poison, {}, "experts.down_proj': its weight is not finite: row 385, column 7"),
-        (id, {"moe_intermediate_size": 96}, "experts.down_proj': group_size=128 does not divide its K of 96"),
-        (lambda x: quantize_(experts_of(x), "int8"), {}, "experts.gate_up_proj': it is already quantised"),
-        (lambda x: nn.utils.parametrizations.weight_norm(experts_of(x), "down_proj"), {}, "computed, not stored"),
+        (poison, "experts.down_proj': its weight is not finite: row 385, column 7"),
+        (lambda x: quantize_(experts_of(x), "int8"), "experts.gate_up_proj': it is already quantised"),
+        (lambda x: nn.utils.parametrizations.weight_norm(experts_of(x), "down_proj"), "computed, not stored"),
     ],
 )
-def test_a_refusal_changes_nothing(change, sizes, message):
-    change(model := moe(**sizes))
+def test_a_refusal_changes_nothing(change, message):
+    change(model := moe())
     before = [(name, id(x)) for name, x in model.named_parameters()]
     with pytest.raises(WeightError, match=message):
         quantize_(model, "int4")

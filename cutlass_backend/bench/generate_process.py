@@ -7,6 +7,7 @@ from itertools import pairwise
 from math import inf
 from statistics import median
 from time import perf_counter
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -26,7 +27,7 @@ from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.kernels.kernel import NAME_PREFIX
 from cutlass_backend.reporting import report
 from cutlass_backend.runtime.compressed import CODE_DTYPES
-from cutlass_backend.weights import activations
+from cutlass_backend.weights import activations, experts
 from cutlass_backend.weights.packed import PackedWeight
 
 CACHE_LENGTH = 1024
@@ -114,12 +115,15 @@ class Generator:
         """An estimate of the GPU memory that this process takes once it is loaded."""
         model = recipes.random_model(self._config, torch.device("meta"))
         linear = sum(layer.weight.numel() for layer in model.modules() if isinstance(layer, nn.Linear))
-        others = sum(x.numel() for x in model.parameters()) - linear
+        stacks = [sum(x.numel() for x in each.parameters()) for each in filter(experts.is_experts, model.modules())]
+        converted = linear + sum(stacks) * (self._contender.weights != "2:4")
+        others = sum(x.numel() for x in model.parameters()) - converted
         text = self._config.get_text_config()
         heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
         width = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
         cached = 2 * text.num_hidden_layers * self._contender.batch * heads * CACHE_LENGTH * width
-        return float(linear * BYTES_PER_WEIGHT[self._contender.weights] + 2 * (others + cached) + _WORKING_BYTES)
+        working = _WORKING_BYTES + 4 * max(stacks, default=0)  # the reference holds one layer's experts in fp32
+        return float(converted * BYTES_PER_WEIGHT[self._contender.weights] + 2 * (others + cached) + working)
 
     def load(self) -> None:
         name, batch, weights, backend = self._contender
@@ -253,19 +257,48 @@ def _twin(module: Any, dtype: torch.dtype) -> Any:
 
     def linear(x: torch.Tensor) -> torch.Tensor:
         weight = module.weight
-        if isinstance(weight, PackedWeight):
-            if weight.activations:
-                codes, scales = activations.quantize(x.flatten(0, -2), CODE_DTYPES[weight.activations])
-                x = (codes.float() * scales).to(dtype).view(x.shape)
-            weight = weight.to_dense()
-        return functional.linear(x, weight.to(dtype), twin.bias)
+        dense = weight.to_dense() if isinstance(weight, PackedWeight) else weight
+        return functional.linear(_rounded(x, weight), dense.to(dtype), twin.bias)
 
-    twin = object.__new__(type(module))
-    vars(twin).update(
-        vars(module),
-        _modules={name: None if child is None else _twin(child, dtype) for name, child in module._modules.items()},
-        _parameters={name: x if x is None or x.dim() > 1 else x.to(dtype) for name, x in module._parameters.items()},
-    )
+    children = {name: None if child is None else _twin(child, dtype) for name, child in module._modules.items()}
+    is_cast_later = isinstance(module, nn.Linear | nn.Embedding) or experts.is_experts(module)
+    parameters = {
+        name: x if x is None or (is_cast_later and x.dim() > 1) else x.to(dtype)
+        for name, x in module._parameters.items()
+    }
+    twin = _copy(module, _modules=children, _parameters=parameters)
     if isinstance(module, nn.Linear):
         vars(twin)["forward"] = linear
+    elif experts.is_experts(module):
+        vars(twin)["forward"] = partial(_run_experts, module, dtype)
+    return twin
+
+
+def _run_experts(module: Any, dtype: torch.dtype, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """By transformers' own `grouped_mm`, on dense copies of the weights."""
+    converted = experts.converted(module)
+    first, down = (converted[name].weight if converted else None for name in experts.projections(module))
+    dense = {name: experts.dense_weight(module, name).to(dtype) for name in converted}
+    twin = _copy(
+        module,
+        _modules={name: child for name, child in module._modules.items() if name not in converted},
+        _parameters={name: x.to(dtype) for name, x in module.named_parameters(recurse=False)} | dense,
+        config=SimpleNamespace(_experts_implementation="grouped_mm"),
+    )
+    gate = "_apply_gate" if module.has_gate else "act_fn"
+    vars(twin)[gate] = lambda inner: _rounded(getattr(module, gate)(inner), down)
+    return twin.forward(_rounded(x, first), *args, **kwargs)
+
+
+def _rounded(x: torch.Tensor, weight: object) -> torch.Tensor:
+    """Activations, with the values that a layer with this weight multiplies."""
+    if not isinstance(weight, PackedWeight) or not weight.activations:
+        return x
+    codes, scales = activations.quantize(x.flatten(0, -2), CODE_DTYPES[weight.activations])
+    return (codes.float() * scales).to(x.dtype).view(x.shape)
+
+
+def _copy(module: Any, **changes: object) -> Any:
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), **changes)
     return twin

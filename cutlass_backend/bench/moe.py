@@ -12,6 +12,7 @@ from torch import Tensor
 
 from cutlass_backend.bench import harness
 from cutlass_backend.bench.harness import DEVICE, Timed, with_defaults, with_our_backend
+from cutlass_backend.bench.recipes import QWEN3_30B_A3B
 from cutlass_backend.bench.report import Options, Report, library
 from cutlass_backend.bench.results import Figure
 from cutlass_backend.errors import MismatchError, UnsupportedError
@@ -48,8 +49,7 @@ CONTENDERS = {
 MODELS = {
     "Qwen3-30B-A3B": Model(
         "qwen3_moe.modeling_qwen3_moe.Qwen3MoeSparseMoeBlock",
-        {"model_type": "qwen3_moe", "hidden_size": 2048, "moe_intermediate_size": 768, "norm_topk_prob": True}
-        | {"num_experts": 128, "num_experts_per_tok": 8},
+        QWEN3_30B_A3B,
         tuple(CONTENDERS),
         skewed_tokens=(4096,),
     ),

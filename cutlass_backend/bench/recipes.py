@@ -23,6 +23,14 @@ LLAMA_3_8B = {
     "vocab_size": 128256,
     "max_position_embeddings": 8192,
 }
+QWEN3_30B_A3B = {
+    "model_type": "qwen3_moe",
+    "hidden_size": 2048,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+}
 RANDOM_MODELS: dict[str, dict[str, Any]] = {
     "llama-3-8b": {"model_type": "llama", "num_hidden_layers": 32, **LLAMA_3_8B},
     "qwen3-8b": {
@@ -35,6 +43,15 @@ RANDOM_MODELS: dict[str, dict[str, Any]] = {
         "head_dim": 128,
         "vocab_size": 151936,
         "max_position_embeddings": 40960,
+    },
+    "qwen3-30b-a3b": {
+        "num_hidden_layers": 48,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "vocab_size": 151936,
+        "max_position_embeddings": 40960,
+        **QWEN3_30B_A3B,
     },
 }
 

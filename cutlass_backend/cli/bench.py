@@ -46,6 +46,7 @@ _SECTIONS = {  # each one's function in cutlass_backend.bench, which is imported
     "fusion": "fusion:epilogues",
     "gated": "fusion:gated",
     "fp8-linear": "fusion:fp8_linear",
+    "moe": "moe:layers",
     "families": "kernels:families",
     "compiled": "compiled:against_eager",
     "dynamic": "compiled:symbolic_m",
@@ -105,7 +106,7 @@ class _Weights(click.ParamType):  # type: ignore[type-arg, unused-ignore]
     multiple=True,
     default=_USUAL.models,
     show_default=True,
-    help="For generate: one of the defaults, with random weights, or a model's folder or Hub name. Repeatable.",
+    help="For generate: a default or qwen3-30b-a3b, with random weights, or a model's folder or Hub name. Repeatable.",
 )
 @click.option(
     "--weights",
@@ -153,6 +154,7 @@ def bench(
     fusion           compiled bias + GELU, and bias + residual
     gated            compiled gate and up, and q, k and v, against Inductor
     fp8-linear       a compiled W8A8 layer in FP8, against cuBLAS
+    moe              a layer of experts, against transformers' grouped_mm
     families         lean and stock kernels side by side; builds for minutes
     compiled         max-autotune with all three backends, against eager
     dynamic          a graph with symbolic M, against a static one

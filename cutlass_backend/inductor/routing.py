@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, cast
 
 import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from cutlass_backend.inductor.matcher import arguments_of
 from cutlass_backend.inductor.replacement import erase_unused
@@ -110,7 +109,11 @@ class SortedIds(NamedTuple):
         return SortedIds(values, offsets, experts) if is_vector and has_a_bin_each else None
 
     def drop_unseen_masks(self) -> None:
-        """`values >= experts` holds only past the last offset, so masking by it does nothing for a grouped GEMM."""
+        """`values >= experts` holds only past the last offset, so masking by it does nothing for a grouped GEMM.
+
+        For ids that are known to be in range, it does nothing at all.
+        """
+        are_in_range = within(self.values.args[0].args[0], self.experts) is not None
         tests = [x for x in self.values.users if is_call(x, aten.ge.Scalar) and x.args[1] == self.experts]
         columns = [x for test in tests for x in test.users if is_call(x, aten.unsqueeze.default) and x.args[1] % 2]
         masks: list[Any] = [x for column in columns for x in column.users if is_call(x, aten.where.self)]
@@ -118,7 +121,7 @@ class SortedIds(NamedTuple):
             condition, _, kept = mask.args
             if condition not in columns or not same_sizes(value(mask).shape[:-1], value(self.values).shape):
                 continue
-            if _are_interchangeable(mask, kept) and only_groups_read(mask, View(self.offsets)):
+            if _are_interchangeable(mask, kept) and (are_in_range or only_groups_read(mask, View(self.offsets))):
                 mask.replace_all_uses_with(kept)
                 erase_unused([mask])
 
@@ -132,19 +135,16 @@ class SortedIds(NamedTuple):
         unsorts: list[Any] = [x for x in order.users if _is_unsort(x, order)]
         if not self._is_order_unseen(order, unsorts):
             return
-        division: Any = next((x for x in order.users if _is_token_of_pair(x, order)), None)
         with graph.inserting_before(sort):
-            route = Route.add(ids, self.experts, division.args[1] if division else 1)
-            pairs = Route.add(ids, self.experts, 1) if division else route
-            new = {self.offsets: route.ends, self.values: add_call(graph, aten.index.Tensor, ids, [pairs.tokens])}
-            for old, tokens in [(order, pairs.tokens), *[(division, route.tokens)] * bool(division)]:
-                new[old] = add_call(graph, CAST, tokens, torch.int64)
+            route = Route.add(ids, self.experts, 1)  # whose tokens are then the pairs themselves
+            new = {self.offsets: route.ends, self.values: add_call(graph, aten.index.Tensor, ids, [route.tokens])}
+            new[order] = add_call(graph, CAST, route.tokens, torch.int64)
         for unsort in unsorts:
             with graph.inserting_before(unsort):
                 new[unsort] = add_call(graph, aten.index.Tensor, unsort.args[2], [route.rows])
         for old, node in new.items():
             old.replace_all_uses_with(node)
-        erase_unused([*new, *new.values(), *route, *pairs])
+        erase_unused([*new, *new.values(), *route])
 
     def _is_order_unseen(self, order: Node, unsorts: list[Any]) -> bool:
         """Whether no sorted row outlives the sort's undoing. A backward pass might sort again, with other ties."""
@@ -169,13 +169,6 @@ def _is_unsort(node: Any, order: Node) -> bool:
     target, indices, x = node.args[:3]
     is_whole = list(indices) == [order] and same_sizes(value(node).shape[:1], value(order).shape)
     return is_whole and is_call(target, *_EMPTY) and _are_interchangeable(node, x)
-
-
-def _is_token_of_pair(node: Any, order: Node) -> bool:
-    if not is_call(node, aten.div.Tensor_mode) or node.kwargs != {"rounding_mode": "floor"}:
-        return False
-    top_k = node.args[1]
-    return isinstance(top_k, int) and top_k > 0 and statically_known_true(value(order).shape[0] % top_k == 0)
 
 
 def _are_interchangeable(first: Node, second: Node) -> bool:

@@ -25,11 +25,11 @@ def activation_type(name: object) -> WeightType:
 
 
 def quantize(rows: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
-    """Codes, and fp32 scales [M, 1]. A NaN or an infinity reaches its row's scale, and so all of that row's results."""
+    """Codes, and fp32 scales [..., 1]. A NaN or an infinity reaches its row's scale, and so that row's results."""
     values = rows.float()
     # A row of zeros needs a finite reciprocal. Dynamo would make a global float an input of the graph.
     smallest = torch.finfo(torch.float32).smallest_normal
-    scales = (values.abs().amax(1, keepdim=True) * (1 / LARGEST_CODES[dtype])).clamp_min(smallest)
+    scales = (values.abs().amax(-1, keepdim=True) * (1 / LARGEST_CODES[dtype])).clamp_min(smallest)
     codes = values * scales.reciprocal()  # any excess over the largest code is far less than half a step
     if dtype == torch.int8:
         return codes.round().to(dtype), scales
@@ -45,7 +45,7 @@ def quantize_padded(rows: torch.Tensor, dtype: torch.dtype, group: int | None) -
     if group is None:
         return quantize(padded, dtype)
     groups = padded.shape[1] // group
-    codes, scales = quantize(padded.view(m * groups, group), dtype)
+    codes, scales = quantize(padded.view(m, groups, group), dtype)  # in 2-D, a symbolic M would take two kernels
     codes = codes.view(padded.shape)
     return codes[:, : k + -k % ALIGNMENT_BYTES] if k % group else codes, scales.view(m, groups)
 

@@ -10,6 +10,7 @@ from typing import Any, TypeGuard, cast
 import torch
 from torch import nn
 
+from cutlass_backend import log
 from cutlass_backend.errors import CutlassBackendWarning, SpecError, WeightError, require_type
 from cutlass_backend.runtime.operands import TORCH_DTYPES
 from cutlass_backend.weights import experts, naming, saving
@@ -49,9 +50,20 @@ def expert_projections(model: nn.Module, filter_fn: Filter | None) -> list[str]:
     return [
         f"{name}.{projection}".lstrip(".")
         for name, module in model.named_modules()
-        if experts.is_experts(module) and (filter_fn is None or filter_fn(module, name))
+        if experts.is_experts(module) and (filter_fn is None or _accepts_experts(filter_fn, module, name))
         for projection in experts.projections(module)
     ]
+
+
+def _accepts_experts(filter_fn: Filter, module: nn.Module, name: str) -> bool:
+    """A filter that reads what only a linear layer has, such as `in_features`, is about linear layers alone."""
+    try:
+        return filter_fn(module, name)
+    except AttributeError as error:
+        if error.obj is not module or error.name not in ("weight", "bias", "in_features", "out_features"):
+            raise
+        log.warn_once(f"experts are left as they are, since filter_fn reads {error.name!r}, which they do not have")
+        return False
 
 
 def _adapters(model: nn.Module) -> set[nn.Module]:

@@ -96,7 +96,12 @@ def layer_at(model: nn.Module, name: str) -> nn.Module:
         state = "sharded, and experts can be converted only while they are whole" if is_distributed(weight) else state
         with naming(name):
             raise WeightError(f"its weight is {state}; leave the experts out with filter_fn")
-    return StackedLinear(by_channel(owner, weight.detach()), _usage(owner, _leaf(name), is_dense=False))
+    return layer_holding(owner, name, weight.detach())
+
+
+def layer_holding(module: nn.Module, name: str, weight: Tensor) -> StackedLinear:
+    """A layer around a tensor in the shape of the named projection, which is not copied."""
+    return StackedLinear(by_channel(module, weight), _usage(module, _leaf(name), is_dense=False))
 
 
 def fusable_gate(module: Any, is_dense: bool) -> str | None:
@@ -107,6 +112,12 @@ def fusable_gate(module: Any, is_dense: bool) -> str | None:
         return None
     kind = type(module.act_fn)
     return "silu" if module.act_fn is functional.silu else _ACTIVATIONS.get((kind.__module__, kind.__name__))
+
+
+def rows_per_token(module: Any) -> int:
+    """How many experts a token goes to, or all of them if the config does not say."""
+    top_k, down = getattr(module.config, "num_experts_per_tok", None), module.down_proj
+    return top_k if isinstance(top_k, int) else int(down.shape[0] if isinstance(down, Tensor) else down.num_experts)
 
 
 def dense_gemms(module: nn.Module) -> list[EagerGemm | None]:

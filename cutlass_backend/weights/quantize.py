@@ -30,6 +30,7 @@ from cutlass_backend.weights.convert import (
 from cutlass_backend.weights.formats import W8A8, BlockScaled, Parts, Quantized, Sparse, row_chunks, write_rows
 from cutlass_backend.weights.packed import PackedWeight
 from cutlass_backend.weights.sparsify import compress
+from cutlass_backend.weights.stacked import StackedLinear
 
 _PER_CHANNEL = -1
 _INTEGER_WEIGHT_LIMIT = 4 * SCALE_LIMIT  # no scale exceeds a seventh of its group's largest weight
@@ -87,7 +88,7 @@ def rounding(
             raise WeightError(
                 f"quantised activations need one scale per channel, not group_size={quoted(size)}{blocks}"
             )
-        _group_size(size, weight.shape[1])
+        _group_size(size, layer, weight.shape[1])
         _check_range(weight, math.inf if kind is WeightType.FP8 else _INTEGER_WEIGHT_LIMIT)
 
     def pack(_name: str, layer: nn.Module) -> PackedWeight:
@@ -96,7 +97,7 @@ def rounding(
             return _to_fp8(weight)
         if has_blocks:
             return round_blocks(weight.detach())
-        packed = round_to_nearest(weight.detach(), kind, _group_size(size, weight.shape[1]))
+        packed = round_to_nearest(weight.detach(), kind, _group_size(size, layer, weight.shape[1]))
         return packed.with_activations(kind if activations else None)
 
     return pack, check
@@ -124,8 +125,9 @@ def _to_fp8(weight: PackedWeight) -> PackedWeight:
     return PackedWeight(W8A8(n, k).from_saved(saved), W8A8(n, k), weight.dtype)
 
 
-def _group_size(size: object, k: int) -> int | None:
-    usable = [usable for usable in GROUP_SIZES if k % usable == 0]
+def _group_size(size: object, layer: nn.Module, k: int) -> int | None:
+    """Experts are often of an odd width, such as 704, so their last group may be short."""
+    usable = [usable for usable in GROUP_SIZES if k % usable == 0 or isinstance(layer, StackedLinear)]
     if type(size) is int:
         if size in (_PER_CHANNEL, k):
             return None
@@ -149,16 +151,19 @@ def _check_range(weight: torch.Tensor, limit: float) -> None:
 
 
 def round_to_nearest(weight: torch.Tensor, kind: WeightType, group_size: int | None) -> PackedWeight:
-    """Quantises a finite weight, whose K `group_size` divides. Scales are rounded first, so their error is free."""
+    """Quantises a finite weight. Scales are rounded first, so their error is free."""
     n, k = weight.shape
     scale_dtype = torch.float16 if weight.dtype == torch.float16 else torch.bfloat16
-    packing = Quantized(n, k, group_size)
-    weights = weight_format(CODE_DTYPES[kind], scale_dtype, kind is WeightType.INT4, False, group_size)
+    packing, is_int4 = Quantized(n, k, group_size), kind is WeightType.INT4
+    weights = weight_format(CODE_DTYPES[kind], scale_dtype, is_int4, False, group_size)
     parts = packing.allocate(weights, weight.device)
     for rows in [] if weight.is_meta else row_chunks(n, k):
-        groups = weight[rows].float().unflatten(1, (-1, group_size or k))
-        rounded = _asymmetric(groups, scale_dtype) if kind is WeightType.INT4 else _symmetric(groups, scale_dtype, kind)
-        write_rows(parts, rows.start, *rounded)
+        values = weight[rows].float()
+        if padding := -k % (group_size or k):  # zero is exact in any group, so it changes no scale
+            values = functional.pad(values, (0, padding))
+        groups = values.unflatten(1, (-1, group_size or k))
+        codes, by_group = _asymmetric(groups, scale_dtype) if is_int4 else _symmetric(groups, scale_dtype, kind)
+        write_rows(parts, rows.start, pack_int4(codes[:, :k]) if is_int4 else codes[:, :k], by_group)
     return PackedWeight(parts, packing, weight.dtype)
 
 
@@ -205,7 +210,7 @@ def _asymmetric(groups: torch.Tensor, scale_dtype: torch.dtype) -> tuple[torch.T
     best = (errors * (scales / scales[0]) ** _ERROR_POWER).argmin(0, keepdim=True)
     scales, points, down, up = (x.gather(0, best)[0] for x in (scales, points, down, up))
     codes = (groups / scales).round_().clamp_(down, up).add_(points)
-    return pack_int4(codes.flatten(1).to(torch.int8)), {"scales": scales.squeeze(2), "points": points.squeeze(2)}
+    return codes.flatten(1).to(torch.int8), {"scales": scales.squeeze(2), "points": points.squeeze(2)}
 
 
 def _error(groups: torch.Tensor, scales: torch.Tensor, down: torch.Tensor, up: torch.Tensor) -> torch.Tensor:

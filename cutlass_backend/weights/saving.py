@@ -13,8 +13,9 @@ import torch
 from torch import nn
 
 from cutlass_backend.errors import CutlassBackendWarning, FormatError
-from cutlass_backend.weights import header, naming
-from cutlass_backend.weights.formats import SAVED_PARTS, SCALES_AND_ZEROS, Parts
+from cutlass_backend.weights import experts, header, naming
+from cutlass_backend.weights.formats import SAVED_PARTS, SCALES_AND_ZEROS, Parts, is_distributed
+from cutlass_backend.weights.layer import set_weight
 from cutlass_backend.weights.packed import PackedWeight, check_alike
 
 
@@ -81,12 +82,37 @@ def join_weight(
 
 
 def check_weights(model: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: object) -> None:
-    """Torch loads layer by layer. This raises any layer's FormatError before the first one changes."""
-    scratch = dict(state)
+    """Torch loads layer by layer. This raises any layer's FormatError before the first one changes.
+
+    `quantize_` leaves a model's routers out, so any that were quantised before saving are converted here.
+    """
+    scratch, routers, saved_routers = dict(state), experts.routers(model), {}
     for name, layer in model.named_modules(prefix=prefix.removesuffix("."), remove_duplicate=False):
-        if layer is not model and split_weight in layer._state_dict_hooks.values():
+        if layer in routers and (saved := _quantized_otherwise(layer, state, name)) is not None:
+            saved_routers[layer] = saved
+        elif layer is not model and split_weight in layer._state_dict_hooks.values():
             join_weight(layer, scratch, f"{name}.", metadata, False, [])
             scratch.pop(f"{name}.weight", None)
+    if saved_routers:
+        message = "cutlass_backend: the state dict holds quantised routers, so the model's are quantised too"
+        warnings.warn(message, CutlassBackendWarning, stacklevel=1)
+    for layer, saved in saved_routers.items():
+        with torch.inference_mode(False):
+            set_weight(layer, nn.Parameter(saved.to(layer.weight.device, layer.weight.dtype, copy=True), False))
+        add_hooks(layer)
+
+
+def _quantized_otherwise(layer: nn.Module, state: dict[str, Any], name: str) -> PackedWeight | None:
+    """The saved weight, if it is quantised, and could take the place of a linear layer's own that is not."""
+    if not isinstance(layer, nn.Linear) or getattr(layer.weight, "format", None):
+        return None
+    saved = state.get(key := f"{name}.weight")
+    if saved is not None and f"{key}.codes" in state:
+        with naming(name):
+            saved = restore(_bytes_of(saved), pop_parts(dict(state), key))
+    is_whole = not experts.is_offloaded(layer) and not any(map(is_distributed, layer.parameters()))
+    fits = is_whole and isinstance(saved, PackedWeight) and saved.format and saved.shape == layer.weight.shape
+    return saved if fits else None
 
 
 def pop_parts(state: dict[str, Any], key: str) -> Parts:

@@ -41,6 +41,7 @@ from cutlass_backend.cli.main import main
 from cutlass_backend.errors import CutlassBackendError, MismatchError, UnsupportedError
 from cutlass_backend.kernels import registry
 from cutlass_backend.spec import DType, Problem
+from cutlass_backend.weights import routing
 from tests.models import save_llama
 from tests.test_compare import V1
 
@@ -345,6 +346,28 @@ def test_each_format_is_checked_against_a_reference_that_rounds_as_it_does(gener
     assert 0 < errors.found < 2 * errors.eager < 0.2
 
 
+@pytest.mark.filterwarnings("ignore:.*computed by torch")
+@pytest.mark.parametrize("weights", ["bf16", "w8a8-int8"])
+def test_experts_are_checked_without_our_kernels(generating, cpu, monkeypatch, weights):
+    sizes = TINY | {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 128, "initializer_range": 0.1}
+    monkeypatch.setitem(recipes.RANDOM_MODELS, "tiny", recipes.RANDOM_MODELS["qwen3-30b-a3b"] | sizes)
+    generator = Generator(Contender("tiny", 1, weights, "cutlass"), "")
+    generator.load()
+    errors = generator._errors(is_compiled=False)
+    assert 0 < errors.found < 2 * errors.eager < 0.2
+    if weights != "bf16":
+        monkeypatch.setattr(routing, "_combine_in_torch", lambda results, rows, _: results[rows].sum(1))
+        assert generator._errors(is_compiled=False).found > 2 * errors.eager
+
+
+def test_the_mixture_of_experts_has_the_real_size_and_fits_18_gb_in_int4(generating):
+    model = recipes.random_model(recipes.config_of("qwen3-30b-a3b"), torch.device("meta"))
+    assert model.num_parameters() / 1e9 == pytest.approx(30.53, abs=0.005)
+    recipes.convert_(model, "int4")
+    assert (stored := sum(x.nbytes for x in model.parameters())) < 18e9
+    assert 4e9 < Generator(Contender("qwen3-30b-a3b", 1, "int4"), "").needed_bytes() - stored < 8e9
+
+
 @pytest.mark.parametrize("graphs", [1, 2])
 def test_host_time_is_the_wall_clock_of_undisturbed_steps_minus_the_gpus(generating, monkeypatch, graphs):
     clock = [0]
@@ -461,7 +484,7 @@ def test_generate_takes_a_folder_and_never_stops_at_its_eos(generating, tmp_path
     generator._model.generation_config.eos_token_id = list(range(512))
     assert generator._generate(3, is_compiled=False).shape == (2, 104)
     status, _, err = generating(f"generate --model {tmp_path}")
-    assert (status, "is not llama-3-8b, qwen3-8b, tiny or a model that loads" in err) == (2, True)
+    assert (status, "is not llama-3-8b, qwen3-8b, qwen3-30b-a3b, tiny or a model that loads" in err) == (2, True)
 
 
 @pytest.mark.parametrize(("model", "billions"), [("llama-3-8b", 8.03), ("qwen3-8b", 8.19)])

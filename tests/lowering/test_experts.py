@@ -82,7 +82,7 @@ def test_the_wrapper_for_a_gpu(lowering, implementation, tunes_reductions):
         options=options,
     )
     assert forms(plan.spec for plan in lowering.plans) == FEWEST
-    assert "cutlass_backend.route" in code and "aten.histc.default(" not in code
+    assert code.count("= torch.ops.cutlass_backend.route.default(") == 1 and "aten.histc.default(" not in code
 
 
 def test_negative_ids_wrap_and_bad_ones_raise(cpu):

@@ -128,8 +128,8 @@ def test_unchanged_experts_are_two_of_our_gemms(family, implementation, tokens, 
     module = mlp(family, implementation)
     compiled = torch.compile(module, options=ALONE | options, fullgraph=True)
     for _ in range(3):  # with new routing each time, and in the end from any CUDA graph
-        x = randn(1, tokens, 128)
-        out, ours = second_run(lambda: first(compiled(x)).clone())  # noqa: B023
+        compiled(x := randn(1, tokens, 128))  # so that no graph is recorded under the profiler
+        out, ours = second_run(lambda: first(compiled(x)).clone())
         assert [("_gathered" in name, "_gated" in name) for name in ours] == (
             [(True, False)] * 2 if family == "GptOss" else [(True, True), (False, False)]
         )

@@ -239,8 +239,10 @@ class Loader(ConversionOps):  # type: ignore[misc]
         """What `quantize_` makes of that weight."""
         config, name = self._config, key.removesuffix(".weight")
         pack, check = rounding(cast(str, config.weights), config.group_size, config.activations)
+        owner, dense = experts.owner_of(self._model, key), dense.detach()
         with naming(name), torch.inference_mode(False), torch.no_grad():
-            check(name, layer := convert.layer_holding(self._as_matrix(key, dense.detach())))
+            layer = convert.layer_holding(dense) if owner is None else experts.layer_holding(owner, key, dense)
+            check(name, layer)
             return pack(name, layer)
 
     def _plan_saved(self, tensors: Tensors, transforms: list[Any]) -> None:
