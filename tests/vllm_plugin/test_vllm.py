@@ -60,7 +60,8 @@ def key_of(config):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("is_bundled", [False, True])
-def test_a_new_worker_runs_our_kernels_from_the_saved_artifact(fresh_inductor, monkeypatch, tmp_path, is_bundled):
+@pytest.mark.usefixtures("fresh_inductor", "empty_cache")
+def test_a_new_worker_runs_our_kernels_from_the_saved_artifact(monkeypatch, tmp_path, is_bundled):
     monkeypatch.setenv("VLLM_USE_MEGA_AOT_ARTIFACT", f"{is_bundled:d}")
 
     def worker():
