@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -25,8 +26,22 @@ CONVERSIONS = {
 _RUN = """
 import sys, torch, torch._inductor.codecache
 package, tensors = sys.argv[1:]
-torch.save(torch._inductor.aoti_load_package(package)(torch.load(tensors)), tensors)
+run, inputs = torch._inductor.aoti_load_package(package), torch.load(tensors)
+with torch.profiler.profile() as profile:
+    results = [run(x) for x in inputs]
+    if inputs[0].is_cuda:
+        torch.cuda.synchronize()
+torch.save([results, [x.name for x in profile.events() if x.device_type.name == "CUDA"]], tensors)
 assert "cutlass_backend" not in sys.modules
+"""
+_PROGRAM = """
+#include <ATen/ops/ones.h>
+#include <torch/csrc/inductor/aoti_package/model_package_loader.h>
+int main(int, char** argv) {
+  torch::inductor::AOTIModelPackageLoader model(argv[1]);
+  at::Tensor x = at::ones({atoi(argv[2]), atoi(argv[3])}, at::dtype(at::kBFloat16).device(argv[4]));
+  printf("%f", model.run({x})[0].to(at::kFloat).sum().item<float>());
+}
 """
 
 
@@ -40,6 +55,17 @@ class EveryLayer(nn.ModuleList):
         return [layer(x).relu() for layer in self]
 
 
+class Function(nn.Module):
+    """A function of a module and inputs, in the form that torch.export takes."""
+
+    def __init__(self, function, module):
+        super().__init__()
+        self.function, self.module = function, module
+
+    def forward(self, *inputs):
+        return self.function(self.module, *inputs)
+
+
 def _layer(kind, device):
     layer = nn.Linear(K, N)
     if kind == "convolution":
@@ -50,9 +76,18 @@ def _layer(kind, device):
     return layer
 
 
-def run_without_us(package, x):
-    """In a process that has never imported our package."""
+def run_from_cpp(package, m, k, device="cuda"):
+    """The sum of the first result for a matrix of ones, from a program that links only torch's C++ libraries."""
+    root, program = Path(torch.__file__).parent, f"{package}.program"
+    libraries = "-Wl,--no-as-needed", f"-Wl,-rpath,{root}/lib", f"-L{root}/lib", "-ltorch", "-ltorch_cpu", "-lc10"
+    command = ["c++", "-std=c++20", "-xc++", "-", f"-I{root}/include", *libraries, "-o", program]
+    subprocess.run(command, input=_PROGRAM, text=True, check=True)
+    return float(subprocess.check_output([program, package, str(m), str(k), device], timeout=300))
+
+
+def run_without_us(package, *inputs):
+    """In a process that has never imported our package. Returns the results for each input, and the GPU's kernels."""
     tensors = f"{package}.tensors"
-    torch.save(x, tensors)
+    torch.save(inputs, tensors)
     subprocess.run([sys.executable, "-c", _RUN, package, tensors], check=True, timeout=300)
     return torch.load(tensors)

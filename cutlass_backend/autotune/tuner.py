@@ -92,15 +92,23 @@ class Tuning:
     @property
     def mean_us(self) -> float:
         """The winners' geometric mean over the ranges."""
-        return self._mean(lambda times: min(times.values()))
+        return self._mean(lambda outcome: outcome.times.get(outcome.kernel, inf))
 
     @property
     def aten_mean_us(self) -> float:
-        return self._mean(lambda times: times.get(None, inf))
+        return self._mean(lambda outcome: outcome.times.get(None, inf))
 
-    def _mean(self, pick: Callable[[Times], float]) -> float:
+    def without_aten(self) -> Tuning:
+        """With our fastest kernel in each range that ATen won."""
+        ours: dict[int, Times] = {
+            m: {kernel: us for kernel, us in x.times.items() if kernel} for m, x in self.outcomes.items()
+        }
+        outcomes = {m: x._replace(kernel=x.kernel or measurement.winner(ours[m])) for m, x in self.outcomes.items()}
+        return Tuning(self.spec, outcomes)
+
+    def _mean(self, pick: Callable[[Outcome], float]) -> float:
         """Leaves out ranges in which nothing finished, as when their operands did not fit."""
-        timed = [x.times for x in self.outcomes.values() if min(x.times.values(), default=inf) < inf]
+        timed = [x for x in self.outcomes.values() if min(x.times.values(), default=inf) < inf]
         return geometric_mean(list(map(pick, timed)) or [inf])
 
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._inductor import config
 
 from cutlass_backend.inductor import backend_list, compat
 
@@ -25,12 +24,7 @@ class Backend:
         from cutlass_backend.inductor import head_start
 
         head_start.start(example_inputs)
-        patches = _config_patches(mode, options)
-        # Triton's templates take many seconds to compile, so they join only when autotuning was asked for.
-        autotunes = any(patches.get(key, getattr(config, key)) for key in ("max_autotune", "max_autotune_gemm"))
-        backends = patches.get(backend_list.CONFIG_KEY, config.max_autotune_gemm_backends if autotunes else "ATEN")
-        patches[backend_list.CONFIG_KEY] = ",".join(dict.fromkeys([*backend_list.parse(backends), backend_list.PLUGIN]))
-        patches.setdefault("max_autotune_gemm", True)
+        patches = backend_list.with_ours(_config_patches(mode, options))
         if not compat.apply(compat.ENTRY):
             patches = backend_list.without_ours(patches)
         return torch._inductor.compile(graph, list(example_inputs), patches)

@@ -55,6 +55,14 @@ def with_cache_key(patches: dict[str, Any], cache_key: str, tf32_convolutions: b
     return {**patches, CONFIG_KEY: ",".join([*names, _CACHE_KEY_PREFIX + cache_key])}
 
 
+def with_ours(patches: dict[str, Any]) -> dict[str, Any]:
+    """The patches with us in the backend list, and GEMM autotuning on unless they turn it off."""
+    # Triton's templates take many seconds to compile, so they join only when autotuning was asked for.
+    autotunes = any(patches.get(key, getattr(config, key)) for key in ("max_autotune", "max_autotune_gemm"))
+    names = _listed(patches) if autotunes or CONFIG_KEY in patches else ["ATEN"]
+    return {"max_autotune_gemm": True, **patches, CONFIG_KEY: ",".join(dict.fromkeys([*names, PLUGIN]))}
+
+
 def without_ours(patches: dict[str, Any]) -> dict[str, Any]:
     """The patches with ATen in our place in the backend list."""
     names = ("ATEN" if name.startswith(PLUGIN) else name for name in _listed(patches))

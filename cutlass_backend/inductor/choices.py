@@ -23,7 +23,7 @@ from cutlass_backend.autotune import jobs
 from cutlass_backend.autotune.jobs import Job, Way
 from cutlass_backend.autotune.pool import bounds, ranges
 from cutlass_backend.autotune.tuner import Tuner, Tuning
-from cutlass_backend.inductor import backend_list, graph_cache
+from cutlass_backend.inductor import backend_list, cpp_wrapper, graph_cache
 from cutlass_backend.inductor.specs import is_deterministic
 from cutlass_backend.inductor.views import upper_bound
 from cutlass_backend.jit import cache
@@ -228,6 +228,10 @@ class KernelChoices(NamedTuple):
 
 def kernel_choices(lowered: LoweredGemm, with_aten: bool) -> KernelChoices:
     """Returns our choices for a GEMM, and starts building their kernels. `with_aten` lets ATen win ranges of M."""
+    if V.graph.cpp_wrapper and (
+        lowered.has_other_symbols or not cpp_wrapper.always_aligned(lowered.spec, lowered.operands(lowered.inputs))
+    ):
+        return _declined_in_cpp(lowered, "a size other than M is symbolic, or a stride may be misaligned")
     if is_deterministic() and lowered.has_other_symbols:
         graph_cache.skip_this_graph()  # another process may have other hints, and so rank another kernel first
     is_static = lowered.max_m is None
@@ -246,6 +250,7 @@ class _Decision:
 
     def __init__(self, job: Job, device: torch.device) -> None:
         self.tuner, self._device = Tuner(job, gpu_of(device)), device
+        self._is_in_cpp = V.graph.cpp_wrapper  # whose dispatcher cannot leave a range to ATen
         self.tuner.start_builds()
 
     @cached_property
@@ -257,12 +262,13 @@ class _Decision:
     @cached_property
     def name(self) -> str:
         job, kernels = self.tuner.job, self.tuner.to_build
-        identity = cache.digest(job.problems, job.with_aten, [kernel.name for kernel in kernels])
+        identity = cache.digest(job.problems, job.with_aten, [x.name for x in kernels], *["c++"] * self._is_in_cpp)
         return name_of(job.spec, self.tuner.gpu.arch, f"by_m_{identity[:8]}")
 
     @cached_property
     def tuning(self) -> Tuning:
-        return self.tuner.tune(self._device)
+        tuning = self.tuner.tune(self._device)
+        return tuning.without_aten() if self._is_in_cpp else tuning
 
 
 def _static_choices(lowered: LoweredGemm, decision: _Decision) -> KernelChoices:
@@ -278,11 +284,23 @@ def _static_choices(lowered: LoweredGemm, decision: _Decision) -> KernelChoices:
 
 def _symbolic_choices(lowered: LoweredGemm, decision: _Decision) -> KernelChoices:
     choice = RangeChoice(lowered, decision)
+    if V.graph.cpp_wrapper and not all(kernel for _, kernel in choice.plan.ranges):
+        if not choice.tuning.used_preferred_kernels:
+            graph_cache.skip_this_graph()
+        return _declined_in_cpp(lowered, "a range of M is pinned to ATen, or has no kernel that works")
     if decision.tuner.needs_timing:
         return KernelChoices([choice])
     if not choice.tuning.used_preferred_kernels:
         graph_cache.skip_this_graph()
     return KernelChoices([choice] if choice.plan.kernels or not lowered.aten_takes_any_m else [], is_final=True)
+
+
+def _declined_in_cpp(lowered: LoweredGemm, reason: str) -> KernelChoices:
+    message = f"a C++ wrapper cannot run {lowered.problem} on our kernels, because {reason}"
+    log.info(message)
+    if lowered.spec.is_compressed:
+        log.warn_once(f"{message}; its weight is made dense at every call", topic=(__name__, reason))
+    return KernelChoices([], is_final=True)
 
 
 def is_fallback(choice: ir.ChoiceCaller) -> bool:
@@ -297,7 +315,7 @@ def in_tie_order(choices: Iterable[ir.ChoiceCaller]) -> list[ir.ChoiceCaller]:
 
 
 class _PlanCall(ir.ExternKernelOut):
-    """A call to a dispatcher that the wrapper binds when it is loaded. A torch op would cost more host time."""
+    """A call to a dispatcher that the wrapper defines once. A torch op would cost more host time."""
 
     def __init__(self, choice: PlanChoice, stores: list[ir.TensorBox]) -> None:
         plan = choice.plan
@@ -307,19 +325,25 @@ class _PlanCall(ir.ExternKernelOut):
             log.info(f"{choice.lowered.problem} runs {choice.name}" + (f" ({plan})" if len(plan.ranges) > 1 else ""))
             binding = f"{dispatch.bind.__name__}({plan.dumps()!r})"
         self._definition = f"{choice.name} = cutlass_plugin.{binding}"
-        self._is_grouped = plan.spec.grouped
+        self._choice = choice
         operands = [*choice.lowered.operands(choice.input_nodes), *stores]
-        super().__init__(choice.layout, operands, python_kernel_name=choice.name)
+        super().__init__(
+            choice.layout, operands, python_kernel_name=choice.name, cpp_kernel_name=cpp_wrapper.callee(choice.name)
+        )
         self.mutation_outputs += [ir.MutationOutput(ir.NoneLayout(device=x.get_device()), x, self) for x in stores]
 
     def codegen(self, wrapper: PythonWrapperCodegen) -> None:
-        root = wrapper
+        root, choice = wrapper, self._choice
         while parent := getattr(root, "parent_wrapper", None):  # a subgraph's wrapper writes no header
             root = parent
-        root.add_import_once(f"import {dispatch.__name__} as cutlass_plugin")
-        if self._is_grouped:  # a saved graph may be loaded where nothing else defines the op that sorts its rows
+        # A saved graph may be loaded where nothing else defines the op that sorts its rows.
+        if choice.plan.spec.grouped and not V.graph.aot_mode:
             root.add_import_once(f"import {routing.__name__}")
-        root.add_import_once(self._definition)
+        if V.graph.cpp_wrapper:
+            cpp_wrapper.define(root, choice.name, choice.plan, choice.lowered.problem, choice.lowered.device)
+        else:
+            root.add_import_once(f"import {dispatch.__name__} as cutlass_plugin")
+            root.add_import_once(self._definition)
         if self.get_name() in V.graph.removed_buffers:  # only a store is read after all, but the kernel writes both
             V.graph.removed_buffers.remove(self.get_name())
             wrapper.codegen_allocation(self)

@@ -206,7 +206,7 @@ DDP = Hook(
 PACKAGES = Hook(
     "AOTInductor",
     "aot_inductor",
-    uses=_in("_inductor.fx_passes.post_grad", "pass_patterns"),
+    uses=[*_in("_inductor.fx_passes.post_grad", "pass_patterns"), *_in("_inductor.ir", "ir_node_to_tensor")],
     loss="AOTInductor packages of quantised or 2:4 layers keep our ops, and need this library to run",
 )
 _FSDP = "torch.distributed.fsdp._fully_shard"

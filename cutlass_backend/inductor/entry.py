@@ -27,15 +27,22 @@ def compile_fx(original: Callable[..., Any], _instance: None, args: tuple[Any, .
 
     call = inspect.signature(original).bind(*args, **kwargs)
     patches = call.arguments.get("config_patches") or {}
+    if V.aot_compilation and patches and backend_list.CONFIG_KEY not in patches and _has_our_op_on_gpu(call.args[0]):
+        patches = backend_list.with_ours(patches)  # or the package would make the weight dense at every call
     if backend_list.needs_cache_key(patches):  # false once compile_fx calls itself with the patches applied
         return _compile_selected(original, call, patches)
     if V.aot_compilation and not patches and _OPS_MODULE in sys.modules and compat.apply(compat.PACKAGES):
         from cutlass_backend.inductor import aot_inductor
 
-        with aot_inductor.decompositions(call.arguments.get("decompositions")) as table:
-            call.arguments["decompositions"] = table
-            return original(*call.args, **call.kwargs)
+        with aot_inductor.our_ops_in_torch():
+            return original(*args, **kwargs)
     return original(*args, **kwargs)
+
+
+def _has_our_op_on_gpu(module: Any) -> bool:
+    graphs = (x.graph for x in module.modules() if hasattr(x, "graph"))
+    ours = (x for graph in graphs for x in graph.nodes if getattr(x.target, "namespace", None) == "cutlass_backend")
+    return any(getattr(node.meta.get("val"), "is_cuda", False) for node in ours)
 
 
 def _compile_selected(original: Callable[..., Any], call: inspect.BoundArguments, patches: dict[str, Any]) -> Any:

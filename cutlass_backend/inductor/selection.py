@@ -4,13 +4,11 @@ from typing import Any
 
 import torch
 from torch._inductor import config
-from torch._inductor.virtualized import V
 
 from cutlass_backend import log
 from cutlass_backend.autotune.records import fingerprint
 from cutlass_backend.inductor import backend_list, compat, fusion, graph_cache, passes, precision, selector
 
-_WRAPPERS = ("cpp_wrapper", "fx_wrapper")
 _TIMED_ELSEWHERE = ("pipeline_max_autotune_gemm", "distributed_max_autotune_gemm")
 
 
@@ -53,11 +51,8 @@ def _apply_optional_hooks() -> list[bool]:
 
 def _obstacle() -> str | None:
     """Why our kernels cannot run in this kind of compile, or None if they can."""
-    if V.aot_compilation:
-        return "our kernels are called from Python, and an AOTInductor package runs without it"
-    for mode in _WRAPPERS:
-        if getattr(config, mode, False):
-            return f"our kernels are called from Inductor's Python wrapper, which {mode} replaces"
+    if getattr(config, "fx_wrapper", False):
+        return "our kernels are called from Inductor's Python or C++ wrapper, which fx_wrapper replaces"
     for mode in _TIMED_ELSEWHERE:
         if getattr(config, mode, False):
             return f"{mode} times choices in other processes"

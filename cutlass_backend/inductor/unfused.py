@@ -19,7 +19,7 @@ from cutlass_backend import log, ops
 from cutlass_backend.autotune import jobs
 from cutlass_backend.autotune.tuner import Tuner
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.inductor import backend_list
+from cutlass_backend.inductor import backend_list, cpp_wrapper
 from cutlass_backend.inductor.choices import BaseChoice, KernelChoice, LoweredGemm, in_memory
 from cutlass_backend.inductor.fused_op import FusedSpec, Pattern, compressed_op_name
 from cutlass_backend.jit.cache import digest
@@ -90,7 +90,8 @@ class UnfusedChoice(BaseChoice):
             # In a backward graph, that code would overwrite its inputs, taking them for donated buffers.
             was_backward, V.graph.is_backward = V.graph.is_backward, False
             try:
-                subgraph().benchmark_collective(*aligned, out=out)
+                with cpp_wrapper.python_wrapper():
+                    subgraph().benchmark_collective(*aligned, out=out)
             finally:
                 V.graph.is_backward = was_backward
 
@@ -101,18 +102,22 @@ class UnfusedChoice(BaseChoice):
         log.info(f"{self.lowered.problem} is left to Inductor, as {self.name}")
         if self.is_fallback and spec.sparse and not spec.semi_structured:
             log.warn_once("none of our kernels finished autotuning, so some 2:4 weights are decompressed at every call")
-        module = self.trace()
-        # Inductor writes a graph's outputs to memory, so these must not look like any.
-        output: Any = module.graph.output_node()
-        results, output.args = output.args[0], ((),)
-        with config.patch(backend_list.without_ours({})):  # our kernels have lost already
-            inline_subgraph_to_ir_nodes(module, [ir.TensorBox(node) for node in self.input_nodes], self.name)
-        return [V.graph.env[node] for node in results]
+        return inline(self.trace(), [ir.TensorBox(node) for node in self.input_nodes], self.name)
 
     def trace(self) -> torch.fx.GraphModule:
         with V.fake_mode:
             inputs = [ir.ir_node_to_tensor(node) for node in self.input_nodes]
             return fwd_only(torch.func.functionalize(partial(_unfused, self._fused, self._multiply)), inputs)
+
+
+def inline(module: torch.fx.GraphModule, inputs: list[Any], name: str) -> list[Any]:
+    """Lowers a traced function in place, and returns its results."""
+    # Inductor writes a graph's outputs to memory, so these must not look like any.
+    output: Any = module.graph.output_node()
+    results, output.args = output.args[0], ((),)
+    with config.patch(backend_list.without_ours({})):  # our kernels have lost already
+        inline_subgraph_to_ir_nodes(module, inputs, name)
+    return [V.graph.env[node] for node in results]
 
 
 def aten_choices(lowered: LoweredGemm, fused: FusedSpec, compete: bool) -> list[UnfusedChoice]:

@@ -55,7 +55,7 @@ def combine(results: Tensor, rows: Tensor, weights: Tensor, dtype: torch.dtype) 
 
 def _route(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
     if not ids.is_cuda:
-        return _route_in_torch(ids, experts)
+        return route_in_torch(ids, experts)
     ends, tokens, rows = outputs = _allocate(ids, experts)
     with torch.cuda.device(ids.get_device()):
         _kernels().route(ids.contiguous(), ends, tokens, rows)
@@ -67,7 +67,7 @@ def _allocate(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
     return ends, tokens, ids.new_empty(ids.shape, dtype=torch.int32)
 
 
-def _route_in_torch(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+def route_in_torch(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
     is_routed = (ids >= 0) & (ids < experts)
     keys, pairs = torch.where(is_routed, ids, experts).flatten().sort(stable=True)
     ends = torch.searchsorted(keys, torch.arange(experts, device=ids.device), right=True)

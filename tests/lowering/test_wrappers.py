@@ -1,4 +1,4 @@
-"""C++ and FX wrappers, AOTInductor, and the other kinds of compile that our kernels cannot join."""
+"""Which wrappers and packages get our kernels, and what runs in those that do not."""
 
 import logging
 import warnings
@@ -19,6 +19,7 @@ from tests.lowering.test_selection import ALONE, compile_mm
 from tests.wrapped import CONVERSIONS, QUICK_PACKAGE, EveryLayer, K, run_without_us
 
 OUR_OPS = ["torch.ops.cutlass_backend.gemm.default"]
+WITHOUT_US = {"max_autotune_gemm_backends": "ATEN"}
 
 
 @pytest.fixture
@@ -51,13 +52,12 @@ def on_fake_gpu(lowering, model):
     return model
 
 
-@pytest.mark.parametrize("wrapper", ["cpp_wrapper", "fx_wrapper"])
-def test_a_wrapper_leaves_gemms_to_aten_and_compressed_weights_to_our_ops(lowering, lowered, wrapper, caplog):
+def test_the_fx_wrapper_leaves_gemms_to_aten_and_compressed_weights_to_our_ops(lowering, lowered, caplog):
     model = on_fake_gpu(lowering, EveryLayer(["dense", "convolution", "int4", "fp8 activations", "2:4"], "meta"))
     caplog.set_level(logging.INFO, "cutlass_backend")
-    with pytest.warns(CutlassBackendWarning, match=f"takes no part in this compile, because .* {wrapper} replaces"):
-        lowering.compile(model, lowering.tensor(16, K), options=ALONE | {wrapper: True})
-    assert f"which {wrapper} replaces" in caplog.text
+    with pytest.warns(CutlassBackendWarning, match=r"takes no part in this compile, because .* fx_wrapper replaces"):
+        lowering.compile(model, lowering.tensor(16, K), options=ALONE | {"fx_wrapper": True})
+    assert "which fx_wrapper replaces" in caplog.text
     assert lowered.calls - {"extern_kernels.addmm", "extern_kernels.mm"} == {*OUR_OPS, "extern_kernels.convolution"}
     assert not any(name.startswith("cutlass") for names in lowering.autotuned for name in names)
 
@@ -73,17 +73,26 @@ def test_the_warning_comes_once_and_the_next_compile_is_ours(lowering):
     assert lowering.plans
 
 
-@pytest.mark.parametrize(("major", "kinds"), [(9, list(CONVERSIONS)), (8, ["fp8", "fp8 2:4"])])
-def test_a_package_for_a_gpu_calls_none_of_our_ops(lowering, lowered, major, kinds):
-    lowering.card.major = major
-    model, x = on_fake_gpu(lowering, EveryLayer(kinds, "meta")), lowering.tensor(16, K)
+def lower_package(lowering, function, options):
+    x = lowering.tensor(16, K)
     with lowering.fake_mode:  # torch.export cannot take weights whose parts are fake already
-        graph = make_fx(model)(x)
-    with pytest.warns(CutlassBackendWarning) as seen, pytest.raises(Exception, match="WrapperWritten"), torch.no_grad():
-        compile_fx_aot(graph, [x], config_patches=ALONE | {"joint_graph_constant_folding": False})
-    first, second = (str(x.message) for x in seen if x.category is CutlassBackendWarning)
-    assert "an AOTInductor package runs without it" in first
-    assert "at every call" in second
+        graph = make_fx(function)(x)
+    with pytest.raises(Exception, match="WrapperWritten"), torch.no_grad():
+        compile_fx_aot(graph, [x], config_patches=options | {"joint_graph_constant_folding": False})
+
+
+def test_a_converted_layer_on_a_gpu_selects_us_for_its_package(lowering, lowered):
+    kinds = [kind for kind in CONVERSIONS if kind != "convolution"]
+    lower_package(lowering, on_fake_gpu(lowering, EveryLayer(kinds, "meta")), {})
+    assert all(name.startswith("cutlass_plugin_") for name in lowered.calls)
+    assert len(lowered.calls) == len(kinds)
+
+
+@pytest.mark.parametrize(("major", "kinds"), [(9, list(CONVERSIONS)), (8, ["fp8", "fp8 2:4"])])
+def test_a_package_whose_backends_leave_us_out_calls_none_of_our_ops(lowering, lowered, major, kinds):
+    lowering.card.major = major
+    with pytest.warns(CutlassBackendWarning, match="at every call"):
+        lower_package(lowering, on_fake_gpu(lowering, EveryLayer(kinds, "meta")), WITHOUT_US)
     assert "extern_kernels.mm_dtype" in lowered.calls
     assert all(name.startswith(("extern_kernels.", "torch.ops.aten.")) for name in lowered.calls)
     assert (torch.float8_e4m3fn in lowered.generated_dtypes) == (major == 9)
@@ -91,19 +100,12 @@ def test_a_package_for_a_gpu_calls_none_of_our_ops(lowering, lowered, major, kin
 
 def test_a_package_without_our_ops_is_untouched_by_one_that_held_them(lowering, lowered):
     lowering.card.major = 8  # where a package that holds our ops leaves FP8 casts to ATen
-    x = lowering.tensor(16, K)
-
-    def calls_in_package(function):
-        lowered.calls.clear()
-        with lowering.fake_mode:
-            graph = make_fx(function)(x)
-        with pytest.raises(Exception, match="WrapperWritten"), torch.no_grad():
-            compile_fx_aot(graph, [x], config_patches={"joint_graph_constant_folding": False})
-        return set(lowered.calls)
-
     with pytest.warns(CutlassBackendWarning, match="at every call"):
-        assert "torch.ops.aten.copy.default" in calls_in_package(on_fake_gpu(lowering, EveryLayer(["fp8"], "meta")))
-    assert not calls_in_package(lambda x: [x.to(torch.float8_e4m3fn)])
+        lower_package(lowering, on_fake_gpu(lowering, EveryLayer(["fp8"], "meta")), WITHOUT_US)
+    assert "torch.ops.aten.copy.default" in lowered.calls
+    lowered.calls.clear()
+    lower_package(lowering, lambda x: [x.to(torch.float8_e4m3fn)], {})
+    assert not lowered.calls
 
 
 @pytest.mark.slow
@@ -111,9 +113,10 @@ def test_a_package_without_our_ops_is_untouched_by_one_that_held_them(lowering, 
 def test_a_package_is_right_in_a_process_without_us(tmp_path):
     model, x = EveryLayer(CONVERSIONS), torch.randn(16, K, dtype=torch.bfloat16)
     program = torch.export.export(model, (x,), dynamic_shapes=[{0: torch.export.Dim("m", max=64)}])
-    with pytest.warns(CutlassBackendWarning, match="in an AOTInductor package"):  # even without our token
+    with pytest.warns(CutlassBackendWarning, match="in this AOTInductor package"):
         package = torch._inductor.aoti_compile_and_package(
             program, package_path=str(tmp_path / "model.pt2"), inductor_configs=dict(QUICK_PACKAGE)
         )
-    for out, eager in zip(run_without_us(package, x[:5]), model(x[:5]), strict=True):
+    (outs,), _ = run_without_us(package, x[:5])
+    for out, eager in zip(outs, model(x[:5]), strict=True):
         assert_like_eager(out, eager)

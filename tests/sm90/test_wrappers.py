@@ -1,16 +1,20 @@
 """Inductor's C++ and FX wrappers and AOTInductor, on one model with every kind of layer."""
 
+import shutil
+
 import pytest
 import torch
 
 from cutlass_backend import CutlassBackendWarning
+from tests import experts
 from tests.gpu.checks import ALONE, assert_close_in_norm, poisoned
 from tests.weights import untied_tokens
-from tests.wrapped import CONVERSIONS, QUICK_PACKAGE, EveryLayer, K, run_without_us
+from tests.wrapped import CONVERSIONS, QUICK_PACKAGE, EveryLayer, Function, K, run_from_cpp, run_without_us
 
 pytestmark = pytest.mark.usefixtures("fresh_inductor")
 # Torch's FX wrapper cannot hold a convolution's asserts, or run a kernel that another process compiled.
 SIMPLE = {"size_asserts": False, "alignment_asserts": False, "compile_threads": 1}
+ANY_M = {0: torch.export.Dim("m", max=256)}
 
 
 @pytest.fixture(autouse=True)
@@ -18,21 +22,30 @@ def _one_kernel_for_each_layer(_sm90, monkeypatch):
     monkeypatch.setenv("CUTLASS_BACKEND_CANDIDATES", "1")
 
 
-def tokens():
-    return untied_tokens("fp8", 16, K, dtype=torch.bfloat16, device="cuda")
+def tokens(m=16):
+    return untied_tokens("fp8", m, K, dtype=torch.bfloat16, device="cuda")
 
 
 def assert_all_close(outs, expected):
     for out, each in zip(outs, expected, strict=True):
-        assert_close_in_norm(out.cpu().float(), each.float())
+        assert_close_in_norm(out.cpu().float(), each.cpu().float())
 
 
-@pytest.mark.parametrize("wrapper", ["cpp_wrapper", "fx_wrapper"])
-def test_only_compressed_weights_keep_our_kernels(wrapper):
+def package(tmp_path, model, inputs, dynamic_shapes=None, **options):
+    """Its path, once it has been moved and Inductor's cache is gone."""
+    program = torch.export.export(model, inputs, dynamic_shapes=dynamic_shapes)
+    path = torch._inductor.aoti_compile_and_package(
+        program, package_path=str(tmp_path / "model.pt2"), inductor_configs=QUICK_PACKAGE | options
+    )
+    shutil.rmtree(tmp_path / "inductor")
+    return str(shutil.move(path, tmp_path / "moved.pt2"))
+
+
+def test_under_the_fx_wrapper_only_compressed_weights_keep_our_kernels():
     model, x = EveryLayer(["dense", "convolution", "int4", "fp8 activations", "2:4"]), tokens()
     expected = model(x.cpu())
-    compiled = torch.compile(model.cuda(), options=ALONE | {wrapper: True} | SIMPLE, fullgraph=True)
-    with pytest.warns(CutlassBackendWarning, match=f"which {wrapper} replaces"):
+    compiled = torch.compile(model.cuda(), options=ALONE | {"fx_wrapper": True} | SIMPLE, fullgraph=True)
+    with pytest.warns(CutlassBackendWarning, match="which fx_wrapper replaces"):
         compiled(x)
     outs, ours = poisoned(lambda: compiled(x))
     assert sorted(name.split("_")[3] for name in ours) == ["dense", "int4", "sparse"]
@@ -40,12 +53,48 @@ def test_only_compressed_weights_keep_our_kernels(wrapper):
     assert_all_close(outs, expected)
 
 
-def test_a_package_is_right_in_a_process_without_us(tmp_path):
+def test_the_cpp_wrapper_runs_our_kernels_on_the_current_stream():
+    model, x = EveryLayer(["dense", "int4", "fp8 activations", "2:4"]), tokens()
+    expected = model(x.cpu())
+    compiled = torch.compile(model.cuda(), options=ALONE | {"cpp_wrapper": True} | SIMPLE, fullgraph=True)
+    compiled(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        outs = compiled(x)
+    _, ours = poisoned(graph.replay)
+    assert sorted(name.split("_")[3] for name in ours) == ["dense", "dense", "int4", "sparse"]
+    assert_all_close(outs, expected)
+
+
+def test_a_package_runs_our_kernels_at_any_m_in_a_process_without_us(tmp_path):
+    model, inputs = EveryLayer(["dense", "int4", "fp8 activations", "2:4"]), [tokens(m) for m in (1, 16, 200)]
+    expected = [model(x.cpu()) for x in inputs]
+    path = package(tmp_path, model.cuda(), (tokens(),), [ANY_M], **ALONE)
+    results, kernels = run_without_us(path, *inputs)
+    assert sum("cutlass_plugin" in name for name in kernels) == len(model) * len(inputs)
+    for outs, each in zip(results, expected, strict=True):
+        assert_all_close(outs, each)
+
+
+def test_a_converted_layer_needs_no_options_and_runs_from_cpp(tmp_path):
+    model, x = EveryLayer(["int4"]).cuda(), torch.ones(16, K, dtype=torch.bfloat16, device="cuda")
+    path = package(tmp_path, model, (x,))
+    _, ours = poisoned(lambda: torch._inductor.aoti_load_package(path)(x))
+    assert [name.split("_")[3] for name in ours] == ["int4"]
+    assert run_from_cpp(path, *x.shape) == pytest.approx(model(x)[0].float().sum().item(), rel=0.01)
+
+
+def test_a_package_holds_quantised_experts(tmp_path):
+    model = Function(lambda layer, *inputs: layer(*inputs), experts.layer(kind="int4", device="cuda"))
+    run = torch._inductor.aoti_load_package(package(tmp_path, model, experts.routed(7, device="cuda"), [(ANY_M,) * 3]))
+    inputs = experts.routed(40, device="cuda")
+    out, ours = poisoned(lambda: run(*inputs))
+    assert len(ours) == 2
+    assert_all_close([out], [model(*inputs)])
+
+
+def test_a_package_whose_backends_leave_us_out_is_right(tmp_path):
     model, x = EveryLayer(CONVERSIONS), tokens()
     expected = model(x.cpu())
-    program = torch.export.export(model.cuda(), (x,))
     with pytest.warns(CutlassBackendWarning, match="AOTInductor package"):
-        package = torch._inductor.aoti_compile_and_package(
-            program, package_path=str(tmp_path / "model.pt2"), inductor_configs=ALONE | QUICK_PACKAGE
-        )
-    assert_all_close(run_without_us(package, x), expected)
+        path = package(tmp_path, model.cuda(), (x,), max_autotune_gemm_backends="ATEN")
+    assert_all_close(torch._inductor.aoti_load_package(path)(x), expected)
