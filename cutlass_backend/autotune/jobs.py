@@ -6,7 +6,7 @@ import fcntl
 import json
 from collections.abc import Hashable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +40,7 @@ class Job:
     with_aten: bool = False
     is_deterministic: bool = False
     strides: Strides = ()
+    is_batch_invariant: bool = field(default_factory=settings.batch_invariant)
 
     def dumps(self) -> str:
         return json.dumps(
@@ -50,6 +51,7 @@ class Job:
                 "aten": self.with_aten,
                 "deterministic": self.is_deterministic,
                 "strides": self.strides,
+                "batch_invariant": self.is_batch_invariant,
                 "spec": self.spec.to_json(),
             }
         )
@@ -78,9 +80,10 @@ def _from_json(data: dict[str, Any]) -> Job:
     ranks = [2 + spec.batched, 2 + (spec.batched or spec.grouped)]
     if strides and not (are_whole and list(map(len, strides)) == ranks):
         raise SpecError(f"{quoted(data['strides'])} are not the strides of a and b")
-    for switch in ("aten", "deterministic"):
+    data = {"batch_invariant": False} | data
+    for switch in ("aten", "deterministic", "batch_invariant"):
         require_type(switch, data[switch], bool)
-    return Job(way, spec, problems, data["aten"], data["deterministic"], strides)
+    return Job(way, spec, problems, data["aten"], data["deterministic"], strides, data["batch_invariant"])
 
 
 def record(job: Job, topic: Hashable = None) -> None:

@@ -26,9 +26,9 @@ _unsaved: dict[tuple[Path, str], str] = {}  # what a read-only or full cache ref
 
 def fingerprint() -> str:
     """A digest that changes whenever a choice in Inductor's cache may have gone stale. Raises SettingError."""
-    choices = settings.candidates(), settings.pdl(), settings.stock(), settings.arch(), sorted(settings.deny())
+    choices = [settings.candidates(), settings.pdl(), settings.stock(), settings.arch(), settings.batch_invariant()]
     pinned = [(pin.shapes, pin.choice) for pin in pins.load()]
-    return cache.digest(locate.machine().driver, toolchain(), choices, pinned)[:12]
+    return cache.digest(locate.machine().driver, toolchain(), choices, sorted(settings.deny()), pinned)[:12]
 
 
 def toolchain() -> dict[str, str]:

@@ -53,6 +53,7 @@ class Search:
     is_deterministic: bool = False
     pin: pins.Pin | None = None
     families: tuple[Family, ...] = tuple(Family)  # those that take the call's own size, which may be more ragged
+    is_batch_invariant: bool = False
 
     @property
     def needs_timing(self) -> bool:
@@ -61,6 +62,8 @@ class Search:
 
     def candidates(self, size: Problem | None = None) -> list[Kernel]:
         """The best for this size alone, in the cost model's order. Raises UnsupportedError."""
+        if self.is_batch_invariant:
+            return registry.batch_invariant_candidates(self.spec, size or self.size, self.gpu)
         ranked = registry.ranked_without_cache if self.is_deterministic else registry.candidates
         return [kernel for kernel in ranked(self.spec, size or self.size, self.gpu) if kernel.family in self.families]
 
@@ -187,9 +190,10 @@ class Tuner:
     def tune(self, device: torch.device) -> Tuning:
         """Validates and times whatever has no record yet."""
         spec, strides = self.job.spec, self.job.strides if self.job.way is Way.STATIC else None
+        with_aten = self.job.with_aten and not self.job.is_batch_invariant
         decided = {m: self.decide(search, device) for m, search in self.searches.items()}
         open_searches = [search for m, search in self.searches.items() if not decided[m]]
-        choices = {x.size: [*self.candidates(x), *[None] * self.job.with_aten] for x in open_searches}
+        choices = {x.size: [*self.candidates(x), *[None] * with_aten] for x in open_searches}
         at = {size: KernelMeasurement(spec, size, device, strides, self._validated_at(size)) for size in choices}
         # All are validated first, or a kernel that fails in one range could already have won in another.
         if self.pool:
@@ -221,7 +225,8 @@ class Tuner:
 
     def when_untimed(self, search: Search, device: torch.device) -> Kernel | None:
         """What runs if timing is not possible. ATen would make a compressed weight dense, and need more memory."""
-        return self._first_valid(search, device).kernel if search.spec.is_compressed else None
+        needs_ours = search.spec.is_compressed or search.is_batch_invariant
+        return self._first_valid(search, device).kernel if needs_ours else None
 
     @property
     def _first(self) -> Search:
@@ -287,7 +292,11 @@ class Tuner:
 
     def _search(self, size: Problem, pinned_at: Problem, families: tuple[Family, ...] = tuple(Family)) -> Search:
         pin = pins.find(self.job.spec, pinned_at, self.gpu.arch)
-        return Search(self.job.spec, size, self.gpu, self.job.is_deterministic, pin, families)
+        job = self.job
+        if pin and job.is_batch_invariant:
+            pin.warn("batch-invariant mode chooses its own kernels")
+            pin = None
+        return Search(job.spec, size, self.gpu, job.is_deterministic, pin, families, job.is_batch_invariant)
 
     def _eager_search(self) -> Search:
         """It is the same for every M of a range, pins aside."""

@@ -8,6 +8,8 @@ from typing import Any
 
 from torch._inductor import config
 
+from cutlass_backend import settings
+
 CONFIG_KEY = "max_autotune_gemm_backends"
 PLUGIN = "CUTLASS_PLUGIN"
 KEEP_ATEN_GEMMS = f"{PLUGIN}:KEEP_ATEN_GEMMS"  # from a caller whose own passes look for them after ours
@@ -34,7 +36,12 @@ def needs_cache_key(patches: dict[str, Any]) -> bool:
 
 
 def aten_competes() -> bool:
-    return _ATEN_IS_FALLBACK not in parse(config.max_autotune_gemm_backends)
+    return _ATEN_IS_FALLBACK not in parse(config.max_autotune_gemm_backends) and not is_batch_invariant()
+
+
+def is_batch_invariant() -> bool:
+    """Reads our setting, and Inductor's option in the releases that have one. Only our kernels then compete."""
+    return settings.batch_invariant() or getattr(config, "batch_invariant", False)
 
 
 def keeps_aten_gemms() -> bool:

@@ -238,7 +238,8 @@ def kernel_choices(lowered: LoweredGemm, with_aten: bool) -> KernelChoices:
     way, problems, strides = (
         (Way.STATIC, [lowered.problem], lowered.strides) if is_static else (Way.SYMBOLIC, lowered.problems, ())
     )
-    jobs.record(job := Job(way, lowered.spec, tuple(problems), with_aten, is_deterministic(), strides))
+    is_invariant = backend_list.is_batch_invariant()
+    jobs.record(job := Job(way, lowered.spec, tuple(problems), with_aten, is_deterministic(), strides, is_invariant))
     decided = _decided.setdefault(V.graph, {})
     if (key := (job, lowered.device)) not in decided:
         decided[key] = _Decision(*key)

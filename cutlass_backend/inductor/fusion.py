@@ -93,10 +93,14 @@ def _size_and_layout(matched: MatchedGemm) -> Hashable:
 
 
 def _may_fuse(matched: MatchedGemm) -> bool:
-    """Not if eager's roundings are asked for, nor if async tensor parallelism will look for ATen's GEMMs after us."""
+    """Not if eager's roundings are asked for, nor if async tensor parallelism will look for ATen's GEMMs after us.
+
+    Nor in batch-invariant mode, since what is fused, and so where it is rounded, can depend on M.
+    """
     is_sought = config._micro_pipeline_tp or backend_list.keeps_aten_gemms()
     is_claimed = is_sought and matched.fused.pattern is Pattern.DENSE
-    return not (config.emulate_precision_casts or is_claimed or matched.fused.gemm.gated)
+    keeps_roundings = config.emulate_precision_casts or backend_list.is_batch_invariant()
+    return not (keeps_roundings or is_claimed or matched.fused.gemm.gated)
 
 
 def _needs_our_lowering(matched: MatchedGemm) -> bool:

@@ -14,6 +14,7 @@ from cutlass_backend.autotune.tuner import Tuner
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor import unfused
 from cutlass_backend.inductor.backend import backend
+from cutlass_backend.inductor.backend_list import is_batch_invariant
 from cutlass_backend.inductor.fused_op import FusedSpec, Pattern, fused_gemm
 from cutlass_backend.inductor.matcher import GEMM_OPS, match_gemm
 from cutlass_backend.inductor.specs import is_deterministic
@@ -34,7 +35,7 @@ class GraphGemm(NamedTuple):
         way = Way.SYMBOLIC if self.max_m else Way.STATIC
         problems = ranges(spec, self.problem, self.max_m) if self.max_m else [self.problem]
         with_aten = self.fused.pattern is not Pattern.PACKED
-        tuner = Tuner(Job(way, spec, tuple(problems), with_aten, is_deterministic()), gpu)
+        tuner = Tuner(Job(way, spec, tuple(problems), with_aten, is_deterministic(), (), is_batch_invariant()), gpu)
         if self.max_m or not tuner.needs_timing:
             return [tuner]
         return [tuner, *unfused.kernel_tuners(self.fused, self.problem, gpu).values()]

@@ -63,7 +63,7 @@ def _autotune(lowered: LoweredGemm, fused: FusedSpec) -> list[Any]:
         with config.patch({backend_list.CONFIG_KEY: "ATEN"}):
             selected = unfused.aten_choices(lowered, fused, compete=True)[0].output_node()
     else:
-        if lowered.max_m is None:
+        if lowered.max_m is None and not backend_list.is_batch_invariant():
             choices = [*_triton_choices(lowered, pattern), *choices, *unfused.plugin_choices(lowered, fused)]
         choices = [*unfused.aten_choices(lowered, fused, with_aten), *choices]
         is_plain = pattern is Pattern.DENSE and not fused.gemm.row_operands

@@ -32,6 +32,8 @@ def prepare(graph: torch.nn.Module, patches: dict[str, Any]) -> dict[str, Any]:
         # The cache key says which hooks were applied, so a graph that lacks a feature does not outlive the cause.
         cache_key = fingerprint() + "".join(f"{x:d}" for x in [*_apply_optional_hooks(), precision.allows_tf32()])
         cache_key += graph_cache.key_suffix()
+        if backend_list.is_batch_invariant() and hasattr(config, "batch_invariant"):
+            patches = {"batch_invariant": True, **patches}  # for Inductor's own reductions
         return backend_list.with_cache_key(patches, cache_key, precision.guard_convolutions(graph))
 
 

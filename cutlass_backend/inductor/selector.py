@@ -57,6 +57,8 @@ def _add_choices(choices: list[ChoiceCaller]) -> list[ChoiceCaller]:
         shapes = ", ".join("x".join(map(str, node.get_size())) for node in aten.input_nodes)
         log.info(f"declined {aten.name}({shapes}): {reason}")
         note_declined(V.graph.current_node, reason)
+        if backend_list.is_batch_invariant():
+            log.warn_once(f"{aten.name}({shapes}) is not batch-invariant, because {reason}", topic=str(reason))
         if pins.load():
             pins.warn_declined(_problem_of(aten), reason)
         return choices
@@ -99,6 +101,8 @@ def _with_ours(gemm: LoweredGemm, choices: list[ChoiceCaller], atens: Sequence[C
     ours, is_final = kernel_choices(gemm, backend_list.aten_competes())
     if is_final:
         return [*(ours or atens[:1])]
+    if backend_list.is_batch_invariant():
+        return [*atens, *ours]
     if gemm.max_m is None:
         return [*choices, *ours]
     if len(choices) > len(atens):

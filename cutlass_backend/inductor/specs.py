@@ -13,7 +13,7 @@ from torch._inductor import config
 
 from cutlass_backend import log
 from cutlass_backend.errors import SpecError, ToolchainError, UnsupportedError
-from cutlass_backend.inductor import graph_cache, precision
+from cutlass_backend.inductor import backend_list, graph_cache, precision
 from cutlass_backend.inductor.views import hints
 from cutlass_backend.kernels import registry
 from cutlass_backend.runtime.device import gpu_of
@@ -215,7 +215,9 @@ def check_supported(spec: GemmSpec, problem: Problem, gpu: Gpu) -> None:
     """Raises UnsupportedError unless a kernel can run this. If a missing compiler is why, the graph is not cached."""
     try:
         registry.check(spec, problem, gpu)
-        if is_deterministic():
+        if backend_list.is_batch_invariant():
+            registry.batch_invariant_candidates(spec, problem, gpu)
+        elif is_deterministic():
             registry.ranked_without_cache(spec, problem, gpu)
     except UnsupportedError as reason:
         if isinstance(reason.__cause__, ToolchainError):

@@ -19,6 +19,7 @@ from cutlass_backend.autotune.jobs import Job, Way
 from cutlass_backend.autotune.measurement import KernelMeasurement, Measurement
 from cutlass_backend.autotune.records import Record
 from cutlass_backend.autotune.tuner import Tuner
+from cutlass_backend.inductor import backend_list
 from cutlass_backend.inductor.choices import (
     BaseChoice,
     KernelChoice,
@@ -47,7 +48,8 @@ def time_choices(make_inputs: Callable[[], AutotuneArgs], choices: Sequence[Choi
         us = _compare_means(ours, choices)
     elif not (us := _ChoiceMeasurement(ours.lowered, make_inputs).run_or_warn(choices)):
         lowered = ours.lowered
-        tuner = Tuner(Job(Way.STATIC, lowered.spec, (lowered.problem,)), gpu_of(lowered.device))
+        job = Job(Way.STATIC, lowered.spec, (lowered.problem,), is_batch_invariant=backend_list.is_batch_invariant())
+        tuner = Tuner(job, gpu_of(lowered.device))
         kernel = tuner.when_untimed(tuner.searches[lowered.problem.m], lowered.device)
         us = {x: _estimate_us(lowered) for x in choices if isinstance(x, KernelChoice) and x.kernel == kernel}
     return _in_ms(

@@ -88,6 +88,11 @@ class Config(ABC):
         """Whether a config that was chosen for another size or GPU can run a problem that passes `check_problem`."""
         return True
 
+    @property
+    def is_batch_invariant(self) -> bool:
+        """Whether batch-invariant mode may use it. On sm90, all such configs must sum along K in the same order."""
+        return False
+
     # Search
 
     @classmethod

@@ -23,6 +23,7 @@ from cutlass_backend.spec.gemm import spellings
 from cutlass_backend.spec.shapes import flaw_in_size
 
 _WIDEST_SEARCH = 512
+_INVARIANT_M = 64  # between decoding and prefill
 _NEEDS_STOCK = "it needs a stock kernel, and {}"
 _ASK_FOR_STOCK = f"{settings.stock.variable}=1 builds those"
 _STOCK_INDEX_VERSION = 1
@@ -76,6 +77,15 @@ def ranked_without_cache(spec: GemmSpec, problem: Problem, gpu: Gpu) -> list[Ker
     if family is Family.STOCK and not _builds_stock(gpu.arch):
         raise UnsupportedError(_NEEDS_STOCK.format(_ASK_FOR_STOCK))
     return candidates(spec, problem, gpu, family=family)
+
+
+def batch_invariant_candidates(spec: GemmSpec, problem: Problem, gpu: Gpu) -> list[Kernel]:
+    """Kernels that give a row the same bits as do those for any other M. Raises UnsupportedError."""
+    serving(spec, problem, gpu.arch, Family.LEAN)
+    if gpu.arch is Arch.SM90:
+        return _ranked(Family.LEAN, spec, problem, gpu, settings.candidates(), batch_invariant=True)
+    # The order in which mma.sync kernels sum depends on their tiles, so one of them serves every M.
+    return _ranked(Family.LEAN, spec, problem._replace(m=_INVARIANT_M, batches=1), gpu, 1, batch_invariant=True)
 
 
 def is_denied(kernel: Kernel) -> bool:
@@ -137,11 +147,14 @@ def _usual_family(spec: GemmSpec, arch: Arch) -> Family:
     return Family.STOCK if arch is Arch.SM80 and (not spec.is_compressed or spec.semi_structured) else Family.LEAN
 
 
-def _ranked(family: Family, spec: GemmSpec, problem: Problem, gpu: Gpu, count: int) -> list[Kernel]:
+def _ranked(
+    family: Family, spec: GemmSpec, problem: Problem, gpu: Gpu, count: int, batch_invariant: bool = False
+) -> list[Kernel]:
     """The family's best kernels. The search widens until it finds enough that the settings do not deny."""
     width = count
     while True:
-        kernels = [Kernel(spec, config, gpu.arch) for config in search.best_configs(family, spec, problem, gpu, width)]
+        configs = search.best_configs(family, spec, problem, gpu, width, batch_invariant)
+        kernels = [Kernel(spec, config, gpu.arch) for config in configs]
         allowed = [kernel for kernel in kernels if not is_denied(kernel)]
         if len(allowed) >= count or len(kernels) < width or width >= _WIDEST_SEARCH:
             break

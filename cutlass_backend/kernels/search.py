@@ -32,10 +32,13 @@ def supporting(family: Family, spec: GemmSpec, problem: Problem, arch: Arch) -> 
 
 
 @lru_cache(maxsize=1024)
-def best_configs(family: Family, spec: GemmSpec, problem: Problem, gpu: Gpu, count: int) -> tuple[Config, ...]:
+def best_configs(
+    family: Family, spec: GemmSpec, problem: Problem, gpu: Gpu, count: int, batch_invariant: bool = False
+) -> tuple[Config, ...]:
     """Configs that the cost models like and that differ from each other, most promising first."""
     kinds = supporting(family, spec, problem, gpu.arch)
-    estimates = {x: x.estimate_us(spec, problem, gpu) for kind in kinds for x in kind.search_space(spec, problem, gpu)}
+    configs = (x for kind in kinds for x in kind.search_space(spec, problem, gpu))
+    estimates = {x: x.estimate_us(spec, problem, gpu) for x in configs if x.is_batch_invariant or not batch_invariant}
     ranked = sorted(estimates, key=estimates.__getitem__)
     buildable = (config for config in ranked if not config.why_unsupported(spec))
     scores = {x: estimates[x] for x in islice(buildable, _SHORTLIST * count if family is Family.LEAN else None)}

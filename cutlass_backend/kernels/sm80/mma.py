@@ -141,6 +141,10 @@ class AmpereConfig(Config):
             return f"it needs {needed} bytes of shared memory, which no sm80 GPU has"
         return None
 
+    @property
+    def is_batch_invariant(self) -> bool:
+        return True
+
     # Search
 
     @classmethod

@@ -320,6 +320,10 @@ class WgmmaConfig(Config):
                 return f"{tile.multicast} CTAs cannot share {tile.smem_rows} rows of a tile in multiples of 8"
         return None
 
+    @property
+    def is_batch_invariant(self) -> bool:
+        return self.split_k == 1
+
     # Search
 
     @classmethod

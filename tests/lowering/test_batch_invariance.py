@@ -1,0 +1,87 @@
+"""What may compete when a row's bits must not depend on its batch. tests/gpu/invariance.py compares the bits."""
+
+import json
+
+import pytest
+import torch
+from torch._inductor import config
+
+from cutlass_backend import CutlassBackendWarning, GemmSpec, WeightFormat
+from cutlass_backend.autotune import jobs
+from cutlass_backend.autotune.pool import ranges
+from cutlass_backend.autotune.tuner import Tuner
+from cutlass_backend.eager import forget_choices
+from cutlass_backend.spec import Arch, Gpu, Problem
+from tests.lowering.test_choices import DENSE, K, N, compile_at, eager_at, fused, plain
+from tests.lowering.test_gemms import UNTIMED_FUSION
+from tests.lowering.test_selection import ALL_THREE, makers
+
+INT4 = GemmSpec("bf16", weights=WeightFormat("int4", scale_dtype="bf16", group_size=128))
+
+
+@pytest.fixture(autouse=True)
+def _invariant(monkeypatch):
+    monkeypatch.setenv("CUTLASS_BACKEND_BATCH_INVARIANT", "1")
+    monkeypatch.setenv("CUTLASS_BACKEND_CANDIDATES", "3")
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    forget_choices()
+    yield
+    forget_choices()
+
+
+def kernels_for_every_m(spec, arch):
+    job = jobs.Job(jobs.Way.SYMBOLIC, spec, tuple(ranges(spec, Problem(1, N, 8192), 512)))
+    return Tuner(job, Gpu.typical(arch)).to_build
+
+
+def is_unsplit_wgmma(kernel):
+    return hasattr(kernel.config, "pingpong") and kernel.config.split_k == 1
+
+
+@pytest.mark.parametrize("spec", [DENSE, INT4], ids=["dense", "int4"])
+def test_hopper_tunes_among_wgmma_kernels_that_do_not_split_k(spec, monkeypatch):
+    kernels = kernels_for_every_m(spec, Arch.SM90)
+    assert len(kernels) > 1
+    assert all(map(is_unsplit_wgmma, kernels))
+    monkeypatch.delenv("CUTLASS_BACKEND_BATCH_INVARIANT")
+    assert not all(map(is_unsplit_wgmma, kernels_for_every_m(spec, Arch.SM90)))
+
+
+def test_ampere_has_one_kernel_for_every_m():
+    assert len(kernels_for_every_m(INT4, Arch.SM80)) == 1
+
+
+@pytest.mark.parametrize("m", [1, None])
+@pytest.mark.parametrize("function", [plain, fused])
+def test_no_other_backend_wins_and_nothing_is_fused(lowering, m, function):
+    lowering.winner = "mm|triton|aten"
+    plan = compile_at(lowering, m, function, UNTIMED_FUSION | ALL_THREE)
+    assert plan.spec == DENSE
+    assert all(is_unsplit_wgmma(kernel) for _, kernel in plan.ranges)
+    assert not any("triton" in makers(names) for names in lowering.autotuned)
+
+
+@pytest.mark.skipif(not hasattr(config, "batch_invariant"), reason="this torch has no such option")
+def test_inductors_option_does_the_same_for_one_graph(lowering, monkeypatch):
+    monkeypatch.delenv("CUTLASS_BACKEND_BATCH_INVARIANT")
+    lowering.winner = "mm|triton|aten"
+    (kernel,) = compile_at(lowering, 1, plain, ALL_THREE | {"batch_invariant": True}).kernels
+    assert is_unsplit_wgmma(kernel)
+
+
+def test_a_pin_is_passed_over_with_a_warning(lowering, pin):
+    pin(f"1-8x{N}x{K} aten_dense_bf16_rc")
+    with pytest.warns(CutlassBackendWarning, match="batch-invariant mode chooses its own kernels"):
+        assert is_unsplit_wgmma(eager_at(1))
+
+
+def test_a_gemm_that_we_decline_says_so(lowering):
+    with pytest.warns(CutlassBackendWarning, match="is not batch-invariant, because a has strides"):
+        assert compile_at(lowering, 16, pitch=K + 1) is None
+
+
+def test_a_recorded_run_keeps_the_mode_and_older_ones_lack_it():
+    line = jobs.Job(jobs.Way.EAGER, DENSE, (Problem(1, N, K),)).dumps()
+    assert jobs.Job.loads(line).is_batch_invariant
+    older = {key: value for key, value in json.loads(line).items() if key != "batch_invariant"}
+    assert not jobs.Job.loads(json.dumps(older)).is_batch_invariant
