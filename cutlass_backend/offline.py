@@ -13,7 +13,8 @@ def candidates(
 ) -> list[Kernel]:
     """The kernels that the autotuner would time at this size on an H100, or one family's, best first.
 
-    Those for "sm80" are ranked for an A100, among the kernels that also fit sm86 and sm89.
+    Those for "sm80" are ranked for an A100, among the kernels that also fit sm86 and sm89. Those for "sm100"
+    are ranked for a B200, and those for "sm120" for an RTX 5090.
     For a grouped spec, `m` counts the rows of all `groups`.
     """
     require_type("spec", spec, GemmSpec)

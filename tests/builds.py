@@ -3,8 +3,11 @@
 The tests share one cache, so a kernel that several of them use is built once.
 """
 
+from dataclasses import replace
+
 import pytest
 
+from cutlass_backend.spec import Arch
 from tests.ampere_kernels import AMPERE_KERNELS
 from tests.grouped import GROUPED_KERNELS
 from tests.kernels import FEATURE_KERNELS, KERNELS, MIXED_KERNELS, SPARSE_KERNELS
@@ -40,3 +43,7 @@ def _kind(kernel):
 LEAN_KERNELS = KERNELS + MIXED_KERNELS + SPARSE_KERNELS + FEATURE_KERNELS + AMPERE_KERNELS + GROUPED_KERNELS
 ONE_OF_EACH_KIND = first_of_each(_kind, LEAN_KERNELS)
 ONE_OF_EACH_MAINLOOP = first_of_each(_mainloop, LEAN_KERNELS)
+
+BLACKWELL = (Arch.SM100, Arch.SM120)
+BLACKWELL_KERNELS = [replace(x, arch=arch) for arch in BLACKWELL for x in LEAN_KERNELS if x.arch is Arch.SM80]
+BLACKWELL_MAINLOOPS = first_of_each(_mainloop, BLACKWELL_KERNELS)

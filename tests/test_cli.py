@@ -36,6 +36,8 @@ def test_render_accepts_the_usual_spellings(cli):
     ("options", "name"),
     [
         ("--op int4 --shape 1x512x4096 --arch sm80", "sm80_int4_g128bf16_point_bf16_rc_decode_"),
+        ("--op int4 --shape 512x4096x4096 --arch sm100", "sm100_int4_g128bf16_point_bf16_rc_async_"),
+        ("--op sparse --shape 512x512x512 --arch sm121", "sm120_sparse_bf16_rc_async_"),
         ("--op INT8 --shape 512x4096x4096 --dtype fp16", "sm90_int8_chfp16_fp16_rc_"),
         ("--shape 512x512x512 --arch sm80", "sm80_dense_bf16_rc_stock_"),
         ("--op sparse --shape 512x512x512 --arch sm80", "sm80_sparse_bf16_rc_"),

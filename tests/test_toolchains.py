@@ -9,7 +9,7 @@ from cutlass_backend import settings
 from cutlass_backend.jit import locate, nvrtc
 from cutlass_backend.kernels import registry
 from tests.ampere_kernels import AMPERE_KERNELS
-from tests.builds import ONE_OF_EACH_KIND, ONE_OF_EACH_MAINLOOP, each_of
+from tests.builds import BLACKWELL_MAINLOOPS, ONE_OF_EACH_KIND, ONE_OF_EACH_MAINLOOP, each_of
 from tests.kernels import KERNELS, MIXED_KERNELS
 from tests.test_build_server import HAS_PCH
 
@@ -25,6 +25,13 @@ def test_each_kind_builds_with_unserialised_wgmmas(kernel):
     assert f"Compiling entry function '{kernel.name}'" in log
     assert "(C75" not in log  # ptxas's numbers for "wgmma.mma_async instructions are serialized"
     assert "warning" not in log
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not HAS_PCH, reason="Blackwell needs NVRTC 12.8, as precompiled headers do")
+@each_of(BLACKWELL_MAINLOOPS, by_default=BLACKWELL_MAINLOOPS)
+def test_blackwells_kernels_build(kernel):
+    assert f"Compiling entry function '{kernel.name}' for '{registry.render(kernel).target}'" in log_of(kernel)
 
 
 @pytest.mark.slow

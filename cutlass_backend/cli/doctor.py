@@ -12,7 +12,7 @@ from cutlass_backend.cli.common import progress, require_gpu, show_table
 from cutlass_backend.errors import CacheError, CutlassBackendError, ToolchainError, UnsupportedError
 from cutlass_backend.inductor import compat
 from cutlass_backend.jit import cache, inventory, locate
-from cutlass_backend.kernels import Kernel, registry
+from cutlass_backend.kernels import registry
 from cutlass_backend.spec import DType, Family, Gpu, Problem
 from cutlass_backend.spec.ops import usual_spec
 from cutlass_backend.standalone import runner
@@ -22,7 +22,7 @@ _PROBLEM = Problem(200, 264, 328)
 
 @click.command()
 def doctor() -> None:
-    """Check the toolchain, the cache, the hooks into torch and the GPU.
+    """Check the toolchain, the cache, the hooks into torch and the GPU, on which it runs a self-test.
 
     Exits with 1 if something is broken. A missing GPU or nvcc does not count, and neither do missing compilers
     on a machine that runs from a read-only cache.
@@ -54,12 +54,15 @@ def doctor() -> None:
         check("C++ compiler, for those and programs", lambda: _optional(lambda: shlex.join(locate.cxx_compiler())))
         builds = False
         if all(parts) and (has_cc or _is_deployed()):
-            builds = check("build", unless_read_only(lambda: registry.build(_probe(Gpu()))))
+            builds = check("build", unless_read_only(_build_probe))
             check("worker", partial(_optional, runner.build_worker))
         for hook in compat.HOOKS:
             check(f"torch hook: {hook.name}", partial(_usable_hook, hook))
         if check("GPU", require_gpu) and builds:
-            check("run", unless_read_only(_run_probe))
+            from cutlass_backend.cli import self_test  # which imports torch
+
+            for name, probe in self_test.checks().items():
+                check(name, unless_read_only(probe))
     show_table(f"cutlass-backend {__version__}", ["part", "state", "detail"], rows)
     if any(state == "FAILED" for _, state, _ in rows):
         raise click.exceptions.Exit(1)
@@ -98,20 +101,6 @@ def _usable_hook(hook: compat.Hook) -> str:
     return "essential" if hook.is_essential else "optional"
 
 
-def _run_probe() -> str:
-    import torch
-
-    from cutlass_backend.runtime.device import gpu_of
-    from cutlass_backend.runtime.operands import RandomOperands
-    from cutlass_backend.runtime.reference import Reference
-    from cutlass_backend.runtime.single import run
-
-    kernel = _probe(gpu_of(device := torch.device("cuda")))
-    operands = RandomOperands(kernel.spec, device)(_PROBLEM)
-    Reference(kernel.spec, *operands).check(kernel.name, run(kernel, *operands))
-    return f"{kernel.name} matches float64"
-
-
-def _probe(gpu: Gpu) -> Kernel:
-    """A kernel to test with. Every arch has a lean W8A16 kernel, which needs no nvcc."""
-    return registry.candidates(usual_spec("int8", DType.BF16), _PROBLEM, gpu, family=Family.LEAN)[0]
+def _build_probe() -> object:
+    """Builds a lean kernel, which needs neither a GPU nor nvcc."""
+    return registry.build(registry.candidates(usual_spec("int8", DType.BF16), _PROBLEM, Gpu(), family=Family.LEAN)[0])

@@ -13,7 +13,7 @@ from cutlass_backend.spec import Arch, Call, Epilogue, Family, GemmSpec, Gpu, Pr
 from cutlass_backend.spec.functions import FUNCTIONS, Function
 from cutlass_backend.spec.tags import quoted
 
-TARGETS = {Arch.SM80: "sm_80", Arch.SM90: "sm_90a"}
+TARGETS = {Arch.SM80: "sm_80", Arch.SM90: "sm_90a", Arch.SM100: "sm_100", Arch.SM120: "sm_120"}
 _MAX_FIELD = 1024  # each kernel has lower limits of its own
 _FIELD = re.compile(r"\{(\w+)\}")
 

@@ -56,7 +56,7 @@ class Kernel:
         if not (config.accepts(spec) and config.spec_fields(spec).items() <= vars(config).items()):
             raise SpecError(f"config {config} is not for {op_name(spec)} weights; see `candidates`")
         if self.arch not in config.ARCHS:
-            raise SpecError(f"config {config} is for {' and '.join(config.ARCHS)}, not {self.arch}")
+            raise SpecError(f"config {config} is for {', '.join(config.ARCHS)}, not {self.arch}")
 
     @property
     def family(self) -> Family:

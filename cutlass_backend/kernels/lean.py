@@ -97,6 +97,6 @@ def render(template: str, config: Config, spec: GemmSpec, arch: Arch, name: str,
     context |= {"name": name, "spec": spec, "config": config, "outputs": outputs(spec)}
     return NvrtcSources(
         device=templates.render(f"lean/{template}.cu.jinja", functions=functions_in(spec.epilogue), **context),
-        host=templates.render("lean/launcher.c.jinja", launcher=template, has_ptx=arch is Arch.SM80, **context),
+        host=templates.render("lean/launcher.c.jinja", launcher=template, has_ptx=arch is not Arch.SM90, **context),
         target=TARGETS[arch],
     )

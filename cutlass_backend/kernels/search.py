@@ -10,7 +10,7 @@ from cutlass_backend.kernels.kernel import CONFIG_TYPES, op_name
 from cutlass_backend.spec import Arch, Family, GemmSpec, Gpu, Problem
 
 _SHORTLIST = 8  # times the number wanted; only lean kernels have so many configs that they need one
-_MODEL_DISAGREEMENT = 1.5  # how far the cost models of two kernels may differ on sm80, where neither was fitted
+_MODEL_DISAGREEMENT = 1.5  # how far the cost models of two kernels may differ on an arch that neither was fitted to
 
 
 def supporting(family: Family, spec: GemmSpec, problem: Problem, arch: Arch) -> list[type[Config]]:
@@ -48,7 +48,7 @@ def best_configs(family: Family, spec: GemmSpec, problem: Problem, gpu: Gpu, cou
             if type(config) is type(best):
                 scores[config] *= config.similarity_penalty(spec, best)
 
-    if gpu.arch is Arch.SM80 and len(chosen) > 1:  # a kernel that was left out gets the last place if it might win
+    if gpu.arch is not Arch.SM90 and len(chosen) > 1:  # a kernel that was left out comes last if it might win
         present, limit = set(map(type, chosen)), estimates[ranked[0]] * _MODEL_DISAGREEMENT
         chosen[-1] = next((x for x in ranked if estimates[x] <= limit and type(x) not in present), chosen[-1])
     return tuple(chosen)

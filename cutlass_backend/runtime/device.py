@@ -15,7 +15,8 @@ from cutlass_backend.jit import locate
 from cutlass_backend.kernels.kernel import NAME_PREFIX
 from cutlass_backend.spec import Arch, Gpu
 
-_ARCHS = {8: Arch.SM80, 9: Arch.SM90}
+_ARCHS = {8: Arch.SM80, 9: Arch.SM90, 10: Arch.SM100, 12: Arch.SM120}
+_BLACKWELL_NVRTC = (12, 8)
 T = TypeVar("T")
 
 
@@ -62,23 +63,28 @@ def _describe(index: int, forced_arch: str | None) -> Gpu:
     card: Any = torch.cuda.get_device_properties(index)
     arch = Arch(forced_arch) if forced_arch and card.major >= min(_ARCHS) else _ARCHS.get(card.major)
     if arch is None:
-        remedy = f"; {settings.arch.variable}=sm80 runs those of sm80 on it" if card.major > max(_ARCHS) else ""
-        raise UnsupportedError(f"{card.name} is sm{card.major}{card.minor}, and our kernels need sm80 to sm90{remedy}")
-    _check_driver()
-    bytes_per_us = 2 * card.memory_clock_rate / 1000 * card.memory_bus_width / 8
-    shared_bytes = min(card.shared_memory_per_block_optin, Gpu.typical(arch).shared_bytes)
-    return Gpu(arch, card.multi_processor_count, bytes_per_us, shared_bytes)
+        remedy = f"; {settings.arch.variable}=sm80 runs those of sm80 on it" if card.major > min(_ARCHS) else ""
+        needed = "sm80 to sm90, sm100, sm103, sm120 or sm121"
+        raise UnsupportedError(f"{card.name} is sm{card.major}{card.minor}, and our kernels need {needed}{remedy}")
+    _check_nvrtc(arch)
+    typical = Gpu.typical(arch)
+    bytes_per_us = 2 * card.memory_clock_rate / 1000 * card.memory_bus_width / 8  # zero if the driver omits either
+    shared_bytes = min(card.shared_memory_per_block_optin, typical.shared_bytes)
+    return Gpu(arch, card.multi_processor_count, bytes_per_us or typical.peak_bytes_per_us, shared_bytes)
 
 
-def _check_driver() -> None:
-    """Refuses an NVRTC of a later major release than the driver, which would reject every cubin."""
-    if not (newest := locate.cuda_major()):
-        return
+def _check_nvrtc(arch: Arch) -> None:
+    """Refuses an NVRTC that predates the arch, or is of a later major release than the driver, which rejects cubins."""
     try:
         version = locate.nvrtc_version()
     except ToolchainError:  # a build reports that, and cached kernels may not need one
         return
-    if int(version.partition(".")[0]) > newest:
+    release = tuple(map(int, version.split(".")))
+    if arch in (Arch.SM100, Arch.SM120) and release < _BLACKWELL_NVRTC:
+        raise UnsupportedError(
+            f"{locate.nvrtc()} is NVRTC {version}, and {arch} needs 12.8 or newer; install a torch for such a CUDA"
+        )
+    if (newest := locate.cuda_major()) and release[0] > newest:
         raise UnsupportedError(
             f"{locate.nvrtc()} is NVRTC {version}, and the driver supports only CUDA {newest}; "
             "upgrade the driver, or remove that NVRTC so that torch's own is found"

@@ -18,7 +18,7 @@ from cutlass_backend.runtime.operands import RandomOperands, size_of, torch_dtyp
 from cutlass_backend.runtime.reference import Reference
 from cutlass_backend.spec import GemmSpec, Problem
 from cutlass_backend.spec.tensors import output_of, tensors_of
-from cutlass_backend.standalone.validation import UncheckedError, Validator, is_rejected, warn_dropped
+from cutlass_backend.standalone.validation import Failure, UncheckedError, Validator, is_rejected, warn_dropped
 
 _GUARD_ELEMENTS = 2**17
 _GUARD_VALUE = 113
@@ -41,6 +41,11 @@ def not_rejected(kernels: Sequence[Kernel], device: torch.device) -> list[Kernel
 def validated(kernels: Sequence[Kernel], problem: Problem, device: torch.device) -> list[Kernel]:
     """The kernels of one spec that pass at this size. It builds and tries the new ones, and warns of failures."""
     return _validator(device).validate(kernels, problem)
+
+
+def failure_of(kernel: Kernel, device: torch.device) -> Failure | None:
+    """How the kernel has failed on this kind of GPU and driver, if it has."""
+    return _validator(device).result(kernel).failure
 
 
 def validate_ahead(

@@ -31,7 +31,8 @@ MAX_EXTENT = 2**31 - 1 - 4096  # as in abi.h
 MAX_OPERANDS = 16  # as in abi.h
 MAX_PARTS = 3
 MAX_GROUPS = 1024  # a warp searches them in two steps of 32
-MAX_SHARED_BYTES = 232_448  # that one CTA can have on sm90
+MAX_SHARED_BYTES = 232_448  # that one CTA can have on sm90 and sm100
+_LEAST_SHARED_BYTES = 101_376  # on sm86, sm89 and sm120
 
 ElementType = DType | WeightType | SpecialType
 
@@ -423,10 +424,19 @@ class Gpu:
 
     @staticmethod
     def typical(arch: Arch) -> Gpu:
-        """An H100 or an A100, for when there is no GPU to ask."""
-        return Gpu() if arch is Arch.SM90 else Gpu(arch, 108, 2.04e6, 166_912)
+        """For when there is no GPU to ask. No GPU of the arch has more shared memory."""
+        return _TYPICAL_GPUS[arch]
 
     @staticmethod
     def portable(arch: Arch) -> Gpu:
         """A typical GPU, with no more shared memory than every GPU that runs the arch's kernels has."""
-        return Gpu() if arch is Arch.SM90 else replace(Gpu.typical(arch), shared_bytes=101_376)
+        gpu = Gpu.typical(arch)
+        return replace(gpu, shared_bytes=_LEAST_SHARED_BYTES) if arch is Arch.SM80 else gpu
+
+
+_TYPICAL_GPUS = {
+    Arch.SM80: Gpu(Arch.SM80, 108, 2.04e6, 166_912),  # A100
+    Arch.SM90: Gpu(),
+    Arch.SM100: Gpu(Arch.SM100, 148, 7.7e6, MAX_SHARED_BYTES),  # B200
+    Arch.SM120: Gpu(Arch.SM120, 170, 1.79e6, _LEAST_SHARED_BYTES),  # RTX 5090
+}

@@ -120,8 +120,12 @@ class Layout(Tag):
 
 
 class Arch(Tag):
+    """Machine code also runs on later minor versions: sm80's on sm86, sm100's on sm103, and sm120's on sm121."""
+
     SM80 = "sm80"
     SM90 = "sm90"
+    SM100 = "sm100"
+    SM120 = "sm120"
 
 
 class Family(Tag):
@@ -152,4 +156,6 @@ _SYNONYMS = {
     "float8_e4m3fn": "fp8",
     **{f"{prefix}80": "sm80" for prefix in ("", "sm_")},
     **{f"{prefix}90{suffix}": "sm90" for prefix in ("", "sm", "sm_") for suffix in ("", "a")},
+    **{f"{prefix}{number}": "sm100" for prefix in ("", "sm", "sm_") for number in (100, 103)},
+    **{f"{prefix}{number}": "sm120" for prefix in ("", "sm", "sm_") for number in (120, 121)},
 }

@@ -116,9 +116,11 @@ class Report {
   std::string fields_;
 };
 
-// Code for sm80 comes with PTX, which any later GPU runs. Code for sm90 uses instructions that only it has.
+// Code for sm90 uses instructions that only it has. Any other comes with PTX, which later GPUs run.
 void require_arch(const Gpu& gpu, const std::string& arch) {
-  if (arch == "sm80" ? gpu.capability() < 80 : arch != format("sm%d", gpu.capability()))
+  int oldest = INT_MAX;
+  sscanf(arch.c_str(), "sm%4d", &oldest);
+  if (arch == "sm90" ? gpu.capability() != 90 : gpu.capability() < oldest)
     throw Failure{Exit::no_gpu, format("the kernel is for %s, and %s is sm%d", arch.c_str(), gpu.name().c_str(), gpu.capability())};
 }
 

@@ -153,7 +153,7 @@ static CutlassPluginStatus enqueue(const CutlassPluginArgs* args, const Module* 
   CUlaunchConfig config = launch_config(clusters);
   config.hStream = args->stream;
   config.attrs = &pdl;
-  config.numAttrs = args->flags & CUTLASS_PLUGIN_PDL && !kernel.ptx;  // code for sm80 has no wait
+  config.numAttrs = args->flags & CUTLASS_PLUGIN_PDL && !kernel.ptx;  // only on sm90 does every kernel wait
   TRY_DRIVER(cuLaunchKernelEx, &config, module->function, &params, NULL);
   return CUTLASS_PLUGIN_OK;
 }

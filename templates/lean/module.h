@@ -18,7 +18,7 @@ typedef struct {
 typedef struct {
   const char* name;
   const char* cubin;
-  const char* ptx;  // only in builds for sm80, so that later GPUs can run them
+  const char* ptx;  // so that later GPUs can run it; not in builds for sm90
   int threads, shared_bytes, ctas_per_sm;
   int tile_rows, tile_cols, tile_depth;
   int cluster_rows, cluster_cols, splits;

@@ -108,8 +108,8 @@ def test_ddp_training_keeps_our_backend_in_every_piece_of_the_graph(cpu, one_ran
 @pytest.mark.parametrize(
     ("major", "newest_cuda", "message"),
     [
-        (7, None, "is sm70, and our kernels need sm80 to sm90$"),
-        (12, None, "is sm120, .*; CUTLASS_BACKEND_ARCH=sm80 runs"),
+        (7, None, "is sm70, and our kernels need sm80 to sm90, sm100, sm103, sm120 or sm121$"),
+        (13, None, "is sm130, .*; CUTLASS_BACKEND_ARCH=sm80 runs"),
         (9, 11, r"is NVRTC \d+.\d+, and the driver supports only CUDA 11; upgrade the driver"),
     ],
     ids=["old GPU", "new GPU", "old driver"],

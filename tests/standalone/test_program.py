@@ -15,6 +15,7 @@ from cutlass_backend.spec.functions import FUNCTIONS
 from cutlass_backend.spec.tensors import tensors_of
 from cutlass_backend.standalone import runner
 from cutlass_backend.standalone.manifest import Case
+from tests.builds import BLACKWELL
 from tests.gpu.checks import exact
 from tests.grouped import GROUPED_KERNELS
 from tests.kernels import FEATURE_KERNELS, KERNELS, MIXED_KERNELS, SPARSE_KERNELS
@@ -27,7 +28,9 @@ PLAIN, SMALL = KERNELS[0], Problem(20, 24, 64)
 
 
 def each_spec_of(kernels):
-    return pytest.mark.parametrize("kernel", {x.spec: x for x in kernels}.values(), ids=lambda kernel: kernel.name)
+    """The fake GPU is a Hopper."""
+    by_spec = {x.spec: x for x in kernels if x.arch not in BLACKWELL}
+    return pytest.mark.parametrize("kernel", by_spec.values(), ids=lambda kernel: kernel.name)
 
 
 def random_operands(kernel, problem):
@@ -227,6 +230,14 @@ def test_each_kind_of_failure_has_its_exit_status(fake_gpu, options, variables, 
     outcome, report = fake_gpu.run(*options.split(), **variables)
     assert outcome == status
     assert cause in report["error"]
+
+
+@pytest.mark.parametrize(("major", "status"), [("9", 4), ("10", 4), ("12", 0)])
+def test_a_kernel_for_sm120_needs_such_a_gpu(fake_gpu, major, status):
+    kernel = next(x for x in OP_KERNELS if x.arch == "sm120")
+    capture(fake_gpu, kernel, random_operands(kernel, SMALL))
+    outcome, report = fake_gpu.run("--rounds", "0", FAKE_MAJOR=major)
+    assert (outcome, "the kernel is for sm120" in report.get("error", "")) == (status, status == 4)
 
 
 @pytest.mark.parametrize(

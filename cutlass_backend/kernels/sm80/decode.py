@@ -1,4 +1,4 @@
-"""The lean kernel for a few tokens, on sm80 and sm90. It reads the weight straight into registers, for `mma.sync`.
+"""The lean kernel for a few tokens, on every arch. It reads the weight straight into registers, for `mma.sync`.
 
 The cost models' constants come from H100 timings, on shapes outside the benchmark suite.
 """
@@ -50,7 +50,7 @@ _LOAD = 0.483
 _STEP_STRETCH = 4.4  # how much longer one warp takes over a step than it occupies the SM
 _STEP_PER_INSTRUCTION = 2.11e-4
 _STEP_PER_TOKEN_BYTE = 1.40e-5
-_STEP_SLOWDOWN = {Arch.SM90: 1, Arch.SM80: 1.25}  # by the clocks of an H100 and an A100
+_STEP_SLOWDOWN = 1.25  # on other archs, where the rival kernel's model has an A100's clock
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class DecodeConfig(Config):
     stages: int
 
     FAMILY = Family.LEAN
-    ARCHS = (Arch.SM80, Arch.SM90)
+    ARCHS = tuple(Arch)
     JSON_KEY = "decode"
     NAME_FORMAT = ("decode_{tile_m}x{tile_n}_w{warps}_s{stages}",)
 
@@ -171,7 +171,7 @@ class DecodeConfig(Config):
             blocks * depth / 16 * (lean.dequantising_instructions(weights) + ceil(self.tile_n / _MMA_COLUMNS))
         )
         step = _STEP_PER_INSTRUCTION * instructions + _STEP_PER_TOKEN_BYTE * 2 * depth * self.tile_n
-        step *= _STEP_SLOWDOWN[gpu.arch]
+        step *= 1 if gpu.arch is Arch.SM90 else _STEP_SLOWDOWN
         latency = _CTA + _LOAD * warp_steps / min(self.stages, warp_steps) + _STEP_STRETCH * step * warp_steps
         busy = bottleneck(
             4,

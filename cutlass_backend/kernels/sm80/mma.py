@@ -1,6 +1,6 @@
 """The lean sm80 GEMM for W4A16, W8A16 and 2:4 weights: a `cp.async` pipeline that feeds `mma.sync`.
 
-The cost model uses the published rates of an A100. Nothing in it is fitted to timings.
+Blackwell runs it too. The cost model uses the published rates of an A100's SM. Nothing in it is fitted to timings.
 """
 
 from collections.abc import Iterable
@@ -54,7 +54,7 @@ class AmpereConfig(Config):
     warps_k: int
 
     FAMILY = Family.LEAN
-    ARCHS = (Arch.SM80,)
+    ARCHS = (Arch.SM80, Arch.SM100, Arch.SM120)
     JSON_KEY = "ampere"
     NAME_FORMAT = ("async_{tile_m}x{tile_n}x{tile_k}_w{warps_m}x{warps_n}x{warps_k}_s{stages}",)
 
@@ -137,9 +137,10 @@ class AmpereConfig(Config):
         lean.check_problem(spec, problem)
 
     def why_unsupported(self, spec: GemmSpec) -> str | None:
-        if (needed := self.shared_bytes(spec)) > Gpu.typical(Arch.SM80).shared_bytes:
-            return f"it needs {needed} bytes of shared memory, which no sm80 GPU has"
-        return None
+        return None  # whether it fits depends on the arch, so `render` checks that
+
+    def can_run(self, spec: GemmSpec, problem: Problem, gpu: Gpu) -> bool:
+        return self.shared_bytes(spec) <= gpu.shared_bytes
 
     # Search
 
@@ -221,5 +222,7 @@ class AmpereConfig(Config):
         return bottleneck(4, work * stalls + _BARRIER_CLOCKS / resident, copied_bytes / _COPIED_BYTES, load)
 
     def render(self, spec: GemmSpec, arch: Arch, name: str) -> NvrtcSources:
+        if (needed := self.shared_bytes(spec)) > Gpu.typical(arch).shared_bytes:
+            raise UnsupportedError(f"{name}: it needs {needed} bytes of shared memory, which no {arch} GPU has")
         readers = [lean.reader(node, swap=True) for node in spec.epilogue.inputs]
-        return lean.render("sm80/gemm", self, spec, arch, name, shared_bytes=self.shared_bytes(spec), readers=readers)
+        return lean.render("sm80/gemm", self, spec, arch, name, shared_bytes=needed, readers=readers)
