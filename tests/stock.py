@@ -11,4 +11,5 @@ def _has_nvcc():
         return False
 
 
-needs_nvcc = pytest.mark.skipif(not _has_nvcc(), reason="needs nvcc")
+HAS_NVCC = _has_nvcc()
+needs_nvcc = pytest.mark.skipif(not HAS_NVCC, reason="needs nvcc")

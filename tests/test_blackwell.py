@@ -11,7 +11,7 @@ from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.kernels import AmpereConfig, registry
 from cutlass_backend.kernels.kernel import kernel_named
 from cutlass_backend.spec import Arch, DType, Gpu, Problem
-from cutlass_backend.spec.ops import usual_spec
+from cutlass_backend.spec.ops import OPS, usual_spec
 from tests.builds import BLACKWELL, BLACKWELL_KERNELS, BLACKWELL_MAINLOOPS, each_of
 
 SPARSE = GemmSpec("bf16", sparse=True)
@@ -35,7 +35,7 @@ def test_the_source_is_that_of_sm80(kernel):
 
 
 @pytest.mark.parametrize("arch", BLACKWELL)
-@pytest.mark.parametrize("op", ["int4", "int8", "fp8", "sparse"])
+@pytest.mark.parametrize("op", OPS)
 def test_candidates_fit_the_arch_and_their_names_spell_them_out(arch, op):
     for m in (1, 48, 4096):
         for kernel in cutlass_backend.candidates(usual_spec(op, DType.BF16), m, 4096, 4096, arch=arch):

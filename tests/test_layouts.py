@@ -15,7 +15,7 @@ from cutlass_backend.runtime import reference, single
 from cutlass_backend.runtime.operands import Strided, dense_spec
 from cutlass_backend.spec import Arch, DType, Layout
 from tests import host_side
-from tests.ampere_kernels import AMPERE_KERNELS
+from tests.ampere_kernels import AMPERE_KERNELS, DENSE_KERNELS
 from tests.gpu.random_problems import PROBLEMS_PER_KERNEL, check_random_problem, random_problem
 from tests.gpu.suite import LISTED, STOCK
 from tests.kernels import ACC, FEATURE_KERNELS, KERNELS, MIXED_KERNELS, SPARSE_KERNELS
@@ -67,7 +67,8 @@ def test_activations_for_a_compressed_weight_are_always_made_readable(m, k, stri
 
 @pytest.mark.parametrize(
     "kernel",
-    [KERNELS[8], MIXED_KERNELS[2], SPARSE_KERNELS[6], AMPERE_KERNELS[1], *(FEATURE_KERNELS[i] for i in (5, 14, 16))],
+    [KERNELS[8], MIXED_KERNELS[2], SPARSE_KERNELS[6], AMPERE_KERNELS[1], *DENSE_KERNELS[4:7]]
+    + [FEATURE_KERNELS[i] for i in (5, 14, 16)],
     ids=lambda kernel: kernel.name,
 )
 def test_the_library_takes_the_gpu_suites_random_problems(kernel):

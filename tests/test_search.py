@@ -1,4 +1,5 @@
 import json
+from itertools import product
 
 import pytest
 from hypothesis import given, settings
@@ -10,7 +11,7 @@ from cutlass_backend.errors import SettingError, SpecError, UnsupportedError
 from cutlass_backend.kernels import AmpereConfig, DecodeConfig, registry
 from cutlass_backend.kernels.kernel import kernel_named
 from cutlass_backend.spec import Arch, Family, Gpu, Problem
-from tests.kernels import ACC, BIAS, FEATURE_KERNELS, GATED
+from tests.kernels import ACC, BIAS, FEATURE_KERNELS, GATED, STORING
 
 extents = st.integers(1, 300) | st.integers(1, 200_000)
 layouts = st.sampled_from(["row", "column"])
@@ -27,6 +28,17 @@ def test_every_problem_has_distinct_candidates_that_render(m, n, k, a_layout, b_
     assert 2 <= len(set(kernels)) == len(kernels) <= 8
     for kernel in kernels:
         assert f"void {kernel.name}(" in cutlass_backend.render(kernel)["kernel.cu"]
+
+
+@settings(deadline=None, derandomize=True, max_examples=60)
+@given(extents, extents, extents, layouts, layouts, st.sampled_from([2, 4, 8, 16]), st.sampled_from(["sm80", "sm120"]))
+def test_every_dense_problem_has_lean_mma_sync_candidates(m, n, k, a_layout, b_layout, alignment, arch):
+    spec = GemmSpec("fp16", a_layout=a_layout, b_layout=b_layout, alignment=alignment)
+    kernels = cutlass_backend.candidates(spec, m, n, k, arch=arch, family="lean")
+    assert 2 <= len(set(kernels)) == len(kernels) <= 8
+    for kernel in kernels:
+        assert f"void {kernel.name}(" in cutlass_backend.render(kernel)["kernel.cu"]
+        assert kernel_named(kernel.name) == kernel == Kernel.from_json(kernel.to_json())
 
 
 formats = st.builds(
@@ -82,7 +94,8 @@ def test_a_heavy_epilogue_is_overlapped_with_the_next_tile():
         (GemmSpec("bf16", epilogue=GATED, sparse=True), "sm90", "no gated kernels for 2:4"),
         (GemmSpec("bf16", operands="int8", sparse=True), "sm90", "e4m3"),
         (GemmSpec("bf16", batched=True), "sm80", "only lean kernels for sm90 take a batch"),
-        (GemmSpec("bf16", epilogue=GATED, weights=WeightFormat("int8")), "sm80", "take a second weight"),
+        (GemmSpec("bf16", epilogue=GATED, sparse=True), "sm80", "no gated kernels for 2:4"),
+        (GemmSpec("bf16", epilogue=STORING), "sm120", "only lean kernels for sm90 take stored intermediates"),
     ],
 )
 def test_features_without_kernels_are_refused_by_name(spec, arch, reason):
@@ -94,7 +107,7 @@ INT4 = GemmSpec("bf16", weights=WeightFormat("int4", scale_dtype="bf16", group_s
 SPARSE = GemmSpec("fp16", sparse=True)
 
 
-@pytest.mark.parametrize(("spec", "arch"), [(INT4, "sm80"), (INT4, "sm90"), (GemmSpec("bf16"), "sm90")])
+@pytest.mark.parametrize(("spec", "arch"), list(product([INT4, GemmSpec("bf16")], ["sm80", "sm90"])))
 def test_both_kernels_are_candidates_for_a_few_tokens(spec, arch):
     def decodes(m):
         kernels = cutlass_backend.candidates(spec, m, 5120, 5120, arch=arch, family="lean")
@@ -152,6 +165,13 @@ def test_invalid_sm80_configs_are_refused(fields, reason):
         AmpereConfig(*fields)
 
 
+def test_a_column_major_a_needs_a_tile_that_its_swizzle_divides():
+    with pytest.raises(UnsupportedError, match="tile_n must be a power of two"):
+        cutlass_backend.render(
+            Kernel(GemmSpec("bf16", a_layout="column"), AmpereConfig(64, 48, 64, 3, 2, 2, 1), "sm80")
+        )
+
+
 def test_a_pipeline_that_no_sm80_gpu_can_hold_is_refused():
     with pytest.raises(UnsupportedError, match="bytes of shared memory"):
         cutlass_backend.render(Kernel(SPARSE, AmpereConfig(256, 128, 256, 4, 4, 2, 1), "sm80"))
@@ -160,7 +180,8 @@ def test_a_pipeline_that_no_sm80_gpu_can_hold_is_refused():
 @pytest.mark.parametrize(
     ("spec", "reason"),
     [
-        (GemmSpec("bf16"), "no lean dense kernels for sm80"),
+        (GemmSpec("bf16", grouped=True), "weights of a grouped GEMM must be quantised"),
+        (GemmSpec("bf16", sparse=True, alignment=8), "must start on 16 bytes"),
         (GemmSpec("bf16", sparse=True, operands="fp8"), "no lean fp8 kernels for sm80"),
         (GemmSpec("bf16", sparse=True, semi_structured=True), "only stock kernels"),
         (GemmSpec("bf16", b_layout="row", weights=WeightFormat("int8")), "contiguous along K"),

@@ -17,6 +17,7 @@ from cutlass_backend.spec import Arch, Family, Gpu, Problem
 from tests.stock_sm80_kernels import SEMI, STOCK_SM80_KERNELS
 
 DENSE, INT8 = GemmSpec("bf16"), GemmSpec("bf16", weights=WeightFormat("int8", scale_dtype="bf16"))
+TORCHS_SPARSE = GemmSpec("bf16", **SEMI)
 SHAPE = 512, 1024, 1024
 FAKE_NVCC = """#!/bin/sh
 [ "$1" = --version ] && echo "Cuda compilation tools, release X, V{version}" && exit
@@ -64,31 +65,37 @@ def test_on_sm90_they_are_choices_when_asked_and_once_cached(monkeypatch, tmp_pa
     assert not stock_choices(DENSE, "sm90")
 
 
-def test_on_sm80_they_are_choices_unless_switched_off(monkeypatch):
-    assert (len(stock_choices(DENSE, "sm80")), len(stock_choices(INT8, "sm80"))) == (8, 4)
-    monkeypatch.setenv("CUTLASS_BACKEND_STOCK", "0")
-    assert not stock_choices(INT8, "sm80")
+@pytest.fixture
+def asked_for(monkeypatch):
+    monkeypatch.setenv("CUTLASS_BACKEND_STOCK", "1")
+
+
+def test_on_sm80_they_are_choices_on_request(monkeypatch):
+    assert stock_choices(DENSE, "sm80") == stock_choices(INT8, "sm80") == []
     with pytest.raises(UnsupportedError, match="CUTLASS_BACKEND_STOCK=1"):
-        stock_choices(DENSE, "sm80")
+        stock_choices(TORCHS_SPARSE, "sm80")
+    monkeypatch.setenv("CUTLASS_BACKEND_STOCK", "1")
+    assert [len(stock_choices(spec, "sm80")) for spec in (DENSE, INT8)] == [4, 4]
+    assert stock_choices(TORCHS_SPARSE, "sm80")
 
 
-def test_without_nvcc_one_warning_says_so_and_the_rest_carries_on(monkeypatch):
+def test_without_nvcc_one_warning_says_so_and_the_rest_carries_on(asked_for, monkeypatch):
     monkeypatch.setenv("CUTLASS_BACKEND_NVCC", "no-such-nvcc")
     with pytest.warns(CutlassBackendWarning, match="'no-such-nvcc'.*`nvcc` extra") as warnings:
         assert {x.family for x in cutlass_backend.candidates(INT8, *SHAPE, arch="sm80")} == {Family.LEAN}
         with pytest.raises(UnsupportedError, match="nvcc is missing"):
-            registry.check(DENSE, Problem(*SHAPE), Gpu.typical(Arch.SM80))
+            registry.check(TORCHS_SPARSE, Problem(*SHAPE), Gpu.typical(Arch.SM80))
     assert len(warnings) == 1
     assert cutlass_backend.render(cutlass_backend.candidates(DENSE, *SHAPE, arch="sm80", family="stock")[0])
 
 
-def test_the_choices_do_not_change_as_the_cache_fills():
+def test_the_choices_do_not_change_as_the_cache_fills(asked_for):
     before = stock_choices(DENSE, "sm80", (8, 4096, 4096))
     cutlass_backend.build(next(x for x in stock_choices(DENSE, "sm80", (8192, 4096, 4096)) if x not in before))
     assert stock_choices(DENSE, "sm80", (8, 4096, 4096)) == before
 
 
-def test_an_nvcc_that_is_too_new_for_the_driver_builds_nothing(monkeypatch):
+def test_an_nvcc_that_is_too_new_for_the_driver_builds_nothing(asked_for, monkeypatch):
     monkeypatch.setattr(locate, "cuda_major", lambda: 12)
     with pytest.warns(CutlassBackendWarning, match="supports only CUDA 12. Upgrade the driver"):
         assert not stock_choices(INT8, "sm80")
@@ -176,11 +183,11 @@ def test_candidates_fit_the_shared_memory_of_sm86(spec):
         ({"a_layout": "column", "b_layout": "row"}, (8, 16, 7), 8),
     ],
 )
-def test_loads_are_as_wide_as_alignment_and_extents_allow(options, shape, vector):
+def test_loads_are_as_wide_as_alignment_and_extents_allow(asked_for, options, shape, vector):
     assert {x.config.vector for x in stock_choices(GemmSpec("bf16", **options), "sm80", shape)} == {vector}
 
 
-def test_tiles_grow_with_the_problem():
+def test_tiles_grow_with_the_problem(asked_for):
     small, large = (stock_choices(DENSE, "sm80", (m, 4096, 4096))[0].config for m in (16, 4096))
     assert small.tile_m == 64
     assert large.tile_m * large.tile_n >= 128 * 128

@@ -54,5 +54,5 @@ def test_kernels_build_with_the_include_cycle_of_cutlass_4_4(tmp_path, monkeypat
     platform = headers / "cutlass/platform/platform.h"
     platform.write_bytes(platform.read_bytes().replace(b"#pragma once", b'#pragma once\n#include "cutlass/tfloat32.h"'))
     monkeypatch.setenv(settings.cutlass_dir.variable, str(tmp_path))
-    for kernel in (KERNELS[0], AMPERE_KERNELS[-1]):
+    for kernel in (KERNELS[0], AMPERE_KERNELS[11]):
         assert f"-I{headers} " in log_of(kernel)

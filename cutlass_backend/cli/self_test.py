@@ -28,7 +28,7 @@ def checks() -> dict[str, Callable[[], str]]:
 
 
 def kernels(gpu: Gpu) -> dict[str, tuple[Kernel, Problem]]:
-    """The cost model's first lean kernel for each case that this GPU has one for."""
+    """The cost model's first lean kernel for each case that the settings do not deny."""
     chosen = {}
     for name, (op, problem) in _CASES.items():
         with suppress(UnsupportedError):

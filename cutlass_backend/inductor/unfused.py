@@ -30,7 +30,6 @@ from cutlass_backend.runtime.evaluation import TORCH_FUNCTIONS, dense_weight, ev
 from cutlass_backend.runtime.operands import torch_dtype
 from cutlass_backend.spec import (
     Accumulator,
-    Arch,
     Broadcast,
     DType,
     Epilogue,
@@ -176,9 +175,9 @@ def _evaluate(
 
 
 def kernel_tuners(fused: FusedSpec, problem: Problem, gpu: Gpu) -> dict[Problem, Tuner]:
-    """The tuners of `plugin_unfused`, by problem. There are none where it could not win, or where builds are slow."""
+    """The tuners of `plugin_unfused`, by problem. There are none where it could not win."""
     has_epilogue = fused.epilogue_dtype is not None and not fused.is_bias
-    if gpu.arch is not Arch.SM90 or fused.gemm.has_offsets or not (has_epilogue or fused.parts):
+    if fused.gemm.has_offsets or not (has_epilogue or fused.parts):
         return {}
     problems = [problem._replace(n=n) for n in fused.spec.widths(problem.n)]
     try:

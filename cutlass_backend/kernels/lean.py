@@ -23,12 +23,14 @@ from cutlass_backend.spec.shapes import MAX_ELEMENTS
 _QUANTISED_DRAM_EFFICIENCY = 0.878  # fitted to H100 timings
 
 
-def check_spec(spec: GemmSpec, arch: Arch) -> None:
-    if arch is not Arch.SM90 and (spec.operands or not spec.is_compressed):
-        raise UnsupportedError(f"there are no lean {spec.operands or 'dense'} kernels for {arch}; they need sm90")
+def check_spec(spec: GemmSpec, arch: Arch, *, has_narrow_loads: bool = False) -> None:
+    if arch is not Arch.SM90 and spec.operands:
+        raise UnsupportedError(f"there are no lean {spec.operands} kernels for {arch}; 8-bit operands need sm90")
+    if arch is not Arch.SM90 and spec.grouped and not spec.weights:
+        raise UnsupportedError(f"on {arch}, the weights of a grouped GEMM must be quantised")
     if spec.semi_structured:
         raise UnsupportedError("only stock kernels for sm80 read the metadata of torch's sparse tensors")
-    if spec.alignment < ALIGNMENT_BYTES:
+    if spec.alignment < ALIGNMENT_BYTES and not has_narrow_loads:
         raise UnsupportedError("each row or column of a and b must start on 16 bytes")
     if arch is not Arch.SM90 and (feature := spec.hopper_feature):
         raise UnsupportedError(f"only lean kernels for sm90 take {feature}")

@@ -74,7 +74,7 @@ def candidates(
 def ranked_without_cache(spec: GemmSpec, problem: Problem, gpu: Gpu) -> list[Kernel]:
     """The first family's candidates, whichever stock kernels happen to be cached. Raises UnsupportedError."""
     family = serving(spec, problem, gpu.arch)[0]
-    if family is Family.STOCK and not _builds_stock(gpu.arch):
+    if family is Family.STOCK and not settings.stock():
         raise UnsupportedError(_NEEDS_STOCK.format(_ASK_FOR_STOCK))
     return candidates(spec, problem, gpu, family=family)
 
@@ -144,7 +144,7 @@ threading._register_atexit(cancel_builds)  # type: ignore[attr-defined]  # `atex
 
 def _usual_family(spec: GemmSpec, arch: Arch) -> Family:
     """The family that normally runs such a spec, and so has the most useful reason for refusing it."""
-    return Family.STOCK if arch is Arch.SM80 and (not spec.is_compressed or spec.semi_structured) else Family.LEAN
+    return Family.STOCK if arch is Arch.SM80 and spec.semi_structured else Family.LEAN
 
 
 def _ranked(
@@ -166,18 +166,13 @@ def _ranked(
     return allowed[:count]
 
 
-def _builds_stock(arch: Arch) -> bool:
-    setting = settings.stock()
-    return arch is Arch.SM80 if setting is None else setting
-
-
 def _stock_choices(spec: GemmSpec, problem: Problem, gpu: Gpu, count: int) -> list[Kernel]:
-    """The best stock kernels if they are asked for, as on sm80 by default, and otherwise the best in the cache.
+    """The best stock kernels if they are asked for, and otherwise the best in the cache.
 
     Never both: if the choices changed as the cache filled, a tuning record for them would not be found again.
     """
     setting, missing = settings.stock(), None
-    if _builds_stock(gpu.arch):
+    if setting:
         try:
             toolchain.check_nvcc()
             return _ranked(Family.STOCK, spec, problem, gpu, count)

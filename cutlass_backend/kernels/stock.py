@@ -19,6 +19,8 @@ def check_features(spec: GemmSpec) -> None:
         raise UnsupportedError(f"only lean kernels for sm90 take {feature}")
     if spec.grouped:
         raise UnsupportedError("only lean kernels take groups")
+    if spec.gated or spec.parts:
+        raise UnsupportedError("only lean kernels take a second weight")
 
 
 def check_scales(spec: GemmSpec) -> None:

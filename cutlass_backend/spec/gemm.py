@@ -326,7 +326,6 @@ class GemmSpec:
         features = {
             "groups along K": self.grouped_k,
             "block scales": self.block_scaled,
-            "a second weight": (self.gated and not self.grouped) or self.parts,
             "stored intermediates": self.epilogue.stores,
             "a batch": self.batched,
             "TF32": self.tf32,

@@ -39,17 +39,21 @@ static Pitched pitched_view(LeanMatrix x, int64_t rows, int64_t cols, bool row_m
   return view;
 }
 
-// Why TMA and 16-byte loads cannot read a matrix, or NULL if they can.
-static const char* why_unreadable(Pitched view) {
-  if (view.step != 1) return "does not have the layout that the kernel was built for";
-  if ((uintptr_t)view.data % ALIGNMENT) return "does not start on a 16-byte boundary";
-  if ((view.pitch | view.batch_pitch) * view.element_bytes % ALIGNMENT) return "has a stride that is not a multiple of 16 bytes";
-  if (view.pitch < view.width) return "overlaps itself";
+// Why loads of `alignment` bytes cannot read a matrix, as a format of its name and that number, or NULL if they can.
+static const char* why_unreadable_by(Pitched view, int alignment) {
+  if (view.step != 1) return "%s does not have the layout that the kernel was built for";
+  if ((uintptr_t)view.data % alignment) return "%s does not start on a %d-byte boundary";
+  if ((view.pitch | view.batch_pitch) * view.element_bytes % alignment) return "%s has a stride that is not a multiple of %d bytes";
+  if (view.pitch < view.width) return "%s overlaps itself";
   return NULL;
 }
 
+// The same for TMA and 16-byte accesses.
+static inline const char* why_unreadable(Pitched view) { return why_unreadable_by(view, ALIGNMENT); }
+
 static CutlassPluginStatus check_readable(const char* name, Pitched view) {
-  return why_unreadable(view) ? fail(CUTLASS_PLUGIN_UNSUPPORTED, "%s %s", name, why_unreadable(view)) : CUTLASS_PLUGIN_OK;
+  const char* reason = why_unreadable_by(view, kernel.alignment);
+  return reason ? fail(CUTLASS_PLUGIN_UNSUPPORTED, reason, name, kernel.alignment) : CUTLASS_PLUGIN_OK;
 }
 
 static LeanMatrix with_batch_stride(const CutlassPluginArgs* args, CutlassPluginMatrix x, const int64_t* stride) {

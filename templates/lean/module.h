@@ -24,6 +24,7 @@ typedef struct {
   int cluster_rows, cluster_cols, splits;
   int inputs, out_bytes[kOutputs];
   int parts[kParts];  // each horizontally fused GEMM's share of N
+  int alignment;      // in bytes, of each row or column of a and b
   int a_bytes, b_bits, aux_count, scale_bytes, group_size;
   bool swapped, is_sparse, a_is_k_major, b_is_k_major;
   LeanBox a_box, b_box, scale_box, residual_box, out_boxes[kOutputs];

@@ -84,10 +84,11 @@ typedef struct {
   int rows, cols, k_tiles;
   int tiles_down, tiles_across, raster_group;  // see sm80/tile.cuh
   int out_is_aligned;                          // whether the output can take 16-byte stores
+  int first_cta;                               // of this GEMM, among those that are fused horizontally
   LeanPitched weight, activations, aux_views[LEAN_MAX_AUX];  // aux_views only for those that vary along K
   LeanMatrix out;
   LeanMatrix aux[LEAN_MAX_AUX], inputs[LEAN_MAX_INPUTS];
-  // Only a grouped kernel has these. It alone can be gated.
+  // Only a gated or grouped kernel uses these.
   LeanPitched second_weight, second_aux_views[LEAN_MAX_AUX];
   LeanMatrix second_aux[LEAN_MAX_AUX];
   long long group_pitches[kWeights];  // of the codes

@@ -47,12 +47,17 @@ def exact(kernel, a, b, *rest):
     return out
 
 
+def is_usual(spec):
+    """Whether it has one weight and one output, and is of a kind that every arch has."""
+    return not (spec.hopper_feature or spec.grouped or spec.gated or spec.parts)
+
+
 def assert_right(kernel, operands, out, where=""):
     """Checks any kernel's output and stores on `unrounded_operands`, and that it passes validation."""
     spec = kernel.spec
     functions = {node.function for node in spec.epilogue.nodes() if isinstance(node, Call)}
     is_smooth = functions <= {"add", "mul", *ACTIVATIONS} and spec.operands is not WeightType.INT8
-    if is_smooth and spec.dtype is not DType.FP32 and not (spec.hopper_feature or spec.grouped):
+    if is_smooth and spec.dtype is not DType.FP32 and is_usual(spec):
         assert_rounded_once(out, exact(kernel, *operands), where)
     else:
         assert_within_bounds(spec, operands, out, where)

@@ -18,7 +18,7 @@ from cutlass_backend.runtime.device import our_launches
 from cutlass_backend.runtime.launcher import Library
 from cutlass_backend.runtime.operands import empty_output
 from cutlass_backend.runtime.reference import Reference
-from cutlass_backend.spec import Arch, Problem
+from cutlass_backend.spec import Arch, Family, Problem
 from tests.gpu.checks import assert_right, bits, operands_of, ours_alone, poisoned, randn, unrounded_operands
 from tests.gpu.placing import assert_nothing_written_around, blank, guarded_launches
 from tests.gpu.random_layers import assert_is_linear, check_call, compressed, exact_weight
@@ -52,16 +52,18 @@ class Hazards(Matrix):
         with pytest.raises(UnsupportedError, match="K is zero"):
             launcher.Launcher(kernel, 0)(a[:, :0], *rest, out=empty_output(kernel.spec, ROUND, a.device))
 
-    def test_activations_above_4_gb_and_small_views_far_into_them(self):
+    @pytest.mark.parametrize("family", Family)
+    def test_activations_above_4_gb_and_small_views_far_into_them(self, family):
         require_memory(16)
         huge = randn(49152, 65536)
-        for kernel in (x for x in DESIGNS if x.arch is self.arch):
+        for kernel in (x for x in DESIGNS if (x.arch, x.family) == (self.arch, family)):
             for a in (huge, huge[-48:, -512:], huge[16383::16384, -512:]):
                 _, *rest = operands_of(kernel, Problem(1, 64, a.shape[1]))
                 out, ours = our_launches(lambda: cutlass_backend.run(kernel, a, *rest))  # noqa: B023
                 assert ours == [kernel.name]
                 Reference(kernel.spec, a[-16:], *rest, strict=True).check(kernel.name, out[-16:])
 
+    @pytest.mark.nvcc
     def test_a_kernel_with_a_workspace_serves_smaller_and_larger_m_than_it_was_tuned_at(self, monkeypatch):
         kernel, activation = STREAM_K[self.arch]
         monkeypatch.setattr(
@@ -98,6 +100,7 @@ class Hazards(Matrix):
                 torch.cuda.current_stream().synchronize()
             assert_right(kernel, operands, again, f"on a stream of {sms} SMs, ")
 
+    @pytest.mark.nvcc
     def test_launches_in_flight_on_four_streams_share_no_workspace(self):
         kernel, _ = STREAM_K[self.arch]
         a, *rest = operands_of(kernel, TUNED._replace(m=17))

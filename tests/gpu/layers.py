@@ -3,6 +3,7 @@
 from itertools import product
 from typing import NamedTuple
 
+import pytest
 import torch
 from torch import nn
 from torch.nn import functional
@@ -33,7 +34,7 @@ CASES = [
     Case(*fields)
     for arch, family, ops, dtypes in [
         (Arch.SM80, Family.STOCK, ["dense", "int8"], DTYPES),
-        (Arch.SM80, Family.LEAN, [op for op in OPS if op != "dense"], DTYPES),
+        (Arch.SM80, Family.LEAN, OPS, DTYPES),
         (Arch.SM90, Family.STOCK, ["dense", "int8", "sparse"], [torch.bfloat16]),  # each takes minutes to build
         (Arch.SM90, Family.LEAN, OPS, DTYPES),
     ]
@@ -82,6 +83,7 @@ class Layers(Matrix):
         for m in (1, 5000):
             check_layer(case, layer, eagerly(layer), m)
 
+    @pytest.mark.nvcc
     @torch.no_grad()
     def test_a_stock_kernel_under_inductors_cuda_graphs(self, monkeypatch, fresh_inductor):
         use_only(Family.STOCK, monkeypatch)

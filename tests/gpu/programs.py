@@ -2,6 +2,7 @@
 
 import subprocess
 
+import pytest
 import torch
 
 import cutlass_backend
@@ -56,6 +57,7 @@ class Programs(Matrix):
     def test_a_wrong_kernel_fails(self, tmp_path, kernel):
         check_that_an_edit_is_caught(kernel, tmp_path)
 
+    @pytest.mark.nvcc
     @each("kernel", [next(kernel for kernel in LEAN_OP_KERNELS if kernel.arch is arch) for arch in Arch])
     def test_a_lean_kernel_from_nvcc_passes(self, tmp_path, kernel):
         program = cutlass_backend.repro(kernel, tmp_path, shape=Problem(77, 200, 1001))

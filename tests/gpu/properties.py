@@ -5,7 +5,6 @@ import os
 import pytest
 
 from cutlass_backend.runtime.device import our_launches
-from cutlass_backend.spec import Arch
 from tests.gpu.random_layers import COMPRESSED_OPS, check_compiled_linear, check_compressed_layer, check_eager_linear
 from tests.gpu.random_problems import LAUNCHES_PER_PROBLEM, PROBLEMS_PER_KERNEL, check_random_problem
 from tests.gpu.suite import LISTED, Matrix, each, one_kernel_for_each_spec
@@ -21,11 +20,6 @@ class Properties(Matrix):
     def few_builds(self, monkeypatch):
         one_kernel_for_each_spec(monkeypatch)
 
-    @property
-    def may_transpose(self):
-        """On sm80 each pair of layouts would be four more stock kernels, one for each alignment."""
-        return self.arch is Arch.SM90
-
     @each("kernel", LISTED)
     def test_random_problems(self, kernel, record_property):
         _, ours = our_launches(lambda: [check_random_problem(kernel, seed) for seed in seeds(PROBLEMS_PER_KERNEL)])
@@ -34,11 +28,11 @@ class Properties(Matrix):
 
     def test_random_views_through_linear(self, few_builds):
         for seed in seeds(40):
-            check_eager_linear(seed, may_transpose=self.may_transpose)
+            check_eager_linear(seed)
 
     def test_random_views_through_compile(self, few_builds, fresh_inductor):
         for seed in seeds(12):
-            check_compiled_linear(seed, may_transpose=self.may_transpose)
+            check_compiled_linear(seed)
 
     @pytest.mark.parametrize("op", COMPRESSED_OPS)
     def test_random_views_through_a_compressed_layer(self, op, few_builds, fresh_inductor):

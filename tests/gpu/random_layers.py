@@ -43,35 +43,34 @@ def check_call(run, x, weight, bias, *, must_be_ours=True, seed=0):
     assert len(ours) == 1 or not must_be_ours, f"{where}our launches were {ours}"
 
 
-def random_view(chance, *size, device, is_readable, may_transpose=True):
+def random_view(chance, *size, device, is_readable):
     """One that is not `is_readable` may have any offset, pitch and step, and may repeat one row."""
     x = torch.randn(size, dtype=torch.bfloat16, device=device)
     how = {"unit": _VECTOR} if is_readable else {"unit": chance.choice([1, 2, 4]), "steps": (1, 1, 1, 2)}
-    view = placed(x, *random_place(x, chance, is_row_major=not may_transpose or chance.random() < 0.6, **how))
+    view = placed(x, *random_place(x, chance, is_row_major=chance.random() < 0.6, **how))
     return view if is_readable or chance.random() < 0.9 else view[:1].expand(size)
 
 
-def random_dense(seed, device, most, may_transpose):
+def random_dense(seed, device, most):
     """An input, a weight and a bias, and whether every arch has a kernel that reads them where they are."""
     chance = random.Random(seed)
     torch.manual_seed(seed)
     m, n, k = (random_extent(chance, most) for _ in "mnk")
     odd = chance.choice([None, None, "x", "weight"])
     x, weight = (
-        random_view(chance, rows, k, device=device, is_readable=name != odd, may_transpose=may_transpose)
-        for name, rows in [("x", m), ("weight", n)]
+        random_view(chance, rows, k, device=device, is_readable=name != odd) for name, rows in [("x", m), ("weight", n)]
     )
     return x, weight, random_view(chance, 1, n, device=device, is_readable=False)[0], odd is None
 
 
-def check_eager_linear(seed, device="cuda", most=2048, may_transpose=True):
-    *operands, is_readable = random_dense(seed, device, most, may_transpose)
+def check_eager_linear(seed, device="cuda", most=2048):
+    *operands, is_readable = random_dense(seed, device, most)
     check_call(lambda: cutlass_backend.linear(*operands), *operands, must_be_ours=is_readable, seed=seed)
 
 
-def check_compiled_linear(seed, device="cuda", most=2048, may_transpose=True):
+def check_compiled_linear(seed, device="cuda", most=2048):
     """Odd seeds take their views inside the graph."""
-    *operands, is_readable = random_dense(seed, device, most, may_transpose)
+    *operands, is_readable = random_dense(seed, device, most)
     places = [(x.shape, x.stride(), x.storage_offset()) for x in operands]
 
     def linear(*inputs):

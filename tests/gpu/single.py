@@ -10,16 +10,23 @@ import cutlass_backend
 from cutlass_backend.runtime import compressed
 from cutlass_backend.runtime.device import our_launches
 from cutlass_backend.spec import Accumulator, DType, Problem, WeightType, Zeros
-from tests.gpu.checks import assert_right, assert_rounded_once, bits, exact, operands_of, randn, unrounded_operands
+from tests.gpu.checks import (
+    assert_right,
+    assert_rounded_once,
+    bits,
+    exact,
+    is_usual,
+    operands_of,
+    randn,
+    unrounded_operands,
+)
 from tests.gpu.ragged import check_ragged_problems
 from tests.gpu.suite import LISTED, ROUND, STOCK, Matrix, each
 from tests.supported import fitted
 
 
 def kernels(condition):
-    """Of those with one weight and one output."""
-    usual = [kernel for kernel in LISTED if not (kernel.spec.hopper_feature or kernel.spec.grouped)]
-    return each("kernel", [kernel for kernel in usual if condition(kernel.spec)])
+    return each("kernel", [kernel for kernel in LISTED if is_usual(kernel.spec) and condition(kernel.spec)])
 
 
 def is_plain(spec):
@@ -62,6 +69,7 @@ class SingleKernels(Matrix):
         assert ours == [kernel.name] * 10 * len(calls)
         assert all(repeats)
 
+    @pytest.mark.nvcc
     @pytest.mark.parametrize("order", [(0, 1, 0), (1, 0, 1)], ids=["forwards", "backwards"])
     def test_two_stock_libraries_share_a_process(self, order):
         """Each has its own CUDA runtime and instances of CUTLASS's templates, which must not bind to the other's."""

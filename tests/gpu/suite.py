@@ -14,9 +14,10 @@ from cutlass_backend.jit import background
 from cutlass_backend.kernels import registry
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.spec import Arch, Family, Gpu, Problem
-from tests.ampere_kernels import AMPERE_KERNELS
+from tests.ampere_kernels import AMPERE_KERNELS, DENSE_KERNELS
 from tests.grouped import GROUPED_KERNELS
 from tests.kernels import FEATURE_KERNELS, KERNELS, MIXED_KERNELS, SPARSE_KERNELS
+from tests.stock import HAS_NVCC
 from tests.stock_sm80_kernels import STOCK_SM80_KERNELS
 from tests.stock_sm90_kernels import STOCK_SM90_KERNELS
 
@@ -25,7 +26,7 @@ LISTED = STOCK + KERNELS + MIXED_KERNELS + SPARSE_KERNELS + AMPERE_KERNELS  # th
 LISTED += FEATURE_KERNELS + GROUPED_KERNELS
 # One of each design for each arch: stock dense and int8, stock 2:4 on sm80, and lean dense, mixed, decode and 2:4.
 DESIGNS = [*STOCK_SM80_KERNELS[:3], *STOCK_SM90_KERNELS[:2], AMPERE_KERNELS[0], MIXED_KERNELS[18], AMPERE_KERNELS[8]]
-DESIGNS += [KERNELS[0], MIXED_KERNELS[0], MIXED_KERNELS[11], SPARSE_KERNELS[0]]
+DESIGNS += [KERNELS[0], MIXED_KERNELS[0], MIXED_KERNELS[11], SPARSE_KERNELS[0], DENSE_KERNELS[0]]
 ROUND = Problem(304, 544, 4224)  # every kernel takes it, and no tile divides its M or N
 
 
@@ -49,7 +50,7 @@ class Matrix:
 
 
 def enter(arch, request, monkeypatch):
-    """Skips the test unless this GPU runs the arch's kernels."""
+    """Skips the test unless this GPU runs the arch's kernels. On sm80, only tests that ask for nvcc can find it."""
     monkeypatch.setenv(settings.arch.variable, "sm80" if arch is Arch.SM80 else "")
     monkeypatch.setenv(settings.stock.variable, "")
     monkeypatch.setenv(settings.candidates.variable, "2")  # enough to choose from
@@ -63,7 +64,13 @@ def enter(arch, request, monkeypatch):
     gpu = gpu_of(torch.device("cuda"))
     if gpu.arch is not arch:
         pytest.skip(f"needs an {arch} GPU")
-    kernel = request.node.callspec.params.get("kernel") if hasattr(request.node, "callspec") else None
+    params = request.node.callspec.params if hasattr(request.node, "callspec") else {}
+    if request.node.get_closest_marker("nvcc") or any(getattr(x, "family", x) is Family.STOCK for x in params.values()):
+        if not HAS_NVCC:
+            pytest.skip("needs nvcc")
+    elif arch is Arch.SM80:
+        monkeypatch.setenv(settings.nvcc.variable, "no-such-nvcc")
+    kernel = params.get("kernel")
     if kernel in STOCK and gpu.shared_bytes < Gpu.typical(arch).shared_bytes and not kernel.can_run(ROUND, gpu):
         pytest.skip("needs more shared memory")
     torch.manual_seed(0)

@@ -41,6 +41,16 @@ def test_a_compressed_weight_runs_on_validated_kernels_at_every_m(lowering, capa
     assert all(map(registry.render, plan.kernels))
 
 
+@pytest.mark.parametrize("capability", [100, 120])
+@pytest.mark.parametrize(("winner", "launch"), [("mm", "extern_kernels.mm"), ("cutlass_plugin_", "cutlass_plugin_")])
+def test_a_dense_gemm_goes_to_whichever_of_cublas_and_ours_wins(lowering, capability, winner, launch):
+    arch, lowering.winner = insert(lowering, capability), winner
+    lowering.compile(torch.mm, lowering.tensor(512, 256), lowering.tensor(256, 512), backend="cutlass")
+    (timed,) = lowering.autotuned
+    assert "mm" in timed and any(name.startswith(f"cutlass_plugin_{arch}_dense_bf16_rr_async_") for name in timed)
+    assert launches(lowering) == [launch]
+
+
 def test_a_card_that_reports_no_memory_clock_is_still_ranked_for(lowering):
     insert(lowering, 121)
     lowering.card.memory_clock_rate = 0

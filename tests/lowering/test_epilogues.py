@@ -316,7 +316,7 @@ def test_what_are_not_halves(use):
 def test_sm80_gets_the_longest_epilogue_that_it_serves(machine):
     machine.gpu = Gpu.typical(Arch.SM80)
     assert after_linear(lambda y: (y.relu() * 2).float()).epilogues == [ACC.apply("relu") * 2]
-    assert fuse(two_weights, (T, K), (N, K), (N, K)).epilogues == [ACC.apply("silu") * FULL]
+    assert [spec.gated for spec in fuse(two_weights, (T, K), (N, K), (N, K)).specs] == [True]
 
 
 def attend(x, *weights):

@@ -112,8 +112,8 @@ def test_equal_layers_are_autotuned_once_and_different_epilogues_apart(lowering)
     assert (len(launches(lowering)), len(lowering.autotuned), len(lowering.plans)) == (4, 2, 2)
 
 
-@pytest.mark.parametrize(("major", "builds"), [(9, 8 + 3), (8, 8)])
-def test_builds_start_before_lowering_and_are_few(lowering, monkeypatch, major, builds):
+@pytest.mark.parametrize("major", [9, 8])
+def test_builds_start_before_lowering_and_are_few(lowering, monkeypatch, major):
     started, at_first_timing = set(), []
     monkeypatch.setattr(registry, "start_builds", started.update)
     monkeypatch.setattr(
@@ -126,7 +126,7 @@ def test_builds_start_before_lowering_and_are_few(lowering, monkeypatch, major, 
         [X, W, BIAS, (BF16, K, N)],
         UNTIMED_FUSION | WITH_ATEN,
     )
-    assert at_first_timing[0] == len(started) <= 2 * builds
+    assert at_first_timing[0] == len(started) <= 2 * (8 + 3)
 
 
 @pytest.mark.parametrize("name", ["bias and GELU", "everything", "bmm", "gated", "stored"])

@@ -118,7 +118,7 @@ def test_aten_takes_over_when_all_of_ours_fail_and_that_is_not_remembered(loweri
     assert lowering.plans
 
 
-def with_the_fx_cache(lowering, monkeypatch):
+def with_the_fx_cache(lowering, monkeypatch, function=lambda x, w: x @ w.T, inputs=None):
     """A function that compiles, checks who runs the GEMM, and says whether that was a "hit" or a "miss"."""
 
     def report_instead_of_running(graph, _inputs):
@@ -128,7 +128,7 @@ def with_the_fx_cache(lowering, monkeypatch):
         torch.compiler.reset()
         counters.clear()
         with pytest.raises(LookupError, match=winner), torch.no_grad():
-            torch.compile(lambda x, w: x @ w.T, options=ALONE)(lowering.tensor(256, 512), lowering.tensor(1024, 512))
+            torch.compile(function, options=ALONE)(*inputs or (lowering.tensor(256, 512), lowering.tensor(1024, 512)))
         return "hit" if counters["inductor"]["fxgraph_cache_hit"] else "miss"
 
     monkeypatch.setattr(GraphLowering, "compile_to_module", COMPILE_TO_MODULE)

@@ -5,6 +5,7 @@ import re
 
 import pytest
 import torch
+from torch._inductor.async_compile import AsyncCompile
 from torch.nn.functional import linear
 from torch.sparse import SparseSemiStructuredTensorCUTLASS
 from torch.sparse._semi_structured_conversions import (
@@ -12,14 +13,15 @@ from torch.sparse._semi_structured_conversions import (
     sparse_semi_structured_to_dense_cutlass,
 )
 
-from cutlass_backend import Epilogue, GemmSpec
+from cutlass_backend import CutlassBackendWarning, Epilogue, GemmSpec
 from cutlass_backend.runtime import evaluation, fallback, reference
 from cutlass_backend.spec import Arch, Gpu
 from cutlass_backend.spec.formats import semi_structured_shape
 from tests.lowering.on_cpu import assert_like_eager, run
 from tests.lowering.test_gemms import UNTIMED_FUSION
 from tests.lowering.test_mixed import WITH_ATEN, launches
-from tests.lowering.test_selection import ALONE
+from tests.lowering.test_selection import ALONE, with_the_fx_cache
+from tests.lowering.test_sm80 import lose_nvcc
 from tests.lowering.test_sparse import K, N, torchs_weight
 from tests.weights import two_of_four
 
@@ -37,7 +39,8 @@ def layer(x, weight, bias=None):
 
 @pytest.fixture
 def forced(lowering, monkeypatch):
-    """An H100 that is asked for sm80 kernels."""
+    """An H100 that is asked for sm80 kernels, and for stock ones."""
+    monkeypatch.setenv("CUTLASS_BACKEND_STOCK", "1")
     monkeypatch.setenv("CUTLASS_BACKEND_ARCH", "sm80")
     return lowering
 
@@ -110,6 +113,25 @@ def test_what_is_declined_says_why_and_stays_torchs(forced, caplog, dtype, meta_
     assert re.search(f"declined _sparse_semi_structured_mm.*{reason}", caplog.text)
 
 
+def test_without_stock_kernels_it_stays_torchs_and_the_reason_names_the_setting(lowering, caplog):
+    caplog.set_level(logging.INFO, "cutlass_backend")
+    lowering.card.major = 8
+    assert calls_torchs_kernel(lowering.compile(layer, *inputs_of(lowering, 16), options=ALONE))
+    assert re.search("declined _sparse_semi_structured_addmm.*CUTLASS_BACKEND_STOCK=1 builds those", caplog.text)
+
+
+def test_a_graph_that_lacked_nvcc_is_not_cached(forced, monkeypatch):
+    monkeypatch.setattr(AsyncCompile, "triton", lambda *_, **__: None)  # a transposing copy, which needs a GPU to load
+    inputs = forced.tensor(N, K // 2), forced.tensor(N, K // 16, dtype=torch.int16), forced.tensor(16, K)
+    compile_expecting = with_the_fx_cache(
+        forced, monkeypatch, lambda values, meta, x: torch._sparse_semi_structured_mm(values, meta, x.T), inputs
+    )
+    with monkeypatch.context() as bare, pytest.warns(CutlassBackendWarning, match="nvcc was not found"):
+        lose_nvcc(bare)
+        assert compile_expecting("aten") == "miss"
+    assert [compile_expecting("ours") for _ in range(2)] == ["miss", "hit"]
+
+
 @pytest.fixture
 def a100(cpu, monkeypatch):
     """The CPU, with stand-ins for torch's kernels."""
@@ -120,6 +142,7 @@ def a100(cpu, monkeypatch):
         return (alpha * product + beta * bias[:, None]).to(dense.dtype)
 
     cpu.gpu = Gpu.typical(Arch.SM80)
+    monkeypatch.setenv("CUTLASS_BACKEND_STOCK", "1")
     monkeypatch.setattr(fallback, "has_sparse_kernel", lambda _: True)
     with torch.library._scoped_library("aten", "IMPL") as library:
         library.impl("_sparse_semi_structured_addmm", addmm, "CPU")

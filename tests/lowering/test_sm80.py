@@ -1,4 +1,4 @@
-"""What differs on sm80: stock kernels are choices by default, take any alignment, and need nvcc."""
+"""What differs on sm80: dense kernels of both families take any alignment, and only stock ones need nvcc."""
 
 import re
 
@@ -19,7 +19,7 @@ from tests.lowering.on_cpu import run
 from tests.lowering.quantised import BF16, VECTOR, K, N, W, X, gpt_fast
 from tests.lowering.test_gemms import UNTIMED_FUSION
 from tests.lowering.test_mixed import SINGLE_ROWS_REDUCE, WITH_ATEN, launches, lower, packed_int4, packed_linear
-from tests.lowering.test_selection import ALONE, with_the_fx_cache
+from tests.lowering.test_selection import ALONE
 from tests.lowering.test_sparse import sparse_mm, weight
 
 DEVICE = torch.device("cuda:0")
@@ -29,6 +29,11 @@ DEVICE = torch.device("cuda:0")
 def a100(lowering):
     lowering.card.major = 8
     return lowering
+
+
+@pytest.fixture
+def with_stock(monkeypatch):
+    monkeypatch.setenv("CUTLASS_BACKEND_STOCK", "1")
 
 
 def lose_nvcc(monkeypatch):
@@ -42,11 +47,9 @@ def table(capsys, op):
     return re.findall(r"^  (\w+) ", capsys.readouterr().err.partition(f"AUTOTUNE {op}(")[2], re.MULTILINE)
 
 
-@pytest.mark.parametrize(
-    ("variable", "value", "arch"), [("ARCH", "sm80", "sm80"), ("STOCK", "1", "sm90")], ids=["sm80", "sm90"]
-)
-def test_stock_kernels_are_in_the_table(lowering, monkeypatch, capsys, variable, value, arch):
-    monkeypatch.setenv(f"CUTLASS_BACKEND_{variable}", value)
+@pytest.mark.parametrize(("forced", "arch"), [("sm80", "sm80"), ("", "sm90")], ids=["sm80", "sm90"])
+def test_stock_kernels_are_in_the_table(lowering, with_stock, monkeypatch, capsys, forced, arch):
+    monkeypatch.setenv("CUTLASS_BACKEND_ARCH", forced)
     lowering.winner = ".*_stock_"
     lower(lowering, linear, [X, (BF16, N, K), VECTOR], ALONE | WITH_ATEN)
     assert re.fullmatch(rf"cutlass_plugin_{arch}_dense_bf16_rc_stock_\w+_bias", table(capsys, "addmm")[0])
@@ -65,10 +68,18 @@ def test_stock_kernels_are_in_the_table(lowering, monkeypatch, capsys, variable,
     ],
     ids=["aligned", "b's pitch", "K", "a's pitch", "offset", "width"],
 )
-def test_operands_are_read_where_they_are(a100, a, b, view, alignment):
+def test_operands_are_read_where_they_are_without_nvcc(a100, monkeypatch, a, b, view, alignment):
+    lose_nvcc(monkeypatch)
     a100.compile(lambda a, b: view(a) @ b, a100.tensor(*a), a100.tensor(*b), options=ALONE)
     assert [plan.spec.alignment for plan in a100.plans] == [alignment]
     assert launches(a100) == ["cutlass_plugin_"]
+
+
+def test_a_pinned_stock_kernel_runs_without_being_asked_for(a100, pin):
+    name = "cutlass_plugin_sm80_dense_bf16_rc_stock_128x128x32_s5_w2x2"
+    pin(f"512x1024x256 {name}")
+    a100.compile(linear, a100.tensor(512, 256), a100.tensor(1024, 256), options=ALONE)
+    assert [kernel.name for plan in a100.plans for kernel in plan.kernels] == [name]
 
 
 def test_an_unaligned_input_may_come_back_at_another_offset(cpu):
@@ -92,7 +103,7 @@ def test_symbolic_m_with_a_ragged_k(a100, empty_cache):
     a100.compile(lambda x, w: x @ w.T, x, a100.tensor(4096, 250), options=ALONE)
     (plan,) = a100.plans
     assert plan.spec == GemmSpec("bf16", alignment=4)
-    assert all(kernel.config.vector == 2 for _, kernel in plan.ranges)
+    assert all(kernel.family is Family.LEAN for _, kernel in plan.ranges)
 
 
 @pytest.mark.parametrize(
@@ -133,14 +144,14 @@ def symbolic(spec, problems):
     return tuner.Tuner(Job(Way.SYMBOLIC, spec, tuple(problems)), gpu_of(DEVICE))
 
 
-def test_both_families_are_timed_in_every_range(a100, timed):
+def test_both_families_are_timed_in_every_range(a100, with_stock, timed):
     spec = GemmSpec("bf16", weights=WeightFormat("int8", scale_dtype="bf16"))
     problems = [Problem(m, 4096, 4096) for m in (8, 256, 4096)]
     assert symbolic(spec, problems).tune(DEVICE).used_preferred_kernels
     assert [{kernel.family for kernel in timed[problem]} for problem in problems] == [set(Family)] * 3
 
 
-def test_a_kernel_enters_only_the_ranges_that_it_suits(a100, timed):
+def test_a_kernel_enters_only_the_ranges_that_it_suits(a100, with_stock, timed):
     spec, problems = GemmSpec("bf16", a_layout="column"), [Problem(m, 512, 512) for m in (62, 64)]
     tuning = symbolic(spec, problems)
     assert tuning.tune(DEVICE).used_preferred_kernels
@@ -157,7 +168,7 @@ def test_eager_leaves_out_a_family_that_takes_only_the_rounded_size(monkeypatch)
         assert (search.size.k, {kernel.family for kernel in search.candidates()}) == (256, expected)
 
 
-def test_without_nvcc_one_warning_and_the_lean_kernels_remain(a100, monkeypatch):
+def test_without_nvcc_one_warning_and_the_lean_kernels_remain(a100, with_stock, monkeypatch):
     def two_layers(x, w, scales, dense):
         return linear(gpt_fast(x, w, scales), dense)
 
@@ -165,12 +176,4 @@ def test_without_nvcc_one_warning_and_the_lean_kernels_remain(a100, monkeypatch)
     with pytest.warns(CutlassBackendWarning, match="nvcc was not found") as caught:
         lower(a100, two_layers, [X, W, VECTOR, (BF16, 64, N)], UNTIMED_FUSION)
     assert sum(warning.category is CutlassBackendWarning for warning in caught) == 1
-    assert launches(a100) == ["cutlass_plugin_", "extern_kernels.mm"]
-
-
-def test_a_graph_that_lacked_nvcc_is_not_cached(a100, monkeypatch):
-    compile_expecting = with_the_fx_cache(a100, monkeypatch)
-    with monkeypatch.context() as bare, pytest.warns(CutlassBackendWarning, match="nvcc was not found"):
-        lose_nvcc(bare)
-        assert compile_expecting("aten") == "miss"
-    assert [compile_expecting("ours") for _ in range(2)] == ["miss", "hit"]
+    assert launches(a100) == ["cutlass_plugin_"] * 2

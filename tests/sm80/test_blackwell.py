@@ -43,5 +43,5 @@ def test_doctors_self_test(capsys):
     status, ours = device.our_launches(doctor)
     out = capsys.readouterr().out
     assert status == 0, out
-    assert len(set(ours)) == out.count("self-test: ") >= 5
+    assert len(set(ours)) == out.count("self-test: ") == 6
     assert all(name.startswith("cutlass_plugin_sm120_") and f"{name} matches float64" in out for name in ours)

@@ -1,4 +1,4 @@
-"""Dense GEMMs, which on sm80 are all stock kernels, and take any alignment."""
+"""Dense GEMMs, which on sm80 take any alignment in both families."""
 
 import pytest
 import torch
@@ -25,23 +25,26 @@ pytestmark = pytest.mark.usefixtures("fresh_inductor")
 FP16 = torch.float16
 
 
-@pytest.fixture
-def few_builds(monkeypatch):
-    use_only(Family.STOCK, monkeypatch)
+@pytest.fixture(params=Family)
+def few_builds(request, monkeypatch):
+    use_only(request.param, monkeypatch)
 
 
 def linear(x, w, bias):
     return functional.linear(x, w, bias)
 
 
-def test_stock_kernels_compete_with_cublas_by_default(monkeypatch, capfd):
+@pytest.mark.parametrize("family", Family)
+def test_lean_kernels_compete_with_cublas_and_stock_ones_on_request(monkeypatch, capfd, family):
+    monkeypatch.setenv("CUTLASS_BACKEND_STOCK", "1" * (family is Family.STOCK))
     monkeypatch.setenv("CUTLASS_BACKEND_CANDIDATES", "1")
     inputs = randn(M, K), randn(N, K), randn(N)
     out = torch.compile(linear, options=ALONE | {"max_autotune_gemm_backends": "ATEN,CUTLASS_PLUGIN"})(*inputs)
     assert_close_in_norm(out, linear(*(x.double() for x in inputs)))
     timed = timed_rows(capfd, "addmm")
     assert "addmm" in timed
-    assert any(name.startswith("cutlass_plugin_sm80_dense_bf16_rc_stock_") for name in timed)
+    assert any(name.startswith("cutlass_plugin_sm80_dense_bf16_rc_async_") for name in timed)
+    assert any("_stock_" in name for name in timed) == (family is Family.STOCK)
 
 
 @pytest.mark.parametrize(("k", "alignment"), [(K + 4, 8), (K + 2, 4), (K + 1, 2)])
@@ -81,13 +84,16 @@ def test_backward(few_builds, is_compiled):
     check_gradients(ours_alone(linear) if is_compiled else cutlass_backend.linear, M, N, K)
 
 
-def test_a_model_still_runs_without_nvcc(monkeypatch):
-    monkeypatch.setenv("CUTLASS_BACKEND_NVCC", "no-such-nvcc")
+def test_lean_kernels_run_if_stock_ones_are_asked_for_without_nvcc(monkeypatch):
+    monkeypatch.setenv("CUTLASS_BACKEND_STOCK", "1")
+    x = randn(K, M).T  # no other test caches a stock kernel for this layout
     with pytest.warns(CutlassBackendWarning, match="no-such-nvcc") as caught:
         for run in (ours_alone(linear), cutlass_backend.linear):
-            check(run, linear, randn(M, K), randn(N, K), randn(N), launches=0)
+            (name,) = check(run, linear, x, randn(N, K), randn(N))
+            assert "_async_" in name
     assert sum(warning.category is CutlassBackendWarning for warning in caught) == 1
 
 
+@pytest.mark.nvcc
 def test_an_edited_stock_program_is_rebuilt_and_fails(tmp_path):
     check_that_an_edit_is_caught(STOCK_SM80_KERNELS[2], tmp_path)

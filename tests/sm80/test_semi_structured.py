@@ -16,12 +16,13 @@ from tests.gpu.suite import use_only
 from tests.stock_sm80_kernels import STOCK_SM80_KERNELS
 from tests.weights import layer_of, two_of_four
 
-pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of SparseSemiStructuredTensor")
+pytestmark = [pytest.mark.nvcc, pytest.mark.filterwarnings("ignore:The PyTorch API of SparseSemiStructuredTensor")]
 OURS = "cutlass_plugin_sm80_sparse_semi_bf16_rc_stock_"
 
 
 @pytest.fixture(autouse=True)
 def _few_builds_and_no_gradients(monkeypatch, fresh_inductor):
+    monkeypatch.setenv("CUTLASS_BACKEND_STOCK", "1")
     use_only(Family.STOCK, monkeypatch)
     with torch.no_grad():
         yield

@@ -1,4 +1,4 @@
-"""The lean sm80 GEMM for W4A16, W8A16 and 2:4 weights: a `cp.async` pipeline that feeds `mma.sync`.
+"""The lean sm80 GEMM for dense, W4A16, W8A16 and 2:4 weights: a `cp.async` pipeline that feeds `mma.sync`.
 
 Blackwell runs it too. The cost model uses the published rates of an A100's SM. Nothing in it is fitted to timings.
 """
@@ -15,6 +15,7 @@ from cutlass_backend.jit.build import NvrtcSources
 from cutlass_backend.kernels import groups, lean
 from cutlass_backend.kernels.config import Config, bottleneck
 from cutlass_backend.spec import Arch, Family, GemmSpec, Gpu, Problem
+from cutlass_backend.spec.gemm import ALIGNMENT_BYTES
 
 _CHUNK_DEPTH = 32  # how much of K a warp multiplies at once
 _STAGE_ALIGNMENT = 128
@@ -101,10 +102,10 @@ class AmpereConfig(Config):
         return self.tile_n, self.tile_m // (1 + spec.gated)
 
     def weight_bytes(self, spec: GemmSpec) -> int:
-        """What one stage holds of the codes, scales and zeros, or of the values and metadata."""
+        """What one stage holds of the weight, with any scales, zeros or metadata."""
         if spec.weights:
             return self.tile_m * lean.quantised_row_bytes(spec.weights, self.tile_k)
-        return self.tile_m * (self.tile_k + self.tile_k // 8)
+        return self.tile_m * (self.tile_k + self.tile_k // 8 if spec.sparse else 2 * self.tile_k)
 
     def stage_bytes(self, spec: GemmSpec) -> int:
         size = 2 * self.tile_n * self.tile_k + self.weight_bytes(spec)
@@ -123,21 +124,22 @@ class AmpereConfig(Config):
     # Support
 
     @classmethod
-    def accepts(cls, spec: GemmSpec) -> bool:
-        return spec.is_compressed
-
-    @classmethod
     def check_spec(cls, spec: GemmSpec, arch: Arch) -> None:
-        lean.check_spec(spec, arch)
-        if not (spec.a_is_k_major and spec.b_is_k_major):
-            raise UnsupportedError(f"on {arch}, both operands must be contiguous along K")
+        lean.check_spec(spec, arch, has_narrow_loads=not spec.is_compressed)
+        if spec.is_compressed and not (spec.a_is_k_major and spec.b_is_k_major):
+            raise UnsupportedError(f"on {arch}, with a compressed weight both operands must be contiguous along K")
+        if spec.sparse and spec.gated:
+            raise UnsupportedError("there are no gated kernels for 2:4 weights")
 
     @classmethod
     def check_problem(cls, spec: GemmSpec, problem: Problem) -> None:
         lean.check_problem(spec, problem)
 
     def why_unsupported(self, spec: GemmSpec) -> str | None:
-        return None  # whether it fits depends on the arch, so `render` checks that
+        """Whether it fits in shared memory depends on the arch, so `render` checks that."""
+        if not spec.a_is_k_major and self.tile_n.bit_count() > 1:
+            return "with a column-major a, tile_n must be a power of two"
+        return None
 
     def can_run(self, spec: GemmSpec, problem: Problem, gpu: Gpu) -> bool:
         return self.shared_bytes(spec) <= gpu.shared_bytes
@@ -161,7 +163,7 @@ class AmpereConfig(Config):
         """Each tiling, with the longest pipeline for each number of CTAs that can share an SM."""
         longest = {}
         for tiling in cls._tilings():
-            if tiling.stage_bytes(spec) >= _MIN_STAGE_BYTES:
+            if tiling.stage_bytes(spec) >= _MIN_STAGE_BYTES and not tiling.why_unsupported(spec):
                 for config in (replace(tiling, stages=stages) for stages in _SEARCHED_STAGES):
                     if not (ctas := config.ctas_per_sm(spec, max_shared_bytes)):
                         break
@@ -214,15 +216,17 @@ class AmpereConfig(Config):
         fmas = self.tile_m * self.tile_n * self.tile_k / (1 + spec.sparse)
         read_bytes = self.warps_n * self.weight_bytes(spec) + self.warps_m * 2 * self.tile_n * self.tile_k
         fragments = self.warps_n * self.tile_m // 16 * self.tile_k // _CHUNK_DEPTH
+        copies = ALIGNMENT_BYTES // spec.alignment  # for each 16 bytes
         instructions = (
             fmas / (16 * 8 * 16)
-            + (read_bytes + _INSTRUCTIONS_PER_COPY * self.stage_bytes(spec)) / (32 * 16)
+            + (read_bytes + _INSTRUCTIONS_PER_COPY * copies * self.stage_bytes(spec)) / (32 * 16)
             + (2 * fragments * lean.dequantising_instructions(spec.weights) if spec.weights else 0)
             + _INSTRUCTIONS_PER_K_TILE * self.warps
         )
         work = bottleneck(3, fmas / _FMAS, (read_bytes + copied_bytes) / _SHARED_BYTES, instructions / _INSTRUCTIONS)
         stalls = 1.2 if self.warps * resident < _BUSY_WARPS else 1
-        load = _LOAD_CLOCKS / ((self.stages - 1) * resident)
+        in_flight = self.stages - 1 if spec.alignment > 2 else 1  # single elements pass through registers
+        load = _LOAD_CLOCKS / (in_flight * resident)
         return bottleneck(4, work * stalls + _BARRIER_CLOCKS / resident, copied_bytes / _COPIED_BYTES, load)
 
     def render(self, spec: GemmSpec, arch: Arch, name: str) -> NvrtcSources:

@@ -1,15 +1,13 @@
-// The cp.async kernel, for a compressed weight on the MMA's left. Every warp both loads and multiplies.
+// The cp.async kernel, with the weight on the MMA's left. Every warp both loads and multiplies.
 #pragma once
 
 #include "lean/sm80/epilogue.cuh"
 
 namespace lean {
 
-// Weight is a MixedWeight or a SparseWeight.
-template <class Tile, class Weight, class Finisher>
+// Weight is a DenseWeight, a MixedWeight or a SparseWeight, and Tokens is an Activations.
+template <class Tile, class Weight, class Tokens, class Finisher>
 class AsyncGemm {
-  using Tokens = Activations<Tile, Weight::kIsInMmaOrder>;
-
   struct Stage {
     typename Tokens::Stage tokens;
     typename Weight::Stage weight;
@@ -38,10 +36,7 @@ class AsyncGemm {
   // with a stage before it multiplies that stage's last chunk, and one barrier there both frees it and publishes the next.
   static LEAN_INLINE void multiply(const LeanAsyncParams& params, Coord origin, Stage* stages, typename Tile::Accumulators& acc) {
     const typename Weight::Loader weight_loader(params, origin);
-    const auto token_loader = [&] {
-      if constexpr (kHasGroups) return typename Tokens::Stage::GroupLoader(params, origin);
-      else return typename Tokens::Stage::template Loader<>(params.activations, origin.col);
-    }();
+    const auto token_loader = Tokens::loader(params, origin);
     const int last_k_tile = params.k_tiles - 1;
     const auto load_whole = [&](Stage& stage, int k_tile) {
       weight_loader.template load<false>(stage.weight, k_tile, k_tile < last_k_tile);

@@ -28,9 +28,9 @@ struct WarpTiling {
   // Tiles are numbered down each column of a raster group, so those that run together share operands in L2.
   static LEAN_INLINE Coord origin_of_cta(const LeanAsyncParams& params) {
     const unsigned tiles_per_group = params.raster_group * params.tiles_across;
-    const unsigned top = blockIdx.x / tiles_per_group * params.raster_group, within = blockIdx.x % tiles_per_group;
+    const unsigned top = cta_index(params) / tiles_per_group * params.raster_group, within = cta_index(params) % tiles_per_group;
     const unsigned height = min(params.raster_group, params.tiles_down - top);
-    return {int((top + within % height) * Rows), int(within / height * Cols)};
+    return {int((top + within % height) * kOutRows), int(within / height * Cols)};
   }
 
   // Within the tile.
@@ -41,8 +41,9 @@ struct WarpTiling {
   }
 };
 
-// A K-major operand's tile in shared memory: rows of Width elements, whose 16-byte pieces are swizzled.
-template <int Rows, int Width, int ElementBytes, int Threads>
+// An operand's tile in shared memory: rows of Width elements, whose 16-byte pieces are swizzled. They are contiguous in
+// global memory too, where they start on multiples of Alignment bytes. Width is a power of two.
+template <int Rows, int Width, int ElementBytes, int Threads, int Alignment = 16>
 class SwizzledTile {
   static constexpr int kRowBytes = Width * ElementBytes, kPieces = kRowBytes / 16, kPieceWidth = 16 / ElementBytes;
   static constexpr int kRowsPerPass = Threads / kPieces;
@@ -57,8 +58,8 @@ class SwizzledTile {
     return *reinterpret_cast<T*>(bytes_ + (start ^ swizzle(rows) ^ bytes % 128) + (rows * kRowBytes + bytes / 128 * 128));
   }
 
-  // A thread copies the same piece of several rows. It skips rows past the edge, since whatever shared memory
-  // holds there reaches only outputs that do not exist. It fills `Count` of the tile's rows, from row `First` on.
+  // For rows that run along K. A thread copies the same piece of several rows. It skips rows past the edge, since whatever
+  // shared memory holds there reaches only outputs that do not exist. It fills `Count` of the tile's rows, from row `First` on.
   template <int First = 0, int Count = Rows>
   class Loader {
    public:
@@ -76,7 +77,7 @@ class SwizzledTile {
       const int rows = is_wanted ? rows_left_ : 0;
       const char* from = from_ + size_t(unsigned(k_tile)) * kRowBytes;
       LEAN_UNROLL for (int row = 0; row < Count; row += kRowsPerPass, from += kRowsPerPass * source_.pitch)
-        copy_async(&tile.template at<char>(to_, First + row, 0), from, width * ElementBytes, row < rows);
+        copy_piece<Alignment>(&tile.template at<char>(to_, First + row, 0), from, width * ElementBytes, row < rows);
     }
 
    private:
@@ -114,6 +115,34 @@ class SwizzledTile {
     int rows_[kPasses];
   };
 
+  // For rows that run along M or N, one for each k. Here it is pieces past the edge that are skipped, and rows past K that get zeros.
+  class TransposedLoader {
+   public:
+    LEAN_INLINE TransposedLoader(const LeanPitched& source, int first) : source_(source) {
+      const int column = first + piece() * kPieceWidth;
+      from_ = source.data + own_row() * source.pitch + size_t(unsigned(column)) * ElementBytes;
+      to_ = offset(own_row(), 16 * piece());
+      bytes_ = own_row() < Rows ? min(max(source.width - column, 0), kPieceWidth) * ElementBytes : 0;
+    }
+
+    template <bool Ragged>
+    LEAN_INLINE void load(SwizzledTile& tile, int k_tile, bool is_wanted) const {
+      const int rows_left = Ragged ? source_.height - k_tile * Rows - own_row() : Rows;
+      const int bytes = Ragged || Alignment < 16 ? bytes_ : 16;  // before the last row, an aligned piece ends within the pitch
+      const char* from = from_ + unsigned(k_tile) * (Rows * source_.pitch);
+      LEAN_UNROLL for (int row = 0; row < Rows; row += kRowsPerPass, from += kRowsPerPass * source_.pitch)
+        copy_piece<Alignment>(&tile.template at<char>(to_, row, 0), from, row < rows_left ? bytes : 0, is_wanted && bytes_ > 0);
+    }
+
+   private:
+    static LEAN_INLINE int own_row() { return threadIdx.x / kPieces; }
+
+    const LeanPitched& source_;
+    const char* from_;
+    unsigned to_;
+    int bytes_;
+  };
+
  private:
   static LEAN_INLINE int piece() { return threadIdx.x % kPieces; }
   static LEAN_INLINE int width_of_piece(const LeanPitched& source, int k_tile) {
@@ -127,24 +156,42 @@ class SwizzledTile {
   alignas(128) char bytes_[Rows * kRowBytes];
 };
 
+// A stage of a 16-bit operand, which has Extent of M or N.
+template <int Extent, class Tile, bool IsKMajor, int Alignment>
+using OperandTile = SwizzledTile<IsKMajor ? Extent : Tile::kDepth, IsKMajor ? Tile::kDepth : Extent, 2, Tile::kThreads, Alignment>;
+
+// Four squares of 8x8 elements, `across` along M or N and `k` along K from each lane's `start`. In either layout, a thread gets pairs along K.
+template <bool IsKMajor, class Stage>
+LEAN_INLINE uint4 read_squares(Stage& stage, unsigned start, int across, int k) {
+  uint4 pairs;
+  if constexpr (IsKMajor) cute::SM75_U32x4_LDSM_N::copy(stage.template at<cute::uint128_t>(start, across, 2 * k), pairs.x, pairs.y, pairs.z, pairs.w);
+  else cute::SM75_U16x8_LDSM_T::copy(stage.template at<cute::uint128_t>(start, k, 2 * across), pairs.x, pairs.y, pairs.z, pairs.w);
+  return pairs;
+}
+
 // A thread's share of 8 tokens by a chunk of K, in pairs. In the MMA's own order, lane t of a quad has the pairs
 // at k = 2t + 8i. Any order will do if the weight has the same one, and the other gives it k = 8t + 2i.
-template <class Tile, bool InMmaOrder>
+template <class Tile, bool InMmaOrder, bool IsKMajor, int Alignment>
 class Activations {
+  static_assert(InMmaOrder || IsKMajor, "only ldmatrix transposes");
+
  public:
-  using Stage = SwizzledTile<Tile::kCols, Tile::kDepth, 2, Tile::kThreads>;
+  using Stage = OperandTile<Tile::kCols, Tile, IsKMajor, Alignment>;
+
+  static LEAN_INLINE auto loader(const LeanAsyncParams& params, Coord origin) {
+    if constexpr (kHasGroups) return typename Stage::GroupLoader(params, origin);
+    else if constexpr (IsKMajor) return typename Stage::template Loader<>(params.activations, origin.col);
+    else return typename Stage::TransposedLoader(params.activations, origin.col);
+  }
 
   LEAN_INLINE Activations(WarpOrigin warp) {
     const int lane = lane_index(), token = InMmaOrder ? lane % 8 : lane / 4, piece = InMmaOrder ? lane / 8 : lane % 4;
-    start_ = Stage::offset(warp.col + token, 2 * warp.k + 16 * piece);
+    start_ = IsKMajor ? Stage::offset(warp.col + token, 2 * warp.k + 16 * piece) : Stage::offset(warp.k + lane, 2 * warp.col);
   }
 
   LEAN_INLINE uint4 read(Stage& stage, int group, int chunk) const {
-    const int row = 8 * group, byte = 2 * kChunkDepth * chunk;
-    if constexpr (!InMmaOrder) return stage.template at<uint4>(start_, row, byte);
-    uint4 pairs;
-    cute::SM75_U32x4_LDSM_N::copy(stage.template at<cute::uint128_t>(start_, row, byte), pairs.x, pairs.y, pairs.z, pairs.w);
-    return pairs;
+    if constexpr (InMmaOrder) return read_squares<IsKMajor>(stage, start_, 8 * group, kChunkDepth * chunk);
+    else return stage.template at<uint4>(start_, 8 * group, 2 * kChunkDepth * chunk);
   }
 
  private:
