@@ -216,13 +216,14 @@ class _BuildPool:
 
     def __init__(self, jobs: int) -> None:
         self._threads = ThreadPoolExecutor(jobs, thread_name_prefix="cutlass_backend")
-        self._latest: dict[Kernel, Future[Path]] = {}
+        self._latest: dict[tuple[Kernel, Path], Future[Path]] = {}
 
     def start(self, kernel: Kernel) -> Future[Path]:
         """Joins a build that is under way, since a second would idle a thread on the cache's lock."""
-        if kernel not in self._latest or self._latest[kernel].done():
-            self._latest[kernel] = self._threads.submit(build, kernel)
-        return self._latest[kernel]
+        key = kernel, settings.cache_dir()
+        if key not in self._latest or self._latest[key].done():
+            self._latest[key] = self._threads.submit(build, kernel)
+        return self._latest[key]
 
     def cancel(self) -> None:
         for future in list(self._latest.values()):
