@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.nn import functional
 
-from cutlass_backend import log, ops
+from cutlass_backend import log, ops, settings
 from cutlass_backend.autotune import on_demand
 from cutlass_backend.errors import SpecError, ToolchainError, UnsupportedError
 from cutlass_backend.kernels import registry
@@ -52,6 +52,8 @@ def linear(
         tensors = [autocast(t, x.device.type) for t in tensors]
         x, weight, bias = tensors[0], tensors[1], None if bias is None else tensors[2]
     _check(x, weight, bias)
+    if (bias is not None or activation) and settings.batch_invariant():  # unfused, as in a compile or under autograd
+        return activate(linear(x, weight) if bias is None else linear(x, weight) + bias, activation)
 
     try:
         if not all(map(_is_plain, tensors)):

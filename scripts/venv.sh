@@ -1,5 +1,6 @@
 # Sourced by the other scripts: enters the checkout, and installs it into a virtual environment.
 # TORCH=2.11.0 or TORCH=newest picks a torch release, PYTHON an interpreter, and VENV the environment's directory.
+# With an older torch, TRANSFORMERS picks a release of that too.
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 VENV=${VENV:-.venv${TORCH:+-$TORCH}}
@@ -33,7 +34,8 @@ install_checkout() {  # takes pip's extras, as in "[test,lint]"
       newest=$(uv_pip compile --quiet --no-deps --no-header --no-annotate - <<< torch)
       uv_pip install --editable ".${1:-}" "$newest" >&2
     else
-      "$VENV/bin/pip" install --editable ".${1:-}" ${TORCH:+"torch==$TORCH"} >&2
+      "$VENV/bin/pip" install --editable ".${1:-}" ${TORCH:+"torch==$TORCH"} \
+        ${TRANSFORMERS:+"transformers==$TRANSFORMERS"} >&2
     fi
     for extra in $extras; do
       cp pyproject.toml "$(stamp_of "$extra")"

@@ -101,13 +101,14 @@ class Tuning:
     def aten_mean_us(self) -> float:
         return self._mean(lambda outcome: outcome.times.get(None, inf))
 
-    def without_aten(self) -> Tuning:
-        """With our fastest kernel in each range that ATen won."""
-        ours: dict[int, Times] = {
-            m: {kernel: us for kernel, us in x.times.items() if kernel} for m, x in self.outcomes.items()
-        }
-        outcomes = {m: x._replace(kernel=x.kernel or measurement.winner(ours[m])) for m, x in self.outcomes.items()}
-        return Tuning(self.spec, outcomes)
+    def lean_only(self) -> Tuning:
+        """With the fastest lean kernel in each range in which one was timed."""
+
+        def lean(outcome: Outcome) -> Outcome:
+            times: Times = {x: us for x, us in outcome.times.items() if x and x.family is Family.LEAN}
+            return outcome._replace(kernel=measurement.winner(times) or outcome.kernel)
+
+        return Tuning(self.spec, {m: lean(outcome) for m, outcome in self.outcomes.items()})
 
     def _mean(self, pick: Callable[[Outcome], float]) -> float:
         """Leaves out ranges in which nothing finished, as when their operands did not fit."""

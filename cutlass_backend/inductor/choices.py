@@ -251,7 +251,7 @@ class _Decision:
 
     def __init__(self, job: Job, device: torch.device) -> None:
         self.tuner, self._device = Tuner(job, gpu_of(device)), device
-        self._is_in_cpp = V.graph.cpp_wrapper  # whose dispatcher cannot leave a range to ATen
+        self._is_in_cpp = V.graph.cpp_wrapper  # which has no ATen, for a range or for what a stock kernel refuses
         self.tuner.start_builds()
 
     @cached_property
@@ -269,7 +269,7 @@ class _Decision:
     @cached_property
     def tuning(self) -> Tuning:
         tuning = self.tuner.tune(self._device)
-        return tuning.without_aten() if self._is_in_cpp else tuning
+        return tuning.lean_only() if self._is_in_cpp else tuning
 
 
 def _static_choices(lowered: LoweredGemm, decision: _Decision) -> KernelChoices:
@@ -301,6 +301,8 @@ def _declined_in_cpp(lowered: LoweredGemm, reason: str) -> KernelChoices:
     log.info(message)
     if lowered.spec.is_compressed:
         log.warn_once(f"{message}; its weight is made dense at every call", topic=(__name__, reason))
+    elif backend_list.is_batch_invariant():
+        log.warn_once(f"{message}; it is not batch-invariant", topic=(__name__, reason))
     return KernelChoices([], is_final=True)
 
 

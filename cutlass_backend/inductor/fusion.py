@@ -107,6 +107,8 @@ def _needs_our_lowering(matched: MatchedGemm) -> bool:
     """Whether a GEMM with nothing to fuse becomes `fused_gemm` too, since selector.py would not see its operands."""
     if matched.node.target is aten._scaled_mm_v2.default:
         return matched.fused.gemm.block_scaled
+    if matched.node.target is aten.mm.default and backend_list.is_batch_invariant():
+        return True  # or Inductor could merge it with an add
     return matched.node.target is not fused_gemm and matched.fused.pattern is not Pattern.DENSE
 
 

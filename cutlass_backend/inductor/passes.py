@@ -47,7 +47,7 @@ def install_decompositions() -> None:
     table = decomposition.decompositions
     amendments: dict[Any, Callable[..., Any]] = {
         **dict.fromkeys(_MM_OPS, _keep_single_rows),
-        torch.ops.aten.addmm.default: _give_bias_a_dimension,
+        torch.ops.aten.addmm.default: _amend_addmm,
     }
     table.update({op: partial(_if_selected, amend, table[op]) for op, amend in amendments.items() if op in table})
     decomposition.fast_random_decomps.cache_clear()  # it keeps a copy of the table
@@ -66,6 +66,8 @@ def _keep_single_rows(decompose: Callable[..., Any], a: torch.Tensor, b: torch.T
 
     Whether we can run it depends on where the weight comes from, which only the finished graph tells.
     """
+    if backend_list.is_batch_invariant() and a.is_cuda:
+        return NotImplemented
     if config.coordinate_descent_tuning and _is_single_row(a, b):
         try:
             check_activations(a)
@@ -103,6 +105,8 @@ def _was_kept_but_declined(match: Match) -> bool:
     a, b = (value(node) for node in match.args)
     if not (backend_list.is_selected() and config.coordinate_descent_tuning and _is_single_row(a, b)):
         return False
+    if backend_list.is_batch_invariant():  # the selector warns of a GEMM that we decline
+        return False
     try:
         check_activations(a)
     except UnsupportedError:  # then Inductor kept the GEMM itself, as it does on a CPU
@@ -124,8 +128,13 @@ def _decompose_after_all(match: Match, a: Node, b: Node) -> None:
     match.replace_by_example(reduction, [a, b])
 
 
-def _give_bias_a_dimension(decompose: Callable[..., Any], bias: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    """With autotuning on, torch 2.14 fails to lower an addmm whose bias is 0-dimensional."""
+def _amend_addmm(decompose: Callable[..., Any], bias: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """With autotuning on, torch 2.14 fails to lower an addmm whose bias is 0-dimensional.
+
+    Batch-invariant mode adds every bias apart, as `linear` does at those batch sizes that leave its input strided.
+    """
+    if backend_list.is_batch_invariant() and not kwargs and len(args) == 2:
+        return torch.mm(*args) + bias
     if bias.dim() == 0:
         return torch.addmm(bias.unsqueeze(0), *args, **kwargs)
     return decompose(bias, *args, **kwargs)

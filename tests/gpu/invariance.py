@@ -5,7 +5,7 @@ import torch
 from cutlass_backend.runtime.device import our_launches
 from tests.gpu.checks import bits
 
-ROWS = 600
+ROWS = 1024
 BATCHES = [slice(5, 6), slice(3, 19), slice(41, 140)]
 
 

@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 from torch._inductor import config
+from torch.nn import functional
 
 from cutlass_backend import CutlassBackendWarning, GemmSpec, WeightFormat
 from cutlass_backend.autotune import jobs
@@ -59,6 +60,30 @@ def test_no_other_backend_wins_and_nothing_is_fused(lowering, m, function):
     assert plan.spec == DENSE
     assert all(is_unsplit_wgmma(kernel) for _, kernel in plan.ranges)
     assert not any("triton" in makers(names) for names in lowering.autotuned)
+
+
+def test_fp8_2_4_kernels_all_promote_after_the_same_depth():
+    spec = GemmSpec("bf16", operands="fp8", sparse=True)
+    job = jobs.Job(jobs.Way.SYMBOLIC, spec, tuple(ranges(spec, Problem(1, 4096, 2176), 1024)))
+    assert {kernel.config.tile_k for kernel in Tuner(job, Gpu()).to_build} == {256}
+
+
+@pytest.mark.parametrize("batch", [1, 4])
+@pytest.mark.parametrize(
+    "function",
+    [lambda x, w, b: functional.linear(x[:, -1:], w, b), lambda x, w, b: functional.linear(x[:, 0], w) + b],
+    ids=["strided at some sizes", "an add that Inductor would merge"],
+)
+def test_a_bias_is_always_added_apart(lowering, function, batch):
+    operands = lowering.tensor(batch, 3, K), lowering.tensor(N, K), lowering.tensor(N)
+    lowering.compile(function, *operands, options=UNTIMED_FUSION)
+    assert [plan.spec for plan in lowering.plans] == [DENSE]
+
+
+def test_single_rows_stay_a_gemm_under_coordinate_descent(lowering):
+    options = UNTIMED_FUSION | {"coordinate_descent_tuning": True}
+    lowering.compile(torch.bmm, lowering.tensor(4, 1, K), lowering.tensor(4, K, N), options=options)
+    assert [plan.spec.batched for plan in lowering.plans] == [True]
 
 
 @pytest.mark.skipif(not hasattr(config, "batch_invariant"), reason="this torch has no such option")

@@ -71,6 +71,11 @@ class SparseConfig(WgmmaConfig):
         if not (spec.a_is_k_major and spec.b_is_k_major):
             raise UnsupportedError("with a sparse weight, both operands must be contiguous along K")
 
+    @property
+    def is_batch_invariant(self) -> bool:
+        """FP8 partial sums are promoted once for each stage, so its depth decides their rounding."""
+        return super().is_batch_invariant and (not self.promotes or self.tile_k == 256)
+
     def memory_us(self, problem: Problem, grid: Grid, gpu: Gpu) -> tuple[float, ...]:
         b_bytes = problem.n * (problem.k * (self.element_bytes / 2 + 1 / 8))
         a_bytes = problem.m * problem.k * self.element_bytes
