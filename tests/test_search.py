@@ -219,3 +219,10 @@ def test_the_number_of_candidates_is_a_setting(monkeypatch):
     monkeypatch.setenv("CUTLASS_BACKEND_CANDIDATES", "many")
     with pytest.raises(SettingError, match="CUTLASS_BACKEND_CANDIDATES='many'"):
         cutlass_backend.candidates(GemmSpec("bf16"), 512, 512, 512)
+
+
+def test_no_fp8_candidate_has_a_tile_that_ptxas_miscompiles():
+    spec, problem = GemmSpec("bf16", operands="fp8"), Problem(1, 151936, 4096)
+    tiles = {(x.config.blocks, x.config.tile_k) for x in registry.candidates(spec, problem, Gpu(), 64)}
+    assert {(1, 256), (2, 128)} <= tiles
+    assert (2, 256) not in tiles
