@@ -51,7 +51,7 @@ class Job:
                 "aten": self.with_aten,
                 "deterministic": self.is_deterministic,
                 "strides": self.strides,
-                "batch_invariant": self.is_batch_invariant,
+                **({"batch_invariant": True} if self.is_batch_invariant else {}),
                 "spec": self.spec.to_json(),
             }
         )

@@ -1,7 +1,5 @@
 """What may compete when a row's bits must not depend on its batch. tests/gpu/invariance.py compares the bits."""
 
-import json
-
 import pytest
 import torch
 from torch._inductor import config
@@ -105,8 +103,7 @@ def test_a_gemm_that_we_decline_says_so(lowering):
         assert compile_at(lowering, 16, pitch=K + 1) is None
 
 
-def test_a_recorded_run_keeps_the_mode_and_older_ones_lack_it():
-    line = jobs.Job(jobs.Way.EAGER, DENSE, (Problem(1, N, K),)).dumps()
-    assert jobs.Job.loads(line).is_batch_invariant
-    older = {key: value for key, value in json.loads(line).items() if key != "batch_invariant"}
-    assert not jobs.Job.loads(json.dumps(older)).is_batch_invariant
+@pytest.mark.parametrize("is_invariant", [False, True])
+def test_a_recorded_run_keeps_its_own_mode(is_invariant):
+    job = jobs.Job(jobs.Way.EAGER, DENSE, (Problem(1, N, K),), is_batch_invariant=is_invariant)
+    assert jobs.Job.loads(job.dumps()) == job
