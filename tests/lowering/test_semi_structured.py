@@ -5,7 +5,6 @@ import re
 
 import pytest
 import torch
-from torch._inductor.async_compile import AsyncCompile
 from torch.nn.functional import linear
 from torch.sparse import SparseSemiStructuredTensorCUTLASS
 from torch.sparse._semi_structured_conversions import (
@@ -121,8 +120,8 @@ def test_without_stock_kernels_it_stays_torchs_and_the_reason_names_the_setting(
 
 
 def test_a_graph_that_lacked_nvcc_is_not_cached(forced, monkeypatch):
-    monkeypatch.setattr(AsyncCompile, "triton", lambda *_, **__: None)  # a transposing copy, which needs a GPU to load
-    inputs = forced.tensor(N, K // 2), forced.tensor(N, K // 16, dtype=torch.int16), forced.tensor(16, K)
+    # More than one row would bring a transposing Triton kernel, which needs a GPU to load.
+    inputs = forced.tensor(N, K // 2), forced.tensor(N, K // 16, dtype=torch.int16), forced.tensor(1, K)
     compile_expecting = with_the_fx_cache(
         forced, monkeypatch, lambda values, meta, x: torch._sparse_semi_structured_mm(values, meta, x.T), inputs
     )
