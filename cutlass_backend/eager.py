@@ -53,7 +53,8 @@ def linear(
         x, weight, bias = tensors[0], tensors[1], None if bias is None else tensors[2]
     _check(x, weight, bias)
     if (bias is not None or activation) and settings.batch_invariant():  # unfused, as in a compile or under autograd
-        return activate(linear(x, weight) if bias is None else linear(x, weight) + bias, activation)
+        product = linear(x, weight)
+        return activate(product if bias is None else product + bias, activation)
 
     try:
         if not all(map(_is_plain, tensors)):

@@ -1,5 +1,6 @@
 """One model with every kind of layer, for Inductor's other wrappers and for AOTInductor."""
 
+import shutil
 import subprocess
 import sys
 from functools import partial
@@ -74,6 +75,16 @@ def _layer(kind, device):
     for convert in CONVERSIONS[kind]:
         convert(layer)
     return layer
+
+
+def package(folder, model, inputs, dynamic_shapes=None, **options):
+    """Its path, once it has been moved and the cache of `fresh_inductor` is gone."""
+    program = torch.export.export(model, inputs, dynamic_shapes=dynamic_shapes)
+    path = torch._inductor.aoti_compile_and_package(
+        program, package_path=str(folder / "model.pt2"), inductor_configs=QUICK_PACKAGE | options
+    )
+    shutil.rmtree(folder / "inductor")
+    return str(shutil.move(path, folder / "moved.pt2"))
 
 
 def run_from_cpp(package, m, k, device="cuda"):

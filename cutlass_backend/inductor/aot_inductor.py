@@ -14,7 +14,7 @@ from torch._inductor.lowering import lowerings
 from torch._inductor.pattern_matcher import CallFunctionVarArgs, fwd_only
 from torch._inductor.virtualized import V
 from torch.fx import Graph
-from torch.utils._pytree import tree_flatten, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from cutlass_backend import log, ops
 from cutlass_backend.inductor import backend_list
@@ -26,8 +26,6 @@ from cutlass_backend.runtime import fallback
 from cutlass_backend.runtime.operands import torch_dtype
 from cutlass_backend.weights import activations, routing
 
-_TO_FP8 = torch.ops.cutlass_backend.opaque_to_fp8.default
-
 
 @contextmanager
 def our_ops_in_torch() -> Iterator[None]:
@@ -35,7 +33,7 @@ def our_ops_in_torch() -> Iterator[None]:
     _install()
     functions: dict[Any, Callable[..., Any]] = {
         ops.gemm: _gemm,
-        _TO_FP8: activations.to_fp8,
+        torch.ops.cutlass_backend.opaque_to_fp8.default: activations.to_fp8,
         torch.ops.cutlass_backend.route.default: routing.route_in_torch,
     }
     before = {op: lowerings[op] for op in functions if op in lowerings}
@@ -49,12 +47,11 @@ def our_ops_in_torch() -> Iterator[None]:
 
 
 def _lower(function: Callable[..., Any], *args: Any) -> Any:
-    leaves, _ = tree_flatten(args)
-    inputs = [x for x in leaves if isinstance(x, ir.IRNode)]
+    inputs = [x for x in tree_leaves(args) if isinstance(x, ir.IRNode)]
 
     def traced(*tensors: torch.Tensor) -> list[torch.Tensor]:
         given = iter(tensors)
-        return tree_flatten(function(*tree_map_only(ir.IRNode, lambda _: next(given), args)))[0]
+        return tree_leaves(function(*tree_map_only(ir.IRNode, lambda _: next(given), args)))
 
     with V.fake_mode:
         module = fwd_only(torch.func.functionalize(traced), list(map(ir.ir_node_to_tensor, inputs)))

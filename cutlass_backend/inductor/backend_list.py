@@ -28,11 +28,11 @@ def is_selected() -> bool:
 
 
 def has_cache_key(patches: dict[str, Any]) -> bool:
-    return any(name.startswith(_CACHE_KEY_PREFIX) for name in _listed(patches))
+    return any(name.startswith(_CACHE_KEY_PREFIX) for name in listed(patches))
 
 
 def needs_cache_key(patches: dict[str, Any]) -> bool:
-    return PLUGIN in _listed(patches) and not has_cache_key(patches)
+    return PLUGIN in listed(patches) and not has_cache_key(patches)
 
 
 def aten_competes() -> bool:
@@ -54,7 +54,7 @@ def allows_tf32_convolutions() -> bool:
 
 def with_cache_key(patches: dict[str, Any], cache_key: str, tf32_convolutions: bool) -> dict[str, Any]:
     """Adds our cache key to the backend list, and ATen as a fallback so that every GEMM has a choice."""
-    names = _listed(patches)
+    names = listed(patches)
     if "ATEN" not in names:
         names += ["ATEN", _ATEN_IS_FALLBACK]
     if tf32_convolutions:
@@ -66,15 +66,15 @@ def with_ours(patches: dict[str, Any]) -> dict[str, Any]:
     """The patches with us in the backend list, and GEMM autotuning on unless they turn it off."""
     # Triton's templates take many seconds to compile, so they join only when autotuning was asked for.
     autotunes = any(patches.get(key, getattr(config, key)) for key in ("max_autotune", "max_autotune_gemm"))
-    names = _listed(patches) if autotunes or CONFIG_KEY in patches else ["ATEN"]
+    names = listed(patches) if autotunes or CONFIG_KEY in patches else ["ATEN"]
     return {"max_autotune_gemm": True, **patches, CONFIG_KEY: ",".join(dict.fromkeys([*names, PLUGIN]))}
 
 
 def without_ours(patches: dict[str, Any]) -> dict[str, Any]:
     """The patches with ATen in our place in the backend list."""
-    names = ("ATEN" if name.startswith(PLUGIN) else name for name in _listed(patches))
+    names = ("ATEN" if name.startswith(PLUGIN) else name for name in listed(patches))
     return {**patches, CONFIG_KEY: ",".join(dict.fromkeys(names))}
 
 
-def _listed(patches: dict[str, Any]) -> list[str]:
+def listed(patches: dict[str, Any]) -> list[str]:
     return parse(patches.get(CONFIG_KEY, config.max_autotune_gemm_backends))

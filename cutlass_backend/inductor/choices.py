@@ -24,7 +24,7 @@ from cutlass_backend.autotune.jobs import Job, Way
 from cutlass_backend.autotune.pool import bounds, ranges
 from cutlass_backend.autotune.tuner import Tuner, Tuning
 from cutlass_backend.inductor import backend_list, cpp_wrapper, graph_cache
-from cutlass_backend.inductor.specs import is_deterministic
+from cutlass_backend.inductor.specs import is_deterministic, job_for
 from cutlass_backend.inductor.views import upper_bound
 from cutlass_backend.jit import cache
 from cutlass_backend.kernels import Kernel, Plan
@@ -238,8 +238,7 @@ def kernel_choices(lowered: LoweredGemm, with_aten: bool) -> KernelChoices:
     way, problems, strides = (
         (Way.STATIC, [lowered.problem], lowered.strides) if is_static else (Way.SYMBOLIC, lowered.problems, ())
     )
-    is_invariant = backend_list.is_batch_invariant()
-    jobs.record(job := Job(way, lowered.spec, tuple(problems), with_aten, is_deterministic(), strides, is_invariant))
+    jobs.record(job := job_for(way, lowered.spec, problems, with_aten, strides))
     decided = _decided.setdefault(V.graph, {})
     if (key := (job, lowered.device)) not in decided:
         decided[key] = _Decision(*key)
@@ -251,7 +250,7 @@ class _Decision:
 
     def __init__(self, job: Job, device: torch.device) -> None:
         self.tuner, self._device = Tuner(job, gpu_of(device)), device
-        self._is_in_cpp = V.graph.cpp_wrapper  # which has no ATen, for a range or for what a stock kernel refuses
+        self._is_in_cpp = V.graph.cpp_wrapper
         self.tuner.start_builds()
 
     @cached_property
@@ -269,6 +268,7 @@ class _Decision:
     @cached_property
     def tuning(self) -> Tuning:
         tuning = self.tuner.tune(self._device)
+        # C++ cannot fall back to ATen, either for a range or for operands that a stock kernel refuses.
         return tuning.lean_only() if self._is_in_cpp else tuning
 
 
@@ -285,14 +285,13 @@ def _static_choices(lowered: LoweredGemm, decision: _Decision) -> KernelChoices:
 
 def _symbolic_choices(lowered: LoweredGemm, decision: _Decision) -> KernelChoices:
     choice = RangeChoice(lowered, decision)
-    if V.graph.cpp_wrapper and not all(kernel for _, kernel in choice.plan.ranges):
-        if not choice.tuning.used_preferred_kernels:
-            graph_cache.skip_this_graph()
-        return _declined_in_cpp(lowered, "a range of M is pinned to ATen, or has no kernel that works")
-    if decision.tuner.needs_timing:
+    is_declined = V.graph.cpp_wrapper and not all(kernel for _, kernel in choice.plan.ranges)
+    if decision.tuner.needs_timing and not is_declined:
         return KernelChoices([choice])
     if not choice.tuning.used_preferred_kernels:
         graph_cache.skip_this_graph()
+    if is_declined:
+        return _declined_in_cpp(lowered, "a range of M is pinned to ATen, or has no kernel that works")
     return KernelChoices([choice] if choice.plan.kernels or not lowered.aten_takes_any_m else [], is_final=True)
 
 

@@ -58,7 +58,7 @@ def define(wrapper: Any, name: str, plan: Plan, problem: Problem, device: torch.
         built_for=f"{torch.cuda.get_device_name(device)} ({plan.kernels[0].arch})",
         flags=FLAG_PDL if settings.pdl() else 0,
         offsets=next((place for place, role in enumerate(roles) if role.name == "offsets"), 0),
-        varies=[(True, True), (True, True), *(role.varies for role in roles[2:])],
+        varies=[role.varies for role in roles],
     )
     wrapper.header.splice(text)
     defined.update([name, *new])
@@ -76,10 +76,11 @@ def _string_lines(data: bytes) -> list[str]:
 def python_wrapper() -> Iterator[None]:
     """Gives a subgraph that is compiled only to be timed a Python wrapper, which builds sooner and can be called."""
     graph = V.graph
-    modes, graph.cpp_wrapper, graph.aot_mode = (graph.cpp_wrapper, graph.aot_mode), False, False
+    was_cpp, was_aot = graph.cpp_wrapper, graph.aot_mode
+    graph.cpp_wrapper = graph.aot_mode = False
     patches = {"cpp_wrapper": False, "triton.autotune_at_compile_time": False, "triton.store_cubin": False}
     try:
-        with config.patch(patches if modes[0] else {}), V.set_aot_compilation(False):
+        with config.patch(patches if was_cpp else {}), V.set_aot_compilation(False):
             yield
     finally:
-        graph.cpp_wrapper, graph.aot_mode = modes
+        graph.cpp_wrapper, graph.aot_mode = was_cpp, was_aot

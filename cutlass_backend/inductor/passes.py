@@ -131,7 +131,8 @@ def _decompose_after_all(match: Match, a: Node, b: Node) -> None:
 def _amend_addmm(decompose: Callable[..., Any], bias: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     """With autotuning on, torch 2.14 fails to lower an addmm whose bias is 0-dimensional.
 
-    Batch-invariant mode adds every bias apart, as `linear` does at those batch sizes that leave its input strided.
+    In batch-invariant mode every addmm becomes an mm and an add. `F.linear` takes that form for a strided input, and
+    whether a slice is strided can depend on the batch size.
     """
     if backend_list.is_batch_invariant() and not kwargs and len(args) == 2:
         return torch.mm(*args) + bias

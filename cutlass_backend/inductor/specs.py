@@ -12,12 +12,13 @@ import torch
 from torch._inductor import config
 
 from cutlass_backend import log
+from cutlass_backend.autotune.jobs import Job, Way
 from cutlass_backend.errors import SpecError, ToolchainError, UnsupportedError
 from cutlass_backend.inductor import backend_list, graph_cache, precision
 from cutlass_backend.inductor.views import hints
 from cutlass_backend.kernels import registry
 from cutlass_backend.runtime.device import gpu_of
-from cutlass_backend.runtime.operands import Strided, broadcast_of, dense_spec, dtype_of, layout_of
+from cutlass_backend.runtime.operands import Strided, Strides, broadcast_of, dense_spec, dtype_of, layout_of
 from cutlass_backend.spec import Broadcast, DType, Epilogue, GemmSpec, Gpu, Layout, Problem, SpecialType, WeightType
 from cutlass_backend.spec.gemm import ALIGNMENT_BYTES
 from cutlass_backend.spec.tensors import scale_blocks
@@ -209,6 +210,13 @@ def weight_layout(b: Matrix) -> Layout:
 def is_deterministic() -> bool:
     """Reads both switches. Torch's sets Inductor's too, but a compile's own options may reset that."""
     return bool(config.deterministic) or torch.are_deterministic_algorithms_enabled()
+
+
+def job_for(
+    way: Way, spec: GemmSpec, problems: Sequence[Problem], with_aten: bool = False, strides: Strides = ()
+) -> Job:
+    """A tuner's job, in the modes of the compile that is under way."""
+    return Job(way, spec, tuple(problems), with_aten, is_deterministic(), strides, backend_list.is_batch_invariant())
 
 
 def check_supported(spec: GemmSpec, problem: Problem, gpu: Gpu) -> None:

@@ -15,11 +15,10 @@ from torch._inductor.virtualized import V
 
 from cutlass_backend import log
 from cutlass_backend.autotune import timer
-from cutlass_backend.autotune.jobs import Job, Way
+from cutlass_backend.autotune.jobs import Way
 from cutlass_backend.autotune.measurement import KernelMeasurement, Measurement
 from cutlass_backend.autotune.records import Record
 from cutlass_backend.autotune.tuner import Tuner
-from cutlass_backend.inductor import backend_list
 from cutlass_backend.inductor.choices import (
     BaseChoice,
     KernelChoice,
@@ -30,6 +29,7 @@ from cutlass_backend.inductor.choices import (
     ir_hints,
     is_fallback,
 )
+from cutlass_backend.inductor.specs import job_for
 from cutlass_backend.kernels import Kernel, Plan, registry
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.runtime.operands import RandomOperands, fill, torch_dtype
@@ -48,8 +48,7 @@ def time_choices(make_inputs: Callable[[], AutotuneArgs], choices: Sequence[Choi
         us = _compare_means(ours, choices)
     elif not (us := _ChoiceMeasurement(ours.lowered, make_inputs).run_or_warn(choices)):
         lowered = ours.lowered
-        job = Job(Way.STATIC, lowered.spec, (lowered.problem,), is_batch_invariant=backend_list.is_batch_invariant())
-        tuner = Tuner(job, gpu_of(lowered.device))
+        tuner = Tuner(job_for(Way.STATIC, lowered.spec, [lowered.problem]), gpu_of(lowered.device))
         kernel = tuner.when_untimed(tuner.searches[lowered.problem.m], lowered.device)
         us = {x: _estimate_us(lowered) for x in choices if isinstance(x, KernelChoice) and x.kernel == kernel}
     return _in_ms(

@@ -49,12 +49,10 @@ def stop_saving(skip_this_graph: Callable[[], None], *_: Any) -> None:
 
 def _add_our_key(compilation: Any) -> None:
     """Puts our cache key into the backend list, which is part of vLLM's config and so of all its cache keys."""
-    from torch._inductor import config
-
     from cutlass_backend.inductor import backend_list
 
     options = compilation.inductor_compile_config
-    listed = backend_list.parse(options.get(backend_list.CONFIG_KEY, config.max_autotune_gemm_backends))
+    listed = backend_list.listed(options)
     prefix, key = f"{backend_list.PLUGIN}:VLLM@", _cache_key()
     if prefix + key in listed:  # a draft model or an encoder shares the config
         return

@@ -1,7 +1,5 @@
 """Our dispatcher in real C++ wrappers and AOTInductor packages, built and run on the CPU."""
 
-import shutil
-
 import pytest
 import torch
 import torch._inductor.codecache
@@ -14,7 +12,7 @@ from tests import experts
 from tests.lowering.cpp_on_cpu import Libraries
 from tests.lowering.on_cpu import assert_like_eager
 from tests.lowering.test_selection import ALONE
-from tests.wrapped import QUICK_PACKAGE, EveryLayer, Function, K
+from tests.wrapped import EveryLayer, Function, K, package
 
 pytestmark = pytest.mark.slow
 ANY_M = {0: torch.export.Dim("m", max=128)}
@@ -29,16 +27,12 @@ def randn(*size):
     return torch.randn(size, dtype=torch.bfloat16)
 
 
-def package(tmp_path, model, inputs, dynamic_shapes=None, **options):
-    """Loads it from another place, without the cache in which it was made."""
-    program = torch.export.export(model, inputs, dynamic_shapes=dynamic_shapes)
-    path = torch._inductor.aoti_compile_and_package(
-        program, package_path=str(tmp_path / "model.pt2"), inductor_configs=ALONE | QUICK_PACKAGE | options
-    )
+def loaded(tmp_path, *arguments, **options):
+    """Without the kernels' own files."""
+    path = package(tmp_path, *arguments, **ALONE | options)
     for library in tmp_path.glob("*.so"):
         library.unlink()
-    shutil.rmtree(tmp_path / "inductor")
-    return torch._inductor.aoti_load_package(shutil.move(path, tmp_path / "moved.pt2"))
+    return torch._inductor.aoti_load_package(path)
 
 
 def test_a_package_dispatches_over_m_and_names_what_fails(libraries, tmp_path, monkeypatch, capfd):
@@ -51,7 +45,7 @@ def test_a_package_dispatches_over_m_and_names_what_fails(libraries, tmp_path, m
 
     monkeypatch.setattr(measurement, "time_kernels", time_kernels)
     model = EveryLayer(["int4", "int8 activations", "dense"])
-    run = package(tmp_path, model, (randn(16, K),), [ANY_M], max_autotune_gemm_backends="ATEN,CUTLASS_PLUGIN")
+    run = loaded(tmp_path, model, (randn(16, K),), [ANY_M], max_autotune_gemm_backends="ATEN,CUTLASS_PLUGIN")
 
     libraries.load_status = Status.DRIVER_ERROR
     with pytest.raises(RuntimeError) as error:
@@ -77,7 +71,7 @@ def test_a_package_dispatches_over_m_and_names_what_fails(libraries, tmp_path, m
 
 def test_a_package_holds_experts_and_their_routing(libraries, tmp_path):
     model = Function(lambda layer, *inputs: layer(*inputs), experts.layer(kind="int4"))
-    run = package(tmp_path, model, experts.routed(7), [(ANY_M,) * 3])
+    run = loaded(tmp_path, model, experts.routed(7), [(ANY_M,) * 3])
     for tokens in (2, 40):
         inputs = experts.routed(tokens, seed=tokens)
         assert_like_eager(run(*inputs), model(*inputs))
@@ -87,7 +81,7 @@ def test_a_package_holds_experts_and_their_routing(libraries, tmp_path):
 def test_a_package_runs_our_kernels_while_it_folds_constants(libraries, tmp_path):
     layers = nn.ModuleList(nn.Linear(K, K, dtype=torch.bfloat16) for _ in range(2))
     model = Function(lambda layers, x: x @ (layers[0].weight @ layers[1].weight), layers.requires_grad_(False))
-    run = package(tmp_path, model, (x := randn(8, K),), **{"aot_inductor.use_runtime_constant_folding": True})
+    run = loaded(tmp_path, model, (x := randn(8, K),), **{"aot_inductor.use_runtime_constant_folding": True})
     for _ in range(2):
         assert_like_eager(run(x), model(x))
     assert [m for _, m in libraries.launches] == [K, 8, 8]

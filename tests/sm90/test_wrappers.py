@@ -1,7 +1,5 @@
 """Inductor's C++ and FX wrappers and AOTInductor, on one model with every kind of layer."""
 
-import shutil
-
 import pytest
 import torch
 
@@ -9,7 +7,7 @@ from cutlass_backend import CutlassBackendWarning
 from tests import experts
 from tests.gpu.checks import ALONE, assert_close_in_norm, poisoned
 from tests.weights import untied_tokens
-from tests.wrapped import CONVERSIONS, QUICK_PACKAGE, EveryLayer, Function, K, run_from_cpp, run_without_us
+from tests.wrapped import CONVERSIONS, EveryLayer, Function, K, package, run_from_cpp, run_without_us
 
 pytestmark = pytest.mark.usefixtures("fresh_inductor")
 # Torch's FX wrapper cannot hold a convolution's asserts, or run a kernel that another process compiled.
@@ -29,16 +27,6 @@ def tokens(m=16):
 def assert_all_close(outs, expected):
     for out, each in zip(outs, expected, strict=True):
         assert_close_in_norm(out.cpu().float(), each.cpu().float())
-
-
-def package(tmp_path, model, inputs, dynamic_shapes=None, **options):
-    """Its path, once it has been moved and Inductor's cache is gone."""
-    program = torch.export.export(model, inputs, dynamic_shapes=dynamic_shapes)
-    path = torch._inductor.aoti_compile_and_package(
-        program, package_path=str(tmp_path / "model.pt2"), inductor_configs=QUICK_PACKAGE | options
-    )
-    shutil.rmtree(tmp_path / "inductor")
-    return str(shutil.move(path, tmp_path / "moved.pt2"))
 
 
 def test_under_the_fx_wrapper_only_compressed_weights_keep_our_kernels():

@@ -83,7 +83,7 @@ class LeanConfig(WgmmaConfig):
         if spec.block_scaled and self.interleaves(spec) and self.tile_n > 64:
             return "the block scales of two interleaved weights would spill"
         if self.promotes and not spec.block_scaled and self.blocks > 1 and self.tile_k > 128:
-            # It takes the first promotions of two blocks, each `0 + partial`, for one value.
+            # ptxas merges two blocks' first promotions, `0 + partial`, although a WGMMA writes `partial` between them.
             return "CUDA 13.0's ptxas drops the first MMAs of an FP8 stage that is 256 deep and has several blocks"
         return super().why_unsupported(spec)
 
