@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from cutlass_backend import log
 from cutlass_backend.autotune import on_demand
@@ -75,6 +76,25 @@ def run(describe: Describe, tensors: Sequence[Optional], *options: Hashable) -> 
     out = a.new_empty(size, dtype=dtype)
     launch(aligned(a) if is_k_major else aligned(a.t()).t(), b, *rest, out=out)
     return out
+
+
+def is_transformed() -> bool:
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_observed(x: Tensor, bias: Optional) -> bool:
+    """Whether autograd, a tracer, a dispatch mode or a tensor subclass needs to see a product with these as an op."""
+    return bool(
+        torch.compiler.is_compiling()
+        or type(x) is not Tensor
+        or needs_gradient(x, bias)
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._get_tracing_state()
+    )
+
+
+def needs_gradient(rows: Tensor, bias: Optional) -> bool:
+    return torch.is_grad_enabled() and (rows.requires_grad or (bias is not None and bias.requires_grad))
 
 
 def launcher_of(describe: Describe, tensors: Sequence[Optional], *options: Hashable) -> Launcher | None:

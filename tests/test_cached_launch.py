@@ -15,13 +15,13 @@ from cutlass_backend.errors import SpecError
 from cutlass_backend.kernels import Plan, Range, registry
 from cutlass_backend.runtime import dispatch, launcher, validation
 from cutlass_backend.spec import Arch, Gpu, Problem
-from cutlass_backend.weights import cached_launch, stacked
+from cutlass_backend.weights import activations, cached_launch, stacked
 from cutlass_backend.weights import layer as layer_module
 from cutlass_backend.weights.gemms import eager_gemms
 from cutlass_backend.weights.routing import route
 from tests import experts
 from tests.test_launcher import Args
-from tests.weights import convert_
+from tests.weights import convert_, scale_
 
 
 @pytest.fixture
@@ -80,6 +80,20 @@ def is_cached(calls, layer, x):
 def test_a_repeated_call_launches_the_same_arguments(calls, kind, n, bias, shape):
     layer = layer_of(kind, n, bias=bias)
     assert [is_cached(calls, layer, tokens(*shape)) for _ in range(3)] == [False, True, True]
+
+
+@pytest.mark.parametrize(("kind", "k"), [("int8", 128), ("fp8", 144), ("fp8", 136), ("fp8 2:4", 128), ("blocks", 384)])
+def test_a_w8a8_layer_launches_on_each_calls_own_codes_and_scales(calls, monkeypatch, kind, k):
+    layer = nn.Linear(k, 72, dtype=torch.bfloat16).requires_grad_(False)
+    quantize_(layer, "fp8", 128, "fp8") if kind == "blocks" else scale_(layer, kind)
+    for m in (1, 5):
+        x = torch.randn(m, k).bfloat16()
+        assert not is_cached(calls, layer, x)
+        quantised = activations.quantize_padded(x, layer.weight_codes.dtype, layer._packing.BLOCK)
+        with monkeypatch.context() as patch:
+            for module in (activations, cached_launch):
+                patch.setattr(module, "quantize_padded", lambda *_, found=quantised: found)
+            assert is_cached(calls, layer, x) == (k != 136)  # which needs padding
 
 
 def test_layers_of_one_kind_learn_a_new_length_together(calls):

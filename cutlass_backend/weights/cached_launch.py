@@ -10,9 +10,11 @@ from torch import Tensor, nn
 
 from cutlass_backend import ops
 from cutlass_backend.errors import UnsupportedError
+from cutlass_backend.ops import is_observed, is_transformed
 from cutlass_backend.runtime.launcher import Launcher, batch_stride
 from cutlass_backend.spec.gemm import ALIGNMENT_BYTES
-from cutlass_backend.weights.formats import Format, Parts, is_observed, is_transformed
+from cutlass_backend.weights.activations import quantize_padded
+from cutlass_backend.weights.formats import W8A8, Format, Parts
 
 Parameters = Mapping[str, Tensor | None]
 # It gives None, having run nothing, for a call unlike the one that it was made for.
@@ -49,6 +51,8 @@ def make(packing: Format, parts: Parts, parameters: Parameters, x: Tensor) -> Ca
 
     b, *inputs = [operand for operand in call.tensors[1:] if operand is not None]
     weight = b.data_ptr(), *b.stride(), *launcher.describe_inputs(inputs)
+    code_dtype, block = (b.dtype, packing.BLOCK) if isinstance(packing, W8A8) else (None, None)
+    scales_place = 3 * sum(operand is not None for operand in call.tensors[1:3])  # in `weight`
     storage = _storage(parameters)
     launchers = _launchers.setdefault((launcher.kernel.spec, n, k, device), {})
     if len(launchers) >= _MAX_ROW_COUNTS:
@@ -62,9 +66,12 @@ def make(packing: Format, parts: Parts, parameters: Parameters, x: Tensor) -> Ca
         launcher = launchers.get((m, torch.are_deterministic_algorithms_enabled()))
         if not launcher or shape[-1] != k or address % ALIGNMENT_BYTES or _storage(parameters) != storage:
             return None
-        out = x.new_empty((*shape[:-1], n))
+        out, others = x.new_empty((*shape[:-1], n)), weight
+        if code_dtype:
+            codes, scales = quantize_padded(x.view(m, k), code_dtype, block)
+            address, others = codes.data_ptr(), (*weight[:scales_place], scales.data_ptr(), *weight[scales_place + 1 :])
         try:
-            launcher.launch(m, n, k, (out.data_ptr(), n, 1, address, k, 1, *weight), out)
+            launcher.launch(m, n, k, (out.data_ptr(), n, 1, address, k, 1, *others), out)
         except UnsupportedError:  # the general path says why
             return None
         return out

@@ -15,7 +15,6 @@ from typing import Any, ClassVar, NamedTuple, cast
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.nn import functional
 
 from cutlass_backend import ops
@@ -52,7 +51,10 @@ _META = torch.device("meta")
 
 
 class OpCall(NamedTuple):
-    """One of our ops, with its arguments. The activations are the first tensor, and the bias is the last."""
+    """One of our ops, with its arguments. The activations are the first tensor, and the bias is the last.
+
+    In W8A8, the activations' scales are the fourth.
+    """
 
     op: Any
     describe: ops.Describe
@@ -100,7 +102,7 @@ class Format(ABC):
         """`activation(rows @ W.T + bias)`, in the dtype of `rows`."""
 
     def single_call(self, parts: Parts, rows: Tensor, bias: Tensor | None) -> OpCall | None:
-        """All that `multiply` does, if that is one op on these same rows."""
+        """All that `multiply` does, if that is one op on these same rows, or on their W8A8 codes with no padding."""
         return None
 
     def gemm(self, parts: Parts, dtype: torch.dtype, bias: Tensor | None) -> tuple[GemmSpec, int]:
@@ -326,9 +328,12 @@ class W8A8(Format):
         return codes.t(), parts.get("metadata"), scales[:, : self.n] if self.n % PITCH else scales
 
     def multiply(self, parts: Parts, rows: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
-        if _needs_gradient(rows, bias):
+        if ops.needs_gradient(rows, bias):
             return activate(_straight_through(rows, bias, self.BLOCK, *self.operands(parts)), activation)
         return _call(*self._op_call(parts, rows, bias), activation)
+
+    def single_call(self, parts: Parts, rows: Tensor, bias: Tensor | None) -> OpCall | None:
+        return None if self.k % (self.BLOCK or CODE_PITCH) else self._op_call(parts, rows, bias)
 
     def _op_call(self, parts: Parts, rows: Tensor, bias: Tensor | None) -> OpCall:
         return _rounded_call(rows, bias, self.BLOCK, *self.operands(parts))
@@ -469,7 +474,7 @@ def linear(
     if is_transposed:
         return activate(functional.linear(x, weight.to_dense(parts, dtype).t(), bias), activation)
     # The op has no rule for vmap or forward-mode autograd, and would silently drop a tangent.
-    if is_transformed():
+    if ops.is_transformed():
         if x.is_cuda and not torch.compiler.is_compiling():
             ops.warn_fallback(weight.FALLBACK, "it is under a function transform, or forward-mode autograd")
         return activate(weight.multiply_in_torch(parts, x, bias), activation)
@@ -541,30 +546,11 @@ def _metadata_in(saved: Parts, element_bytes: int) -> Parts:
     return {"metadata": saved["metadata"]} if "metadata" in saved else {}
 
 
-def is_transformed() -> bool:
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-
-
-def is_observed(x: Tensor, bias: Tensor | None) -> bool:
-    """Whether autograd, a tracer, a dispatch mode or a tensor subclass needs to see a product with these as an op."""
-    return bool(
-        torch.compiler.is_compiling()
-        or type(x) is not Tensor
-        or _needs_gradient(x, bias)
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._get_tracing_state()
-    )
-
-
-def _needs_gradient(rows: Tensor, bias: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and (rows.requires_grad or (bias is not None and bias.requires_grad))
-
-
 def _call(
     op: Any, describe: ops.Describe, tensors: tuple[Any, ...], options: tuple[Hashable, ...], activation: str | None
 ) -> Tensor:
     """Skips torch's dispatcher, which costs more than a launch, unless something needs to see the op."""
-    if is_observed(tensors[0], tensors[-1]) or type(tensors[1]) is not Tensor:
+    if ops.is_observed(tensors[0], tensors[-1]) or type(tensors[1]) is not Tensor:
         return activate(op(*tensors, *options), activation)
     return ops.run(describe, tensors, *options, activation)
 

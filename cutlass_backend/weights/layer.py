@@ -23,7 +23,7 @@ from torch.optim.swa_utils import AveragedModel
 
 from cutlass_backend.autotune import on_demand
 from cutlass_backend.errors import SpecError, UnsupportedError
-from cutlass_backend.ops import FLOAT_DTYPES
+from cutlass_backend.ops import FLOAT_DTYPES, is_transformed
 from cutlass_backend.spec import GemmSpec, Problem
 from cutlass_backend.weights import cached_launch, formats
 from cutlass_backend.weights.cached_launch import CachedLaunch
@@ -227,7 +227,7 @@ class PackedLinear(nn.Linear):
 
 def _is_unusual_trace() -> bool:
     """An op's body may see neither autocast nor torch.func, and exported programs hold `mixed_mm` and the like."""
-    return bool(torch._C._is_any_autocast_enabled() or formats.is_transformed() or torch.compiler.is_exporting())
+    return bool(torch._C._is_any_autocast_enabled() or is_transformed() or torch.compiler.is_exporting())
 
 
 # What `torch.compiler.assume_constant_result` does, without importing Dynamo, which guards on autocast anyway.

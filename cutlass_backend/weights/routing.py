@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from cutlass_backend.errors import SpecError
-from cutlass_backend.weights.formats import is_observed, is_transformed
+from cutlass_backend.ops import is_observed, is_transformed
 
 
 class Routing(NamedTuple):

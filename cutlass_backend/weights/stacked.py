@@ -77,7 +77,7 @@ class StackedLinear(nn.Linear):
             packing = self._packing
         if input.dim() != 2 or input.shape[1] != packing.k:
             raise SpecError(f"the input must be [rows, {packing.k}] for these experts, not {list(input.shape)}")
-        if formats.is_transformed():
+        if ops.is_transformed():
             raise UnsupportedError("quantised experts do not run under torch.func or forward-mode autograd")
         if torch.is_autocast_enabled(device_type := "cuda" if input.is_cuda else "cpu"):
             input = ops.autocast(input, device_type)
@@ -128,7 +128,7 @@ def _multiply(
     ends, dtype = routing.ends, x.dtype
     a, indices, a_scales = _rows(weight, x, routing, gathers)
     stored = [*weight.parts.values()] if bias is None else [*weight.parts.values(), bias]
-    if formats.is_observed(a, bias) or a.is_cpu or dtype == torch.float64 or not all(map(_has_address, stored)):
+    if ops.is_observed(a, bias) or a.is_cpu or dtype == torch.float64 or not all(map(_has_address, stored)):
         return cast(Tensor, ops.grouped_mm(*_arguments(weight, a, ends, indices, a_scales, bias, gate, dtype)))
 
     varying = [each for each in (a, ends, indices, a_scales) if each is not None]

@@ -1,11 +1,17 @@
 """Layers with quantised activations on our kernels. They share one ragged size, and so their builds."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
+from torch.profiler import DeviceType, ProfilerActivity, profile
 
-from cutlass_backend import CutlassBackendWarning
+from cutlass_backend import CutlassBackendWarning, quantize_
+from cutlass_backend.kernels.kernel import NAME_PREFIX
+from cutlass_backend.weights import activations
 from tests.gpu.checks import ours_alone, poisoned
+from tests.test_activation_kernel import check_kernel
 from tests.weights import SCALED_KINDS, scale_, untied_tokens, with_rounded_tokens
 
 N, K = 200, 328
@@ -45,6 +51,27 @@ def odd_tokens(kind, m):
 def test_eager(kind, m):
     layer = layer_of(kind)
     check(layer, layer, kind, m)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("codes", activations.LARGEST_CODES)
+def test_the_eager_kernel_gives_the_bits_of_torch(dtype, codes):
+    check_kernel("cuda", dtype, codes)
+
+
+@pytest.mark.parametrize("kind", [*SCALED_KINDS, "blocks"])
+def test_a_repeated_eager_call_is_two_launches_with_the_same_bits(kind):
+    layer = nn.Linear(384, N, dtype=torch.bfloat16, device="cuda").requires_grad_(False)
+    quantize_(layer, "fp8", 128, "fp8") if kind == "blocks" else scale_(layer, kind)
+    x = torch.randn(2, 7, 384, dtype=torch.bfloat16, device="cuda")
+    with mock.patch.object(activations, "_eager_quantiser", return_value=activations.quantize):
+        expected = layer(x)
+    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as trace:
+        out = layer._cached_launch(x, layer._parameters)
+        torch.cuda.synchronize()
+    first, second = [event.name for event in trace.events() if event.device_type == DeviceType.CUDA]
+    assert first == "quantize_rows" and second.startswith(NAME_PREFIX)
+    assert torch.equal(out, expected)
 
 
 @pytest.mark.usefixtures("fresh_inductor")

@@ -10,9 +10,9 @@ from torch import Tensor
 from transformers.integrations import moe
 
 from cutlass_backend.errors import SpecError
+from cutlass_backend.ops import is_transformed
 from cutlass_backend.weights import stacked
 from cutlass_backend.weights.experts import by_channel, fusable_gate
-from cutlass_backend.weights.formats import is_transformed
 from cutlass_backend.weights.routing import Routing, combine, route
 
 
