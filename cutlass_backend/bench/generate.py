@@ -84,6 +84,7 @@ class _Times(NamedTuple):
     first_token: Time
     gpu: Time
     host: Time
+    busy: Time
 
     @staticmethod
     def of(laps: Sequence[Lap], splits: Sequence[Split]) -> "_Times":
@@ -182,14 +183,17 @@ class _Run:
 
     def _compiled_table(self, baseline: Contender, times: Mapping[Contender, _Times]) -> Report:
         columns = ["weights", "backend", "tokens/s", "speed-up", "token us", "GPU us", "host us", "host over plain"]
-        columns += ["first token ms", "its speed-up", "first call s", "kernels built", "error (eager's)"]
+        columns += ["busy us", "busy over plain", "first token ms", "its speed-up"]
+        columns += ["first call s", "kernels built", "error (eager's)"]
         rows: list[Sequence[str]] = []
         peer = times.get(baseline)
         for each, own in times.items():
             cost, errors, _ = self._prepared[each]
             pace = _pace(each, own.token, peer.token if peer else None)
-            parts = [f"{us:.0f}" for us in (own.token, own.gpu, own.host)]
-            parts.append(_ratio(own.host, peer.host) if peer and each != baseline else "")
+            ratios = map(_ratio, (own.host, own.busy), (peer.host, peer.busy)) if peer and own is not peer else ("", "")
+            parts = [f"{own.token:.0f}", f"{own.gpu:.0f}"]
+            for us, ratio in zip((own.host, own.busy), ratios, strict=True):
+                parts += f"{us:.0f}", ratio
             first = [f"{own.first_token / 1000:.1f}", _speedup(own.first_token, peer.first_token if peer else None)]
             wait = [f"{cost.seconds:.1f}", str(cost.built)]
             rows.append([each.weights, each.backend, *pace, *parts, *first, *wait, self._checked(each, errors)])
@@ -240,6 +244,7 @@ class _Run:
         yield figure("token", own.token, peer.token, kernel=", ".join(kernels))
         yield figure("GPU time", own.gpu, peer.gpu)
         yield figure("host time", own.host, peer.host)
+        yield figure("host busy time", own.busy, peer.busy)
         yield figure("first token", own.first_token, peer.first_token, "eager")
         if all(each in uncompiled for each in both):
             yield figure("token with no compile", uncompiled[ours], uncompiled[ours.baseline], "eager")

@@ -86,6 +86,7 @@ class Split(NamedTuple):
 
     gpu: float  # in its CUDA graph
     host: float  # the rest of its wall-clock time
+    busy: float  # the host's own work, with the part that the graph's time hides
 
 
 class Span(NamedTuple):
@@ -170,12 +171,12 @@ class Generator:
         return 1e6 * first, 1e6 * (whole - first) / steps
 
     def split(self) -> Split:
-        """Both times come from neighbouring steps of one call, which share the GPU's clock and leave out the prefill.
+        """All times come from neighbouring steps of one call, which share the GPU's clock and leave out the prefill.
 
         A step lasts from its first replay to the next step's. Raises UnsupportedError unless it replays a CUDA graph.
         """
         graphs, replay = self._graphs_per_step, torch.cuda.CUDAGraph.replay
-        starts, watches = list[float](), list[timer.Stopwatch]()
+        starts, times, waits = list[float](), list[float](), list[float]()
 
         def timed(graph: torch.cuda.CUDAGraph) -> None:
             starts.append(perf_counter())
@@ -183,7 +184,9 @@ class Generator:
                 replay(graph)
             else:
                 torch.cuda._sleep(_HEAD_START_CYCLES)  # or the GPU's wait for the launch would count
-                watches.append(timer.Stopwatch(partial(replay, graph)))
+                watch, launched = timer.Stopwatch(partial(replay, graph)), perf_counter()
+                times.append(watch.us())
+                waits.append(perf_counter() - launched)
 
         with replaced(torch.cuda.CUDAGraph, "replay", timed):
             self._generate(steps := _SPLIT_STEPS + 1)
@@ -191,11 +194,12 @@ class Generator:
             raise UnsupportedError(
                 f"{steps} decode steps replayed {len(starts)} CUDA graphs, and one replayed {graphs}"
             )
-        times = [watch.us() for watch in watches]
-        gpu = median(sum(times[first : first + graphs]) for first in range(0, len(times), graphs))
-        walls = [end - start for step, (start, end) in enumerate(pairwise(starts[::graphs])) if step % _SPLIT_CYCLE]
+        gpu_us, waited = ([sum(x[at : at + graphs]) for at in range(0, len(x), graphs)] for x in (times, waits))
+        walls = [end - start for start, end in pairwise(starts[::graphs])]
+        undisturbed, gpu = median(x for step, x in enumerate(walls) if step % _SPLIT_CYCLE), median(gpu_us)
+        busy = median(wall - wait for wall, wait in zip(walls[::_SPLIT_CYCLE], waited, strict=False))
         # Where the GPU hides all of the host's work, noise can make the difference negative.
-        return Split(gpu, max(1e6 * median(walls) - gpu, 1))
+        return Split(gpu, max(1e6 * undisturbed - gpu, 1), 1e6 * busy)
 
     @cached_property
     def _graphs_per_step(self) -> int:

@@ -370,16 +370,23 @@ def test_the_mixture_of_experts_has_the_real_size_and_fits_18_gb_in_int4(generat
 
 @pytest.mark.parametrize("graphs", [1, 2])
 def test_host_time_is_the_wall_clock_of_undisturbed_steps_minus_the_gpus(generating, monkeypatch, graphs):
-    clock = [0]
+    clock, gpu = [0], [0]  # the second is when the GPU's queue will be empty
 
     def wait(us):
         clock[0] += us
 
+    def enqueue(us):
+        gpu[0] = max(clock[0], gpu[0]) + us
+
     class Stopwatch:
         def __init__(self, work):
-            start = clock[0]
+            self.start = gpu[0]
             work()
-            self.us = partial(float, clock[0] - start)
+            self.end = gpu[0]
+
+        def us(self):
+            clock[0] = max(clock[0], self.end)
+            return self.end - self.start
 
     def run(steps):
         wait(30_000)
@@ -387,14 +394,16 @@ def test_host_time_is_the_wall_clock_of_undisturbed_steps_minus_the_gpus(generat
             wait(1500)
             for _ in range(graphs):
                 torch.cuda.CUDAGraph.replay(None)
+            wait(700)  # while the graphs run
+            wait(max(gpu[0] - clock[0], 0))
 
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda _: wait(4000 / graphs))
-    monkeypatch.setattr(torch.cuda, "_sleep", lambda _: wait(2000))
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda _: enqueue(4000 / graphs))
+    monkeypatch.setattr(torch.cuda, "_sleep", lambda _: enqueue(2000))
     monkeypatch.setattr(timer, "Stopwatch", Stopwatch)
     monkeypatch.setattr(generate_process, "perf_counter", lambda: clock[0] / 1e6)
     generator = Generator(Contender("tiny", 1), "")
     generator._generate = run
-    assert generator.split() == pytest.approx((4000, 1500))
+    assert generator.split() == pytest.approx((4000, 1500, 2200))
 
 
 def test_a_format_can_be_run_at_one_batch_size(bench, scripted, tmp_path):
@@ -512,7 +521,7 @@ def scripted(generating, monkeypatch):
             "load": None,
             "prepare": Prepared(costs.Cost(20, 0, 0), errors, errors),
             "lap": Lap(25_000, gpu + 1000),
-            "split": Split(gpu, 1000),
+            "split": Split(gpu, 1000, 1800),
             "uncompiled_lap": 20_000,
             "profile": Profile({"cutlass_plugin_ours": 1500, "norm": 500}, 5, 8, 8, ["bf16 x bf16"]),
         }
@@ -526,14 +535,12 @@ def scripted(generating, monkeypatch):
 def test_generate_prints_and_stores_its_figures(bench, scripted, tmp_path, cold):
     status, out, _ = bench(f"generate --model one --weights int4 {cold} --json {tmp_path}/out.jsonl")
     assert status == 0
-    assert re.findall(r"int4 +cutlass +(\S+) +2.000 +4000 +3000 +1000 +1.000 \+- 0.000 +25.0 +1.000 +20.0", out) == [
-        "250.0",
-        "2000.0",
-    ]
+    row = r"int4 +cutlass +(\S+) +2.000 +4000 +3000 +1000 +1.000 \+- 0.000 +1800 +1.000 \+- 0.000 +25.0 +1.000 +20.0"
+    assert re.findall(row, out) == ["250.0", "2000.0"]
     assert re.search(r"int4 +2000 +1500 +75% +5 +8", out)
     assert ("not cold waits" in out) != bool(cold)
     figures = {x.op: x.speedup for x in results.read(tmp_path / "out.jsonl") if x.work == "one, batch 1"}
-    alike = ["host time", "first token", "token with no compile", *["cold first call"] * bool(cold)]
+    alike = ["host time", "host busy time", "first token", "token with no compile", *["cold first call"] * bool(cold)]
     assert figures == {"int4, token": 2, "int4, GPU time": 7 / 3, **{f"int4, {what}": 1 for what in alike}}
 
 
