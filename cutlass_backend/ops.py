@@ -130,6 +130,7 @@ def warn_fallback(cost: str, reason: object) -> None:
     log.warn_once(message, topic=re.sub(r"\d+", "", message))  # once for all sizes
 
 
+@lru_cache(maxsize=1024)
 def dumps(spec: GemmSpec) -> str:
     """A spec as an argument of `gemm`. It has no double quotes, which Inductor's C++ wrapper would not escape."""
     return json.dumps(spec.to_json()).replace('"', "'")

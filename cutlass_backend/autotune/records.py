@@ -17,7 +17,7 @@ from cutlass_backend.errors import CacheError, ToolchainError, TuningError
 from cutlass_backend.jit import cache, locate
 from cutlass_backend.jit.inventory import TUNING, TUNING_VERSION
 from cutlass_backend.kernels import Plan
-from cutlass_backend.runtime.device import returning_memory
+from cutlass_backend.runtime.device import is_in_use, returning_memory
 from cutlass_backend.spec import Problem
 from cutlass_backend.spec.functions import FUNCTIONS
 
@@ -101,10 +101,10 @@ class Record:
         Work in flight ends first: a collective in it could be waiting for a rank that waits for the lock.
         The memory that timing takes is given back. Raises TuningError if there is too little.
         """
-        if torch.cuda.is_initialized() and self._device.type == "cuda":
+        if is_in_use(self._device):
             torch.cuda.current_stream(self._device).synchronize()
         try:
-            with timer.alone(), cache.locked(f"autotune-{self._key}"), returning_memory():
+            with timer.alone(), cache.locked(f"autotune-{self._key}"), returning_memory(self._device):
                 yield
         except torch.OutOfMemoryError:
             raise TuningError("there is too little free GPU memory") from None

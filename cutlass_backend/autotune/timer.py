@@ -30,6 +30,7 @@ _timing_lock = threading.RLock()
 TIE_MARGIN = 0.01
 _ROUNDS, _FIRST_ROUNDS = 7, 2
 _CLEAR_LOSS = 1.06  # how far behind the fastest a choice is in each of the first rounds, for those to be its last
+_LAUNCH_CYCLES = 400_000  # about 200 us
 _COPY_ALIGNMENT = 512  # bytes, as torch's allocator gives
 
 
@@ -64,10 +65,11 @@ def weight_copies(weight: Weight, m: int) -> list[Weight]:
     return [weight, *zip(*map(copies, weight, spans), strict=True)]
 
 
-def time_rounds(timed: Sequence[Timed], rounds: int = _ROUNDS, *, drop_losers: bool = False) -> list[list[float]]:
+def time_rounds(timed: Sequence[Timed], rounds: int = _ROUNDS, *, is_quick: bool = False) -> list[list[float]]:
     """For each call, its microseconds in each round. They alternate within a round. Raises TuningError.
 
-    With `drop_losers`, a call that has clearly lost gets only the first rounds, and so does one that has clearly won.
+    If it `is_quick`, a call that has clearly lost gets only the first rounds, and so does one that has clearly won.
+    A replay then need not finish a lap of the copies: in a millisecond, all of L2 could save only about 1%.
     """
     _, copies = timed[0]
     device = copies[0][0].device
@@ -75,9 +77,9 @@ def time_rounds(timed: Sequence[Timed], rounds: int = _ROUNDS, *, drop_losers: b
     with alone(), torch.cuda.device(device):
         torch.cuda.current_stream().synchronize()
         with torch.cuda.stream(stream):
-            graphs = _capture_all(timed)
-            us = _replay(graphs, _FIRST_ROUNDS if drop_losers else rounds)
-            if drop_losers and len(close := contenders(us)) > 1:
+            graphs = _capture_all(timed, method.REPLAY_US if is_quick else method.MAX_REPLAY_US)
+            us = _replay(graphs, _FIRST_ROUNDS if is_quick else rounds)
+            if is_quick and len(close := contenders(us)) > 1:
                 more = _replay([graphs[index] for index in close], rounds - _FIRST_ROUNDS, is_warm=True)
                 for index, times in zip(close, more, strict=True):
                     us[index] += times
@@ -109,7 +111,7 @@ def rank(calls: Mapping[Key, Call], weights: Sequence[Weight]) -> dict[Key, floa
     if not calls:
         return {}
     spacer = torch.empty(1, device=weights[0][0].device).zero_
-    replays = time_rounds([(_with_spacer(call, spacer), weights) for call in calls.values()], drop_losers=True)
+    replays = time_rounds([(_with_spacer(call, spacer), weights) for call in calls.values()], is_quick=True)
     return dict(zip(calls, level(replays), strict=True))
 
 
@@ -148,12 +150,12 @@ class Stopwatch:
         return 1000 * float(self._start.elapsed_time(self._end))
 
 
-def _capture_all(timed: Sequence[Timed]) -> list[tuple[torch.cuda.CUDAGraph, int]]:
+def _capture_all(timed: Sequence[Timed], max_us: float) -> list[tuple[torch.cuda.CUDAGraph, int]]:
     """Any capture fails if another thread synchronises the device meanwhile, so it gets a few attempts."""
 
     def attempt() -> list[tuple[torch.cuda.CUDAGraph, int]]:
         pool = torch.cuda.graph_pool_handle()
-        return [_capture(call, weights, pool) for call, weights in timed]
+        return [_capture(call, weights, max_us, pool) for call, weights in timed]
 
     for _ in range(_CAPTURE_ATTEMPTS - 1):
         with suppress(TuningError):
@@ -162,12 +164,13 @@ def _capture_all(timed: Sequence[Timed]) -> list[tuple[torch.cuda.CUDAGraph, int
 
 
 def _capture(
-    call: Call, weights: Sequence[Weight], pool: "torch.cuda._POOL_HANDLE"
+    call: Call, weights: Sequence[Weight], max_us: float, pool: "torch.cuda._POOL_HANDLE"
 ) -> tuple[torch.cuda.CUDAGraph, int]:
     call(*weights[0])  # lazy set-up must stay out of the capture
-    rough_us = min(Stopwatch(lambda: call(*weights[0])).us() for _ in range(2))
+    torch.cuda._sleep(_LAUNCH_CYCLES)  # or the GPU's wait for a short call's launch would count
+    rough_us = min(watch.us() for watch in [Stopwatch(lambda: call(*weights[0])) for _ in range(2)])
     calls = len(weights) * ceil(min(method.MAX_CALLS, method.REPLAY_US / max(rough_us, 1)) / len(weights))
-    calls = min(calls, ceil(method.MAX_REPLAY_US / max(rough_us, 1)))
+    calls = min(calls, ceil(max_us / max(rough_us, 1)))
 
     # torch.cuda.graph would empty the allocator's cache each time, and forbid other threads' CUDA calls.
     graph = torch.cuda.CUDAGraph()

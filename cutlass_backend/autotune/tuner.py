@@ -26,6 +26,7 @@ from cutlass_backend.autotune.pool import Pool, bounds, pool_for, ranges
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.kernels import Kernel, Plan, Range, registry
 from cutlass_backend.runtime import validation
+from cutlass_backend.runtime.device import returning_memory
 from cutlass_backend.spec import Family, GemmSpec, Gpu, Problem
 
 _UNFUSED_SHARE = 3  # a GEMM without its epilogue gets one candidate for this many of the fused kernel's
@@ -202,7 +203,8 @@ class Tuner:
             if new:
                 validation.load_checker(device)
             self._validate([*new, *self.eager_kernels.items()], device)
-        times = {size: at[size].run_or_warn(each) for size, each in choices.items()}
+        with returning_memory(device):
+            times = {size: at[size].run_or_warn(each) for size, each in choices.items()}
         return Tuning(spec, {m: decided[m] or self._timed(x, times[x.size], device) for m, x in self.searches.items()})
 
     def without_timing(self, device: torch.device) -> Outcome:

@@ -280,6 +280,27 @@ def untuned(options: Options) -> Report:
     return report
 
 
+def tuned(options: Options) -> Report:
+    """What the autotuner loses by timing briefly, and a symbolic M by sharing a pool of kernels."""
+    columns = ["op", "M x N x K", "best candidate's us", "winner's us", "speed-up"]
+    report, gpu = Report("The autotuner's winners against the best of all candidates", columns), gpu_of(DEVICE)
+    for op in ("dense", "int4"):
+        spec, first = usual_spec(op, options.dtype), len(report.figures)
+        pooled = {x: Tuner(Job(Way.EAGER, spec, (x,)), gpu) for x in options.problems}
+        harness.build_all([kernel for tuner in pooled.values() for kernel in tuner.to_build], options)
+        for problem, static in winners(spec, options):
+            (shared,) = pooled[problem].tune(DEVICE).plan.kernels
+            candidates = {x.name: launching(x) for x in registry.candidates(spec, problem, gpu)}
+            us = median_us(Case(problem, spec).checked(candidates | {shared.name: launching(shared)}), options)
+            best = min(us[name] for name in candidates)
+            for way, kernel in {"static": static, "pooled": shared}.items():
+                figure = kernel_figure(f"{op}, {way}", problem, kernel, us[kernel.name], best=best)
+                report.add_timed([figure.op, problem], [best, figure.us], figure)
+        for place in (first, first + 1):
+            report.summary.append(describe_speedups(report.figures[place].op, report.speedups[place::2]))
+    return report
+
+
 def repro(options: Options) -> Report:
     """Whether a standalone program reports the same time as the other sections, and how long it takes to build."""
     columns = ["op", "M x N x K", "bench us", "program us", "ratio", "spaced, over the tuner's", "of tolerance"]

@@ -52,6 +52,7 @@ _SECTIONS = {  # each one's function in cutlass_backend.bench, which is imported
     "dynamic": "compiled:symbolic_m",
     "dynamic-int4": "compiled:symbolic_m_int4",
     "untuned": "kernels:untuned",
+    "tuned": "kernels:tuned",
     "host": "compiled:host_time",
     "host-layers": "compiled:layers_host_time",
     "build": "builds:one_core",
@@ -160,6 +161,7 @@ def bench(
     dynamic          a graph with symbolic M, against a static one
     dynamic-int4     the same for W4A16
     untuned          an eager call's untimed choice, against the tuned winner
+    tuned            the autotuner's winners, against the best of all candidates
     host             host time per GEMM, against ATen
     host-layers      host time for 250 compiled int4 layers, against dense ones
     build            one kernel's build on one core, over a sample of the suite's

@@ -8,7 +8,7 @@ from __future__ import annotations
 import json
 from dataclasses import dataclass, field, replace
 from enum import Enum
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 
 import torch
 
@@ -93,6 +93,7 @@ class FusedSpec:
         )
 
     @staticmethod
+    @lru_cache(maxsize=1024)  # a model's layers repeat a few
     def loads(text: str) -> FusedSpec:
         pattern, gemm, epilogue, dtype, parts = json.loads(text)
         gemm, epilogue = GemmSpec.from_json(gemm), Epilogue.from_json(epilogue)

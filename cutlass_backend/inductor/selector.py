@@ -146,7 +146,12 @@ def _lookup_ours(
     recorded = timing.recall(choices)  # our records outrank Inductor's cache, so that all ranks agree
     if benchmark is None:
         return recorded or cached(choices, op, inputs, None, **kwargs)
+    timings = recorded or _cached_or_timed(partial(cached, choices, op, inputs, **kwargs), benchmark)
+    listed = {choice: time for choice, time in timings.items() if not is_fallback(choice)}
+    return _with_ties_broken(choices, listed if any(map(isfinite, listed.values())) else timings)
 
+
+def _cached_or_timed(cached: Callable[..., timing.Timings], benchmark: Callable[[Any], timing.Timings]) -> Any:
     def keep_unless_failed(timed: Sequence[ChoiceCaller]) -> timing.Timings:
         timings = benchmark(timed)
         if not all(choice.is_cacheable(time) for choice, time in timings.items() if isinstance(choice, PlanChoice)):
@@ -154,15 +159,12 @@ def _lookup_ours(
         return timings
 
     try:
-        timings = cached(choices, op, inputs, keep_unless_failed, **kwargs)
-        if not recorded:
-            timing.adopt(timings)
+        timings = cached(keep_unless_failed)
     except _NotWorthKeeping as escape:
-        timings = escape.args[0]
         graph_cache.skip_this_graph()
-    timings = recorded or timings
-    listed = {choice: time for choice, time in timings.items() if not is_fallback(choice)}
-    return _with_ties_broken(choices, listed if any(map(isfinite, listed.values())) else timings)
+        return escape.args[0]
+    timing.adopt(timings)
+    return timings
 
 
 def _with_ties_broken(choices: Sequence[ChoiceCaller], timings: timing.Timings) -> timing.Timings:

@@ -25,7 +25,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from cutlass_backend import log
-from cutlass_backend.jit import cache, command, keys, locate
+from cutlass_backend.jit import cache, command, locate
 
 SOURCE, CUBIN, PTX = "kernel.cu", "kernel.cubin", "kernel.ptx"
 IDLE_SECONDS = 60.0
@@ -168,11 +168,9 @@ def _server_for(source: str, flags: Sequence[str], only_if_new: bool = False) ->
 
 
 def _key(preamble: str, flags: Sequence[str]) -> str:
-    """Covers all that a server keeps in memory, so that a change to any of it gets a new server."""
-    paths = [_WORKER, str(locate.nvrtc()), *keys.headers(preamble, locate.search_path())]
-    files = [(x.st_ino, x.st_size, x.st_mtime_ns, x.st_ctime_ns) for x in map(os.stat, paths)]
+    """What a server depends on. Like a cache key, it takes the headers to be fixed for the life of this process."""
     variables = {name: value for name, value in os.environ.copy().items() if name.startswith(_VARIABLES)}
-    return cache.digest(preamble, flags, files, variables)
+    return cache.digest(preamble, flags, variables)
 
 
 def _socket_pair() -> tuple[socket.socket, socket.socket]:

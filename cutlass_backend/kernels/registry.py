@@ -222,6 +222,8 @@ class _BuildPool:
         """Joins a build that is under way, since a second would idle a thread on the cache's lock."""
         key = kernel, settings.cache_dir()
         if key not in self._latest or self._latest[key].done():
+            # The first key reads hundreds of headers. Another thread would wait for the GIL after each system call.
+            find(kernel)
             self._latest[key] = self._threads.submit(build, kernel)
         return self._latest[key]
 

@@ -3,6 +3,7 @@
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import Any, TypeVar
 
@@ -17,6 +18,8 @@ from cutlass_backend.spec import Arch, Gpu
 
 _ARCHS = {8: Arch.SM80, 9: Arch.SM90, 10: Arch.SM100, 12: Arch.SM120}
 _BLACKWELL_NVRTC = (12, 8)
+_PLENTY = 0.25  # of a GPU's memory
+_is_returning_memory = ContextVar("is_returning_memory", default=False)
 T = TypeVar("T")
 
 
@@ -40,6 +43,11 @@ def index_of(device: torch.device) -> int:
     return torch.cuda.current_device() if device.index is None else device.index
 
 
+def is_in_use(device: torch.device) -> bool:
+    """Whether it is a GPU, and this process has started CUDA."""
+    return device.type == "cuda" and bool(torch.cuda.is_initialized())
+
+
 def free_bytes(device: torch.device) -> int:
     """The memory that torch could still allocate."""
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
@@ -47,15 +55,22 @@ def free_bytes(device: torch.device) -> int:
 
 
 @contextmanager
-def returning_memory() -> Iterator[None]:
-    """Gives the driver back what functions called inside have allocated. Torch's allocator would keep it reserved."""
+def returning_memory(device: torch.device) -> Iterator[None]:
+    """Gives the driver back what functions called inside have allocated. Torch's allocator would keep it reserved.
+
+    That takes tens of milliseconds, so while memory is plentiful, it is left to any such block around this one.
+    """
+    is_inner, token = _is_returning_memory.get(), _is_returning_memory.set(True)
     try:
         yield
     except Exception as error:
         traceback.clear_frames(error.__traceback__)  # which hold their tensors
         raise
     finally:
-        torch.cuda.empty_cache()
+        _is_returning_memory.reset(token)
+        free, total = torch.cuda.mem_get_info(device) if is_inner and is_in_use(device) else (0, 0)
+        if free <= _PLENTY * total:
+            torch.cuda.empty_cache()
 
 
 @cache

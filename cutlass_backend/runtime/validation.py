@@ -12,7 +12,7 @@ from cutlass_backend import log, settings
 from cutlass_backend.errors import CutlassBackendError, MismatchError
 from cutlass_backend.jit import background
 from cutlass_backend.kernels import Kernel, registry
-from cutlass_backend.runtime.device import free_bytes, index_of, returning_memory
+from cutlass_backend.runtime.device import free_bytes, index_of, is_in_use, returning_memory
 from cutlass_backend.runtime.launcher import Launcher
 from cutlass_backend.runtime.operands import RandomOperands, size_of, torch_dtype
 from cutlass_backend.runtime.reference import Reference
@@ -115,7 +115,7 @@ class Checker:
 @cache
 def load_checker(device: torch.device) -> None:
     """Has torch load the kernels that a Checker uses. That takes half a second, which a wait for builds can hide."""
-    if device.type == "cuda" and torch.cuda.is_initialized():
+    if is_in_use(device):
         with suppress(torch.OutOfMemoryError), torch.no_grad():
             zeros = torch.zeros(256, 256, dtype=torch.bfloat16, device=device)
             Reference(GemmSpec("bf16"), zeros, zeros.t(), strict=True).check("zero", zeros)
@@ -130,7 +130,7 @@ def check_alone(kernel: Kernel, problem: Problem, device: torch.device) -> None:
         if sum(role.bytes for role in roles) + _SPARE_BYTES > free_bytes(device):
             raise UncheckedError(_NO_MEMORY)
     try:
-        with returning_memory():
+        with returning_memory(device):
             _check_with_guard_bands(kernel, problem, device)
     except torch.OutOfMemoryError:
         raise UncheckedError(_NO_MEMORY) from None

@@ -15,6 +15,9 @@ from typing import Any, ClassVar, NamedTuple, cast
 
 import torch
 from torch import Tensor
+from torch._guards import TracingContext
+from torch._subclasses.fake_tensor import is_fake
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.nn import functional
 
 from cutlass_backend import ops
@@ -480,7 +483,16 @@ def linear(
         return activate(weight.multiply_in_torch(parts, x, bias), activation)
     if bias is not None and bias.shape != (n,) and bias.shape in [(), (1,), (1, n)]:  # as F.linear broadcasts them
         bias = bias.reshape(-1).expand(n).contiguous()
+    if _needs_only_the_shape(x, bias):
+        return x.new_empty((*x.shape[:-1], n))
     return weight.multiply(parts, x.reshape(-1, k), bias, activation).view(*x.shape[:-1], n)
+
+
+def _needs_only_the_shape(x: Tensor, bias: Tensor | None) -> bool:
+    """A compile runs each layer three times on fake tensors, and records its steps only in the last."""
+    if torch.compiler.is_dynamo_compiling() or not TracingContext.try_get():
+        return False
+    return is_fake(x) and not (get_proxy_mode() or ops.needs_gradient(x, bias))
 
 
 def is_distributed(x: object) -> bool:

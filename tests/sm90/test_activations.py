@@ -66,6 +66,7 @@ def test_a_repeated_eager_call_is_two_launches_with_the_same_bits(kind):
     x = torch.randn(2, 7, 384, dtype=torch.bfloat16, device="cuda")
     with mock.patch.object(activations, "_eager_quantiser", return_value=activations.quantize):
         expected = layer(x)
+    layer(x)
     with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as trace:
         out = layer._cached_launch(x, layer._parameters)
         torch.cuda.synchronize()

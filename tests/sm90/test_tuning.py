@@ -119,7 +119,7 @@ def test_a_choice_that_has_clearly_lost_is_timed_less():
     def sleeping(cycles):
         return lambda _: torch.cuda._sleep(cycles), [[torch.empty(1, device="cuda")]]
 
-    rounds = timer.time_rounds([sleeping(x) for x in (10**7, 10**7, 10**8)], drop_losers=True)
+    rounds = timer.time_rounds([sleeping(x) for x in (10**7, 10**7, 10**8)], is_quick=True)
     assert len(rounds[2]) == 2
     assert min(timer.level(rounds)[:2]) < timer.level(rounds)[2] / 2
 
