@@ -96,6 +96,11 @@ def _sparse_fp8(is_fast: bool, options: Options) -> Report:
     return _compressed("FP8 2:4" + ", fast" * is_fast, title, spec, options, {}, cublas)
 
 
+def block_scaled(options: Options) -> Report:
+    spec = GemmSpec(options.dtype, operands="fp8", block_scaled=True)
+    return _compressed("block FP8", f"Block-scaled FP8 against cuBLAS in {options.dtype}", spec, options, {})
+
+
 int4, int8, fp8 = (partial(_quantised, codes) for codes in (WeightType.INT4, WeightType.INT8, WeightType.FP8))
 sparse_fp8, sparse_fp8_fast = partial(_sparse_fp8, False), partial(_sparse_fp8, True)
 
@@ -104,8 +109,9 @@ def _compressed(
     op: str, title: str, spec: GemmSpec, options: Options, peers: dict[str, Peer], cublas: Matmul = torch.mm
 ) -> Report:
     """The table for a quantised or sparse weight: ours and each peer over cuBLAS, and our share of copy bandwidth."""
+    operands = spec.operands if spec.sparse else None
     dense_spec = GemmSpec(
-        spec.dtype, epilogue=spec.epilogue, operands=spec.operands, fast_accumulation=spec.fast_accumulation
+        spec.dtype, epilogue=spec.epilogue, operands=operands, fast_accumulation=spec.fast_accumulation
     )
     peers, copy_rate = peers if options.peers else {}, _copy_bytes_per_us(options)
     report = Report(title, [*_COLUMNS, *_SPEEDUPS, *peers, "of copy"])

@@ -41,6 +41,7 @@ _SECTIONS = {  # each one's function in cutlass_backend.bench, which is imported
     "sparse": "kernels:sparse",
     "sparse-fp8": "kernels:sparse_fp8",
     "sparse-fp8-fast": "kernels:sparse_fp8_fast",
+    "block-fp8": "kernels:block_scaled",
     "scaled-mm": "aten:scaled_mm",
     "bmm": "aten:bmm",
     "fusion": "fusion:epilogues",
@@ -150,6 +151,7 @@ def bench(
     int4, int8, fp8  W4A16 and W8A16 kernels, against dense cuBLAS
     sparse           kernels for 2:4 weights, against dense cuBLAS
     sparse-fp8       the same in FP8; sparse-fp8-fast with fast accumulation
+    block-fp8        block-scaled FP8 kernels, against dense cuBLAS
     scaled-mm        our FP8 kernels against torch._scaled_mm
     bmm              batched, TF32 and int8 kernels against ATen
     fusion           compiled bias + GELU, and bias + residual

@@ -14,7 +14,7 @@ from torch.fx import Graph, Node
 from cutlass_backend import ops
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor.replacement import Output, Replacement, erase_unused, inherit_origin
-from cutlass_backend.inductor.routing import Route, SortedIds, add_checked, is_call, row_indices, within
+from cutlass_backend.inductor.routing import Route, SortedIds, add_checked, fuse_top_k, is_call, row_indices, within
 from cutlass_backend.inductor.rows import follow_rows, grouped_reader
 from cutlass_backend.inductor.specs import check_activations, check_supported, log_declined, matrix, weight_layout
 from cutlass_backend.inductor.views import CAST, RESHAPES, View, add_call, aten, hints, is_view, same_sizes, value
@@ -35,6 +35,7 @@ def rewrite_experts(graph: Graph) -> None:
     for a in dict.fromkeys(gemm.args[0] for gemm in gemms):
         _fuse_gather(a)
     _rewrite_indexed_products(graph)
+    fuse_top_k(graph)
 
 
 def _fuse_gather(a: Any) -> None:

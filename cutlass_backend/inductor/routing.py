@@ -1,19 +1,24 @@
 """Reads and writes the nodes that route a mixture of experts' rows: expert ids, their sort, and indices of rows."""
 
 import operator
+from contextlib import suppress
 from math import inf
 from typing import Any, NamedTuple, cast
 
 import torch
-from torch.fx import Node
+from torch._inductor.virtualized import V
+from torch.fx import Graph, Node
 
+from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor.matcher import arguments_of
 from cutlass_backend.inductor.replacement import erase_unused
 from cutlass_backend.inductor.rows import follow_rows, only_groups_read
 from cutlass_backend.inductor.views import CAST, RESHAPES, View, add_call, aten, same_sizes, value
-from cutlass_backend.weights import routing  # noqa: F401  # it defines the op
+from cutlass_backend.runtime.device import gpu_of
+from cutlass_backend.weights import routing
 
 _ROUTE = torch.ops.cutlass_backend.route.default
+_ROUTE_TOP_K = torch.ops.cutlass_backend.route_top_k.default
 _CLAMPS = {aten.clamp_min.default: max, aten.clamp_max.default: min}
 _EMPTY = (aten.empty.memory_format, aten.empty_strided.default)
 
@@ -86,6 +91,42 @@ def _limits(node: Any) -> tuple[float, float]:
 
 def _is_result(node: Any, place: int, op: Any) -> bool:
     return is_call(node, operator.getitem) and node.args[1] == place and is_call(node.args[0], op)
+
+
+def fuse_top_k(graph: Graph) -> None:
+    """Merges a router's `topk` with the sort of its ids. At a few tokens, ATen's takes as long as a GEMM of experts."""
+    routes: list[Any] = [] if V.aot_compilation else graph.find_nodes(op="call_function", target=_ROUTE)
+    for route in routes:
+        if not (top := _top_k_behind(route)):
+            continue
+        with graph.inserting_before(top):
+            given = arguments_of(top)
+            fused = add_call(graph, _ROUTE_TOP_K, given["self"], given["k"], value(route.args[0]).shape[1])
+            results = [add_call(graph, operator.getitem, fused, place) for place in range(5)]
+        old = {user: user.args[1] + first for call, first in [(top, 0), (route, 2)] for user in call.users}
+        for node, place in old.items():
+            node.replace_all_uses_with(results[place])
+        erase_unused([*old, *results])
+
+
+def _top_k_behind(route: Any) -> Any:
+    """The `topk` whose indices a route sorts, if our kernel can run it."""
+    ids, experts = route.args
+    while is_call(ids, *RESHAPES, aten.clone.default, *_CLAMPS) and _limits(ids.args[0]) == _limits(ids):
+        ids = ids.args[0]
+    # In training, the backward pass may run ATen's again, which puts ties in another order.
+    if not _is_result(ids, 1, aten.topk.default) or "partitioner_tag" in ids.args[0].meta:
+        return None
+    given, top_k = arguments_of(ids.args[0]), value(route.args[0]).shape[1]
+    scores, k = value(given["self"]), given["k"]
+    if scores.dim() != 2 or not all(isinstance(x, int) for x in (scores.shape[1], k, top_k)):
+        return None
+    is_usual = given["largest"] and given["dim"] % 2 and scores.is_floating_point() and scores.itemsize in (2, 4)
+    fits = scores.shape[1] == experts <= routing.MAX_PICKED_FROM and 0 < k <= routing.MAX_PICKED and top_k in (1, k)
+    with suppress(UnsupportedError):
+        gpu_of(scores.device)
+        return ids.args[0] if is_usual and fits and value(ids).is_contiguous() else None
+    return None
 
 
 class SortedIds(NamedTuple):

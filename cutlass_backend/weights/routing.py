@@ -1,6 +1,6 @@
 """Sorts a mixture of experts' token-expert pairs by expert, and sums each token's results again.
 
-Neither step waits for the GPU, and the token count is a run-time argument of both kernels.
+Neither step waits for the GPU, and the token count is a run-time argument of every kernel.
 """
 
 from functools import cache
@@ -11,6 +11,8 @@ from torch import Tensor
 
 from cutlass_backend.errors import SpecError
 from cutlass_backend.ops import is_observed, is_transformed
+
+MAX_PICKED_FROM, MAX_PICKED = 512, 16  # the experts and the k that `route_top_k` takes
 
 
 class Routing(NamedTuple):
@@ -67,6 +69,23 @@ def _allocate(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
     return ends, tokens, ids.new_empty(ids.shape, dtype=torch.int32)
 
 
+def _route_top_k(scores: Tensor, k: int, top_k: int) -> tuple[Tensor, ...]:
+    """`scores.topk(k)`, and then the routing of those ids, read as `top_k` for each token."""
+    if not scores.is_cuda:
+        values, ids = (x[:, :k].contiguous() for x in scores.sort(descending=True, stable=True))
+        return values, ids, *route_in_torch(ids.view(-1, top_k), scores.shape[1])
+    outputs = _allocate_top_k(scores, k, top_k)
+    with torch.cuda.device(scores.get_device()):
+        _kernels().route_top_k(scores.contiguous(), *outputs)
+    return outputs
+
+
+def _allocate_top_k(scores: Tensor, k: int, top_k: int) -> tuple[Tensor, ...]:
+    tokens, experts = scores.shape
+    values, ids = scores.new_empty((tokens, k)), scores.new_empty((tokens, k), dtype=torch.int64)
+    return values, ids, *_allocate(ids.view(tokens * (k // top_k), top_k), experts)
+
+
 def route_in_torch(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
     is_routed = (ids >= 0) & (ids < experts)
     keys, pairs = torch.where(is_routed, ids, experts).flatten().sort(stable=True)
@@ -102,3 +121,6 @@ _library = torch.library.Library("cutlass_backend", "FRAGMENT")
 _library.define("route(Tensor ids, int experts) -> (Tensor, Tensor, Tensor)", tags=torch.Tag.pt2_compliant_tag)
 _library.impl("route", _route, "CompositeExplicitAutograd")
 _library.impl("route", _allocate, "Meta")
+_library.define("route_top_k(Tensor scores, int k, int top_k) -> (Tensor, Tensor, Tensor, Tensor, Tensor)")
+_library.impl("route_top_k", _route_top_k, "CompositeExplicitAutograd")
+_library.impl("route_top_k", _allocate_top_k, "Meta")

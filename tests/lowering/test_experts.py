@@ -1,8 +1,11 @@
 """transformers' own experts, and a `bmm` by gathered weights, on our grouped kernels."""
 
+import re
+
 import pytest
 import torch
 from torch import nn
+from torch._inductor.utils import run_and_get_code
 
 from tests.lowering.on_cpu import assert_like_eager, run
 from tests.lowering.test_selection import ALONE
@@ -12,13 +15,13 @@ pytestmark = pytest.mark.filterwarnings("ignore:Dynamo detected a call to a `fun
 FEWEST = [(True, True), (False, False)]  # whether each GEMM is gathered, and gated
 
 
-def block(implementation, model="qwen3"):
-    sizes = {"hidden_size": 64, "num_experts_per_tok": 2}
+def block(implementation, model="qwen3", experts=8, top_k=2):
+    sizes = {"hidden_size": 64, "num_experts_per_tok": top_k}
     if model == "qwen3":
-        config = transformers.Qwen3MoeConfig(moe_intermediate_size=48, num_experts=8, **sizes)
+        config = transformers.Qwen3MoeConfig(moe_intermediate_size=48, num_experts=experts, **sizes)
         kind = transformers.models.qwen3_moe.modeling_qwen3_moe.Qwen3MoeSparseMoeBlock
     else:
-        config = transformers.GptOssConfig(intermediate_size=48, num_local_experts=8, **sizes)
+        config = transformers.GptOssConfig(intermediate_size=48, num_local_experts=experts, **sizes)
         kind = transformers.models.gpt_oss.modeling_gpt_oss.GptOssMLP
     config._experts_implementation = implementation
     module = kind(config).bfloat16().requires_grad_(False)
@@ -82,7 +85,19 @@ def test_the_wrapper_for_a_gpu(lowering, implementation, tunes_reductions):
         options=options,
     )
     assert forms(plan.spec for plan in lowering.plans) == FEWEST
-    assert code.count("= torch.ops.cutlass_backend.route.default(") == 1 and "aten.histc.default(" not in code
+    assert len(re.findall(r"= torch.ops.cutlass_backend.route\w*.default\(", code)) == 1
+    assert "aten.histc.default(" not in code and "aten.topk.default(" not in code
+
+
+@pytest.mark.parametrize("is_trained", [False, True])
+@pytest.mark.parametrize("implementation", ["grouped_mm", "batched_mm", "cutlass"])
+def test_the_routers_top_k_joins_the_sort_except_in_training(cpu, monkeypatch, implementation, is_trained):
+    module, x = block(implementation, experts=64, top_k=12).requires_grad_(is_trained), torch.randn(1, 3, 64).bfloat16()
+    out, (code, *_) = run_and_get_code(torch.compile(module, options=ALONE, fullgraph=True), x)
+    assert ("route_top_k.default(" in code) == (not is_trained) == ("aten.topk.default(" not in code)
+    if not is_trained:  # as on a GPU, a tie goes to the first expert
+        monkeypatch.setattr(torch, "topk", lambda x, k, dim: [y[:, :k] for y in x.sort(descending=True, stable=True)])
+    assert_like_eager(out, module(x))
 
 
 def test_negative_ids_wrap_and_bad_ones_raise(cpu):

@@ -12,7 +12,7 @@ from cutlass_backend.weights.gemms import eager_gemms
 from tests.experts import FORMATS, error, expected, layer, moe, plain, routed, tolerance
 from tests.gpu.checks import poisoned
 from tests.importers.test_experts import checkpoints, gptq_act_order
-from tests.test_routing import check_kernels
+from tests.test_routing import check_kernels, check_top_k
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*most weights were skipped")
 CASES = [("Qwen3Moe", kind) for kind in (None, *FORMATS)] + [("GptOss", None), ("GptOss", "int4")]
@@ -39,6 +39,15 @@ def test_the_routing_kernels_are_right_and_compile_once():
         assert routing.combine(x, rows, weights[1:], x.dtype).shape == (tokens, 128)
         counts.append(compiled())
     assert counts == counts[:1] * 5
+
+
+def test_the_fused_top_k_picks_the_experts_that_torch_does():
+    check_top_k("cuda")
+    for tokens in (3, 4099):
+        scores = torch.randn(tokens, 128, device="cuda").mul(4).round().add(0.5).bfloat16()  # with many ties
+        values, ids, *_ = torch.ops.cutlass_backend.route_top_k(scores, 8, 8)
+        assert torch.equal(values, scores.topk(8).values)
+        assert torch.equal(ids.sort().values, scores.topk(8).indices.sort().values)
 
 
 @pytest.mark.parametrize(("family", "kind"), CASES)

@@ -92,8 +92,12 @@ struct BlockScales {
       LEAN_UNROLL for (int run = 0; run < kRuns; run++) {
         // Past K the sums are zeros, but a stale scale might be NaN.
         const int block = min(k_tile * kRuns + run, params_.routing.k_blocks - 1);
-        LEAN_UNROLL for (int i = 0; i < kPasses; i++)
-          if (rows_[i] >= 0) copy(&scales.of_tokens[run][i * Threads + thread()], &element_of<float>(params_.routing.a_scales, rows_[i], block));
+        const float* from = &element_of<float>(params_.routing.a_scales, rows_[0], block);
+        LEAN_UNROLL for (int i = 0; i < kPasses; i++) {
+          if constexpr (kIsGathered) from = &element_of<float>(params_.routing.a_scales, rows_[i], block);
+          if (rows_[i] >= 0) copy(&scales.of_tokens[run][i * Threads + thread()], from);
+          from += Threads * params_.routing.a_scales.row_stride;  // an address for each pass would spill
+        }
         if (thread() < kSegments)
           copy(&scales.of_segments[run][thread()], weight_scales_ + block * (Tile::kSwapped ? weight_scales().col_stride : weight_scales().row_stride));
       }

@@ -20,7 +20,8 @@ class Gemm {
   // A whole producer warpgroup gives most of its registers to two consumers.
   static constexpr bool kDonatesRegisters = Threads == 384;
   static constexpr int kConsumerRegisters = (504 - ProducerRegisters) / 2;
-  static constexpr int kCopiers = kCopiesTokens || kIsBlockScaled ? Threads - 32 * Tile::kConsumerWarps : 0;
+  // Each copier's arrival takes shared-memory bandwidth from the MMAs, so scales alone get only one warp.
+  static constexpr int kCopiers = kCopiesTokens ? Threads - 32 * Tile::kConsumerWarps : kIsBlockScaled ? 32 : 0;
   // About 32 KB. TMA works in order, so much more would hold up the first real loads.
   static constexpr int kPrefetchedKTiles = (32 * 1024 + Mainloop::kWeightBytesPerStage / 2) / Mainloop::kWeightBytesPerStage;
 
@@ -55,7 +56,7 @@ class Gemm {
     if (warp >= Tile::kConsumerWarps) {
       if constexpr (kDonatesRegisters) cutlass::arch::warpgroup_reg_dealloc<ProducerRegisters>();
       if constexpr (kHasOffsets || kIsBlockScaled) {
-        if (kCopiers || warp == Tile::kConsumerWarps) produce_with_warps(params, shared, warp == Tile::kConsumerWarps);
+        if (kCopiesTokens || warp == Tile::kConsumerWarps) produce_with_warps(params, shared, warp == Tile::kConsumerWarps);
       } else {
         if (warp == Tile::kConsumerWarps && cute::elect_one_sync()) produce(params, shared);
       }
