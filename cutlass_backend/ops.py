@@ -343,7 +343,7 @@ def grouped_call(
     _check_tensor("ends", ends, (groups,), torch.int32)
     if indices is not None:
         _check_tensor("indices", indices, (indices.numel(),), torch.int32)
-        if a.shape[0] == 0 and indices.numel() != 0:
+        if isinstance(a.shape[0], int) and a.shape[0] == 0 and indices.numel() != 0:
             raise SpecError("a has no rows for the indices to pick")
     if bias is not None:
         _check_tensor("bias", bias, (groups, n), *FLOAT_DTYPES)

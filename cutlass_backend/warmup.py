@@ -20,8 +20,12 @@ from cutlass_backend.autotune.pool import ranges
 from cutlass_backend.autotune.tuner import Tuner
 from cutlass_backend.errors import SpecError, UnsupportedError, require_type
 from cutlass_backend.inductor import compat
+from cutlass_backend.runtime.compressed import CODE_DTYPES
 from cutlass_backend.runtime.device import gpu_of
+from cutlass_backend.runtime.operands import torch_dtype
+from cutlass_backend.spec.formats import SCALE_BLOCK
 from cutlass_backend.spec.tags import quoted
+from cutlass_backend.weights import activations
 from cutlass_backend.weights.gemms import eager_gemms
 
 Inputs = Sequence[Any] | Mapping[str, Any] | torch.Tensor
@@ -64,6 +68,10 @@ def warm(model: nn.Module, max_tokens: int = 8192, *, inputs: Inputs | None = No
             raise UnsupportedError("there is nothing to warm, since none of our kernels can run a GEMM of this model")
         kernels = warming.build([tuner for each in tuners.values() for tuner in each.values()], progress)
         winners = [x for at, each in tuners.items() for x in warming.tune_all(list(each.values()), at, progress)]
+        for spec, problem, device in eager_gemms(model):
+            if spec.operands:  # the kernel that quantises its input
+                row = torch.zeros(1, problem.k, dtype=torch_dtype(spec.dtype), device=device)
+                activations.quantize_padded(row, CODE_DTYPES[spec.operands], SCALE_BLOCK if spec.block_scaled else None)
     eager.forget_choices()  # so that layers that have run take the new winners
     return WarmReport(len(kernels), len({(x.spec, x.shapes) for x in winners}), perf_counter() - start)
 

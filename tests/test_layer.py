@@ -45,6 +45,13 @@ def test_a_cast_of_each_parameter_as_peft_does_it(model, backend):
     torch.testing.assert_close(copy.deepcopy(model)(X.float()), expected)
 
 
+def test_a_jagged_input(model):
+    pieces = [torch.randn(rows, model[0].in_features, dtype=model[0].weight.dtype) for rows in (3, 5)]
+    x = torch.nested.nested_tensor(pieces, layout=torch.jagged)
+    assert model(x).shape[:2] == x.shape[:2]
+    torch.testing.assert_close(list(model(x).unbind()), [model(each) for each in pieces])
+
+
 def test_an_input_of_integers_is_refused(model):
     with pytest.raises(SpecError, match="int32"):
         model[1](X.int())

@@ -9,6 +9,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain, groupby
@@ -198,12 +199,13 @@ class Tuner:
         choices = {x.size: [*self.candidates(x), *[None] * with_aten] for x in open_searches}
         at = {size: KernelMeasurement(spec, size, device, strides, self._validated_at(size)) for size in choices}
         # All are validated first, or a kernel that fails in one range could already have won in another.
+        pooled = choices if self.pool else {}
+        new = [(size, x) for size, each in pooled.items() if not at[size].recall(each) for x in each if x]
         if self.pool:
-            new = [(size, x) for size, each in choices.items() if not at[size].recall(each) for x in each if x]
             if new:
                 validation.load_checker(device)
             self._validate([*new, *self.eager_kernels.items()], device)
-        with returning_memory(device):
+        with returning_memory(device) if new else nullcontext():  # once for all the ranges
             times = {size: at[size].run_or_warn(each) for size, each in choices.items()}
         return Tuning(spec, {m: decided[m] or self._timed(x, times[x.size], device) for m, x in self.searches.items()})
 

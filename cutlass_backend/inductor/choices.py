@@ -33,7 +33,6 @@ from cutlass_backend.runtime import dispatch, validation
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.runtime.operands import Strided, Strides, torch_dtype, unless_usual
 from cutlass_backend.spec import GemmSpec, Problem, WeightType
-from cutlass_backend.weights import routing
 
 T = TypeVar("T")
 # A model repeats its layers, and each distinct GEMM is ranked, looked up and tuned only once for a graph.
@@ -316,6 +315,12 @@ def in_tie_order(choices: Iterable[ir.ChoiceCaller]) -> list[ir.ChoiceCaller]:
     return sorted(choices, key=lambda choice: not isinstance(choice, PlanChoice))
 
 
+def root_of(wrapper: PythonWrapperCodegen) -> PythonWrapperCodegen:
+    """The wrapper that has the imports, since a subgraph's writes no header."""
+    parent = getattr(wrapper, "parent_wrapper", None)
+    return root_of(parent) if parent else wrapper
+
+
 class _PlanCall(ir.ExternKernelOut):
     """A call to a dispatcher that the wrapper defines once. A torch op would cost more host time."""
 
@@ -335,12 +340,7 @@ class _PlanCall(ir.ExternKernelOut):
         self.mutation_outputs += [ir.MutationOutput(ir.NoneLayout(device=x.get_device()), x, self) for x in stores]
 
     def codegen(self, wrapper: PythonWrapperCodegen) -> None:
-        root, choice = wrapper, self._choice
-        while parent := getattr(root, "parent_wrapper", None):  # a subgraph's wrapper writes no header
-            root = parent
-        # A saved graph may be loaded where nothing else defines the op that sorts its rows.
-        if choice.plan.spec.grouped and not V.graph.aot_mode:
-            root.add_import_once(f"import {routing.__name__}")
+        root, choice = root_of(wrapper), self._choice
         if V.graph.cpp_wrapper:
             cpp_wrapper.define(root, choice.name, choice.plan, choice.lowered.problem, choice.lowered.device)
         else:

@@ -132,6 +132,7 @@ FUSION = Hook(
         *_in("_inductor.inductor_prims", "force_stride_order"),
         *_in("_inductor.ir", "ir_node_to_tensor", "ExternKernel.copy_input", "ExternKernel.realize_input"),
         *_in("_inductor.ir", "ExternKernel.require_contiguous", "ExternKernel.require_exact_strides"),
+        *_in("_inductor.ir", "FallbackKernel.create", "FallbackKernel.codegen(wrapper)"),
         *_in("_inductor.lowering", "fallbacks"),
         *_in("_inductor.pattern_matcher", "Match.replace_by_example"),
     ],

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
+from torch._inductor.inductor_prims import force_stride_order
 from torch._inductor.pattern_matcher import get_mutation_region_id
 from torch.fx import Graph, Node
 
@@ -53,6 +54,20 @@ def _fuse_gather(a: Any) -> None:
             with suppress(UnsupportedError):
                 Replacement(whole, [Output(matched.node, 0, matched.result_view)], [matched.node], [a]).apply()
     erase_unused([checked])
+
+
+def keep_operand_layouts(graph: Graph) -> None:
+    """Inductor would store a transposed operand of `_grouped_mm` by rows, if it has yet to compute it.
+
+    In a weight's gradient no kernel of ours takes that layout, and ATen's refuses it unless the rows are aligned.
+    """
+    for gemm in graph.find_nodes(op="call_function", target=aten._grouped_mm.default):
+        operands: list[Any] = list(gemm.args[:2])
+        for place, x in enumerate(operands):
+            step, *pitch = strides = list(value(x).stride())
+            if len(pitch) == 1 and all(isinstance(x, int) for x in strides) and step == 1 and not _is_stored(x):
+                with graph.inserting_before(gemm):
+                    gemm.update_arg(place, add_call(graph, force_stride_order, x, strides))
 
 
 class _IndexedProduct(NamedTuple):

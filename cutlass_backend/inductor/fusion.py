@@ -27,7 +27,7 @@ from cutlass_backend.inductor.activation_quant import share_quantisers
 from cutlass_backend.inductor.compressed import SEMI_STRUCTURED_OPS
 from cutlass_backend.inductor.convolution import rewrite_convolutions
 from cutlass_backend.inductor.epilogue_fusion import longest_epilogue
-from cutlass_backend.inductor.experts import rewrite_experts
+from cutlass_backend.inductor.experts import keep_operand_layouts, rewrite_experts
 from cutlass_backend.inductor.fused_op import Pattern, compressed_op_name, fused_gemm
 from cutlass_backend.inductor.gemm_report import note_declined
 from cutlass_backend.inductor.matcher import GEMM_OPS, MatchedGemm, has_compressed_weight, match_gemm
@@ -71,6 +71,7 @@ def fuse_gemms(graph: Graph) -> None:
             _fuse_epilogue(gemm, siblings.get(gemm, deque()))
     for group in _grouped(_calls(graph, [*GEMM_OPS, fused_gemm]), lambda matched: matched.problem.m):
         _fuse_horizontally(group)
+    keep_operand_layouts(graph)
     lookahead.start_builds(graph)
 
 

@@ -1,6 +1,7 @@
 """Lowers `fused_gemm`: puts its operands in memory as our kernels read them, and autotunes among its choices."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -21,7 +22,7 @@ from torch._inductor.virtualized import V
 
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor import backend_list, compat, unfused
-from cutlass_backend.inductor.choices import LoweredGemm, in_memory, kernel_choices, strided
+from cutlass_backend.inductor.choices import LoweredGemm, in_memory, kernel_choices, root_of, strided
 from cutlass_backend.inductor.fused_op import FusedSpec, Pattern, compressed_op_name, fused_gemm
 from cutlass_backend.inductor.gemm_report import note_choices
 from cutlass_backend.runtime import fallback
@@ -29,11 +30,27 @@ from cutlass_backend.runtime.operands import ALIGNMENT_BYTES, layout_of, torch_d
 from cutlass_backend.spec import GemmSpec, Input, Layout
 from cutlass_backend.spec.formats import SEMI_STRUCTURED_DEPTH
 from cutlass_backend.spec.tensors import parts_of
+from cutlass_backend.weights import routing
 
 
 def install() -> None:
     register_lowering(fused_gemm, type_promotion_kind=None)(_lower)
     add_needs_realized_inputs(fused_gemm)
+    for op in (torch.ops.cutlass_backend.route.default, torch.ops.cutlass_backend.route_top_k.default):
+        register_lowering(op, type_promotion_kind=None)(partial(_lower_routing, op))
+
+
+class _RoutingCall(ir.FallbackKernel):
+    """A saved graph may be loaded where nothing else defines the op."""
+
+    def codegen(self, wrapper: Any) -> None:
+        root_of(wrapper).add_import_once(f"import {routing.__name__}")
+        super().codegen(wrapper)
+
+
+def _lower_routing(op: Any, *args: Any) -> list[Any]:
+    results: Any = _RoutingCall.create(op, *args)
+    return list(map(ir.TensorBox.create, results))
 
 
 def _lower(operands: list[Any], text: str, _was_column_major: bool) -> list[Any]:

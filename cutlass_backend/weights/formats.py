@@ -21,7 +21,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.nn import functional
 
 from cutlass_backend import ops
-from cutlass_backend.errors import FormatError, SpecError
+from cutlass_backend.errors import FormatError, SpecError, UnsupportedError
 from cutlass_backend.runtime import compressed
 from cutlass_backend.runtime.evaluation import activate
 from cutlass_backend.runtime.operands import TORCH_DTYPES
@@ -105,7 +105,10 @@ class Format(ABC):
         """`activation(rows @ W.T + bias)`, in the dtype of `rows`."""
 
     def single_call(self, parts: Parts, rows: Tensor, bias: Tensor | None) -> OpCall | None:
-        """All that `multiply` does, if that is one op on these same rows, or on their W8A8 codes with no padding."""
+        """All that `multiply` does, if that is one op on these same rows.
+
+        In W8A8 it has empty tensors in place of their codes and scales.
+        """
         return None
 
     def gemm(self, parts: Parts, dtype: torch.dtype, bias: Tensor | None) -> tuple[GemmSpec, int]:
@@ -336,7 +339,11 @@ class W8A8(Format):
         return _call(*self._op_call(parts, rows, bias), activation)
 
     def single_call(self, parts: Parts, rows: Tensor, bias: Tensor | None) -> OpCall | None:
-        return None if self.k % (self.BLOCK or CODE_PITCH) else self._op_call(parts, rows, bias)
+        if self.k % (self.BLOCK or CODE_PITCH):
+            return None
+        a = rows.new_empty(rows.shape, dtype=parts["codes"].dtype)
+        a_scales = rows.new_empty((len(rows), self.k // (self.BLOCK or self.k)), dtype=torch.float32)
+        return _scaled_call(a, a_scales, rows.dtype, bias, self.BLOCK, *self.operands(parts))
 
     def _op_call(self, parts: Parts, rows: Tensor, bias: Tensor | None) -> OpCall:
         return _rounded_call(rows, bias, self.BLOCK, *self.operands(parts))
@@ -464,6 +471,8 @@ def linear(
     is_transposed: bool = False,
 ) -> Tensor:
     """`activation(F.linear(x, W, bias))` for a weight of that dtype, or the same for its transpose."""
+    if x.is_nested:
+        return _on_nested(lambda rows: linear(weight, parts, dtype, rows, bias, activation, is_transposed), x)
     device_type = "cuda" if x.is_cuda else "cpu"
     if torch.is_autocast_enabled(device_type):
         x, bias = ops.autocast(x, device_type), None if bias is None else ops.autocast(bias, device_type)
@@ -486,6 +495,13 @@ def linear(
     if _needs_only_the_shape(x, bias):
         return x.new_empty((*x.shape[:-1], n))
     return weight.multiply(parts, x.reshape(-1, k), bias, activation).view(*x.shape[:-1], n)
+
+
+def _on_nested(function: Callable[[Tensor], Tensor], x: Any) -> Tensor:
+    if x.layout != torch.jagged or x._ragged_idx != 1:
+        raise UnsupportedError("a nested input must have the layout torch.jagged, and be ragged in dimension 1")
+    lengths = {"min_seqlen": x._maybe_min_seqlen, "max_seqlen": x._maybe_max_seqlen}
+    return torch.nested.nested_tensor_from_jagged(function(x.values()), x.offsets(), x.lengths(), **lengths)
 
 
 def _needs_only_the_shape(x: Tensor, bias: Tensor | None) -> bool:
@@ -568,11 +584,16 @@ def _call(
 
 
 def _rounded_call(rows: Tensor, bias: Tensor | None, block: int | None, b: Tensor, *others: Any) -> OpCall:
-    a, a_scales = activations.quantize_padded(rows, b.dtype, block)
+    return _scaled_call(*activations.quantize_padded(rows, b.dtype, block), rows.dtype, bias, block, b, *others)
+
+
+def _scaled_call(
+    a: Tensor, a_scales: Tensor, dtype: torch.dtype, bias: Tensor | None, block: int | None, *weight: Any
+) -> OpCall:
     if block:
-        return OpCall(ops.block_scaled_mm, ops.describe_block_scaled, (a, b, *others, a_scales, bias), (rows.dtype,))
-    metadata, scales = others
-    return OpCall(ops.scaled_mm, ops.describe_scaled, (a, b, metadata, a_scales, scales, bias), (rows.dtype,))
+        return OpCall(ops.block_scaled_mm, ops.describe_block_scaled, (a, *weight, a_scales, bias), (dtype,))
+    b, metadata, scales = weight
+    return OpCall(ops.scaled_mm, ops.describe_scaled, (a, b, metadata, a_scales, scales, bias), (dtype,))
 
 
 def _dequantize_w8a8(k: int, dtype: torch.dtype, block: int | None, b: Tensor, *others: Any) -> Tensor:

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch._inductor.utils import run_and_get_code
+from torch.utils.checkpoint import checkpoint
 
 from tests.lowering.on_cpu import assert_like_eager, run
 from tests.lowering.test_selection import ALONE
@@ -71,6 +72,28 @@ def test_training(cpu):
     assert len({spec for spec, _ in cpu.launches if spec.has_offsets}) == 3
     for gradient, expected in zip(found, torch.autograd.grad(module(x), inputs, grad), strict=True):
         assert_like_eager(gradient, expected)
+
+
+def test_training_with_checkpoints_keeps_the_layout_of_a_weights_gradient(cpu):
+    module, x = block("cutlass").requires_grad_(), torch.randn(1, 5, 64).bfloat16().requires_grad_()
+    compiled = torch.compile(lambda x: checkpoint(module, x, use_reentrant=False), options=ALONE, fullgraph=True)
+    found, expected = (torch.autograd.grad(f(x).sum(), module.experts.gate_up_proj)[0] for f in (compiled, module))
+    assert_like_eager(found, expected)
+    assert {operands[0].shape[0] for spec, operands in cpu.launches if spec.grouped_k} == {64, 96}
+
+
+def test_a_wrapper_imports_the_routing_op_even_if_aten_wins(cpu):
+    cpu.winner, options = "(?!cutlass_plugin_)", ALONE | {"max_autotune_gemm_backends": "ATEN,CUTLASS_PLUGIN"}
+    compiled = torch.compile(block("grouped_mm"), options=options, fullgraph=True)
+    *_, code = run_and_get_code(compiled, torch.randn(1, 3, 64).bfloat16())[1]
+    assert "cutlass_plugin.bind" not in code and "import cutlass_backend.weights.routing" in code
+
+
+def test_a_token_count_that_depends_on_data():
+    module, x = block("cutlass"), torch.randn(1, 5, 64).bfloat16()
+    expected = module(x)
+    torch._dynamo.decorators.mark_unbacked(x, 1)
+    assert_like_eager(torch.compile(module, backend="aot_eager", fullgraph=True)(x), expected)
 
 
 @pytest.mark.parametrize(("implementation", "tunes_reductions"), [("grouped_mm", False), ("batched_mm", True)])
