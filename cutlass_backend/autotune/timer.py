@@ -106,12 +106,12 @@ def contenders(replays: Sequence[Sequence[float]]) -> list[int]:
     return [index for index, own in enumerate(replays) if any(map(le, own, limits))]
 
 
-def rank(calls: Mapping[Key, Call], weights: Sequence[Weight]) -> dict[Key, float]:
+def rank(calls: Mapping[Key, Call], weights: Sequence[Weight], *, is_quick: bool = True) -> dict[Key, float]:
     """Microseconds per call, for choosing a winner."""
     if not calls:
         return {}
     spacer = torch.empty(1, device=weights[0][0].device).zero_
-    replays = time_rounds([(_with_spacer(call, spacer), weights) for call in calls.values()], is_quick=True)
+    replays = time_rounds([(_with_spacer(call, spacer), weights) for call in calls.values()], is_quick=is_quick)
     return dict(zip(calls, level(replays), strict=True))
 
 

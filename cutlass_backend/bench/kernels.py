@@ -16,6 +16,7 @@ import torch
 from torch.nn import functional
 
 from cutlass_backend import reproduce, settings
+from cutlass_backend.autotune import timer
 from cutlass_backend.autotune.jobs import Job, Way
 from cutlass_backend.autotune.tuner import Tuner
 from cutlass_backend.bench import harness
@@ -288,20 +289,20 @@ def untuned(options: Options) -> Report:
 
 def tuned(options: Options) -> Report:
     """What the autotuner loses by timing briefly, and a symbolic M by sharing a pool of kernels."""
-    columns = ["op", "M x N x K", "best candidate's us", "winner's us", "speed-up"]
-    report, gpu = Report("The autotuner's winners against the best of all candidates", columns), gpu_of(DEVICE)
+    columns = ["op", "M x N x K", "thorough", "winner", "thorough us", "winner us", "speed-up"]
+    report, gpu = Report("The autotuner's winners against those of thorough timing", columns), gpu_of(DEVICE)
     for op in ("dense", "int4"):
         spec, first = usual_spec(op, options.dtype), len(report.figures)
         pooled = {x: Tuner(Job(Way.EAGER, spec, (x,)), gpu) for x in options.problems}
         harness.build_all([kernel for tuner in pooled.values() for kernel in tuner.to_build], options)
         for problem, static in winners(spec, options):
-            (shared,) = pooled[problem].tune(DEVICE).plan.kernels
-            candidates = {x.name: launching(x) for x in registry.candidates(spec, problem, gpu)}
-            us = median_us(Case(problem, spec).checked(candidates | {shared.name: launching(shared)}), options)
-            best = min(us[name] for name in candidates)
+            case, (shared,) = Case(problem, spec), pooled[problem].tune(DEVICE).plan.kernels
+            calls = {x: partial(launching(x), case.a) for x in registry.candidates(spec, problem, gpu)}
+            best = timer.fastest(timer.rank(calls, timer.weight_copies(case.weight, problem.m), is_quick=False))
+            us = median_us(case.checked({x.name: launching(x) for x in (best, static, shared)}), options)
             for way, kernel in {"static": static, "pooled": shared}.items():
-                figure = kernel_figure(f"{op}, {way}", problem, kernel, us[kernel.name], best=best)
-                report.add_timed([figure.op, problem], [best, figure.us], figure)
+                figure = kernel_figure(f"{op}, {way}", problem, kernel, us[kernel.name], thorough=us[best.name])
+                report.add_timed([figure.op, problem, best.config, kernel.config], [us[best.name], figure.us], figure)
         for place in (first, first + 1):
             report.summary.append(describe_speedups(report.figures[place].op, report.speedups[place::2]))
     return report

@@ -163,7 +163,7 @@ def bench(
     dynamic          a graph with symbolic M, against a static one
     dynamic-int4     the same for W4A16
     untuned          an eager call's untimed choice, against the tuned winner
-    tuned            the autotuner's winners, against the best of all candidates
+    tuned            the autotuner's winners, against those of thorough timing
     host             host time per GEMM, against ATen
     host-layers      host time for 250 compiled int4 layers, against dense ones
     build            one kernel's build on one core, over a sample of the suite's

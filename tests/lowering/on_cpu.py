@@ -42,7 +42,7 @@ class Cpu:
 
         return launch
 
-    def rank(self, calls, weights):
+    def rank(self, calls, weights, is_quick=True):
         names = {key: key.name if key else "aten" for key in calls}
         self.timed += names.values()
         for call in calls.values():

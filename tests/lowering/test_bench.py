@@ -104,7 +104,7 @@ def test_every_section_has_a_function():
         ("fp8", 1, r"\S+ +2.0 +2.0( +1.000){4} +[\d.]+"),
         ("block-fp8", 1, r"\S+ +2.0 +2.0( +1.000){3} +[\d.]+"),
         ("untuned", 5, r"\S+ +\S+ +2.0 +2.0 +1.000"),
-        ("tuned", 4, r"2.0 +2.0 +1.000"),
+        ("tuned", 4, r"\S+ +\S+ +2.0 +2.0 +1.000"),
         ("compiled", 1, "ATen or Triton +2.0 +2.0 +1.000"),
         ("dynamic dynamic-int4", 2, "2.0 +2.0 +1.000"),
     ],

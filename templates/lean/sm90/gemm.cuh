@@ -20,8 +20,11 @@ class Gemm {
   // A whole producer warpgroup gives most of its registers to two consumers.
   static constexpr bool kDonatesRegisters = Threads == 384;
   static constexpr int kConsumerRegisters = (504 - ProducerRegisters) / 2;
-  // Each copier's arrival takes shared-memory bandwidth from the MMAs, so scales alone get only one warp.
-  static constexpr int kCopiers = kCopiesTokens ? Threads - 32 * Tile::kConsumerWarps : kIsBlockScaled ? 32 : 0;
+  static constexpr int kProducerWarps = Threads / 32 - Tile::kConsumerWarps;
+  // A warp needs longer to copy a stage's scales than the MMAs do to use them. So if that is all there is to copy,
+  // the first warp only issues TMA, and the others divide the stages among them.
+  static constexpr bool kDividesStages = kIsBlockScaled && !kCopiesTokens && kProducerWarps > 1;
+  static constexpr int kCopiers = kDividesStages ? 32 : kCopiesTokens || kIsBlockScaled ? 32 * kProducerWarps : 0;  // of one stage
   // About 32 KB. TMA works in order, so much more would hold up the first real loads.
   static constexpr int kPrefetchedKTiles = (32 * 1024 + Mainloop::kWeightBytesPerStage / 2) / Mainloop::kWeightBytesPerStage;
 
@@ -56,7 +59,7 @@ class Gemm {
     if (warp >= Tile::kConsumerWarps) {
       if constexpr (kDonatesRegisters) cutlass::arch::warpgroup_reg_dealloc<ProducerRegisters>();
       if constexpr (kHasOffsets || kIsBlockScaled) {
-        if (kCopiesTokens || warp == Tile::kConsumerWarps) produce_with_warps(params, shared, warp == Tile::kConsumerWarps);
+        if (kCopiers || warp == Tile::kConsumerWarps) produce_with_warps(params, shared, warp - Tile::kConsumerWarps);
       } else {
         if (warp == Tile::kConsumerWarps && cute::elect_one_sync()) produce(params, shared);
       }
@@ -109,7 +112,8 @@ class Gemm {
   }
 
   // For schedulers that need a whole warp, and for stages that every thread copies a part of.
-  static LEAN_INLINE void produce_with_warps(const LeanParams& params, Shared& shared, bool issues_tma) {
+  static LEAN_INLINE void produce_with_warps(const LeanParams& params, Shared& shared, int warp) {
+    const bool issues_tma = warp == 0;
     if constexpr (kHasOffsets) wait_for_previous_kernel();
     const Scheduler scheduler(params);
     State state;
@@ -123,13 +127,15 @@ class Gemm {
       }
       const Copies<Tile, Mainloop, kCopiers ? kCopiers : 32> copies(params, work);
       _Pragma("unroll 1") for (int k_tile = work.k_begin; k_tile < work.k_end; k_tile++, state.advance()) {
+        if constexpr (kDividesStages)
+          if (!issues_tma && state.stage % (kProducerWarps - 1) != warp - 1) continue;
         uint64_t* barrier = shared.pipeline.wait_until_free(state);
         __syncwarp();  // a lane that fell a whole phase behind would wait for the wrong one
         if (issues_tma && cute::elect_one_sync()) {
           shared.pipeline.expect(state, params.stage_bytes);
           loader.load(shared.stages[state.stage], k_tile, barrier);
         }
-        copies.load(shared.stages[state.stage], k_tile, barrier);
+        if (!(kDividesStages && issues_tma)) copies.load(shared.stages[state.stage], k_tile, barrier);
       }
     }
     let_next_kernel_start();
