@@ -99,6 +99,7 @@ def test_the_key_follows_headers_flags_and_the_compiler(tmp_path, monkeypatch):
             file.write("// edited\n")
         keys._scan.cache_clear()
         keys._follow.cache_clear()
+        keys._fingerprint.cache_clear()
         found.append(build._key(sources))
     monkeypatch.setattr(build, "_DEVICE_FLAGS", (*build._DEVICE_FLAGS, "-lineinfo"))
     found.append(build._key(sources))
@@ -112,6 +113,7 @@ def test_the_key_reaches_the_headers_of_cutlass_and_cccl(monkeypatch):
     scan = keys._scan
     monkeypatch.setattr(keys, "_scan", lambda path: scanned.append(path) or scan(path))
     keys._follow.cache_clear()
+    keys._fingerprint.cache_clear()
     build._key(registry.render(KERNELS[0]))
     for header in ("cute/arch/mma_sm90_gmma.hpp", "cuda/std/type_traits", "/cuda.h"):
         assert any(path.endswith(header) for path in scanned)

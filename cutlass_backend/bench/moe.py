@@ -147,7 +147,7 @@ def _turns(block: Any, tokens: int, is_skewed: bool) -> list[tuple[Tensor, Any]]
     copies = [block, *(copy.deepcopy(block) for _ in range(min(ceil(wanted / whole), method.MAX_CALLS) - 1))]
     count = min(ceil(wanted / (whole * min(1, tokens * block.gate.top_k / experts))), method.MAX_CALLS)
 
-    torch.manual_seed(0)
+    torch.manual_seed(1)  # with the weights' seed, each token would equal one of their rows
     # A direction that all tokens share favours some experts, by as much as the tokens' own differences do.
     shared = torch.randn(width, device=DEVICE) * is_skewed
     inputs = [(torch.randn(tokens, width, device=DEVICE) + shared) / (1 + is_skewed) ** 0.5 for _ in range(count)]

@@ -17,8 +17,12 @@ _HALF = 16
 
 def fingerprint(source: str, search_path: Sequence[Path]) -> str:
     """A digest of every header that `source` may include."""
-    digests = _follow(_includes(source.encode()), tuple(map(str, search_path)))
-    return hashlib.sha256(b"".join(digests.values())).hexdigest()
+    return _fingerprint(_includes(source.encode()), tuple(map(str, search_path)))
+
+
+@memoize
+def _fingerprint(roots: tuple[str, ...], search_path: tuple[str, ...]) -> str:
+    return hashlib.sha256(b"".join(_follow(roots, search_path).values())).hexdigest()
 
 
 def headers(source: str, search_path: Sequence[Path]) -> list[str]:

@@ -221,9 +221,10 @@ class _BuildPool:
     def start(self, kernel: Kernel) -> Future[Path]:
         """Joins a build that is under way, since a second would idle a thread on the cache's lock."""
         key = kernel, settings.cache_dir()
-        if key not in self._latest or self._latest[key].done():
+        if not self._latest:
             # The first key reads hundreds of headers. Another thread would wait for the GIL after each system call.
             find(kernel)
+        if key not in self._latest or self._latest[key].done():
             self._latest[key] = self._threads.submit(build, kernel)
         return self._latest[key]
 
