@@ -185,7 +185,8 @@ def bench(
     if "generate" not in names and (cold or any(each.batch for each in weights)):
         raise click.UsageError("--cold and --weights FORMAT@BATCH are for the generate section")
     _check_outputs(names, json_file, plot_file)
-    click.echo(f"{(gpu := require_gpu())}, {dtype}")
+    gpu = "no GPU is used" if names == ["build"] else require_gpu()
+    click.echo(f"{gpu}, {dtype}")
 
     from cutlass_backend.bench import harness
     from cutlass_backend.bench.warm import warm as warm_up
