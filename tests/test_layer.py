@@ -12,6 +12,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import cutlass_backend
 from cutlass_backend.errors import SpecError, UnsupportedError
+from cutlass_backend.weights import formats
 from tests.weights import ALL_KINDS, convert_
 
 X = torch.randn(3, 128, generator=torch.Generator().manual_seed(0)).bfloat16()
@@ -43,6 +44,14 @@ def test_a_cast_of_each_parameter_as_peft_does_it(model, backend):
     call = torch.compile(model, backend=backend, fullgraph=True) if backend else model
     torch.testing.assert_close(call(X.float()), expected)
     torch.testing.assert_close(copy.deepcopy(model)(X.float()), expected)
+
+
+def test_a_compile_traces_the_steps_of_each_layer_once(model, monkeypatch):
+    expected, traced, call = model(X), [], formats._call
+    monkeypatch.setattr(formats, "_call", lambda *arguments: traced.append(1) or call(*arguments))
+    torch.compiler.reset()
+    assert torch.equal(torch.compile(model, backend="aot_eager", fullgraph=True)(X), expected)
+    assert len(traced) == len(model)
 
 
 def test_a_jagged_input(model):
