@@ -69,7 +69,7 @@ def warm(model: nn.Module, max_tokens: int = 8192, *, inputs: Inputs | None = No
         kernels = warming.build([tuner for each in tuners.values() for tuner in each.values()], progress)
         winners = [x for at, each in tuners.items() for x in warming.tune_all(list(each.values()), at, progress)]
         for spec, problem, device in eager_gemms(model):
-            if spec.operands:  # the kernel that quantises its input
+            if spec.operands:  # W8A8, whose first call would compile the Triton kernel that quantises its input
                 row = torch.zeros(1, problem.k, dtype=torch_dtype(spec.dtype), device=device)
                 activations.quantize_padded(row, CODE_DTYPES[spec.operands], SCALE_BLOCK if spec.block_scaled else None)
     eager.forget_choices()  # so that layers that have run take the new winners

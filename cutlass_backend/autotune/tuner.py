@@ -199,9 +199,9 @@ class Tuner:
         choices = {x.size: [*self.candidates(x), *[None] * with_aten] for x in open_searches}
         at = {size: KernelMeasurement(spec, size, device, strides, self._validated_at(size)) for size in choices}
         # All are validated first, or a kernel that fails in one range could already have won in another.
-        pooled = choices if self.pool else {}
-        new = [(size, x) for size, each in pooled.items() if not at[size].recall(each) for x in each if x]
+        new: list[tuple[Problem, Kernel]] = []
         if self.pool:
+            new = [(size, x) for size, each in choices.items() if not at[size].recall(each) for x in each if x]
             if new:
                 validation.load_checker(device)
             self._validate([*new, *self.eager_kernels.items()], device)

@@ -110,7 +110,7 @@ def _compressed(
     op: str, title: str, spec: GemmSpec, options: Options, peers: dict[str, Peer], cublas: Matmul = torch.mm
 ) -> Report:
     """The table for a quantised or sparse weight: ours and each peer over cuBLAS, and our share of copy bandwidth."""
-    operands = spec.operands if spec.sparse else None
+    operands = spec.operands if spec.sparse else None  # FP8 2:4 is compared with dense FP8, and the rest with 16 bits
     dense_spec = GemmSpec(
         spec.dtype, epilogue=spec.epilogue, operands=operands, fast_accumulation=spec.fast_accumulation
     )

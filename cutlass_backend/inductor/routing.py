@@ -117,14 +117,14 @@ def _top_k_behind(route: Any) -> Any:
     # In training, the backward pass may run ATen's again, which puts ties in another order.
     if not _is_result(ids, 1, aten.topk.default) or "partitioner_tag" in ids.args[0].meta:
         return None
-    given, top_k = arguments_of(ids.args[0]), value(route.args[0]).shape[1]
+    given, width = arguments_of(ids.args[0]), value(route.args[0]).shape[1]
     scores, k = value(given["self"]), given["k"]
-    if scores.dim() != 2 or not all(isinstance(x, int) for x in (scores.shape[1], k, top_k)):
+    if scores.dim() != 2 or not all(isinstance(x, int) for x in (scores.shape[1], k, width)):
         return None
     is_usual = given["largest"] and given["dim"] % 2 and scores.is_floating_point() and scores.itemsize in (2, 4)
-    fits = scores.shape[1] == experts <= routing.MAX_PICKED_FROM and 0 < k <= routing.MAX_PICKED and top_k in (1, k)
+    fits = scores.shape[1] == experts <= routing.MAX_PICKED_FROM and 0 < k <= routing.MAX_PICKED and width in (1, k)
     with suppress(UnsupportedError):
-        gpu_of(scores.device)
+        gpu_of(scores.device)  # a CPU keeps ATen's, which breaks ties otherwise
         return ids.args[0] if is_usual and fits and value(ids).is_contiguous() else None
     return None
 

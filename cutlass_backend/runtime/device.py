@@ -54,6 +54,12 @@ def free_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] + cached
 
 
+def has_plenty_free(device: torch.device, needed_bytes: int = 0) -> bool:
+    """Whether the driver could give out that much, and still have a good share of the GPU's memory free."""
+    free, total = torch.cuda.mem_get_info(device)
+    return bool(free > needed_bytes + _PLENTY * total)
+
+
 @contextmanager
 def returning_memory(device: torch.device) -> Iterator[None]:
     """Gives the driver back what functions called inside have allocated. Torch's allocator would keep it reserved.
@@ -68,8 +74,7 @@ def returning_memory(device: torch.device) -> Iterator[None]:
         raise
     finally:
         _is_returning_memory.reset(token)
-        free, total = torch.cuda.mem_get_info(device) if is_inner and is_in_use(device) else (0, 0)
-        if free <= _PLENTY * total:
+        if not (is_inner and is_in_use(device) and has_plenty_free(device)):
             torch.cuda.empty_cache()
 
 

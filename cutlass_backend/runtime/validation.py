@@ -12,7 +12,7 @@ from cutlass_backend import log, settings
 from cutlass_backend.errors import CutlassBackendError, MismatchError
 from cutlass_backend.jit import background
 from cutlass_backend.kernels import Kernel, registry
-from cutlass_backend.runtime.device import free_bytes, index_of, is_in_use, returning_memory
+from cutlass_backend.runtime.device import free_bytes, has_plenty_free, index_of, is_in_use, returning_memory
 from cutlass_backend.runtime.launcher import Launcher
 from cutlass_backend.runtime.operands import RandomOperands, size_of, torch_dtype
 from cutlass_backend.runtime.reference import Reference
@@ -23,7 +23,6 @@ from cutlass_backend.standalone.validation import Failure, UncheckedError, Valid
 _GUARD_ELEMENTS = 2**17
 _GUARD_VALUE = 113
 _SPARE_BYTES = 2**28  # for the reference, and for cuBLAS, whose workspace stays allocated
-_FREE_SHARE = 0.25  # of a GPU's memory, for validating ahead
 _NO_MEMORY = "the GPU has too little free memory for one"
 
 
@@ -63,14 +62,13 @@ def validate_ahead(
     validator, kernels = _validator(device), [x for x in kernels if not registry.is_denied(x)]
     builds = list(registry.start_builds(kernels).values())
     needed = sum(role.bytes for kernel in kernels[:1] for role in tensors_of(kernel.spec, problem))
-    free, total = torch.cuda.mem_get_info(device)
 
     def validate() -> None:
         wait(builds)
         with alone():
             validator.validate_ahead(kernels, problem)
 
-    if builds and free > needed + _FREE_SHARE * total:
+    if builds and has_plenty_free(device, needed):
         background.in_turn(validate)
 
 

@@ -52,7 +52,8 @@ def make(packing: Format, parts: Parts, parameters: Parameters, x: Tensor) -> Ca
     b, *inputs = [operand for operand in call.tensors[1:] if operand is not None]
     weight = b.data_ptr(), *b.stride(), *launcher.describe_inputs(inputs)
     code_dtype, block = (b.dtype, packing.BLOCK) if isinstance(packing, W8A8) else (None, None)
-    scales_place = 3 * sum(operand is not None for operand in call.tensors[1:3])  # in `weight`
+    # Each W8A8 call has new scales for its tokens. Every operand before them takes an address and two strides.
+    scales_place = 3 * sum(operand is not None for operand in call.tensors[1:3])
     storage = _storage(parameters)
     launchers = _launchers.setdefault((launcher.kernel.spec, n, k, device), {})
     if len(launchers) >= _MAX_ROW_COUNTS:

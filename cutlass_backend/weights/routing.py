@@ -69,21 +69,21 @@ def _allocate(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
     return ends, tokens, ids.new_empty(ids.shape, dtype=torch.int32)
 
 
-def _route_top_k(scores: Tensor, k: int, top_k: int) -> tuple[Tensor, ...]:
-    """`scores.topk(k)`, and then the routing of those ids, read as `top_k` for each token."""
+def _route_top_k(scores: Tensor, k: int, width: int) -> tuple[Tensor, ...]:
+    """The values and ids of `scores.topk(k)`, and then the three results of `route(ids.view(-1, width))`."""
     if not scores.is_cuda:
         values, ids = (x[:, :k].contiguous() for x in scores.sort(descending=True, stable=True))
-        return values, ids, *route_in_torch(ids.view(-1, top_k), scores.shape[1])
-    outputs = _allocate_top_k(scores, k, top_k)
+        return values, ids, *route_in_torch(ids.view(-1, width), scores.shape[1])
+    outputs = _allocate_top_k(scores, k, width)
     with torch.cuda.device(scores.get_device()):
         _kernels().route_top_k(scores.contiguous(), *outputs)
     return outputs
 
 
-def _allocate_top_k(scores: Tensor, k: int, top_k: int) -> tuple[Tensor, ...]:
+def _allocate_top_k(scores: Tensor, k: int, width: int) -> tuple[Tensor, ...]:
     tokens, experts = scores.shape
     values, ids = scores.new_empty((tokens, k)), scores.new_empty((tokens, k), dtype=torch.int64)
-    return values, ids, *_allocate(ids.view(tokens * (k // top_k), top_k), experts)
+    return values, ids, *_allocate(ids.view(tokens * (k // width), width), experts)
 
 
 def route_in_torch(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -121,6 +121,6 @@ _library = torch.library.Library("cutlass_backend", "FRAGMENT")
 _library.define("route(Tensor ids, int experts) -> (Tensor, Tensor, Tensor)", tags=torch.Tag.pt2_compliant_tag)
 _library.impl("route", _route, "CompositeExplicitAutograd")
 _library.impl("route", _allocate, "Meta")
-_library.define("route_top_k(Tensor scores, int k, int top_k) -> (Tensor, Tensor, Tensor, Tensor, Tensor)")
+_library.define("route_top_k(Tensor scores, int k, int width) -> (Tensor, Tensor, Tensor, Tensor, Tensor)")
 _library.impl("route_top_k", _route_top_k, "CompositeExplicitAutograd")
 _library.impl("route_top_k", _allocate_top_k, "Meta")
