@@ -1,4 +1,4 @@
-"""Sections that time whole compiled functions: GEMMs with epilogues, linears that share an input, and FP8 layers."""
+"""Sections that time whole compiled functions: epilogues, linears that share an input, norms, and FP8 layers."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -16,6 +16,7 @@ from cutlass_backend.bench.report import (
     GATED_LINEARS,
     GELU_LINEARS,
     LARGEST_LINEARS,
+    NORM_TOKENS,
     QKV_LINEARS,
     QKV_PARTS,
     RESIDUAL_LINEARS,
@@ -33,8 +34,10 @@ from cutlass_backend.spec.formats import INT4_GROUP_SIZE
 from cutlass_backend.weights.packed import PackedWeight
 from cutlass_backend.weights.quantize import quantize_
 
-Function = Callable[..., torch.Tensor]
+Function = Callable[..., Any]  # returns a matrix, or a tuple of them
+COLUMNS = ("work", "size", "baselines' us", "ours us", "speed-up", "our kernels")
 _FP8_ERROR = 0.05  # rounding normal activations to e4m3 costs about half of this
+_NORM_EPSILON = 1e-5
 
 
 class Implementation(NamedTuple):
@@ -58,6 +61,7 @@ class Comparison:
     others: Sequence[tuple[int, ...]] = ()  # their shapes
     weights: str | None = None  # as in `quantize_`
     activations: str | None = None
+    factors: int = 1  # how many linears are multiplied together in the result, whose relative errors then add up
 
     def prepared(self, options: Options) -> Iterator[tuple[str, Implementation, torch.Tensor, list[torch.Tensor]]]:
         """Each implementation, ours last, with its name, its `x` and its other arguments."""
@@ -79,26 +83,30 @@ class Comparison:
 
 @torch.no_grad()
 def _compare(title: str, comparisons: Sequence[Comparison], options: Options) -> Report:
-    """Each speed-up is over that row's fastest baseline."""
-    report = Report(title, ["work", "M x N x K", "baselines' us", "ours us", "speed-up", "our kernels"])
+    report = Report(title, COLUMNS)
     for comparison in comparisons:
         options.announce(f"compiling {comparison.label} at {comparison.problem}")
         timed: Timed = {}
         for name, each, x, rest in comparison.prepared(options):
             _check(name, comparison, each, x, rest)
             timed[name] = partial(each.run, x), _copies(rest, len(x))
-        with torch.compiler.set_stance("fail_on_recompile"):
-            us = harness.median_us(timed, options)
-        run, copies = timed["ours"]
-        _, launches = our_launches(partial(run, *copies[0]))
-
-        ours = us.pop("ours")
-        baselines = ", ".join(f"{name} {time:.1f}" for name, time in us.items())
-        kernels = ", ".join(name.removeprefix(NAME_PREFIX) for name in launches) or "none: ATen won"
-        label, problem = comparison.label, str(comparison.problem)
-        figure = Figure.against(us, ours, op=label, work=problem, dtype=options.dtype, kernel=kernels)
-        report.add([label, problem, baselines, f"{ours:.1f}", f"{figure.speedup:.3f}", kernels], figure)
+        add_row(report, comparison.label, str(comparison.problem), timed, options)
     return report
+
+
+def add_row(report: Report, label: str, work: str, timed: Timed, options: Options) -> list[str]:
+    """Times "ours" against the fastest of the other functions, all compiled already. Returns our launches in it."""
+    with torch.compiler.set_stance("fail_on_recompile"):
+        us = harness.median_us(timed, options)
+    run, copies = timed["ours"]
+    _, launches = our_launches(partial(run, *copies[0]))
+
+    ours = us.pop("ours")
+    baselines = ", ".join(f"{name} {time:.1f}" for name, time in us.items())
+    kernels = ", ".join(name.removeprefix(NAME_PREFIX) for name in launches) or "none: ATen won"
+    figure = Figure.against(us, ours, op=label, work=work, dtype=options.dtype, kernel=kernels)
+    report.add([label, work, baselines, f"{ours:.1f}", f"{figure.speedup:.3f}", kernels], figure)
+    return launches
 
 
 def _check(
@@ -106,13 +114,18 @@ def _check(
 ) -> None:
     """Compares the norm of each row's error, since implementations round their intermediates in different places."""
     wide = [each.to_dense(torch.float64) if isinstance(each, PackedWeight) else each.double() for each in rest]
-    exact = (tested.reference or comparison.function)(x.double(), *wide)
+    exact = _as_tuple((tested.reference or comparison.function)(x.double(), *wide))
     tested.run(x, *rest)  # compiles
-    harness.poison_next(exact.shape, x.dtype)
-    errors = (tested.run(x, *rest) - exact).norm(dim=1) / exact.norm(dim=1)
+    harness.poison_next(exact[0].shape, x.dtype)
+    pairs = zip(_as_tuple(tested.run(x, *rest)), exact, strict=True)
+    errors = torch.cat([(found - right).norm(dim=1) / right.norm(dim=1) for found, right in pairs])
     allowed = _FP8_ERROR if comparison.activations and not tested.is_dense else 2 * torch.finfo(x.dtype).eps
-    if not (worst := float(errors.max())) <= allowed:
+    if not (worst := float(errors.max())) <= comparison.factors * allowed:
         raise MismatchError(f"{name} has a relative error of {worst:.1e} in {comparison.label} at {comparison.problem}")
+
+
+def _as_tuple(result: torch.Tensor | tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+    return result if isinstance(result, tuple) else (result,)
 
 
 def _copies(tensors: list[torch.Tensor], m: int) -> list[timer.Weight]:
@@ -169,10 +182,14 @@ def _gated_rows(options: Options) -> list[Comparison]:
     for problem in options.problems_or(GATED_LINEARS):
         rows += _dense_and_int4("gate and up", problem, _gated, _gate, [problem.n] * 2)
     for problem in options.problems_or(QKV_LINEARS):
-        if problem.n % sum(QKV_PARTS) == 0:
-            widths = [problem.n // sum(QKV_PARTS) * part for part in QKV_PARTS]
+        if widths := _qkv_widths(problem.n):
             rows += _dense_and_int4("q, k and v", problem, _qkv, _mix, widths)
     return rows
+
+
+def _qkv_widths(n: int) -> list[int]:
+    """Empty if N cannot be divided among them."""
+    return [] if n % sum(QKV_PARTS) else [n // sum(QKV_PARTS) * part for part in QKV_PARTS]
 
 
 def _dense_and_int4(
@@ -208,6 +225,65 @@ def _unfused(epilogue: Function) -> Function:
     return lambda x, *weights: compiled(*(functional.linear(x, weight) for weight in weights))
 
 
+# A residual add and RMSNorm, with the linears that follow them
+
+
+def norms(options: Options) -> Report:
+    return _compare('A residual add, RMSNorm and linears, with backend="cutlass"', _norm_rows(options), options)
+
+
+def _norm_rows(options: Options) -> list[Comparison]:
+    def sizes(usual: Sequence[Problem]) -> Sequence[Problem]:
+        return options.problems_or([usual[0]._replace(m=m) for m in NORM_TOKENS])
+
+    rows: list[Comparison] = []
+    for problem in sizes(QKV_LINEARS):
+        if widths := _qkv_widths(problem.n):
+            rows += _in_each_format("norm, q, k and v", problem, _normed_qkv, _qkv, widths, factors=1)
+    for problem in sizes(GATED_LINEARS):
+        rows += _in_each_format("norm, gate and up", problem, _normed_gated, _gated, [problem.n] * 2, factors=2)
+    return rows
+
+
+def _in_each_format(
+    label: str, problem: Problem, whole: Function, linears: Function, widths: list[int], factors: int
+) -> Iterator[Comparison]:
+    others = [(problem.m, problem.k), (problem.k,)]  # the residual, and the norm's weight
+    for name, weights, activations in [("", None, None), (", int4", "int4", None), (", W8A8 FP8", "fp8", "fp8")]:
+        if weights != "int4" or problem.k % INT4_GROUP_SIZE == 0:
+            baselines = {"unfused": Implementation(_norm_apart(linears))}
+            yield Comparison(label + name, problem, whole, baselines, widths, others, weights, activations, factors)
+
+
+def _add_and_norm(x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The normalised sum and the new residual, with the casts of transformers' RMSNorm."""
+    residual = residual + x
+    wide = residual.to(torch.float32)
+    wide = wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + _NORM_EPSILON)
+    return weight * wide.to(x.dtype), residual
+
+
+def _normed_qkv(x: torch.Tensor, *rest: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    hidden, residual = _add_and_norm(x, *rest[-2:])
+    return _qkv(hidden, *rest[:-2]), residual
+
+
+def _normed_gated(x: torch.Tensor, *rest: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    hidden, residual = _add_and_norm(x, *rest[-2:])
+    return _gated(hidden, *rest[:-2]), residual
+
+
+def _norm_apart(linears: Function) -> Function:
+    """Compiles the norm with plain Inductor and the linears with our backend, so that nothing fuses across them."""
+    norm, compiled = with_defaults(_add_and_norm), with_our_backend(linears)
+
+    def both(x: torch.Tensor, *rest: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        hidden, residual = norm(x, *rest[-2:])
+        return compiled(hidden, *rest[:-2]), residual
+
+    return both
+
+
 # A W8A8 layer in FP8, including the step that quantises its activations
 
 
@@ -230,4 +306,5 @@ def _linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     return functional.linear(x, weight)
 
 
-COMPARISONS = {"fusion": _epilogue_rows, "gated": _gated_rows, "fp8-linear": _fp8_rows}  # by section, for `--warm`
+# By section, for `--warm`.
+COMPARISONS = {"fusion": _epilogue_rows, "gated": _gated_rows, "norms": _norm_rows, "fp8-linear": _fp8_rows}

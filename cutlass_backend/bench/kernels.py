@@ -308,6 +308,30 @@ def tuned(options: Options) -> Report:
     return report
 
 
+def invariant(options: Options) -> Report:
+    """What batch-invariant mode costs: the winner among its kernels, against the usual winner."""
+    columns = ["op", "M x N x K", "usual", "invariant", "usual us", "invariant us", "speed-up"]
+    report, gpu = Report("Batch-invariant kernels against the usual winners", columns), gpu_of(DEVICE)
+    specs = {op: usual_spec(op, options.dtype) for op in ("dense", "int4")}
+    searches = registry.candidates, registry.batch_invariant_candidates
+    choices = {(op, x): [search(specs[op], x, gpu) for search in searches] for op in specs for x in options.problems}
+    harness.build_all([kernel for both in choices.values() for kernels in both for kernel in kernels], options)
+
+    for op, spec in specs.items():
+        by_m = defaultdict(list)
+        for problem in options.problems:
+            usual, kernel = (harness.winner(problem, kernels, options) for kernels in choices[op, problem])
+            us = median_us(Case(problem, spec).checked({x.name: launching(x) for x in (usual, kernel)}), options)
+            figure = kernel_figure(op, problem, kernel, us[kernel.name], usual=us[usual.name])
+            report.add_timed([op, problem, usual.config, kernel.config], [figure.baseline_us, figure.us], figure)
+            by_m[problem.m].append(figure.speedup)
+        speedups = report.speedups[-len(options.problems) :]
+        means = ", ".join(f"{geometric_mean(own):.3f} at M = {m}" for m, own in by_m.items())
+        cost = 1 / geometric_mean(speedups) - 1
+        report.summary.append(f"{describe_speedups(op, speedups)}, or {cost:+.1%} in time; {means}")
+    return report
+
+
 def repro(options: Options) -> Report:
     """Whether a standalone program reports the same time as the other sections, and how long it takes to build."""
     columns = ["op", "M x N x K", "bench us", "program us", "ratio", "spaced, over the tuner's", "of tolerance"]

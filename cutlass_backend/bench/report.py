@@ -1,21 +1,36 @@
 """What a benchmark section is given and what it returns, and the shapes that the sections and the demo use."""
 
 import importlib
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from statistics import geometric_mean
 from typing import Any, NamedTuple
 
 from cutlass_backend.bench.results import Figure
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.spec import DType, Layout, Problem
+from cutlass_backend.spec.shapes import parse_shape
 
 _LLAMA_3_8B_LINEARS = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
 SUITE = tuple(Problem(m, n, k) for m in (1, 16, 64, 256, 1024, 4096) for n, k in _LLAMA_3_8B_LINEARS)
 LARGEST_LINEARS = SUITE[-len(_LLAMA_3_8B_LINEARS) :]
+_LAYERS = {  # N and K of qkv, o, gate and up as one, and down
+    "Llama-3-8B": _LLAMA_3_8B_LINEARS,
+    "Qwen2.5-7B": ((4608, 3584), (3584, 3584), (37888, 3584), (3584, 18944)),
+    "Llama-3.2-1B": ((3072, 2048), (2048, 2048), (16384, 2048), (2048, 8192)),
+}
+_DECODE_M, _PREFILL_M = (1, 16, 64), (200, 777, 2048, 4096)
+MODEL_LINEARS = {
+    model: tuple(Problem(m, n, k) for m in _DECODE_M + _PREFILL_M for n, k in layers)
+    for model, layers in _LAYERS.items()
+}
+LINEAR_FORMATS = {"dense": "dense", "int8": "int8", "e4m3": "fp8", "2:4": "sparse", "int4": "int4"}  # and each one's op
 GELU_LINEARS = (Problem(8192, 3072, 768), Problem(4096, 4096, 1024))
 RESIDUAL_LINEARS = (Problem(4096, 4096, 4096),)
 GATED_LINEARS = (Problem(16, 14336, 4096), Problem(4096, 14336, 4096))  # N is that of each weight
 QKV_LINEARS, QKV_PARTS = (Problem(16, 6144, 4096),), (4, 1, 1)
+NORM_TOKENS = (1, 8)
 BATCHED = (  # with the layout of b
     ("q @ k.T", Layout.COLUMN, Problem(512, 512, 64, 96)),
     ("q @ k.T", Layout.COLUMN, Problem(1024, 1024, 128, 32)),
@@ -101,6 +116,31 @@ class Report:
     def add_timed(self, labels: Sequence[object], times: Iterable[float], figure: Figure) -> None:
         """Adds the usual row: some labels, then times in microseconds, then the speed-up."""
         self.add([*map(str, labels), *(f"{us:.1f}" for us in times), f"{figure.speedup:.3f}"], figure)
+
+
+class Means(NamedTuple):
+    by_m: dict[str, float]  # the geometric mean of the speed-ups at an M, or over a range of M
+    worst: Figure
+
+
+def linear_means(figures: Sequence[Figure]) -> dict[str, Means]:
+    """Sums up the figures of the section `linears`, for each format.
+
+    A launch takes longer than reading the smallest model's int4 weights, so int4 is also given without that model.
+    """
+    groups = {label: [x for x in figures if x.op == label] for label in LINEAR_FORMATS}
+    *larger, smallest = MODEL_LINEARS
+    works = {str(problem) for model in larger for problem in MODEL_LINEARS[model]}
+    if (int4 := [x for x in groups["int4"] if x.work in works]) != groups["int4"]:
+        groups[f"int4 without {smallest}"] = int4
+
+    def means(own: Sequence[Figure]) -> dict[str, float]:
+        speedups, (low, *_, high) = defaultdict(list), _PREFILL_M
+        for m, speedup in sorted((parse_shape(x.work).m, x.speedup) for x in own):
+            speedups[f"{low} to {high}" if low <= m <= high else str(m)].append(speedup)
+        return {m: geometric_mean(values) for m, values in speedups.items()}
+
+    return {label: Means(means(own), min(own, key=lambda x: x.speedup)) for label, own in groups.items() if own}
 
 
 def library(name: str) -> Any:

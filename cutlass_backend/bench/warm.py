@@ -16,8 +16,8 @@ import torch
 from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
 
 from cutlass_backend import settings
-from cutlass_backend.bench import aten
-from cutlass_backend.bench.fusion import COMPARISONS
+from cutlass_backend.bench import aten, diffusion
+from cutlass_backend.bench.fusion import COMPARISONS, Comparison
 from cutlass_backend.bench.harness import DEVICE, Candidates
 from cutlass_backend.bench.processes import output_of
 from cutlass_backend.bench.report import Options
@@ -29,6 +29,10 @@ from cutlass_backend.runtime.device import index_of
 from cutlass_backend.spec import DType, Problem
 
 _JOBS_IN_A_CHILD = "4"
+_ROWS: dict[str, Callable[[Options], Sequence[Comparison | diffusion.Batch]]] = {
+    **COMPARISONS,
+    "diffusion": diffusion.batches,
+}
 _CANDIDATES: dict[str, Callable[[Options], Candidates[Any]]] = {
     "scaled-mm": aten.scaled_mm_candidates,
     "bmm": aten.bmm_candidates,
@@ -38,8 +42,8 @@ _CANDIDATES: dict[str, Callable[[Options], Candidates[Any]]] = {
 def warm(sections: Sequence[str], options: Options) -> None:
     kernels, rows = [], []
     for section in dict.fromkeys(sections):
-        if section in COMPARISONS:
-            rows += [(section, index) for index in range(len(COMPARISONS[section](options)))]
+        if section in _ROWS:
+            rows += [(section, index) for index in range(len(_ROWS[section](options)))]
         if section in _CANDIDATES:
             kernels += [kernel for choices in _CANDIDATES[section](options).values() for kernel in choices]
     options.announce(f"compiling {len(rows)} comparisons, and building {len(set(kernels))} more kernels")
@@ -72,7 +76,7 @@ def _in_child(section: str, index: int, options: Options) -> None:
 @torch.no_grad()
 def compile_row(section: str, index: int, problems: Sequence[Sequence[int]], dtype: str) -> None:
     options = Options([Problem(*sizes) for sizes in problems], DType(dtype), rounds=0, announce=print)
-    for _, implementation, x, rest in COMPARISONS[section](options)[index].prepared(options):
+    for _, implementation, x, rest in _ROWS[section](options)[index].prepared(options):
         implementation.run(x, *rest)
 
 

@@ -35,6 +35,7 @@ from cutlass_backend.spec.tags import quoted
 _OUTPUT = click.Path(dir_okay=False, path_type=Path)
 _SECTIONS = {  # each one's function in cutlass_backend.bench, which is imported only to run it, since it needs torch
     "kernels": "kernels:dense",
+    "linears": "linears:every_format",
     "int4": "kernels:int4",
     "int8": "kernels:int8",
     "fp8": "kernels:fp8",
@@ -47,6 +48,8 @@ _SECTIONS = {  # each one's function in cutlass_backend.bench, which is imported
     "fusion": "fusion:epilogues",
     "gated": "fusion:gated",
     "fp8-linear": "fusion:fp8_linear",
+    "norms": "fusion:norms",
+    "diffusion": "diffusion:block_time",
     "moe": "moe:layers",
     "families": "kernels:families",
     "compiled": "compiled:against_eager",
@@ -54,6 +57,7 @@ _SECTIONS = {  # each one's function in cutlass_backend.bench, which is imported
     "dynamic-int4": "compiled:symbolic_m_int4",
     "untuned": "kernels:untuned",
     "tuned": "kernels:tuned",
+    "invariant": "kernels:invariant",
     "host": "compiled:host_time",
     "host-layers": "compiled:layers_host_time",
     "build": "builds:one_core",
@@ -69,7 +73,7 @@ _SECTIONS = {  # each one's function in cutlass_backend.bench, which is imported
 }
 _ON_LANGUAGE_MODELS = {"generate", "generate-startup", "eager-startup"}
 _WITHOUT_M = {"host", "host-layers", "build", "startup", "model", "models", "models-startup", "repro"}
-_WITHOUT_M |= {*_ON_LANGUAGE_MODELS, "training-startup"}
+_WITHOUT_M |= {*_ON_LANGUAGE_MODELS, "training-startup", "diffusion"}
 _USUAL = Generation()
 _INPUT = click.Path(exists=True, dir_okay=False, path_type=Path)
 _STORED = Epilogue.acc().apply("to_bf16")
@@ -101,7 +105,7 @@ class _Weights(click.ParamType):  # type: ignore[type-arg, unused-ignore]
     default=True,
     help="Time others' quantised or sparse kernels too, and plain Inductor's first calls, which is slow.",
 )
-@click.option("--warm", is_flag=True, help="Compile for scaled-mm to fp8-linear first, in several processes at once.")
+@click.option("--warm", is_flag=True, help="Compile for scaled-mm to diffusion first, in several processes at once.")
 @click.option(
     "--model",
     "models",
@@ -148,6 +152,7 @@ def bench(
 
     \b
     kernels          our dense kernels against cuBLAS (the default)
+    linears          five weight formats against cuBLAS, on three models' layers
     int4, int8, fp8  W4A16 and W8A16 kernels, against dense cuBLAS
     sparse           kernels for 2:4 weights, against dense cuBLAS
     sparse-fp8       the same in FP8; sparse-fp8-fast with fast accumulation
@@ -157,6 +162,8 @@ def bench(
     fusion           compiled bias + GELU, and bias + residual
     gated            compiled gate and up, and q, k and v, against Inductor
     fp8-linear       a compiled W8A8 layer in FP8, against cuBLAS
+    norms            a residual add, RMSNorm and linears, against the unfused form
+    diffusion        a diffusion transformer block, against plain torch.compile
     moe              a layer of experts, against transformers' grouped_mm
     families         lean and stock kernels side by side; builds for minutes
     compiled         max-autotune with all three backends, against eager
@@ -164,6 +171,7 @@ def bench(
     dynamic-int4     the same for W4A16
     untuned          an eager call's untimed choice, against the tuned winner
     tuned            the autotuner's winners, against those of thorough timing
+    invariant        batch-invariant kernels, against the usual winners
     host             host time per GEMM, against ATen
     host-layers      host time for 250 compiled int4 layers, against dense ones
     build            one kernel's build on one core, over a sample of the suite's

@@ -21,11 +21,13 @@ from cutlass_backend.bench import (
     cold_process,
     compiled,
     costs,
+    diffusion,
     fusion,
     generate,
     generate_process,
     harness,
     kernels,
+    linears,
     models,
     processes,
     recipes,
@@ -35,12 +37,12 @@ from cutlass_backend.bench import (
 )
 from cutlass_backend.bench.generate_process import Contender, Errors, Generator, Lap, Prepared, Profile, Span, Split
 from cutlass_backend.bench.model_process import Compiled
-from cutlass_backend.bench.report import SUITE, Generation, Options
+from cutlass_backend.bench.report import MODEL_LINEARS, SUITE, Generation, Options
 from cutlass_backend.cli.bench import _SECTIONS
 from cutlass_backend.cli.main import main
 from cutlass_backend.errors import CutlassBackendError, MismatchError, UnsupportedError
 from cutlass_backend.kernels import registry
-from cutlass_backend.spec import DType, Problem
+from cutlass_backend.spec import DType, GemmSpec, Problem
 from cutlass_backend.weights import routing
 from tests.models import save_llama
 from tests.test_compare import V1
@@ -105,6 +107,8 @@ def test_every_section_has_a_function():
         ("block-fp8", 1, r"\S+ +2.0 +2.0( +1.000){3} +[\d.]+"),
         ("untuned", 5, r"\S+ +\S+ +2.0 +2.0 +1.000"),
         ("tuned", 4, r"\S+ +\S+ +2.0 +2.0 +1.000"),
+        ("invariant", 2, r"\S+ +\S+ +2.0 +2.0 +1.000"),
+        ("linears", 1, r"2.0( +1.000 \(2.0\)){5}"),
         ("compiled", 1, "ATen or Triton +2.0 +2.0 +1.000"),
         ("dynamic dynamic-int4", 2, "2.0 +2.0 +1.000"),
     ],
@@ -114,6 +118,40 @@ def test_a_section_prints_its_rows(bench, line, rows, cells):
     status, out, _ = bench(f"{line} --shape 8x96x128")
     assert status == 0
     assert len(re.findall(f"8x96x128 +{cells} *$", out, re.MULTILINE)) == rows, out
+
+
+def test_linears_reports_each_model_and_a_wrong_shape_costs_only_its_row(bench, cpu, monkeypatch, tmp_path):
+    def time_all(timed, _options):
+        (m, _), wait = timed["cuBLAS"][0].args[0].shape, timed["dense"][1][0][0].shape[1] / 64
+        return {name: results.Time.of([m if name == "cuBLAS" else wait] * 2) for name in timed}
+
+    def launching(kernel, launch=harness.launching):
+        return lambda a, *weight: launch(kernel)(a, *weight) * (-1 if len(a) == 3 else 1)
+
+    sizes = {"Llama-3-8B": (64, [1, 200, 800]), "Qwen2.5-7B": (64, [3]), "Llama-3.2-1B": (256, [1])}
+    for model, (n, ms) in sizes.items():
+        monkeypatch.setitem(MODEL_LINEARS, model, [Problem(m, n, 128) for m in ms])
+    monkeypatch.setattr(harness, "median_us", time_all)
+    monkeypatch.setattr(harness, "launching", launching)
+    status, out, err = bench(f"linears --json {tmp_path}/out.jsonl")
+    assert (status, "linears failed: 3x64x128: dense got" in err) == (1, True)
+    overall = out.partition("Over Llama-3-8B, Qwen2.5-7B, Llama-3.2-1B:")[2]
+    assert "e4m3: geometric means 0.500 at M = 1, 400.000 at M = 200 to 4096; worst 0.250 at 1x256x128" in overall
+    assert "int4 without Llama-3.2-1B: geometric means 1.000 at M = 1, 400.000 at M = 200 to 4096" in overall
+    figures = results.read(tmp_path / "out.jsonl")
+    assert (len(figures), len({x.kernel for x in figures[:5]})) == (20, 5)
+    assert next(linears.every_format(Options(SUITE, DType.BF16, 7, print))).title.startswith("Llama-3-8B")
+
+
+def test_invariant_times_a_batch_invariant_kernel_against_the_usual_winner(bench, cpu, monkeypatch):
+    problem, spec = Problem(1, 128, 8192), GemmSpec(DType.BF16)
+    usual, kernel = (x(spec, problem, cpu.gpu)[0] for x in (registry.candidates, registry.batch_invariant_candidates))
+    assert (usual.config.is_batch_invariant, kernel.config.is_batch_invariant) == (False, True)
+    times = {True: results.Time.of([5, 5]), False: results.Time.of([4, 4])}
+    monkeypatch.setattr(kernels, "median_us", lambda timed, _: {x: times[x == kernel.name] for x in timed})
+    status, out, _ = bench(f"invariant --shape {problem}")
+    assert status == 0
+    assert "dense: geometric mean 0.800x, worst 0.800x, or +25.0% in time; 0.800 at M = 1" in out
 
 
 def test_the_cost_of_a_compile_counts_its_autotuning_runs(bench):
@@ -162,6 +200,30 @@ def test_each_compiled_row_is_one_launch(bench, section, rows):
     status, out, _ = bench(f"{section} --shape 16x384x128")
     assert status == 0
     assert len(re.findall(r"16x384x128 .* 1.000 +ours *$", out, re.MULTILINE)) == rows, out
+
+
+@pytest.mark.slow
+def test_norms_has_a_row_for_each_format_and_checks_the_new_residual(bench, monkeypatch):
+    status, out, _ = bench("norms --shape 8x384x128")
+    assert status == 0
+    assert len(re.findall(r"^ norm, .* 8x384x128 +unfused 2.0 +2.0 +1.000 +ours", out, re.MULTILINE)) == 6, out
+    monkeypatch.setattr(fusion, "_norm_apart", lambda _: lambda x, *rest: (fusion._normed_qkv(x, *rest)[0], x))
+    with pytest.raises(MismatchError, match="unfused has a relative error"):
+        fusion.norms(SMALL)
+
+
+@pytest.mark.slow
+def test_a_diffusion_block_is_checked_timed_and_warmed(bench, monkeypatch):
+    for name, small in {"WIDTH": 128, "HEADS": 2, "BATCHES": [(1, 32), (4, 8)]}.items():
+        monkeypatch.setattr(diffusion, name, small)
+    monkeypatch.setattr(warm, "_in_child", lambda *row: warm.compile_row(*row[:2], SUITE, "bf16"))
+    monkeypatch.setenv("CUTLASS_BACKEND_BUILD_JOBS", "1")
+    status, out, _ = bench("diffusion --warm")
+    assert status == 0
+    assert re.findall(r"(\d x \d+) tokens +default 2.0 +2.0 +1.000 +ours", out) == ["1 x 32", "4 x 8"]
+    monkeypatch.setattr(diffusion, "with_our_backend", lambda _: lambda x, conditioning, block: x)
+    with pytest.raises(MismatchError, match="the compiled model's error"):
+        diffusion.block_time(SMALL)
 
 
 def test_a_wrong_result_stops_its_section_and_no_other(bench, monkeypatch):
@@ -249,7 +311,7 @@ def test_a_configuration_that_fails_costs_only_its_own_rows(monkeypatch):
 def test_the_usual_sizes_all_have_kernels(bench):
     options = Options(SUITE, DType.BF16, rounds=7, announce=print)
     assert [len(each(options)) for each in (aten.scaled_mm_candidates, aten.bmm_candidates)] == [48, 9]
-    assert [len(rows(options)) for rows in fusion.COMPARISONS.values()] == [3, 6, 4]
+    assert [len(rows(options)) for rows in fusion.COMPARISONS.values()] == [3, 6, 12, 4]
 
 
 def test_warming_shares_binaries_and_no_choices(bench, monkeypatch, empty_cache):
