@@ -50,6 +50,7 @@ _SECTIONS = {  # each one's function in cutlass_backend.bench, which is imported
     "fp8-linear": "fusion:fp8_linear",
     "norms": "fusion:norms",
     "diffusion": "diffusion:block_time",
+    "package": "package:against_compile",
     "moe": "moe:layers",
     "families": "kernels:families",
     "compiled": "compiled:against_eager",
@@ -73,7 +74,7 @@ _SECTIONS = {  # each one's function in cutlass_backend.bench, which is imported
 }
 _ON_LANGUAGE_MODELS = {"generate", "generate-startup", "eager-startup"}
 _WITHOUT_M = {"host", "host-layers", "build", "startup", "model", "models", "models-startup", "repro"}
-_WITHOUT_M |= {*_ON_LANGUAGE_MODELS, "training-startup", "diffusion"}
+_WITHOUT_M |= {*_ON_LANGUAGE_MODELS, "training-startup", "diffusion", "package"}
 _USUAL = Generation()
 _INPUT = click.Path(exists=True, dir_okay=False, path_type=Path)
 _STORED = Epilogue.acc().apply("to_bf16")
@@ -133,6 +134,7 @@ class _Weights(click.ParamType):  # type: ignore[type-arg, unused-ignore]
 )
 @click.option("--cold", is_flag=True, help="For generate: compile one at a time, on empty caches, to time first calls.")
 @click.option("--json", "json_file", type=_OUTPUT, help="Add the results to this file, as JSON lines for `compare`.")
+@click.option("--commit", help="For --json: the commit that is being measured, to store with each figure.")
 @click.option("--plot", "plot_file", type=_OUTPUT, help="Draw speed-up against M, as .png, .svg or .pdf.")
 def bench(
     sections: tuple[str, ...],
@@ -146,6 +148,7 @@ def bench(
     batches: tuple[int, ...],
     cold: bool,
     json_file: Path | None,
+    commit: str | None,
     plot_file: Path | None,
 ) -> None:
     """Measure speed on this GPU.
@@ -164,6 +167,7 @@ def bench(
     fp8-linear       a compiled W8A8 layer in FP8, against cuBLAS
     norms            a residual add, RMSNorm and linears, against the unfused form
     diffusion        a diffusion transformer block, against plain torch.compile
+    package          an int4 block from AOTInductor, against torch.compile
     moe              a layer of experts, against transformers' grouped_mm
     families         lean and stock kernels side by side; builds for minutes
     compiled         max-autotune with all three backends, against eager
@@ -205,7 +209,7 @@ def bench(
         with progress() as announce:
             warm_up(names, options(announce))
 
-    environment = harness.environment(gpu, rounds)
+    environment = harness.environment(gpu, rounds) | ({"commit": commit} if commit else {})
     failed: list[str] = []
     figures = []
     for name in names:

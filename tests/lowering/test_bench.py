@@ -29,6 +29,7 @@ from cutlass_backend.bench import (
     kernels,
     linears,
     models,
+    package,
     processes,
     recipes,
     results,
@@ -44,6 +45,7 @@ from cutlass_backend.errors import CutlassBackendError, MismatchError, Unsupport
 from cutlass_backend.kernels import registry
 from cutlass_backend.spec import DType, GemmSpec, Problem
 from cutlass_backend.weights import routing
+from tests.lowering.cpp_on_cpu import Libraries
 from tests.models import save_llama
 from tests.test_compare import V1
 
@@ -226,6 +228,33 @@ def test_a_diffusion_block_is_checked_timed_and_warmed(bench, monkeypatch):
         diffusion.block_time(SMALL)
 
 
+@pytest.mark.slow
+def test_a_package_is_timed_at_each_m_only_if_it_runs_our_kernels(bench, cpu, monkeypatch, tmp_path):
+    def our_launches(work):
+        libraries.launches.clear()
+        return work(), [f"cutlass_plugin_m{m}" for _, m in libraries.launches]
+
+    def packaged_once(*arguments, build=package._packaged):
+        built.extend([] if built else [build(*arguments)])
+        return built[0]
+
+    pytest.importorskip("transformers")
+    libraries, built = Libraries().install(monkeypatch, tmp_path), []
+    sizes = TINY | {"num_attention_heads": 4, "num_key_value_heads": 2}
+    monkeypatch.setitem(recipes.RANDOM_MODELS, package.MODEL, recipes.RANDOM_MODELS[package.MODEL] | sizes)
+    monkeypatch.setattr(package, "TOKENS", (1, 16, 40))
+    monkeypatch.setattr(package, "_packaged", packaged_once)
+    monkeypatch.setattr(fusion, "our_launches", our_launches)
+    status, out, err = bench(f"package --json {tmp_path}/out.jsonl")
+    assert (status, "static 2.0, symbolic M 2.0" in out) == (0, True), err
+    found = [(x.work, set(x.kernel.split(", "))) for x in results.read(tmp_path / "out.jsonl")]
+    assert found == [(f"M = {m}", {f"m{m}"}) for m in (1, 16, 40)]
+
+    monkeypatch.setattr(fusion, "our_launches", lambda work: (work(), []))
+    with pytest.raises(UnsupportedError, match="the package ran 0 of our kernels"):
+        package.against_compile(SMALL)
+
+
 def test_a_wrong_result_stops_its_section_and_no_other(bench, monkeypatch):
     monkeypatch.setattr(fusion, "with_our_backend", lambda function: lambda *x: function(*x).roll(1, 1))
     with pytest.raises(MismatchError, match="ours has a relative error"):
@@ -238,7 +267,7 @@ def test_a_wrong_result_stops_its_section_and_no_other(bench, monkeypatch):
 
 def test_results_are_added_to_a_file_and_drawn(bench, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    shapes = "--shape 16x96x128 --shape 32x96x128 --no-peers --json out.jsonl"
+    shapes = "--shape 16x96x128 --shape 32x96x128 --no-peers --json out.jsonl --commit abc1234"
     assert bench(f"kernels int8 {shapes} --plot plot.svg")[0] == bench(f"sparse {shapes} --dtype fp16")[0] == 0
     figures = results.read(tmp_path / "out.jsonl")
     assert [(x.section, x.op, x.work, x.dtype) for x in figures[::2]] == [
@@ -247,7 +276,7 @@ def test_results_are_added_to_a_file_and_drawn(bench, tmp_path, monkeypatch):
         ("sparse", "2:4 weights", "16x96x128", "fp16"),
     ]
     assert all(x.kernel.startswith("sm90_") and x.speedup == 1 for x in figures)
-    assert figures[0].environment["torch"] == torch.__version__
+    assert (figures[0].environment["torch"], figures[0].environment["commit"]) == (torch.__version__, "abc1234")
     assert "int8 weights, over cuBLAS" in (tmp_path / "plot.svg").read_text()
 
 
