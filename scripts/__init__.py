@@ -1,0 +1,1 @@
+"""The logic of the scripts that are written in Python. It is not part of the wheel."""
