@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import wrapt
 
 from cutlass_backend.errors import CutlassBackendError, CutlassBackendWarning
-from cutlass_backend.spec import Epilogue, GemmSpec, WeightFormat
+from cutlass_backend.spec import Epilogue, GemmSpec, Prologue, WeightFormat
 
 if TYPE_CHECKING:
     from cutlass_backend.eager import linear
@@ -36,6 +36,7 @@ __all__ = [  # without CutlassConfig, which needs transformers
     "GemmSpec",
     "Kernel",
     "LeanConfig",
+    "Prologue",
     "WeightFormat",
     "build",
     "candidates",

@@ -41,6 +41,7 @@ typedef struct {
   // vectors of a grouped kernel's offsets and indices, as single rows; then the epilogue's inputs and the
   // matrices that it stores, each seen as [m, n]. The elements of an int4 b are its bytes, and those of a
   // sparse one the values that it keeps. A kernel in parts divides n, and takes all but a once for each part.
+  // Last come any prologue's norm weight [1, k], its residual [m, k], and the matrix for its sum [m, k].
   CutlassPluginMatrix operands[CUTLASS_PLUGIN_MAX_OPERANDS];
   // Only batched and grouped kernels read these. A group counts as a batch.
   int64_t batches;
@@ -48,7 +49,10 @@ typedef struct {
     int64_t out_batch_stride;
     int64_t a_rows;  // in a kernel whose groups are of rows, and so share one result; it is m unless they are gathered
   };
-  int64_t batch_strides[CUTLASS_PLUGIN_MAX_OPERANDS];
+  union {
+    int64_t batch_strides[CUTLASS_PLUGIN_MAX_OPERANDS];
+    int64_t rows[CUTLASS_PLUGIN_MAX_OPERANDS];  // other kernels read this, of an input that broadcasts over a part of m
+  };
 } CutlassPluginArgs;
 
 // Loads the kernel onto a device. Optional: the first launch does it otherwise.

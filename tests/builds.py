@@ -35,6 +35,8 @@ def _kind(kernel):
     spec, config = kernel.spec, kernel.config
     operands = spec.sparse, bool(spec.weights), spec.operands, spec.fast_accumulation, spec.tf32
     schedule = getattr(config, "split_k", 1) > 1, getattr(config, "pingpong", False)
+    if getattr(config, "stream_k", False):
+        return _mainloop(kernel), "stream-K"
     if spec.row_operands:
         return _mainloop(kernel), spec.kind, spec.block_scaled
     return _mainloop(kernel), operands, spec.gated, spec.batched, schedule

@@ -54,6 +54,7 @@ GROUPED_KERNELS = [
     wgmma("clamped", 64, 48, 128, 4, swap=True),
     wgmma("int4", 128, 16, 256, 4),
     wgmma("int4_swiglu", 128, 32, 128, 6),
+    wgmma("int4_swiglu", 128, 16, 256, 8, scaled_sums=True),
     wgmma("int8_clamped", 128, 144, 64, 6),
     wgmma("fp8", 64, 80, 128, 5, pingpong=True),
     wgmma("w8a8_int8", 128, 32, 256, 4, swap=True),

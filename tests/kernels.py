@@ -3,6 +3,7 @@
 from cutlass_backend import Epilogue, GemmSpec, Kernel, LeanConfig, WeightFormat
 from cutlass_backend.kernels import DecodeConfig, MixedConfig, SparseConfig
 from cutlass_backend.kernels.kernel import config_types_for
+from cutlass_backend.spec import Prologue
 
 ACC = Epilogue.acc()
 
@@ -161,4 +162,46 @@ FEATURE_KERNELS = [
     _featured(128, 16, 64, 6, swap=True, spec={"epilogue": GATED}),
     _featured(64, 48, 256, 4, swap=True, split_k=2, spec={"epilogue": STORING * UP + _input("full", index=1), **FP8}),
     _featured(128, 112, 64, 5, cluster_m=2, spec={"epilogue": RESIDUAL * _input("full", index=2), "weights": INT4}),
+]
+
+BY_SEQUENCE = _input("full") + ACC * _input("runs", index=1) + _input("periodic", index=2)
+FEATURE_KERNELS += [
+    _featured(128, 256, 64, 4, cluster_m=2, spec={"epilogue": BY_SEQUENCE}),
+    _featured(64, 48, 128, 4, swap=True, spec={"epilogue": ACC * _input("runs", "fp32") + _input("periodic", index=1)}),
+    _featured(16, 8, 8, 2, decode=True, spec={"epilogue": BY_SEQUENCE, "weights": INT4}),
+    _featured(128, 200, 64, 4, spec={"epilogue": RESIDUAL * _input("full", index=2), "out_dtype": "fp32"}),
+    _featured(128, 72, 128, 4, spec={"epilogue": RESIDUAL * _input("full", index=2), "weights": INT4}),
+    _featured(128, 256, 64, 4, cluster_m=2, stream_k=True, spec={"epilogue": RESIDUAL}),
+    _featured(128, 208, 64, 5, stream_k=True, pingpong=True, swap=True, spec={"epilogue": STORING}),
+    _featured(128, 128, 64, 5, stream_k=True, cluster_n=2, spec={"epilogue": GATED}),
+    _featured(128, 256, 64, 4, stream_k=True, spec={"epilogue": BIAS, "weights": INT4}),
+    _featured(64, 32, 256, 4, stream_k=True, spec={"epilogue": GATED, "weights": INT8}),
+    _featured(128, 128, 128, 6, stream_k=True, spec={"epilogue": SCALED, **FP8}),
+    _featured(128, 128, 128, 5, stream_k=True, spec={"block_scaled": True, **FP8}),
+    _featured(256, 128, 128, 3, stream_k=True, spec={"sparse": True}),
+    _featured(128, 200, 128, 3, spec={"sparse": True, "epilogue": BIAS}),
+    _featured(128, 104, 128, 5, swap=True, spec={"epilogue": SCALED, **FP8}),
+    _featured(128, 136, 64, 4, spec={"epilogue": GATED, "weights": INT4}),
+    _featured(128, 104, 64, 5, swap=True, spec={"epilogue": BY_SEQUENCE}),
+    _featured(64, 16, 256, 5, split_k=2, scaled_sums=True, spec={"epilogue": BIAS, "weights": INT4}),
+    _featured(128, 32, 256, 4, scaled_sums=True, spec={"epilogue": GATED, "weights": INT4}),
+    _featured(
+        64, 16, 128, 5, pingpong=True, scaled_sums=True, layouts="rr", spec={"weights": _format("fp8", "fp32", 64)}
+    ),
+]
+
+
+def _with_prologue(prologue, *config, dtype="bf16", arch="sm90", **spec):
+    return Kernel(GemmSpec(dtype, prologue=prologue, **spec), DecodeConfig(*config), arch)
+
+
+ADD_AND_NORM = Prologue(adds_residual=True, eps=1e-5, weight="after_rounding")
+FEATURE_KERNELS += [
+    _with_prologue(ADD_AND_NORM, 16, 4, 8, 2, weights=INT4, epilogue=BIAS, parts=(7, 1, 1)),
+    _with_prologue(ADD_AND_NORM, 32, 8, 8, 2, weights=_format("int4", "bf16", 32), epilogue=GATED),
+    _with_prologue(Prologue(eps=1e-6, weight="plus_one"), 16, 8, 16, 2, dtype="fp16", epilogue=BY_SEQUENCE),
+    _with_prologue(Prologue(True, 0.5, "before_rounding"), 8, 8, 8, 4, epilogue=GATED),
+    _with_prologue(Prologue(True, 1e-5, quantizes=True), 16, 4, 4, 3, weights=_format("fp8", "bf16")),
+    _with_prologue(Prologue(quantizes=True), 16, 8, 8, 4, weights=INT8, epilogue=BIAS),
+    _with_prologue(ADD_AND_NORM, 16, 4, 8, 3, weights=_format("int8", "fp32", None, "point"), arch="sm80"),
 ]

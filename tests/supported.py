@@ -2,9 +2,11 @@
 
 from contextlib import suppress
 from itertools import cycle, product
+from math import prod
 
 from cutlass_backend.errors import SpecError, UnsupportedError
 from cutlass_backend.kernels import Kernel, LeanConfig, registry
+from cutlass_backend.runtime.operands import size_of
 from cutlass_backend.spec import (
     Arch,
     Broadcast,
@@ -22,15 +24,21 @@ from cutlass_backend.spec import (
 )
 from cutlass_backend.spec.functions import FUNCTIONS
 from cutlass_backend.spec.ops import OPS, usual_spec
+from cutlass_backend.spec.tensors import output_of, stores_in, tensors_of
 
 ACC = Epilogue.acc()
 RAGGED, ALIGNED = Problem(77, 200, 1001), Problem(77, 224, 1152)
 
 
 def fitted(spec, problem):
-    """The nearest problem that suits the spec's parts, batches and groups."""
+    """The nearest problem that suits the spec's parts, batches and groups, and any prologue."""
+    problem = problem._replace(k=problem.k + -problem.k % 8) if spec.prologue else problem
     batches = 3 if spec.batched else 5 if spec.has_offsets else 1
     return problem._replace(n=problem.n + -problem.n % sum(spec.parts or [1]), batches=batches)
+
+
+def written_values(spec, problem):
+    return sum(prod(size_of(x)) for x in [output_of(spec, problem), *stores_in(spec, tensors_of(spec, problem))])
 
 
 def _top_kernels(specs, archs=(Arch.SM90,), family=Family.LEAN, problem=RAGGED):

@@ -11,7 +11,7 @@ from torch._inductor.virtualized import V
 from cutlass_backend import ops
 from cutlass_backend.inductor import backend_list
 from cutlass_backend.inductor.views import aten
-from cutlass_backend.weights.activations import LARGEST_CODES
+from cutlass_backend.runtime.compressed import LARGEST_CODES
 
 # Every op that the quantisers in weights/activations.py trace to.
 _STEPS = (

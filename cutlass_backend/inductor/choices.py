@@ -183,10 +183,12 @@ class PlanChoice(BaseChoice):
         return lambda *inputs, out: dispatcher(*self.lowered.operands(inputs), out=out)
 
     def output_node(self) -> Any:
-        """The result, or a list of it and the matrices that the epilogue stores."""
-        dtypes = [torch_dtype(store.dtype) for store in self.lowered.spec.epilogue.stores]
-        size, strides = self.layout.size, self.layout.stride
-        stores = [empty_strided(size, strides, dtype=dtype, device=self.lowered.device) for dtype in dtypes]
+        """The result, or a list of it and the matrices that the epilogue or the prologue stores."""
+        spec, (m, _, k, _) = self.lowered.spec, self.lowered.problem
+        layouts = [(self.layout.size, self.layout.stride, store.dtype) for store in spec.epilogue.stores]
+        if spec.prologue and spec.prologue.adds_residual:  # whose sizes are static
+            layouts.append(([m, k], [k, 1], spec.dtype))
+        stores = [empty_strided(*x, dtype=torch_dtype(dtype), device=self.lowered.device) for *x, dtype in layouts]
         result = ir.TensorBox.create(_PlanCall(self, stores))
         return [result, *stores] if stores else result
 

@@ -1,4 +1,4 @@
-"""The FX pass that replaces GEMMs with `fused_gemm`: epilogue fusion, gated GEMMs, and horizontal fusion.
+"""The FX pass that replaces GEMMs with `fused_gemm`: epilogues, gated GEMMs, horizontal fusion and prologues.
 
 A dense GEMM that has nothing to fuse stays as it is, and selector.py adds our choices when Inductor autotunes it.
 """
@@ -32,8 +32,9 @@ from cutlass_backend.inductor.fused_op import Pattern, compressed_op_name, fused
 from cutlass_backend.inductor.gemm_report import note_declined
 from cutlass_backend.inductor.matcher import GEMM_OPS, MatchedGemm, has_compressed_weight, match_gemm
 from cutlass_backend.inductor.passes import register_pass
+from cutlass_backend.inductor.prologue_fusion import fused_prologue
 from cutlass_backend.inductor.replacement import Output, Replacement
-from cutlass_backend.inductor.specs import log_declined
+from cutlass_backend.inductor.specs import is_deterministic, log_declined
 from cutlass_backend.inductor.views import RESHAPES, SPLITS, ResultView, View, aten, is_alias, same_sizes, value
 from cutlass_backend.spec.gemm import ALIGNMENT_BYTES, MAX_PARTS
 
@@ -71,6 +72,8 @@ def fuse_gemms(graph: Graph) -> None:
             _fuse_epilogue(gemm, siblings.get(gemm, deque()))
     for group in _grouped(_calls(graph, [*GEMM_OPS, fused_gemm]), lambda matched: matched.problem.m):
         _fuse_horizontally(group)
+    for gemm in _calls(graph, [*GEMM_OPS, fused_gemm]):
+        _fuse_prologue(gemm)
     keep_operand_layouts(graph)
     lookahead.start_builds(graph)
 
@@ -133,6 +136,13 @@ def _fuse_epilogue(gemm: Any, siblings: deque[Node]) -> None:
         matched = match_gemm(replacement.apply())
     if _may_fuse(matched) and (pair := _halves(matched)) and (replacement := longest_epilogue(pair)):
         replacement.apply()
+
+
+def _fuse_prologue(gemm: Node) -> None:
+    """Not in deterministic mode, where nothing is timed and so the unfused form could not compete."""
+    with suppress(UnsupportedError):
+        if not is_deterministic() and _may_fuse(matched := match_gemm(gemm)) and (found := fused_prologue(matched)):
+            found.apply()
 
 
 def _partners(gemm: Node, siblings: deque[Node]) -> list[Node]:

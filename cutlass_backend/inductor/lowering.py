@@ -29,7 +29,7 @@ from cutlass_backend.runtime import fallback
 from cutlass_backend.runtime.operands import ALIGNMENT_BYTES, layout_of, torch_dtype
 from cutlass_backend.spec import GemmSpec, Input, Layout
 from cutlass_backend.spec.formats import SEMI_STRUCTURED_DEPTH
-from cutlass_backend.spec.tensors import parts_of
+from cutlass_backend.spec.tensors import parts_of, prologue_operands_in
 from cutlass_backend.weights import routing
 
 
@@ -57,12 +57,13 @@ def _lower(operands: list[Any], text: str, _was_column_major: bool) -> list[Any]
     fused = FusedSpec.loads(text)
     lowered = _place_operands(fused, *operands)
     results = _autotune(lowered, fused)
+    sums = [results.pop()] if fused.prologue and fused.prologue.adds_residual else []
     if fused.parts and len(results) == 1:
         edges = accumulate(lowered.spec.widths(lowered.problem.n), initial=0)
         results = [slice_(results[0], 1, start, end) for start, end in pairwise(edges)]
     if lowered.spec.has_offsets:
         return results
-    return [view(x, [*operands[0].get_size()[:-1], x.get_size()[-1]]) for x in results]
+    return [view(x, [*operands[0].get_size()[:-1], x.get_size()[-1]]) for x in results + sums]
 
 
 def _autotune(lowered: LoweredGemm, fused: FusedSpec) -> list[Any]:
@@ -117,6 +118,7 @@ def _place_operands(fused: FusedSpec, a: Any, *after_a: Any) -> LoweredGemm:
         shaped = [_shaped(x, node, [*rows, n]) for x, node in zip(others, fused.epilogue.inputs, strict=True)]
         nodes += map(in_memory, [*own, *shaped])
         width += n
+    nodes += [_readable(view(x, [-1, k]), Layout.ROW) for x in prologue_operands_in(spec, after_a)]
     if spec.gathered or spec.grouped_k:
         length = sympy.prod(nodes[spec.weight_operands + spec.row_operands].get_size())  # of the indices or offsets
         rows = [length] if spec.gathered else [length, *rows]
@@ -150,6 +152,8 @@ def _shaped(x: Any, node: Input, extents: Sequence[Any]) -> Any:
     if not x.get_size():
         return x
     *batch, m, n = extents
+    if node.broadcast.is_partial:
+        return view(x, [ir.FloorDiv(sympy.prod(x.get_size()), n), n])
     size = [extent if varies else 1 for extent, varies in zip((m, n), node.broadcast.varies, strict=True)]
     is_shared = V.graph.sizevars.statically_known_equals(sympy.prod(x.get_size()), sympy.prod(size))
     return view(x, size if is_shared else [*batch, *size])

@@ -32,10 +32,10 @@ from cutlass_backend.inductor.choices import (
 from cutlass_backend.inductor.specs import job_for
 from cutlass_backend.kernels import Kernel, Plan, registry
 from cutlass_backend.runtime.device import gpu_of
-from cutlass_backend.runtime.operands import RandomOperands, fill, torch_dtype
+from cutlass_backend.runtime.operands import RandomOperands, fill, size_of, torch_dtype
 from cutlass_backend.runtime.validation import Checker
 from cutlass_backend.spec import DType, SpecialType
-from cutlass_backend.spec.tensors import tensors_of, weight_places
+from cutlass_backend.spec.tensors import stores_in, tensors_of, weight_places
 
 Times = dict[ChoiceCaller, float]  # microseconds
 Timings = dict[ChoiceCaller, float]  # milliseconds, as in Inductor
@@ -181,10 +181,8 @@ def time_all(lowered: LoweredGemm, arguments: AutotuneArgs, choices: Sequence[Ch
     inputs = [
         x.view(node.get_dtype()) for x, node in zip(inputs, lowered.inputs, strict=True)
     ]  # 2.11 loses dtype views
-    missing = tensors_of(lowered.spec, lowered.problem)[
-        len(lowered.operands(inputs)) :
-    ]  # the matrices that the epilogue stores
-    inputs += [torch.empty_like(out, dtype=torch_dtype(store.element)) for store in missing]
+    stores = stores_in(lowered.spec, tensors_of(lowered.spec, lowered.problem))
+    inputs += [out.new_empty(size_of(store), dtype=torch_dtype(store.element)) for store in stores]
     operands = lowered.operands(inputs)
     _fill_with_valid_values(lowered, operands)
     checker = Checker(lowered.spec, operands, out)
@@ -225,7 +223,7 @@ def _fill_with_valid_values(lowered: LoweredGemm, operands: Sequence[torch.Tenso
     """
     spec, problem, a_rows = lowered.spec, lowered.problem, operands[0].shape[-2]
     draw, roles = RandomOperands(spec, lowered.device), tensors_of(spec, problem)
-    values = [place for place, role in enumerate(roles) if role.element is not SpecialType.INT32]
+    values = [place for place, x in enumerate(roles) if x.element is not SpecialType.INT32 and not x.has_any_rows]
     if spec.operands or not all(isinstance(roles[place].element, DType) for place in values):
         drawn = draw(problem._replace(m=a_rows))
         for place in values:

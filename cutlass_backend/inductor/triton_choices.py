@@ -70,6 +70,8 @@ def _obstacle(lowered: LoweredGemm) -> str | None:
     spec, weights = lowered.spec, lowered.spec.weights
     if spec.gated or spec.parts or spec.epilogue.stores:
         return "it has one weight and one result"
+    if spec.prologue or spec.has_partial_inputs:
+        return "it has no prologue, and no input that broadcasts over a part of M"
     if any(node.get_dtype() != V.graph.get_dtype(node.get_name()) for node in lowered.inputs):
         return "it would read a buffer in the dtype that it had before `view(dtype)`"
     if not weights:

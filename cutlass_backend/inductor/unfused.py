@@ -1,4 +1,4 @@
-"""The autotune choices that run a GEMM alone, and leave its epilogue to Inductor.
+"""The autotune choices that run a GEMM alone, and leave its epilogue or its prologue to Inductor.
 
 ATen's choices take the steps that Inductor would have taken without us. In `plugin_unfused`, our kernel runs the GEMM.
 """
@@ -23,10 +23,11 @@ from cutlass_backend.inductor import backend_list, cpp_wrapper
 from cutlass_backend.inductor.choices import BaseChoice, KernelChoice, LoweredGemm, in_memory
 from cutlass_backend.inductor.fused_op import FusedSpec, Pattern, compressed_op_name
 from cutlass_backend.jit.cache import digest
-from cutlass_backend.kernels import Kernel, registry
+from cutlass_backend.kernels import Kernel, Plan, registry
 from cutlass_backend.runtime import fallback
 from cutlass_backend.runtime.device import gpu_of
-from cutlass_backend.runtime.evaluation import TORCH_FUNCTIONS, dense_weight, evaluate
+from cutlass_backend.runtime.dispatch import Dispatcher
+from cutlass_backend.runtime.evaluation import TORCH_FUNCTIONS, dense_weight, evaluate, normalize
 from cutlass_backend.runtime.operands import torch_dtype
 from cutlass_backend.spec import (
     Accumulator,
@@ -43,11 +44,13 @@ from cutlass_backend.spec import (
 )
 from cutlass_backend.spec.epilogue import ROUNDINGS, rounded, substitute
 from cutlass_backend.spec.gemm import Kind
-from cutlass_backend.spec.tensors import parts_of
+from cutlass_backend.spec.tensors import n_of, parts_of, prologue_operands_in
+from cutlass_backend.weights import activations
 
 Tensor = torch.Tensor
 _INT8PACK_MAX_M = 64  # `_weight_int8pack_mm` uses no tensor cores, so it cannot win beyond this
 _LAUNCH_US = 0.5  # the least that one more kernel adds
+_PROLOGUE_US = 1.0  # the same for a reduction, which reads its input before it writes
 _L2_OVER_DRAM = 2  # a bound on the ratio of their bandwidths
 _MODEL_ERROR = 1.02  # between two kernels that differ mostly in their epilogues
 Multiply = Callable[..., Tensor]  # computes the GEMM alone, from its operands
@@ -75,7 +78,8 @@ class UnfusedChoice(BaseChoice):
             return None
         fused, count = self._fused, len(self.input_nodes)
         epilogue_us = _epilogue_us(fused, self.lowered.problem, gpu_of(self.lowered.device)) / _L2_OVER_DRAM
-        return lambda *inputs, out: list(_products(fused, self._multiply, *inputs[:count])), epilogue_us
+        rest_us = epilogue_us + _PROLOGUE_US * bool(fused.prologue)
+        return lambda *inputs, out: list(_products(fused, self._multiply, *inputs[:count])), rest_us
 
     def to_callable(self) -> Callable[..., None]:
         @cache  # compiled at the first run, so that a failure only drops this choice
@@ -106,7 +110,15 @@ class UnfusedChoice(BaseChoice):
     def trace(self) -> torch.fx.GraphModule:
         with V.fake_mode:
             inputs = [ir.ir_node_to_tensor(node) for node in self.input_nodes]
-            return fwd_only(torch.func.functionalize(partial(_unfused, self._fused, self._multiply)), inputs)
+            return fwd_only(torch.func.functionalize(self._compute), inputs)
+
+    def _compute(self, a: Tensor, *after_a: Tensor) -> list[Tensor]:
+        """The results of `fused_gemm`, from separate ops."""
+        operands, sums = _after_prologue(self._fused, a, after_a)
+        return self._multiply_and_finish(*operands) + sums
+
+    def _multiply_and_finish(self, *operands: Tensor) -> list[Tensor]:
+        return _unfused(self._fused.without_prologue, self._multiply, *operands)
 
 
 def inline(module: torch.fx.GraphModule, inputs: list[Any], name: str) -> list[Any]:
@@ -122,9 +134,27 @@ def inline(module: torch.fx.GraphModule, inputs: list[Any], name: str) -> list[A
 def aten_choices(lowered: LoweredGemm, fused: FusedSpec, compete: bool) -> list[UnfusedChoice]:
     """The choices that use none of our kernels. The first is also the fallback, and only that unless `compete`."""
     if fused.is_bias and _is_addmm(fused):
-        fused = FusedSpec(fused.pattern, fused.gemm.replace(epilogue=fused.epilogue), parts=fused.parts)
-    gemms = _aten_gemms(lowered, fused.pattern, fused.gemm, compete)
+        gemm = fused.gemm.replace(epilogue=fused.epilogue)
+        fused = FusedSpec(fused.pattern, gemm, parts=fused.parts, prologue=fused.prologue)
+    gemms = _aten_gemms(lowered, fused.pattern, fused.without_prologue.gemm, compete)
     return [UnfusedChoice(name, lowered, fused, multiply, is_fallback=not compete) for name, multiply in gemms.items()]
+
+
+def _after_prologue(fused: FusedSpec, a: Tensor, after_a: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    """Runs any prologue as torch ops. Returns the operands of `fused.without_prologue`, and any sum."""
+    if not fused.prologue:
+        return [a, *after_a], []
+    rows, total = normalize(fused.spec, a, prologue_operands_in(fused.spec, after_a), functions=_FUNCTIONS)
+    return _with_rows(fused, after_a, *_quantized(fused, rows)), [] if total is None else [total]
+
+
+def _quantized(fused: FusedSpec, rows: Tensor) -> tuple[Tensor, Tensor | None]:
+    codes = fused.without_prologue.gemm.operands
+    return activations.quantize(rows, torch_dtype(codes)) if codes else (rows, None)
+
+
+def _with_rows(fused: FusedSpec, after_a: Sequence[Tensor], rows: Tensor, scales: Tensor | None) -> list[Tensor]:
+    return [rows, *fused.operands_without_prologue(after_a, scales)]
 
 
 def _products(
@@ -155,7 +185,7 @@ def _epilogue_us(fused: FusedSpec, problem: Problem, gpu: Gpu) -> float:
 
 
 def _unfused(fused: FusedSpec, multiply: Multiply, *operands: Tensor) -> list[Tensor]:
-    """Computes the results of `fused_gemm` with separate ops."""
+    """Computes the results of a `fused_gemm` that has no prologue, with separate ops."""
     results, epilogue = [], fused.rounded_epilogue
     outputs = [(epilogue, fused.dtype), *((store, store.dtype) for store in epilogue.stores)]
     for products, inputs in _products(fused, multiply, *operands):
@@ -176,6 +206,8 @@ def _evaluate(
 
 def kernel_tuners(fused: FusedSpec, problem: Problem, gpu: Gpu) -> dict[Problem, Tuner]:
     """The tuners of `plugin_unfused`, by problem. There are none where it could not win."""
+    if fused.prologue:  # everything else stays fused, and is tuned as it would be with no prologue
+        return {problem: Tuner(jobs.Job(jobs.Way.STATIC, fused.without_prologue.spec, (problem,)), gpu)}
     has_epilogue = fused.epilogue_dtype is not None and not fused.is_bias
     if fused.gemm.has_offsets or not (has_epilogue or fused.parts):
         return {}
@@ -203,7 +235,8 @@ def plugin_choices(lowered: LoweredGemm, fused: FusedSpec) -> list[UnfusedChoice
     tuners = kernel_tuners(fused, lowered.problem, gpu_of(lowered.device))
     for tuner in tuners.values():
         jobs.record(tuner.job)
-    return [_PluginUnfusedChoice(lowered, fused, tuners)] if tuners else []
+    kind = _SeparatePrologueChoice if fused.prologue else _PluginUnfusedChoice
+    return [kind(lowered, fused, tuners)] if tuners else []
 
 
 class _PluginUnfusedChoice(UnfusedChoice):
@@ -212,7 +245,7 @@ class _PluginUnfusedChoice(UnfusedChoice):
     def __init__(self, lowered: LoweredGemm, fused: FusedSpec, tuners: dict[Problem, Tuner]) -> None:
         super().__init__("plugin_unfused", lowered, fused, self._run_gemm)
         self._tuners = tuners
-        (self._fallback,) = _aten_gemms(lowered, fused.pattern, fused.gemm, compete=False).values()
+        (self._fallback,) = _aten_gemms(lowered, fused.pattern, fused.without_prologue.gemm, compete=False).values()
 
     @cached_property
     def _winners(self) -> dict[int, Kernel | None]:
@@ -243,6 +276,27 @@ class _PluginUnfusedChoice(UnfusedChoice):
         assert kernel
         result: torch.Tensor = _kernel_mm(list(operands), json.dumps(kernel.to_json()))
         return result
+
+
+class _SeparatePrologueChoice(_PluginUnfusedChoice):
+    """Inductor's kernel for the prologue, and then one of ours for all the rest."""
+
+    def lower_bound(self) -> tuple[Callable[..., object], float] | None:
+        """Our kernel alone."""
+        (kernel,) = self._winners.values()
+        if not kernel:
+            return None
+        fused, dispatcher, first = self._fused, Dispatcher(Plan.single(kernel)), list[tuple[Tensor, Tensor | None]]()
+
+        def run(a: Tensor, *after_a: Tensor, out: Tensor) -> None:
+            first[:] = first or [_quantized(fused, a)]  # which is not timed
+            dispatcher(*_with_rows(fused, after_a, *first[0]), out=out)
+
+        return run, _PROLOGUE_US
+
+    def _multiply_and_finish(self, *operands: Tensor) -> list[Tensor]:
+        has_failed = None in self._winners.values()
+        return super()._multiply_and_finish(*operands) if has_failed else [self._run_gemm(*operands)]
 
 
 def _aten_gemms(lowered: LoweredGemm, pattern: Pattern, spec: GemmSpec, compete: bool) -> dict[str, Multiply]:
@@ -355,12 +409,13 @@ def _define_op(name: str, arguments: str, fake: Callable[..., Tensor], lower: Ca
 
 def _fake_kernel_mm(operands: list[torch.Tensor], kernel: str) -> torch.Tensor:
     (a, b, *_), spec = operands, Kernel.from_json(json.loads(kernel)).spec
-    return a.new_empty((*a.shape[:-1], b.shape[-1]), dtype=torch_dtype(spec.out_dtype))
+    return a.new_empty((*a.shape[:-1], n_of(spec, b.shape[-1])), dtype=torch_dtype(spec.out_dtype))
 
 
 def _lower_kernel_mm(operands: list[Any], text: str) -> Any:
     (a, b, *_), kernel = operands, Kernel.from_json(json.loads(text))
-    layout = ir.FixedLayout(a.get_device(), torch_dtype(kernel.spec.out_dtype), [*a.get_size()[:-1], b.get_size()[-1]])
+    size = [*a.get_size()[:-1], n_of(kernel.spec, b.get_size()[-1])]
+    layout = ir.FixedLayout(a.get_device(), torch_dtype(kernel.spec.out_dtype), size)
     return KernelChoice(LoweredGemm.of([*map(in_memory, operands)], layout, kernel.spec), kernel).output_node()
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import groupby, pairwise
 from math import inf, prod
 from typing import Any, NamedTuple, cast
 
@@ -26,6 +26,11 @@ CAST = torch.ops.prims.convert_element_type.default
 RESHAPES = (aten.reshape.default, aten.view.default)
 SPLITS = (aten.split.Tensor, aten.split_with_sizes.default)
 REARRANGEMENTS = (*RESHAPES, aten.permute.default)
+# By whether an input varies along the outer and the inner dimensions of M, and along N.
+_PARTIAL: dict[object, Broadcast] = {
+    ((True, False), (True,)): Broadcast.RUNS,
+    ((False, True), (True,)): Broadcast.PERIODIC,
+}
 
 
 def value(node: Any) -> torch.Tensor:
@@ -162,9 +167,13 @@ class ResultView(NamedTuple):
         tensor, shape = view.value, self.undo(View(user), rank).value.shape
         sizes = [*[1] * (rank - tensor.dim()), *tensor.shape]
         groups = _groups(shape, extents)
-        varies = [{not _is_one(sizes[dim]) for dim in group} for group in groups]
+        varies = [tuple(key for key, _ in groupby(not _is_one(sizes[dim]) for dim in group)) for group in groups]
+        if partial := _PARTIAL.get(tuple(varies)):
+            if not _has_rows(tensor, [[dim - rank for dim in groups[-1]]]):
+                raise UnsupportedError(f"{x} is not row-major")
+            return view, partial
         if any(len(each) > 1 for each in varies):
-            raise UnsupportedError(f"{x} is neither a scalar, a row, a column nor a whole matrix")
+            raise UnsupportedError(f"{x} broadcasts over a part of M or N in a way that our kernels do not")
         broadcast = next(each for each in Broadcast if each.varies == (any(varies[-2]), any(varies[-1])))
         if broadcast is Broadcast.FULL and not _has_rows(tensor, [[dim - rank for dim in x] for x in groups[-2:]]):
             raise UnsupportedError(f"{x} is not row-major")

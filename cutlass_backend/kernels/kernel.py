@@ -165,7 +165,8 @@ def op_name(spec: GemmSpec) -> str:
     ]
     parts = "parts" * bool(spec.parts) + "x".join(map(str, spec.parts))
     forms = ["gated" * spec.gated, parts, spec.kind * (spec.kind is not Kind.PLAIN), "gathered" * spec.gathered]
-    return "_".join(filter(None, [op, "semi" * spec.semi_structured, *types, *forms]))
+    prologue = [*spec.prologue.steps, _digest(spec.prologue.to_json())] if spec.prologue else []
+    return "_".join(filter(None, [*prologue, op, "semi" * spec.semi_structured, *types, *forms]))
 
 
 def _describe(epilogue: Epilogue, dtype: DType) -> list[str]:
@@ -180,7 +181,11 @@ def _describe(epilogue: Epilogue, dtype: DType) -> list[str]:
         case Call("add", (Accumulator(0), Input(0, broadcast, input_dtype))) if input_dtype is dtype:
             return ["bias" if broadcast is Broadcast.ROW else f"{broadcast}bias"]
     functions = dict.fromkeys(node.function for node in epilogue.nodes() if isinstance(node, Call))
-    return [*functions, hashlib.sha256(json.dumps(epilogue.to_json()).encode()).hexdigest()[:8]]
+    return [*functions, _digest(epilogue.to_json())]
+
+
+def _digest(data: object) -> str:
+    return hashlib.sha256(json.dumps(data).encode()).hexdigest()[:8]
 
 
 def _any_of(words: Iterable[str]) -> str:

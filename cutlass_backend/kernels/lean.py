@@ -89,7 +89,7 @@ def outputs(spec: GemmSpec) -> list[DType | SpecialType]:
 
 def reader(node: Input, swap: bool) -> str:
     """The C++ struct that reads this epilogue input, whose rows and columns are the MMA's."""
-    if node.broadcast is Broadcast.FULL:
+    if all(node.broadcast.varies):
         return "PerElement"
     return "PerColumn" if node.broadcast is (Broadcast.COLUMN if swap else Broadcast.ROW) else "PerRow"
 

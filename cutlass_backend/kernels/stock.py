@@ -21,6 +21,10 @@ def check_features(spec: GemmSpec) -> None:
         raise UnsupportedError("only lean kernels take groups")
     if spec.gated or spec.parts:
         raise UnsupportedError("only lean kernels take a second weight")
+    if spec.prologue:
+        raise UnsupportedError("only lean kernels take a prologue")
+    if spec.has_partial_inputs:
+        raise UnsupportedError("only lean kernels take an input that broadcasts over a part of M")
 
 
 def check_scales(spec: GemmSpec) -> None:

@@ -12,9 +12,23 @@ from cutlass_backend.spec import GemmSpec, WeightFormat, WeightType, Zeros
 from cutlass_backend.spec.formats import ATOM_CHANNELS, INT4_CHUNK, METADATA_BYTES, kept_values, metadata_shape
 
 CODE_DTYPES = {WeightType.INT4: torch.uint8, WeightType.INT8: torch.int8, WeightType.FP8: torch.float8_e4m3fn}
+LARGEST_CODES = {torch.int8: 127, torch.float8_e4m3fn: 448}
 _INT4_BIAS = 8
 _FIRST_TWO = 0x44  # both groups of a byte keep places 0 and 1, as padding does
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def scale_rows(rows: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    """Activations that need only a cast to be W8A8's codes of this dtype, and their fp32 scales [..., 1].
+
+    A NaN or an infinity reaches its row's scale, and so that row's results.
+    """
+    values = rows.float()
+    # A row of zeros needs a finite reciprocal. Dynamo would make a global float an input of the graph.
+    smallest = torch.finfo(torch.float32).smallest_normal
+    scales = (values.abs().amax(-1, keepdim=True) * (1 / LARGEST_CODES[dtype])).clamp_min(smallest)
+    codes = values * scales.reciprocal()  # any excess over the largest code is far less than half a step
+    return codes.round() if dtype == torch.int8 else codes, scales
 
 
 def pack_int4(codes: torch.Tensor) -> torch.Tensor:

@@ -1,14 +1,15 @@
-"""What a spec's weights and epilogue mean, in torch."""
+"""What a spec's weights, prologue and epilogue mean, in torch."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch.nn import functional
 
 from cutlass_backend.runtime import compressed
-from cutlass_backend.spec import Accumulator, Call, Constant, Epilogue, GemmSpec, Input, Store
+from cutlass_backend.spec import Accumulator, Broadcast, Call, Constant, Epilogue, GemmSpec, Input, NormWeight, Store
+from cutlass_backend.spec.epilogue import ROUNDINGS
 from cutlass_backend.spec.formats import SCALE_BLOCK
 from cutlass_backend.spec.functions import FUNCTIONS
 
@@ -50,6 +51,52 @@ def block_scaled(codes: torch.Tensor, scales: torch.Tensor, k_axis: int, dtype: 
     )
 
 
+class Activations(NamedTuple):
+    """What a prologue makes of `a`, in the spec's dtype."""
+
+    rows: torch.Tensor
+    sum: torch.Tensor | None  # with the residual
+
+
+def normalize(
+    spec: GemmSpec,
+    a: torch.Tensor,
+    operands: Sequence[torch.Tensor],
+    wide: torch.dtype = torch.float32,
+    functions: Mapping[str, Callable[..., torch.Tensor]] = TORCH_FUNCTIONS,
+) -> Activations:
+    """The steps of a prologue before any quantising, computed in `wide`."""
+    prologue = spec.prologue
+    if not prologue or prologue.eps is None:
+        return Activations(a, None)
+    rounded, x = functions[ROUNDINGS[spec.dtype]], a.to(wide)
+    if prologue.adds_residual:
+        x = rounded(x + operands[prologue.has_weight].to(wide))
+    y = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + prologue.eps)
+    if prologue.has_weight:
+        weight = operands[0].to(wide)
+        y = rounded(y) if prologue.weight is NormWeight.AFTER_ROUNDING else y
+        y = y * (1 + weight if prologue.weight is NormWeight.PLUS_ONE else weight)
+    return Activations(rounded(y).to(a.dtype), x.to(a.dtype) if prologue.adds_residual else None)
+
+
+def prologue_result(
+    spec: GemmSpec, a: torch.Tensor, operands: Sequence[torch.Tensor], wide: torch.dtype
+) -> Activations:
+    """The rows that the weight multiplies. Those that were quantised are in `wide`, and have their scales again."""
+    rows, total = normalize(spec, a, operands, wide)
+    if spec.weights and spec.prologue and spec.prologue.quantizes:
+        codes, scales = compressed.scale_rows(rows, dtype := compressed.CODE_DTYPES[spec.weights.dtype])
+        rows = codes.to(dtype).to(wide) * scales
+    return Activations(rows, total)
+
+
+def rows_of_input(broadcast: Broadcast, x: torch.Tensor, rows: torch.Tensor, m: int) -> torch.Tensor:
+    """What these rows of the result read of an input that broadcasts over a part of M."""
+    count = x.shape[0]
+    return x[rows // ((m + count - 1) // count) if broadcast is Broadcast.RUNS else rows % count]
+
+
 def activate(x: torch.Tensor, activation: str | None) -> torch.Tensor:
     return TORCH_FUNCTIONS[activation](x) if activation else x
 
@@ -70,6 +117,9 @@ def evaluate(
                 return accumulators[index]
             case Constant(value):
                 return accumulators[0].new_full((), value)
+            case Input(index, broadcast) if broadcast.is_partial:
+                m, x = accumulators[0].shape[0], inputs[index]
+                return rows_of_input(broadcast, x, torch.arange(m, device=x.device), m).to(accumulators[0].dtype)
             case Input(index):
                 return inputs[index].to(accumulators[0].dtype)
             case Call(function):

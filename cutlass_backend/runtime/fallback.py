@@ -26,7 +26,7 @@ from cutlass_backend.spec import (
     WeightType,
 )
 from cutlass_backend.spec.gemm import ALIGNMENT_BYTES
-from cutlass_backend.spec.tensors import Part, parts_of
+from cutlass_backend.spec.tensors import Part, parts_of, prologue_operands_in
 
 _SPARSE_ROW_UNIT = 8  # torch's sparse kernel stores this many rows of the result at a time
 _FEWEST_INT8_ROWS = 32  # `_int_mm` refuses a small M
@@ -34,6 +34,7 @@ _FEWEST_INT8_ROWS = 32  # `_int_mm` refuses a small M
 
 def run(spec: GemmSpec, a: Tensor, *after_a: Tensor, out: Tensor) -> None:
     """Takes the same tensors as a kernel, and like one writes to `out` with no further copy where it can."""
+    a = _after_prologue(spec, a, after_a)
     for part in parts_of(spec, after_a, out.shape[-1]):
         own = out[..., part.columns] if spec.parts else out
         if (result := _compute(spec, a, part, out.dtype, own)) is not own:
@@ -44,7 +45,16 @@ def compute(spec: GemmSpec, a: Tensor, *after_a: Tensor, dtype: torch.dtype) -> 
     """The result of a spec without `parts`, as a new tensor. Any tensor that the spec has in fp32 may be in fp64."""
     (part,) = parts_of(spec, after_a, after_a[0].shape[-1])
     with torch.autocast("cuda" if a.is_cuda else "cpu", enabled=False):
-        return _compute(spec, a, part, dtype, None).to(dtype).contiguous()
+        return _compute(spec, _after_prologue(spec, a, after_a), part, dtype, None).to(dtype).contiguous()
+
+
+def _after_prologue(spec: GemmSpec, a: Tensor, after_a: Sequence[Tensor]) -> Tensor:
+    if not spec.prologue:
+        return a
+    rows, total = evaluation.prologue_result(spec, a, prologue_operands_in(spec, after_a), torch.float32)
+    if total is not None:
+        after_a[-1].copy_(total)
+    return rows
 
 
 def describe(spec: GemmSpec) -> str:
@@ -84,7 +94,7 @@ def as_addmm(epilogue: Epilogue) -> Addmm | None:
     match [unscaled(term) for term in terms]:
         case [(Accumulator(0), alpha)] if alpha:
             return Addmm(alpha)
-        case [(Accumulator(0), alpha), (Input() as addend, beta)] if alpha and beta:
+        case [(Accumulator(0), alpha), (Input() as addend, beta)] if alpha and beta and not addend.broadcast.is_partial:
             return Addmm(alpha, addend, beta)
     return None
 

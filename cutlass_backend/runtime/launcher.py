@@ -70,7 +70,8 @@ class Launcher:
         self._varies = [role.varies for role in roles[2:]]
         self._is_batched, self._is_grouped = kernel.spec.batched, kernel.spec.has_offsets
         self._offsets_place = kernel.spec.weight_operands + kernel.spec.block_scaled - 1  # among those after B
-        self._pack = args_format(len(roles), batched=self._is_batched or self._is_grouped).pack
+        self._has_rows = [role.has_any_rows for role in roles[2:]] if kernel.spec.has_partial_inputs else []
+        self._pack = args_format(len(roles), batched=self._is_batched or self._is_grouped or bool(self._has_rows)).pack
 
     def __call__(self, a: torch.Tensor, b: torch.Tensor, *inputs: torch.Tensor, out: torch.Tensor) -> None:
         """Raises UnsupportedError, having run nothing, if an operand is misaligned or laid out otherwise."""
@@ -88,6 +89,8 @@ class Launcher:
             matrices += self.describe_inputs(inputs)
         if self._is_batched:
             matrices += batches, *map(batch_stride, (out, a, b, *inputs))
+        elif self._has_rows:
+            matrices += 0, 0, m, k, *(len(x) if has else 0 for x, has in zip(inputs, self._has_rows, strict=True))
         return self.launch(m, n, k, matrices, out)
 
     def _launch_grouped(

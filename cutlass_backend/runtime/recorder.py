@@ -52,6 +52,7 @@ class Capture:
 def _describe(role: TensorSpec, x: torch.Tensor, with_values: bool) -> Tensor:
     """A tensor's entry in the manifest, with the strides that `Launcher` passes."""
     down, across = (step * varies for step, varies in zip((0, 0, *x.stride())[-2:], role.varies, strict=True))
+    role = role._replace(shape=(len(x), role.shape[1])) if role.has_any_rows else role
     between = batch_stride(x) if role.batches else 0
     matrices = x.detach().as_strided((len(x) if between else 1, *role.shape), (between, down, across))
     write = partial(_write_values, matrices.mT if down < across else matrices) if with_values else None

@@ -12,13 +12,21 @@ import torch
 
 from cutlass_backend.errors import MismatchError
 from cutlass_backend.runtime import compressed, grouped
-from cutlass_backend.runtime.evaluation import TORCH_FUNCTIONS, block_scaled, dense_weight, evaluate, fold
+from cutlass_backend.runtime.evaluation import (
+    TORCH_FUNCTIONS,
+    block_scaled,
+    dense_weight,
+    evaluate,
+    fold,
+    prologue_result,
+    rows_of_input,
+)
 from cutlass_backend.runtime.operands import torch_dtype
 from cutlass_backend.spec import Accumulator, Call, Constant, Epilogue, GemmSpec, Input, SpecialType, Store
 from cutlass_backend.spec.formats import SCALE_BLOCK
 from cutlass_backend.spec.functions import FUNCTIONS
 from cutlass_backend.spec.method import accumulator_tolerance
-from cutlass_backend.spec.tensors import Part, n_of, parts_of, stores_in
+from cutlass_backend.spec.tensors import Part, n_of, parts_of, prologue_operands_in, stores_in
 
 _FLUSHED = 2.0**-118  # smaller values may become zero, as may a product with one that did
 _UNLIKELY = -12345
@@ -85,6 +93,9 @@ def _round_down(x: torch.Tensor) -> torch.Tensor:
 
 def run(spec: GemmSpec, a: torch.Tensor, *after_a: torch.Tensor, out: torch.Tensor) -> None:
     """Computes a spec into `out` as a kernel would, but in float64."""
+    a, total = prologue_result(spec, a, prologue_operands_in(spec, after_a), torch.float64)
+    if total is not None:
+        after_a[-1].copy_(total)
     for part in parts_of(spec, after_a, out.shape[-1]):
         if part.offsets is not None:
             written = slice(int(grouped.ends_of(part.offsets, len(out))[-1]) if spec.grouped else None)
@@ -120,8 +131,13 @@ class Reference:
         self._batches: tuple[torch.Tensor, ...] = ()
         self._groups: torch.Tensor | None = None  # of each sampled row
         self._shape = a.shape[:-1]
+        a, total = prologue_result(spec, a, prologue_operands_in(spec, after_a), torch.float64)
         self._sample_rows(a, parts[0])
         self._grids: list[_Grid] = []
+        if total is not None:
+            places = self._rows[0][:, None], _sample(self._k, grid, a.device)
+            exact = total[places].double()
+            self._grids.append(_Grid(0, places, Bounds(exact, exact, exact.isnan())))
         for part in parts:
             self._add_grids(part)
         del self._a
@@ -165,6 +181,9 @@ class Reference:
                     x = part.inputs[index]
                     x = x[self._sources] if broadcast.varies[0] else grouped.of_rows(x, self._groups)
                     return Bounds.around(x.expand(len(self._a), width)[:, columns].double())
+                case Input(index, broadcast) if broadcast.is_partial:
+                    x = rows_of_input(broadcast, part.inputs[index], self._rows[0], self._shape[0])
+                    return Bounds.around(x[:, columns].double())
                 case Input(index):
                     return Bounds.around(part.inputs[index].expand(*self._shape, width)[(*rows, columns)].double())
                 case Call(function):
@@ -216,7 +235,7 @@ class Reference:
                 first = tuple(wrong.nonzero()[0])
                 place = [int(index.expand_as(wrong)[first]) for index in places]
                 low, high = (float(x.expand_as(wrong)[first]) for x in (allowed.low, allowed.high))
-                matrix = "out" if store is None else f"store{store}"
+                matrix = "out" if store is None else "sum" if self._spec.prologue else f"store{store}"
                 raise MismatchError(
                     f"{name} got {count} of {wrong.numel()} checked values wrong: "
                     f"{matrix}{place} is {found[first]:.10g}, not {low:.10g} to {high:.10g}"

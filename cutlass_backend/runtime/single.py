@@ -59,7 +59,7 @@ def prepare(kernel: Kernel, operands: Sequence[torch.Tensor]) -> tuple[list[torc
 
     broadcast = []
     for x, role in zip(operands, roles, strict=True):
-        size = size_of(role)
+        size = (len(x), role.shape[1]) if role.has_any_rows and x.dim() == 2 and len(x) else size_of(role)
         if role.name.partition("_")[0] == "b" and x.shape[-2:] != role.shape:
             wanted = f"; {role.title} must be {list(size)}" if spec.gated or spec.parts else ""
             raise SpecError(f"cannot multiply {list(a.shape)} by {list(x.shape)}{wanted}")
@@ -98,7 +98,7 @@ def _span(x: torch.Tensor, pitch: int | None = None) -> int:
 
 
 def _describe_operands(spec: GemmSpec, roles: Sequence[TensorSpec]) -> str:
-    if spec.gated or spec.parts or spec.epilogue.stores or spec.row_operands:
+    if spec.gated or spec.parts or spec.epilogue.stores or spec.row_operands or spec.prologue:
         return f"after a and b the kernel takes {len(roles) - 2} operands ({', '.join(x.name for x in roles[2:])})"
     extras = f"the weight takes {spec.b.extra_tensors} more operands, " if spec.b.extra_tensors else ""
     return f"{extras}the epilogue takes {len(spec.epilogue.inputs)} inputs"

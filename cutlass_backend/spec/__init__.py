@@ -3,6 +3,7 @@
 from cutlass_backend.spec.epilogue import Accumulator, Call, Constant, Epilogue, Input, Store
 from cutlass_backend.spec.formats import WeightFormat
 from cutlass_backend.spec.gemm import GemmSpec, Gpu, Kind, Operand, Problem, Sparsity
+from cutlass_backend.spec.prologue import NormWeight, Prologue
 from cutlass_backend.spec.tags import Arch, Broadcast, DType, Family, Layout, SpecialType, WeightType, Zeros
 
 __all__ = [
@@ -19,8 +20,10 @@ __all__ = [
     "Input",
     "Kind",
     "Layout",
+    "NormWeight",
     "Operand",
     "Problem",
+    "Prologue",
     "Sparsity",
     "SpecialType",
     "Store",

@@ -33,7 +33,7 @@ class Epilogue:
 
     @staticmethod
     def input(index: int, broadcast: Broadcast | str, dtype: DType | str) -> Epilogue:
-        """The tensor passed `index` places after the weights: a "scalar", "row", "column" or "full" matrix."""
+        """The tensor passed `index` places after the weights, with one of the shapes that `Broadcast` names."""
         return Input(index, Broadcast(broadcast), dtype_or(SpecialType.BOOL, dtype))
 
     def apply(self, activation: str, *others: Epilogue | float) -> Epilogue:

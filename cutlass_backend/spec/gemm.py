@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from cutlass_backend.errors import SpecError, require_type
 from cutlass_backend.spec.epilogue import MAX_INPUTS, ROUNDINGS, Accumulator, Call, Epilogue, check_node, substitute
 from cutlass_backend.spec.formats import SCALE_BLOCK, WeightFormat, kept_values
+from cutlass_backend.spec.prologue import Prologue
 from cutlass_backend.spec.tags import (
     Arch,
     Broadcast,
@@ -92,10 +93,11 @@ class GemmSpec:
     - `gathered`: row i of a grouped GEMM is row `indices[i]` of `a`, of its scales and of any column input.
     - `grouped_k`: the offsets divide K instead, as in the gradient of grouped weights. `out` is [groups, M, N].
     - `block_scaled`: FP8 operands have fp32 scales: one for each 128x128 block of `b`, and each 1x128 group of `a`.
+    - `prologue`: a residual add, an RMSNorm or quantising, applied to each row of `a` first.
 
     A kernel takes its tensors in this order: `a`; `b` and its scales, zeros or metadata; the same for the second weight
     of a gated GEMM; the scales of `a`, the offsets and the indices; the epilogue's inputs; and the matrices that it
-    stores. With `parts`, all that follows `a` repeats.
+    stores. With `parts`, all that follows `a` repeats. Last come any prologue's weight, residual and sum.
     """
 
     kind: Kind
@@ -105,6 +107,7 @@ class GemmSpec:
     out_dtype: DType | SpecialType
     fast_accumulation: bool
     parts: tuple[int, ...]
+    prologue: Prologue | None
 
     def __init__(
         self,
@@ -128,10 +131,13 @@ class GemmSpec:
         gathered: bool = False,
         grouped_k: bool = False,
         block_scaled: bool = False,
+        prologue: Prologue | None = None,
     ) -> None:
         check_node("epilogue", epilogue)
         if weights is not None:
             require_type("weights", weights, WeightFormat)
+        if prologue is not None:
+            require_type("prologue", prologue, Prologue)
         switches = {"sparse": sparse, "fast_accumulation": fast_accumulation, "semi_structured": semi_structured}
         kinds = {"batched": batched, "grouped": grouped, "grouped_k": grouped_k}
         switches |= {"tf32": tf32, "gathered": gathered, "block_scaled": block_scaled}
@@ -175,7 +181,7 @@ class GemmSpec:
             b = replace(b, scale_dtype=DType.FP32, scale_block=(SCALE_BLOCK, SCALE_BLOCK))
         kind = next((Kind(name) for name, is_chosen in kinds.items() if is_chosen), Kind.PLAIN)
         vars(self).update(kind=kind, a=replace(a, is_gathered=gathered), b=b, epilogue=epilogue, out_dtype=out)
-        vars(self).update(fast_accumulation=fast_accumulation, parts=_lowest_terms(parts))
+        vars(self).update(fast_accumulation=fast_accumulation, parts=_lowest_terms(parts), prologue=prologue)
         if flaw := self._flaw_in_operands():
             raise SpecError(flaw)
 
@@ -291,9 +297,22 @@ class GemmSpec:
             return "a GEMM that is grouped along K has dense 16-bit operands, and no epilogue"
         if self.b.extra_tensors + len(self.epilogue.inputs) > MAX_INPUTS:
             return f"scales, zeros, metadata and epilogue inputs must number at most {MAX_INPUTS}"
-        if 1 + self.operands_per_part * len(self.parts or [1]) > MAX_OPERANDS:
+        if self.has_partial_inputs and self.kind is not Kind.PLAIN:
+            return "the inputs of a batched or grouped GEMM cannot broadcast over a part of M"
+        if self.first_prologue_operand + (self.prologue.operands if self.prologue else 0) > MAX_OPERANDS:
             return f"a kernel takes at most {MAX_OPERANDS} operands"
+        return self._flaw_in_prologue(self.prologue) if self.prologue else None
+
+    def _flaw_in_prologue(self, prologue: Prologue) -> str | None:
+        if self.kind is not Kind.PLAIN or self.operand_bytes != 2 or self.sparse or self.epilogue.stores:
+            return "a GEMM with a prologue is plain, has 16-bit activations, and is not 2:4 and stores no intermediates"
+        if prologue.quantizes and self.b.dtype not in (WeightType.INT8, WeightType.FP8):
+            return "a prologue quantises only for int8 or fp8 weights"
         return None
+
+    @cached_property
+    def has_partial_inputs(self) -> bool:
+        return any(x.broadcast.is_partial for x in self.epilogue.inputs)
 
     @cached_property
     def gated(self) -> bool:
@@ -314,6 +333,11 @@ class GemmSpec:
     def operands_per_part(self) -> int:
         return self.weight_operands + self.row_operands + len(self.epilogue.inputs) + len(self.epilogue.stores)
 
+    @property
+    def first_prologue_operand(self) -> int:
+        """Its place among all tensors, or their number if there is no prologue."""
+        return 1 + self.operands_per_part * len(self.parts or [1])
+
     def widths(self, n: int) -> list[int]:
         """The N of each part."""
         if self.parts and n % sum(self.parts):
@@ -328,6 +352,7 @@ class GemmSpec:
             "block scales": self.block_scaled,
             "stored intermediates": self.epilogue.stores,
             "a batch": self.batched,
+            "a prologue that quantises": self.prologue and self.prologue.quantizes,
             "TF32": self.tf32,
             "e5m2": self.e5m2,
             f"a result in {self.out_dtype}": self.out_dtype is not self.dtype,
@@ -355,6 +380,7 @@ class GemmSpec:
     def to_json(self) -> dict[str, Any]:
         data = {name: getattr(self, name) for name in _KEYWORDS}
         data |= {"epilogue": self.epilogue.to_json(), "weights": self.weights and vars(self.weights)}
+        data["prologue"] = self.prologue and self.prologue.to_json()
         if self.alignment == ALIGNMENT_BYTES:
             del data["alignment"]
         if self.out_dtype is self.dtype:
@@ -365,13 +391,15 @@ class GemmSpec:
     @reading("description of a GEMM")
     def from_json(data: dict[str, Any]) -> GemmSpec:
         weights = WeightFormat(**data["weights"]) if "weights" in data else None
-        return GemmSpec(**{**data, "epilogue": Epilogue.from_json(data["epilogue"]), "weights": weights})
+        prologue = Prologue(**data["prologue"]) if "prologue" in data else None
+        epilogue = Epilogue.from_json(data["epilogue"])
+        return GemmSpec(**{**data, "epilogue": epilogue, "weights": weights, "prologue": prologue})
 
 
 _KEYWORDS = (
     *("dtype", "a_layout", "b_layout", "epilogue", "weights", "sparse", "operands", "fast_accumulation"),
     *("semi_structured", "alignment", "e5m2", "tf32", "out_dtype", "batched", "parts"),
-    *("grouped", "gathered", "grouped_k", "block_scaled"),
+    *("grouped", "gathered", "grouped_k", "block_scaled", "prologue"),
 )
 
 

@@ -15,6 +15,8 @@ def accumulator_tolerance(spec: GemmSpec, k: int) -> float:
     if spec.operands:  # the tensor cores cut each term to 14 bits of the running sum
         return max(2**-6, 2**-11 * float(k**0.5) * spec.fast_accumulation)
     in_fp32 = 2**-14 + 2**-25 * k  # they cut there too, so that errors do not cancel
+    if prologue := spec.prologue:  # near a tie an activation may round either way, and with it a row's scale
+        in_fp32 += 2**-4 if prologue.quantizes else 2**-7 if spec.dtype is DType.BF16 else 2**-10
     if spec.weights:  # a weight may be rounded to the type of `a`
         return in_fp32 + (2**-6 if spec.dtype is DType.BF16 else 2**-9)
     return in_fp32 + 2**-8 * spec.tf32

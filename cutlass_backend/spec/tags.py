@@ -140,11 +140,19 @@ class Broadcast(Tag):
     ROW = "row"  # [1, N], as a linear layer's bias
     COLUMN = "column"  # [M, 1]
     FULL = "full"
+    # These two are [R, N], for any R. In a batch of sequences, they are [B, 1, N] and [T, N].
+    RUNS = "runs"  # each row serves a run of ceil(M / R) rows
+    PERIODIC = "periodic"  # the whole matrix repeats along M
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether it broadcasts over only a part of M."""
+        return self in (Broadcast.RUNS, Broadcast.PERIODIC)
 
     @property
     def varies(self) -> tuple[bool, bool]:
         """Whether its values differ along M, and along N."""
-        return self in (Broadcast.COLUMN, Broadcast.FULL), self in (Broadcast.ROW, Broadcast.FULL)
+        return self not in (Broadcast.SCALAR, Broadcast.ROW), self not in (Broadcast.SCALAR, Broadcast.COLUMN)
 
 
 _SYNONYMS = {

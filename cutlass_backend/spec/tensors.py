@@ -5,9 +5,10 @@ from typing import Generic, NamedTuple, TypeVar
 
 from cutlass_backend.spec.formats import SCALE_BLOCK, metadata_shape, semi_structured_shape
 from cutlass_backend.spec.gemm import ALIGNMENT_BYTES, GemmSpec, Operand, Problem
-from cutlass_backend.spec.tags import DType, Layout, SpecialType, Tag, WeightType, Zeros
+from cutlass_backend.spec.tags import Broadcast, DType, Layout, SpecialType, Tag, WeightType, Zeros
 
 _FP8_CODE_SPREAD = 32
+_SEQUENCES = 3  # in the M of an input that broadcasts over a part of it
 _TITLES = {
     "scales": "the matrix of scales",
     "zeros": "the matrix of zeros",
@@ -15,6 +16,7 @@ _TITLES = {
     "rowscales": "the matrix of a's scales",
     "offsets": "the vector of offsets",
     "indices": "the vector of indices",
+    "norm": "the norm's weight",
 }
 T = TypeVar("T")
 
@@ -42,6 +44,7 @@ class TensorSpec(NamedTuple):
     whole_up_to: int = 0  # unless it is zero, values are rounded and clamped
     batches: int | None = None  # the extent of a first dimension, of batches or groups
     is_written: bool = False
+    has_any_rows: bool = False  # a kernel is told how many, and `shape` has only a typical number
 
     @property
     def title(self) -> str:
@@ -88,6 +91,7 @@ def tensors_of(spec: GemmSpec, problem: Problem, a_rows: int | None = None) -> l
         operands += _numbered(
             [*weight, *second, *_row_operands(spec, problem, m), *_epilogue_operands(spec, m, n, groups)], part
         )
+    operands += _prologue_operands(spec, m, k)
     return [operand._replace(batches=problem.batches) for operand in operands] if spec.batched else operands
 
 
@@ -145,13 +149,24 @@ def _epilogue_operands(spec: GemmSpec, m: int, n: int, groups: int | None) -> li
     inputs = []
     for node in spec.epilogue.inputs:
         down, across = varies = node.broadcast.varies
-        shape = m if down else 1, n if across else 1
+        rows = {Broadcast.RUNS: min(m, _SEQUENCES), Broadcast.PERIODIC: -(-m // _SEQUENCES)}.get(node.broadcast, m)
+        shape = rows if down else 1, n if across else 1
         role = TensorSpec(f"input{node.index}", node.dtype, shape, varies=varies, is_aligned=False)
+        role = role._replace(has_any_rows=node.broadcast.is_partial)
         inputs.append(role if down else role._replace(batches=groups))
     stores = [
         TensorSpec(f"store{x.index}", x.dtype, (m, n), is_aligned=False, is_written=True) for x in spec.epilogue.stores
     ]
     return inputs + stores
+
+
+def _prologue_operands(spec: GemmSpec, m: int, k: int) -> list[TensorSpec]:
+    if not (prologue := spec.prologue):
+        return []
+    weight = TensorSpec("norm", spec.dtype, (1, k), varies=(False, True))
+    residual = TensorSpec("residual", spec.dtype, (m, k))
+    total = residual._replace(name="sum", is_written=True)
+    return [weight] * prologue.has_weight + [residual, total] * prologue.adds_residual
 
 
 class Part(Generic[T]):
@@ -181,12 +196,18 @@ def parts_of(spec: GemmSpec, after_a: Sequence[T], n: int) -> Iterator[Part[T]]:
 
 def weight_places(spec: GemmSpec) -> list[int]:
     """The indices of every weight, and of its scales, zeros and metadata, among all tensors, with `a` at 0."""
-    starts = range(1, 1 + spec.operands_per_part * len(spec.parts or [1]), spec.operands_per_part)
+    starts = range(1, spec.first_prologue_operand, spec.operands_per_part)
     return [start + offset for start in starts for offset in range(spec.weight_operands)]
 
 
 def stores_in(spec: GemmSpec, operands: Sequence[T]) -> Sequence[T]:
-    return operands[len(operands) - len(spec.epilogue.stores) :]
+    """The tensors that a kernel writes beside its result: the epilogue's intermediates, or the prologue's sum."""
+    count = len(spec.epilogue.stores) + bool(spec.prologue and spec.prologue.adds_residual)
+    return operands[len(operands) - count :]
+
+
+def prologue_operands_in(spec: GemmSpec, after_a: Sequence[T]) -> Sequence[T]:
+    return after_a[spec.first_prologue_operand - 1 :]
 
 
 def n_of(spec: GemmSpec, first_width: int) -> int:

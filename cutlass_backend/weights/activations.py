@@ -13,11 +13,10 @@ from torch.nn import functional
 
 from cutlass_backend import log, ops
 from cutlass_backend.errors import SpecError
+from cutlass_backend.runtime.compressed import scale_rows
 from cutlass_backend.spec import WeightType
 from cutlass_backend.spec.gemm import ALIGNMENT_BYTES
 from cutlass_backend.spec.tags import quoted
-
-LARGEST_CODES = {torch.int8: 127, torch.float8_e4m3fn: 448}
 
 Quantiser = Callable[[torch.Tensor, torch.dtype], tuple[torch.Tensor, torch.Tensor]]
 
@@ -31,15 +30,9 @@ def activation_type(name: object) -> WeightType:
 
 
 def quantize(rows: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
-    """Codes, and fp32 scales [..., 1]. A NaN or an infinity reaches its row's scale, and so that row's results."""
-    values = rows.float()
-    # A row of zeros needs a finite reciprocal. Dynamo would make a global float an input of the graph.
-    smallest = torch.finfo(torch.float32).smallest_normal
-    scales = (values.abs().amax(-1, keepdim=True) * (1 / LARGEST_CODES[dtype])).clamp_min(smallest)
-    codes = values * scales.reciprocal()  # any excess over the largest code is far less than half a step
-    if dtype == torch.int8:
-        return codes.round().to(dtype), scales
-    if triton_lacks_fp8(rows.device):
+    """Codes, and fp32 scales [..., 1]."""
+    codes, scales = scale_rows(rows, dtype)
+    if dtype != torch.int8 and triton_lacks_fp8(rows.device):
         return torch.ops.cutlass_backend.opaque_to_fp8(codes), scales
     return codes.to(dtype), scales
 

@@ -9,11 +9,11 @@ from torch.nn import functional
 
 from cutlass_backend.errors import UnsupportedError, WeightError
 from cutlass_backend.ops import weight_format
-from cutlass_backend.runtime.compressed import CODE_DTYPES, pack_int4
+from cutlass_backend.runtime.compressed import CODE_DTYPES, LARGEST_CODES, pack_int4
 from cutlass_backend.spec import DType, WeightType
 from cutlass_backend.spec.formats import GROUP_SIZES, SCALE_BLOCK, usual_format
 from cutlass_backend.spec.tags import quoted
-from cutlass_backend.weights.activations import LARGEST_CODES, activation_type
+from cutlass_backend.weights.activations import activation_type
 from cutlass_backend.weights.codes import SCALE_LIMIT
 from cutlass_backend.weights.convert import (
     Filter,

@@ -118,6 +118,7 @@ struct Position {
 struct Evaluation {
   Position position;  // while the epilogue runs, the column is within its part
   int64_t source_row, weight_batch;  // which row of `a` and which weight it is made from, in a grouped GEMM too
+  int64_t m;
   Interval accumulators[2];
   Interval results[1 + kMaxStores];  // the output, then the intermediates that the epilogue stores
 };
@@ -126,7 +127,7 @@ class Expression {
  public:
   // A node is "acc", "acc1", a number, "inf", "-inf", ["input", index, ...], ["store", index, type, operand]
   // or [function, operands...].
-  Expression(const Json& node, const std::vector<const Tensor*>& inputs, int accumulators, int stores) {
+  Expression(const Json& node, const std::vector<const Tensor*>& inputs, int64_t rows, int accumulators, int stores) {
     if (node.is_number()) {
       constant_ = node.number();
     } else if (node.is_text()) {
@@ -135,11 +136,14 @@ class Expression {
       else node.refuse("must be an accumulator, a number or a list");
     } else if (node.at(0).text() == "input") {
       input_ = inputs[node.at(1).integer(0, int64_t(inputs.size()) - 1)];
+      has_runs_ = node.at(2).text() == "runs";
+      if (!has_runs_ && node.at(2).text() != "periodic" && input_->rows != 1 && input_->rows != rows)
+        node.refuse(format("reads %s, which has %ld rows and not %ld", input_->name.c_str(), input_->rows, rows));
     } else if (node.at(0).text() == "store") {
       store_ = node.at(1).integer(0, stores - 1);
-      operands_.emplace_back(node.at(3), inputs, accumulators, stores);
+      operands_.emplace_back(node.at(3), inputs, rows, accumulators, stores);
     } else {
-      for (size_t i = 1; i < node.items().size(); i++) operands_.emplace_back(node.at(i), inputs, accumulators, stores);
+      for (size_t i = 1; i < node.items().size(); i++) operands_.emplace_back(node.at(i), inputs, rows, accumulators, stores);
       for (const Function& function : kFunctions)
         if (function.name == node.at(0).text() && function.arity == operands_.size()) function_ = &function;
       if (!function_) node.refuse("is not a known function");
@@ -156,11 +160,13 @@ class Expression {
   }
 
  private:
-  static double read(const Tensor& input, const Evaluation& at) {
-    return input(input.rows > 1 ? at.source_row : 0, input.cols > 1 ? at.position.col : 0, at.weight_batch);
+  double read(const Tensor& input, const Evaluation& at) const {
+    const int64_t row = has_runs_ ? at.source_row / ceil_div(at.m, input.rows) : at.source_row % input.rows;
+    return input(row, input.cols > 1 ? at.position.col : 0, at.weight_batch);
   }
 
   int accumulator_ = -1, store_ = -1;
+  bool has_runs_ = false;
   double constant_ = 0;
   const Tensor* input_ = nullptr;
   const Function* function_ = nullptr;

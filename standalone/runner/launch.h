@@ -63,9 +63,11 @@ class DeviceTensors {
     args.batches = problem.batches, args.out = upload(blanks[0], outputs_), args.out_batch_stride = blanks[0].batch_stride;
     if (problem.is_grouped()) args.a_rows = problem.a().rows;
     for (size_t i = 0; i < problem.operands.size(); i++) {
-      const bool is_stored = problem.operands[i].is("store");
+      const bool is_stored = problem.operands[i].is_written();
       const Tensor& operand = is_stored ? blanks[outputs_.size()] : problem.operands[i];
-      args.operands[i] = upload(operand, is_stored ? outputs_ : inputs_), args.batch_strides[i] = operand.batch_stride;
+      args.operands[i] = upload(operand, is_stored ? outputs_ : inputs_);
+      if (problem.has_batch_axis()) args.batch_strides[i] = operand.batch_stride;
+      else args.rows[i] = operand.rows;
     }
   }
 

@@ -128,12 +128,13 @@ void save(const std::string& folder, const Problem& problem, const Outputs& outp
   if (is_same_file(folder, own_folder() + "tensors")) throw Failure{Exit::bad_input, "--save would overwrite the captured tensors"};
   mkdir(folder.c_str(), 0777);  // opening a file reports any failure
   for (const Tensor& operand : problem.operands)
-    if (!operand.is("store")) operand.save(folder + "/" + operand.name + ".bin");
+    if (!operand.is_written()) operand.save(folder + "/" + operand.name + ".bin");
   for (const Tensor& out : outputs) out.save(folder + "/" + out.name + ".bin");
 }
 
 void report_accuracy(const Problem& problem, const Outputs& outputs, const Accuracy& accuracy, Report& report) {
-  const int64_t values = problem.out_batches() * problem.m * problem.n * outputs.size();
+  int64_t values = 0;
+  for (const Tensor& out : outputs) values += out.batches * out.rows * out.cols;
   report.line("error", format("%.2e relative to float64, over %ld of %ld values; the worst is %.2f of its tolerance",
                               accuracy.relative_error(), accuracy.checked, values, accuracy.worst_share));
   report.field("relative_error", accuracy.relative_error());

@@ -5,16 +5,11 @@
 #include <optional>
 
 #include "bounds.h"
+#include "prologue.h"
 #include "support.h"
 #include "tensor.h"
 
 namespace repro {
-
-inline void require_shape(const Tensor& tensor, int64_t rows, int64_t cols) {
-  if (tensor.rows != rows || tensor.cols != cols)
-    throw Failure{Exit::bad_input, format("%s is %ldx%ld in the manifest, and the problem needs %ldx%ld",
-                                          tensor.name.c_str(), tensor.rows, tensor.cols, rows, cols)};
-}
 
 constexpr int64_t kScaleBlock = 128;
 
@@ -112,10 +107,10 @@ class Part {
 
     std::vector<const Tensor*> inputs;
     for (; next != end && next->is("input"); inputs.push_back(next++))
-      require_shape(*next, next->rows > 1 ? a_rows : 1, next->cols > 1 ? n : 1);
+      require_shape(*next, next->rows, next->cols > 1 ? n : 1);
     int stores = 0;
     for (; next != end && next->is("store") && stores < kMaxStores; stores++) require_shape(*next++, m, n);
-    epilogue_.emplace(spec["epilogue"], inputs, weights.size(), stores);
+    epilogue_.emplace(spec["epilogue"], inputs, a_rows, weights.size(), stores);
   }
 
   void evaluate(Evaluation& at) const { at.results[0] = (*epilogue_)(at); }
@@ -132,7 +127,7 @@ inline Json read_manifest(const std::string& folder) {
   return manifest;
 }
 
-using Outputs = std::vector<Tensor>;  // out, then the matrices that the epilogue stores
+using Outputs = std::vector<Tensor>;  // out, then the matrices that the epilogue or the prologue stores
 
 // A range of rows, or along K.
 struct Span {
@@ -144,13 +139,14 @@ class Problem {
   const Json& manifest;
   const int64_t m, n, k, batches;
   const std::vector<Tensor> operands;  // in the order of abi.h, with blanks for what is stored
+  const Prologue prologue;
   const std::vector<Part> parts;
 
   // Captured operands are loaded from `folder`. If that is null, all operands are drawn from the seed.
   Problem(const Json& manifest, const std::string* folder, uint64_t seed)
       : manifest(manifest), m(extent("m")), n(extent("n")), k(extent("k")),
         batches(manifest["problem"].find("batches") ? extent("batches") : 1), operands(make_operands(folder, seed)),
-        parts(make_parts()) {
+        prologue(spec(), operands), parts(make_parts()) {
     require_shape(a(), a_rows(), k);
     if (parts[0].offsets) require_shape(*parts[0].offsets, 1, batches);
     for (int64_t group = 0; parts[0].offsets && group < batches; group++) {
@@ -165,6 +161,7 @@ class Problem {
 
   // Whether its groups are of rows. They then share one result, and `batches` counts them.
   bool is_grouped() const { return spec().find("grouped"); }
+  bool has_batch_axis() const { return spec().find("batched") || parts[0].offsets; }
   int64_t out_batches() const { return is_grouped() ? 1 : batches; }
   int64_t written_rows() const { return is_grouped() ? ends_.back() : m; }
 
@@ -173,8 +170,9 @@ class Problem {
 
   int64_t source_row(int64_t row) const { return parts[0].indices ? std::clamp<int64_t>((*parts[0].indices)(0, row), 0, a().rows - 1) : row; }
 
-  // An element of `a`, with any block scale, for a row from `source_row`.
+  // An element of `a`, after any prologue or with any block scale, for a row from `source_row`.
   double activation(int64_t row, int64_t depth, int64_t batch) const {
+    if (prologue.exists()) return prologue(row, depth);
     return a()(row, depth, batch) * (parts[0].a_scales ? (*parts[0].a_scales)(row, depth / kScaleBlock) : 1);
   }
 
@@ -184,7 +182,7 @@ class Problem {
   std::vector<const Json*> output_descriptions() const {
     std::vector<const Json*> found{&manifest["out"]};
     for (size_t i = 0; i < operands.size(); i++)
-      if (operands[i].is("store")) found.push_back(&manifest["operands"].at(i));
+      if (operands[i].is_written()) found.push_back(&manifest["operands"].at(i));
     return found;
   }
 
@@ -192,7 +190,7 @@ class Problem {
     Outputs outputs;
     for (const Json* description : output_descriptions()) {
       Tensor& out = outputs.emplace_back(*description);
-      require_shape(out, m, n);
+      require_shape(out, m, out.is("sum") ? k : n);
       if (out.element.bytes < 2 || out.batches != out_batches() || out.span_bytes() < out.value_bytes())
         description->refuse("must be floats or int32, for each batch, that do not overlap");
       out.make_blank();
@@ -225,7 +223,7 @@ class Problem {
     for (const Json& description : manifest["operands"].items()) {
       Tensor& tensor = made.emplace_back(description);
       if (tensor.batch_stride && tensor.batches != batches) description.refuse(format("must have %ld batches", batches));
-      if (tensor.is("store")) continue;
+      if (tensor.is_written()) continue;
       if ((tensor.is("offsets") || tensor.is("indices")) && (tensor.element.name != "int32" || tensor.rows != 1 || tensor.batches != 1))
         description.refuse("must be one row of int32");
       if (folder && description.find("file")) tensor.load(*folder + description["file"].text());
@@ -245,7 +243,7 @@ class Problem {
     if (n % total) spec()["parts"].refuse("does not divide N");
 
     std::vector<Part> made;
-    const Tensor *next = operands.data() + 1, *end = operands.data() + operands.size();
+    const Tensor *next = operands.data() + 1, *end = operands.data() + operands.size() - prologue.operands();
     int64_t first_col = 0;
     for (int64_t share : shares) first_col += made.emplace_back(spec(), next, end, first_col, m, n / total * share, k, a_rows()).n;
     if (next != end) manifest["operands"].refuse("has no use for " + next->name);

@@ -21,7 +21,7 @@ struct Block {
 class ReferenceAccumulators {
  public:
   ReferenceAccumulators(const Problem& problem, const Weight& weight, const Block& block)
-      : is_sparse_(weight.is_sparse()), sum_roundoff_(accumulation_roundoff(problem)), sums_(4 * kRows * kCols) {
+      : is_sparse_(weight.is_sparse()), sum_roundoff_(accumulation_roundoff(problem)), tie_error_(problem.prologue.tie_error()), sums_(4 * kRows * kCols) {
     const bool is_tf32 = problem.spec().find("tf32");
     const Element& type = is_tf32 ? *Element::find("tf32") : problem.a().element;
     operand_roundoff_ = is_tf32 || weight.may_be_rounded() ? type.roundoff() : 0;
@@ -60,7 +60,7 @@ class ReferenceAccumulators {
     const double largest_partial_sum = sums[kPeak] + 3 * norm;  // a kernel may add in another order
     // Rounding the operands moves the sum by a known amount, give or take the few that lie near a tie.
     const double rounding = operand_roundoff_ ? std::abs(sums[kRounded] - exact) + 2 * operand_roundoff_ * norm : 0;
-    return Interval::near(exact, sum_roundoff_ * largest_partial_sum + rounding);
+    return Interval::near(exact, sum_roundoff_ * largest_partial_sum + rounding + tie_error_ * norm);
   }
 
  private:
@@ -94,7 +94,7 @@ class ReferenceAccumulators {
   }
 
   bool is_sparse_;
-  double sum_roundoff_, operand_roundoff_;
+  double sum_roundoff_, tie_error_, operand_roundoff_;
   std::vector<double> sums_;
 };
 
@@ -106,7 +106,7 @@ inline std::vector<Evaluation> evaluate_block(const Problem& problem, const Part
     for (int j = 0; j < block.width; j++) {
       Evaluation& at = found[i * block.width + j];
       at.position = {problem.is_grouped() ? 0 : block.batch, block.rows[i], block.cols[j]};
-      at.source_row = problem.source_row(block.rows[i]), at.weight_batch = block.batch;
+      at.source_row = problem.source_row(block.rows[i]), at.weight_batch = block.batch, at.m = problem.m;
       for (size_t weight = 0; weight < exact.size(); weight++) at.accumulators[weight] = exact[weight](i, j);
       part.evaluate(at);
       at.position.col += part.first_col;
@@ -197,7 +197,16 @@ inline Accuracy compare(const Outputs& outputs, size_t output, Position position
 inline Accuracy compare(const Outputs& outputs, const std::vector<Evaluation>& expected) {
   Accuracy accuracy;
   for (const Evaluation& at : expected)
-    for (size_t output = 0; output < outputs.size(); output++) accuracy.merge(compare(outputs, output, at.position, at.results[output]));
+    for (size_t output = 0; output < outputs.size() && !outputs[output].is("sum"); output++)
+      accuracy.merge(compare(outputs, output, at.position, at.results[output]));
+  return accuracy;
+}
+
+inline Accuracy check_residual_sum(const Problem& problem, const Outputs& outputs) {
+  Accuracy accuracy;
+  for (int64_t row = 0; outputs.back().is("sum") && row < problem.m; row++)
+    for (int64_t col = 0; col < problem.k; col++)
+      accuracy.merge(compare(outputs, outputs.size() - 1, {0, row, col}, Interval::near(problem.prologue.sum(row, col))));
   return accuracy;
 }
 
@@ -225,7 +234,7 @@ inline Accuracy check_values(const Problem& problem, const Outputs& outputs, boo
     if (row && row % tile_m % group == 0) sampled = row + random.next() % std::min(group, tile_m - row % tile_m);
     (row == sampled || row >= problem.m - tile_m ? whole_rows : other_rows).push_back(row);
   }
-  Accuracy accuracy;
+  Accuracy accuracy = check_residual_sum(problem, outputs);
   for (const Part& part : problem.parts) {
     const Indices batches = all_below(problem.batches), cols = all_below(part.n);
     accuracy.merge(check_grid(problem, part, outputs, {batches, whole_rows, cols}));

@@ -128,6 +128,8 @@ class Tensor {
   // Whether its name, without any number at the end, is `kind`, such as "b" or "input".
   bool is(const std::string& kind) const { return name.substr(0, name.find_first_of("_0123456789")) == kind; }
 
+  bool is_written() const { return is("store") || is("sum"); }
+
   size_t span_bytes() const { return offset(rows - 1, cols - 1, batches - 1) - start + element.bytes; }
   size_t value_bytes() const { return batches * rows * cols * element.bytes; }
 
@@ -194,6 +196,12 @@ class Tensor {
       copy(is_column_major() ? offset(index, own, batch) : offset(own, index, batch), index * element.bytes, run * element.bytes);
   }
 };
+
+inline void require_shape(const Tensor& tensor, int64_t rows, int64_t cols) {
+  if (tensor.rows != rows || tensor.cols != cols)
+    throw Failure{Exit::bad_input, format("%s is %ldx%ld in the manifest, and the problem needs %ldx%ld",
+                                          tensor.name.c_str(), tensor.rows, tensor.cols, rows, cols)};
+}
 
 // Random operands are distributed as the autotuner's are, since a GPU's clock depends on the bits that it moves.
 // They are the same on every host, whatever its C library and its number of cores.

@@ -75,7 +75,9 @@ class Validator {
     if (const int64_t bytes = count_stray_bytes(outputs_) + launch->count_damaged_bytes())
       return format("%ld bytes outside the output were written", bytes);
     if (const int64_t values = count_unwritten(problem_, outputs_)) return format("%ld values were never written", values);
-    if (const Accuracy accuracy = compare(outputs_, expected_); accuracy.wrong)
+    Accuracy accuracy = compare(outputs_, expected_);
+    accuracy.merge(check_residual_sum(problem_, outputs_));
+    if (accuracy.wrong)
       return format("%ld of %ld checked values are wrong; the first is ", accuracy.wrong, accuracy.checked) +
              accuracy.describe_first_wrong(outputs_);
     launch->release();

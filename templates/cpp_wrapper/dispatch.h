@@ -142,6 +142,7 @@ struct Dispatcher {
     for (size_t i = 0; i < operands.size(); i++) {
       args.operands[i] = tensors[i].matrix(operands[i].varies_down, operands[i].varies_across);
       if (is_batched || offsets) args.batch_strides[i] = tensors[i].batch_stride();
+      else if (operands[i].varies_down) args.rows[i] = tensors[i].size(-2);
     }
     if (is_batched || offsets) {
       args.batches = offsets ? tensors[offsets].size(-1) : out.size(-3);

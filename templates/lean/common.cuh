@@ -61,6 +61,14 @@ LEAN_INLINE Element& element_of(const LeanMatrix& matrix, int row, int col, int 
   return start_of<Element>(matrix, batch)[row * matrix.row_stride + col * matrix.col_stride];
 }
 
+// The row, along M, that a token reads of an epilogue input.
+template <int Slot>
+LEAN_INLINE int row_of_input(const LeanMatrix& input, unsigned token) {
+  if constexpr (kRunsInputs >> Slot & 1) return token / unsigned(input.period);
+  else if constexpr (kPeriodicInputs >> Slot & 1) return token % unsigned(input.period);
+  else return token;
+}
+
 template <class Element>
 LEAN_INLINE uint32_t round_pair(float low, float high) {
   uint32_t pair;

@@ -31,8 +31,9 @@ typedef struct {
 static int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 static Pitched pitched_view(LeanMatrix x, int64_t rows, int64_t cols, bool row_major, int element_bytes) {
-  Pitched view = row_major ? (Pitched){x.data, cols, rows, x.col_stride, x.row_stride, element_bytes, x.batch_stride}
-                         : (Pitched){x.data, rows, cols, x.row_stride, x.col_stride, element_bytes, x.batch_stride};
+  const int64_t batch_pitch = kHasBatchAxis ? x.batch_stride : 0;
+  Pitched view = row_major ? (Pitched){x.data, cols, rows, x.col_stride, x.row_stride, element_bytes, batch_pitch}
+                           : (Pitched){x.data, rows, cols, x.row_stride, x.col_stride, element_bytes, batch_pitch};
   // The stride along an extent of one is arbitrary.
   if (view.width == 1) view.step = 1;
   if (view.height == 1) view.pitch = ceil_div(view.width, ALIGNMENT) * ALIGNMENT;
@@ -57,11 +58,20 @@ static CutlassPluginStatus check_readable(const char* name, Pitched view) {
 }
 
 static LeanMatrix with_batch_stride(const CutlassPluginArgs* args, CutlassPluginMatrix x, const int64_t* stride) {
-  return (LeanMatrix){x.data, x.row_stride, x.col_stride, kHasBatchAxis && args->batches > 1 ? *stride : 0};
+  return (LeanMatrix){x.data, x.row_stride, x.col_stride, .batch_stride = kHasBatchAxis && args->batches > 1 ? *stride : 0};
 }
 
 static LeanMatrix operand(const CutlassPluginArgs* args, int index) {
   return with_batch_stride(args, args->operands[index], &args->batch_strides[index]);
+}
+
+static CutlassPluginStatus read_input(const CutlassPluginArgs* args, int index, int slot, LeanMatrix* input) {
+  *input = operand(args, index);
+  if (!((kRunsInputs | kPeriodicInputs) >> slot & 1)) return CUTLASS_PLUGIN_OK;
+  const int64_t rows = args->rows[index];
+  if (rows < 1 || rows > CUTLASS_PLUGIN_MAX_EXTENT) return fail(CUTLASS_PLUGIN_UNSUPPORTED, "input %d has no rows, or too many", slot);
+  input->period = kRunsInputs >> slot & 1 ? ceil_div(args->m, rows) : rows;
+  return CUTLASS_PLUGIN_OK;
 }
 
 static CutlassPluginStatus read_weight(const CutlassPluginArgs* args, int index, int64_t n, Weight* weight) {
@@ -128,7 +138,7 @@ static CutlassPluginStatus read_operands(const CutlassPluginArgs* args, Operands
     for (int i = 0; i < kWeights; i++, index += 1 + kernel.aux_count) TRY(read_weight(args, index, part->n, &part->weights[i]));
     if (kHasOffsets || kIsBlockScaled) TRY(read_routing(args, index, a, &part->routing));
     index += kIsBlockScaled + kHasOffsets + kIsGathered;
-    for (int i = 0; i < kernel.inputs; i++) part->inputs[i] = operand(args, index++);
+    for (int i = 0; i < kernel.inputs; i++) TRY(read_input(args, index++, i, &part->inputs[i]));
     for (int i = 1; i < kOutputs; i++) part->outs[i] = operand(args, index++);
     out.data = (char*)out.data + part->n * out.col_stride * kernel.out_bytes[0];
   }
@@ -151,15 +161,24 @@ static inline int raster_group_height(int tiles_down, int clusters, int height, 
   return ceil_div(tiles_down, (tiles_down + raster_group / 2) / raster_group);
 }
 
-static CutlassPluginStatus enqueue(const CutlassPluginArgs* args, const Module* module, int clusters, void* params) {
+static CutlassPluginStatus enqueue(const CutlassPluginArgs* args, const Module* module, int clusters, int more_shared_bytes, void* params) {
   CUlaunchAttribute pdl = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
                            .value.programmaticStreamSerializationAllowed = 1};
   CUlaunchConfig config = launch_config(clusters);
+  config.sharedMemBytes += more_shared_bytes;
   config.hStream = args->stream;
   config.attrs = &pdl;
   config.numAttrs = args->flags & CUTLASS_PLUGIN_PDL && !kernel.ptx;  // only on sm90 does every kernel wait
   TRY_DRIVER(cuLaunchKernelEx, &config, module->function, &params, NULL);
   return CUTLASS_PLUGIN_OK;
+}
+
+// Only stream-K needs a workspace: for each CTA, a tile of partial sums and a flag for each of its warps.
+static uint64_t partial_bytes(const Module* module) {
+  return (uint64_t)module->resident_clusters * cluster_size() * kernel.tile_rows * kernel.tile_cols * sizeof(float);
+}
+static uint64_t stream_k_bytes(const Module* module) {
+  return partial_bytes(module) + module->resident_clusters * cluster_size() * LEAN_MAX_CONSUMER_WARPS * sizeof(uint64_t);
 }
 
 CutlassPluginStatus cutlass_plugin_launch(const CutlassPluginArgs* args) {
@@ -181,10 +200,9 @@ CutlassPluginStatus cutlass_plugin_launch(const CutlassPluginArgs* args) {
   return status;
 }
 
-// Splits of K are summed in shared memory, so launches share no scratch.
+// No other context has more SMs than the primary one.
 uint64_t cutlass_plugin_workspace_size(const CutlassPluginArgs* args) {
-  (void)args;
-  return 0;
+  return kernel.is_stream_k && cutlass_plugin_load(args->device) == CUTLASS_PLUGIN_OK ? stream_k_bytes(&modules[args->device]) : 0;
 }
 
 const char* cutlass_plugin_last_error(void) { return last_error; }

@@ -26,7 +26,8 @@ typedef struct {
   int parts[kParts];  // each horizontally fused GEMM's share of N
   int alignment;      // in bytes, of each row or column of a and b
   int a_bytes, b_bits, aux_count, scale_bytes, group_size;
-  bool swapped, is_sparse, a_is_k_major, b_is_k_major;
+  bool has_prologue, has_norm_weight, adds_residual;
+  bool swapped, is_stream_k, is_sparse, a_is_k_major, b_is_k_major;
   LeanBox a_box, b_box, scale_box, residual_box, out_boxes[kOutputs];
 } LeanKernel;
 
@@ -42,11 +43,12 @@ typedef struct Module {
   CUcontext context;
   unsigned long long context_id;  // a destroyed context's handle may be reused, but not its id
   CUfunction function;
+  int most_token_bytes;   // of shared memory, for a prologue
   int resident_clusters;  // how many run at once, at one CTA per SM
   struct Module* next;    // for another context on the same device
 } Module;
 
-enum { MAX_DEVICES = 64 };
+enum { MAX_DEVICES = 64, MAX_STATIC_SHARED_BYTES = 48 * 1024 };
 static Module modules[MAX_DEVICES];  // in the primary contexts
 static pthread_mutex_t modules_lock = PTHREAD_MUTEX_INITIALIZER;
 
@@ -64,10 +66,17 @@ static CutlassPluginStatus load_in_context(Module* module) {
   if (loaded == CUDA_ERROR_NO_BINARY_FOR_GPU && kernel.ptx) loaded = driver.cuModuleLoadData(&image, kernel.ptx);
   TRY(check_driver(loaded, "cuModuleLoadData"));
   TRY_DRIVER(cuModuleGetFunction, &module->function, image, kernel.name);
-  if (!kernel.shared_bytes) return CUTLASS_PLUGIN_OK;  // the decode kernel is not persistent, and wants its L1
 
-  int available;
+  int available, sms;
+  TRY_DRIVER(cuDeviceGetAttribute, &sms, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, module->device);
+  module->resident_clusters = sms_of(module->context, sms) / cluster_size();
   TRY_DRIVER(cuDeviceGetAttribute, &available, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, module->device);
+  if (kernel.has_prologue) {
+    module->most_token_bytes = available - MAX_STATIC_SHARED_BYTES;
+    TRY_DRIVER(cuFuncSetAttribute, module->function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, module->most_token_bytes);
+  }
+  if (!kernel.shared_bytes) return CUTLASS_PLUGIN_OK;  // the decode kernel wants its L1
+
   if (kernel.shared_bytes > available)
     return fail(CUTLASS_PLUGIN_UNSUPPORTED, "the kernel needs %d bytes of shared memory, and this GPU has %d", kernel.shared_bytes, available);
   TRY_DRIVER(cuFuncSetAttribute, module->function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
@@ -76,9 +85,6 @@ static CutlassPluginStatus load_in_context(Module* module) {
   TRY_DRIVER(cuFuncSetAttribute, module->function, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
              CU_SHAREDMEM_CARVEOUT_MAX_SHARED);
 
-  int sms;
-  TRY_DRIVER(cuDeviceGetAttribute, &sms, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, module->device);
-  module->resident_clusters = sms_of(module->context, sms) / cluster_size();
   if (cluster_size() > 1 && module->resident_clusters) {  // a cluster cannot span GPCs, which strands some SMs
     int fitting;
     CUlaunchConfig config = launch_config(module->resident_clusters);

@@ -13,10 +13,11 @@
 //   kHasGroups, kHasGroupsAlongK, kIsGathered, kIsBlockScaled
 //               as in GemmSpec
 //   kCopiesTokens  whether an sm90 kernel loads `a` by cp.async, in place of TMA
+//   kRunsInputs, kPeriodicInputs  a bit for each epilogue input that has that Broadcast
 enum { LEAN_CONSTANTS };
 enum { kHasOffsets = kHasGroups || kHasGroupsAlongK, kHasBatchAxis = kIsBatched || kHasOffsets };
 // A weight's auxiliary ("aux") operands are its scales and zero points, or its 2:4 metadata.
-enum { LEAN_MAX_INPUTS = 8, LEAN_MAX_AUX = 2 };
+enum { LEAN_MAX_INPUTS = 8, LEAN_MAX_AUX = 2, LEAN_MAX_CONSUMER_WARPS = 8 };
 
 typedef struct {
   alignas(64) char opaque[128];
@@ -24,7 +25,11 @@ typedef struct {
 
 typedef struct {
   void* data;
-  long long row_stride, col_stride, batch_stride;
+  long long row_stride, col_stride;
+  union {
+    long long batch_stride;
+    long long period;  // of an input that broadcasts over a part of M: the length of a run, or its number of rows
+  };
 } LeanMatrix;
 
 // Which rows of `a` a tile takes, and their scales, for a grouped or block-scaled kernel. This is not in the MMA's frame.
@@ -37,6 +42,14 @@ typedef struct {
   int a_rows, a_row_bytes, k_blocks;
   LeanMatrix a_scales;
 } LeanRouting;
+
+// See sm90/stream_k.cuh.
+typedef struct {
+  int tiles;          // that are divided along K; they come first
+  int share, longer;  // each cluster takes `share` of their k-tiles, and the first `longer` clusters one more
+  float* partials;
+  unsigned long long *flags, ready;
+} LeanStreamK;
 
 typedef struct {
   LeanTensorMap a_map, b_maps[kWeights], out_maps[kOutputs], aux_maps[kWeights][LEAN_MAX_AUX];
@@ -60,18 +73,26 @@ typedef struct {
     LeanTensorMap residual_map;
     LeanRouting routing;
   };
+  LeanStreamK stream_k;
 } LeanParams;
 
 typedef struct {
-  unsigned scale_pitches[LEAN_MAX_AUX];  // in bytes, from one group to the next
+  unsigned code_pitch, scale_pitches[LEAN_MAX_AUX];  // in bytes, from one row to the next, and from one group to the next
   LeanMatrix codes, aux[LEAN_MAX_AUX];
 } LeanDecodeWeight;
 
 typedef struct {
   int rows, cols, depth, tiles_across, first_cta;
+  int row_step;  // from one of a CTA's tiles to its next, with a prologue
   LeanDecodeWeight weights[kWeights];
   LeanMatrix activations, outs[kOutputs], inputs[LEAN_MAX_INPUTS];
 } LeanDecodeParams;
+
+// See sm80/prologue.cuh.
+typedef struct {
+  LeanMatrix norm_weight, residual, sum;  // each has a token in a contiguous column
+  int token_bytes;                        // from one token to the next in shared memory
+} LeanPrologueParams;
 
 // `height` rows of `width` contiguous elements, each starting on 16 bytes. Metadata may be too wide for `width`, and does not use it.
 typedef struct {

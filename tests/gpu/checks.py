@@ -49,7 +49,7 @@ def exact(kernel, a, b, *rest):
 
 def is_usual(spec):
     """Whether it has one weight and one output, and is of a kind that every arch has."""
-    return not (spec.hopper_feature or spec.grouped or spec.gated or spec.parts)
+    return not (spec.hopper_feature or spec.prologue or spec.grouped or spec.gated or spec.parts)
 
 
 def assert_right(kernel, operands, out, where=""):
@@ -67,7 +67,8 @@ def assert_right(kernel, operands, out, where=""):
 def assert_within_bounds(spec, operands, out, where=""):
     """Of float64, on `unrounded_operands`: everywhere, or on a fine grid if there are millions of values."""
     grid = max(256, *out.shape) if out.numel() < 2**21 else 1024
-    Reference(spec, *operands, strict=True, grid=grid, slack=2**-11).check(f"{where}it", out)
+    slack = 0 if spec.prologue else 2**-11  # a prologue does round
+    Reference(spec, *operands, strict=True, grid=grid, slack=slack).check(f"{where}it", out)
 
 
 def bits(x):

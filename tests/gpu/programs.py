@@ -12,7 +12,7 @@ from tests.gpu.checks import ours_alone, randn
 from tests.gpu.layers import CASES, K, M, layer_for
 from tests.gpu.suite import LISTED, ROUND, Matrix, each, use_only
 from tests.standalone.programs import manifest_of, raw, run
-from tests.supported import OP_KERNELS, SUPPORTED, fitted
+from tests.supported import OP_KERNELS, SUPPORTED, fitted, written_values
 
 LEAN_OP_KERNELS = [kernel for kernel in OP_KERNELS if kernel.family is Family.LEAN]
 
@@ -33,10 +33,7 @@ def rebuild(folder, old, new, *options):
 def check_program(kernel, folder):
     problem = fitted(kernel.spec, ROUND if kernel.family is Family.STOCK else Problem(301, 520, 4101))
     report = assert_passes(cutlass_backend.repro(kernel, folder, shape=problem), "--rounds", "3")
-    values = (
-        problem.m * problem.n * (1 if kernel.spec.grouped else problem.batches) * (1 + len(kernel.spec.epilogue.stores))
-    )
-    assert (report["kernel"], report["checked_values"]) == (kernel.name, values)
+    assert (report["kernel"], report["checked_values"]) == (kernel.name, written_values(kernel.spec, problem))
     assert report["us"] > 0
 
 

@@ -72,6 +72,8 @@ def _scattered(kernel, role, x, chance):
         return placed(x, x.stride(), vector * chance.randrange(4))
     if kind in ("a", "b"):
         how = {"unit": kernel.spec.alignment // x.element_size(), "is_row_major": role.layout is Layout.ROW}
+    elif kind in ("norm", "residual", "sum"):
+        how = {"unit": vector}
     elif kernel.family is Family.STOCK and kernel.arch is Arch.SM90:
         if not all(role.varies):
             return placed(x, x.contiguous().stride(), chance.randrange(vector))

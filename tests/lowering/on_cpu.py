@@ -66,13 +66,16 @@ def check_operands(spec, operands, out):
         if kind in ("offsets", "indices"):
             assert x.numel() == role.shape[1] and x.is_contiguous(), role.name
             continue
+        if role.has_any_rows:
+            assert (x.dim(), x.shape[1]) == (2, role.shape[1]), role.name
+            continue
         if kind.startswith("input") and not spec.grouped:
             whole = x.expand(*out.shape[:-1], x.shape[-1] if x.dim() and not role.varies[1] else role.shape[1])
             for dim, varies in zip((-2, -1), role.varies, strict=True):
                 assert x.dim() >= -dim if varies else whole.shape[dim] == 1 or not whole.stride(dim), role.name
             continue
         assert (x.dim(), x.shape[-2:]) == (2 + bool(role.batches), role.shape), role.name
-        if kind in ("a", "b"):
+        if kind in ("a", "b", "norm", "residual", "sum"):
             check_lines(spec, x, role.layout)
         elif kind == "metadata":
             assert x.is_contiguous()

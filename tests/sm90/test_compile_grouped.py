@@ -2,8 +2,10 @@
 
 import pytest
 import torch
+from torch._inductor.decomposition import decompositions
 from torch._inductor.kernel import mm_grouped
 from torch.nn import functional
+from torch.profiler import ProfilerActivity, profile
 
 from cutlass_backend import ops, report
 from cutlass_backend.runtime import compressed
@@ -135,6 +137,11 @@ def test_unchanged_experts_are_two_of_our_gemms(family, implementation, tokens, 
         )
         errors = sorted(map(error, out[0], first(module(x))[0]))
         assert errors[tokens // 2] < 0.02  # a near tie may route a token otherwise
+    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as trace:
+        compiled(x)
+        torch.cuda.synchronize()
+    if "topk" not in {op.overloadpacket.__name__ for op in decompositions if hasattr(op, "overloadpacket")}:
+        assert "pick_experts" in {event.name for event in trace.events()}
 
 
 @torch.no_grad()

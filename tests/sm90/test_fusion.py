@@ -183,3 +183,16 @@ def rig(monkeypatch, winner):
     monkeypatch.setattr(unfused, "_may_win", lambda *_: True)
     monkeypatch.setattr(unfused, "_LAUNCH_US", -1000)  # so that no lower bound loses
     monkeypatch.setattr(Record, "load", lambda _: None)  # or another case's rigged timing would answer
+
+
+@pytest.mark.parametrize("name", ["dense", "int4"])
+def test_a_gate_for_each_sample_and_an_embedding_for_each_position(only_fused, name):
+    (layer,) = layers(name, N)
+
+    def function(x, gate, positions):
+        return gate * layer(x) + positions
+
+    inputs = randn(3, 77, K), randn(3, 1, N), randn(77, N)
+    found, ours = run(ours_alone(function), *inputs)
+    assert len(ours) == 1 and "_mul_" in ours[0] and "_add_" in ours[0]
+    assert_close_in_norm(found, function(*inputs).double())

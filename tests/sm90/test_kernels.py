@@ -16,7 +16,9 @@ from tests.kernels import KERNELS
 PLAIN = KERNELS[0]
 SPLIT = Kernel(GemmSpec("bf16"), LeanConfig(64, 16, 128, 5, split_k=3, swap=True))
 DECODE = Kernel(GemmSpec("bf16"), DecodeConfig(8, 8, 8, 4))
-every_design = pytest.mark.parametrize("kernel", [PLAIN, SPLIT, DECODE], ids=["plain", "split", "decode"])
+STREAM_K = Kernel(GemmSpec("bf16"), LeanConfig(128, 128, 64, 4, stream_k=True))
+DESIGNS = {"plain": PLAIN, "split": SPLIT, "decode": DECODE, "stream-K": STREAM_K}
+every_design = pytest.mark.parametrize("kernel", DESIGNS.values(), ids=DESIGNS)
 every_kernel = pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.name)
 
 
@@ -55,6 +57,38 @@ def test_operands_that_the_previous_kernel_has_just_written(kernel):
         return x
 
     assert_pdl_changes_nothing(chain, launches=12)
+
+
+@pytest.mark.parametrize("problem", [Problem(777, 3584, 1024), Problem(300, 264, 9000), Problem(2100, 2000, 512)])
+def test_stream_k_repeats_its_bits_while_other_streams_take_sms(problem):
+    """Its CTAs wait for each other, so it must also finish when only some of them are running."""
+    a, b = operands_of(STREAM_K, problem)
+    first, streams = cutlass_backend.run(STREAM_K, a, b), [torch.cuda.Stream() for _ in range(4)]
+    assert_rounded_once(first, exact(STREAM_K, a, b))
+    torch.cuda.synchronize()
+
+    def together():
+        results = []
+        for stream in streams:
+            with torch.cuda.stream(stream):
+                torch.cuda._sleep(10**7)
+                results += [cutlass_backend.run(STREAM_K, a, b) for _ in range(10)]
+        return results
+
+    results, ours = our_launches(together)
+    assert ours == [STREAM_K.name] * 40
+    assert all(torch.equal(result, first) for result in results)
+
+
+def test_a_replay_of_stream_k_takes_no_sums_from_the_one_before():
+    a, b = operands_of(STREAM_K, Problem(777, 3584, 1024))
+    cutlass_backend.run(STREAM_K, a, b)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = cutlass_backend.run(STREAM_K, a, b)
+    for _ in range(5):
+        a.normal_()
+        assert our_launches(graph.replay)[1] == [STREAM_K.name]
+        assert_rounded_once(out, exact(STREAM_K, a, b))
 
 
 def test_the_stream_is_read_at_each_launch():

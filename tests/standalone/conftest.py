@@ -41,7 +41,7 @@ class FakeGpu:
     def answer(self, out, operands=(), stores=0):
         """The last few operands are stored too."""
         written = [(-1, out), *list(enumerate(operands))[len(operands) - stores :]]
-        records = (struct.pack("qq", index, x.element_size()) + programs.raw(x) for index, x in written)
+        records = (struct.pack("qqq", index, x.element_size(), x.shape[-1]) + programs.raw(x) for index, x in written)
         (self.folder / "answer").write_bytes(b"".join(records))
 
     def run(self, *options, **variables):

@@ -1,5 +1,5 @@
 // Stands in for kernel.so. It copies its outputs from the file FAKE_ANSWER, and then commits FAKE_FAULT.
-// Before each matrix, the file has its index among the operands, or -1 for the output, and the size of its elements.
+// Before each matrix, the file has its index among the operands, or -1 for the output, the size of its elements, and its width.
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -14,12 +14,12 @@ CutlassPluginStatus cutlass_plugin_launch(const CutlassPluginArgs* args) {
   if (commits("once") && launches++) return CUTLASS_PLUGIN_OK;
   FILE* answer = fopen(getenv("FAKE_ANSWER"), "rb");
   if (!answer) return CUTLASS_PLUGIN_OK;
-  for (struct { int64_t index, bytes; } head; fread(&head, sizeof head, 1, answer);) {
+  for (struct { int64_t index, bytes, width; } head; fread(&head, sizeof head, 1, answer);) {
     const CutlassPluginMatrix matrix = head.index < 0 ? args->out : args->operands[head.index];
     const int64_t batch_stride = head.index < 0 ? args->out_batch_stride : args->batch_strides[head.index];
     for (int64_t batch = 0; batch < args->batches; batch++)
       for (int64_t row = 0; row < args->m; row++)
-        fread((char*)matrix.data + (batch * batch_stride + row * matrix.row_stride) * head.bytes, head.bytes, args->n, answer);
+        fread((char*)matrix.data + (batch * batch_stride + row * matrix.row_stride) * head.bytes, head.bytes, head.width, answer);
     if (commits("before_store") && head.index >= 0) ((uint16_t*)matrix.data)[-1] = 0;
   }
   fclose(answer);

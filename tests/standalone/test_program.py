@@ -12,7 +12,7 @@ from cutlass_backend.runtime.operands import RandomOperands, torch_dtype
 from cutlass_backend.runtime.recorder import Capture
 from cutlass_backend.spec import Family, Problem
 from cutlass_backend.spec.functions import FUNCTIONS
-from cutlass_backend.spec.tensors import tensors_of
+from cutlass_backend.spec.tensors import stores_in, tensors_of
 from cutlass_backend.standalone import runner
 from cutlass_backend.standalone.manifest import Case
 from tests.builds import BLACKWELL
@@ -21,7 +21,7 @@ from tests.grouped import GROUPED_KERNELS
 from tests.kernels import FEATURE_KERNELS, KERNELS, MIXED_KERNELS, SPARSE_KERNELS
 from tests.standalone.programs import load, manifest_of
 from tests.stock import needs_nvcc
-from tests.supported import ALIGNED, OP_KERNELS, RAGGED, SUPPORTED, fitted, op_kernels
+from tests.supported import ALIGNED, OP_KERNELS, RAGGED, SUPPORTED, fitted, op_kernels, written_values
 
 LISTED = KERNELS + MIXED_KERNELS + SPARSE_KERNELS + FEATURE_KERNELS + GROUPED_KERNELS
 PLAIN, SMALL = KERNELS[0], Problem(20, 24, 64)
@@ -45,7 +45,7 @@ def seeded_operands(fake_gpu, kernel, problem, *options):
 def answer_rightly(fake_gpu, kernel, operands):
     """Returns the right output, which the kernel now gives. What it stores is now among the operands."""
     right = exact(kernel, *operands).to(torch_dtype(kernel.spec.out_dtype))
-    fake_gpu.answer(right, operands, len(kernel.spec.epilogue.stores))
+    fake_gpu.answer(right, operands, len(stores_in(kernel.spec, operands)))
     return right
 
 
@@ -77,7 +77,7 @@ def test_seeded_operands_are_like_the_tuners_and_the_reference_agrees_with_torch
 
     right = answer_rightly(fake_gpu, kernel, operands)
     status, report = fake_gpu.run("--rounds", "0")
-    assert (status, report["checked_values"]) == (0, right.numel() * (1 + len(spec.epilogue.stores)))
+    assert (status, report["checked_values"]) == (0, written_values(spec, problem))
     assert report["relative_error"] < 2**-8
     assert report["worst_share_of_tolerance"] <= 1
 

@@ -16,6 +16,7 @@ from cutlass_backend.errors import CutlassBackendWarning
 from cutlass_backend.jit import background, command
 from cutlass_backend.runtime import validation
 from cutlass_backend.spec import Problem
+from cutlass_backend.spec.tensors import stores_in
 from cutlass_backend.standalone import runner, worker
 from cutlass_backend.standalone.manifest import Case
 from tests.kernels import FEATURE_KERNELS
@@ -224,7 +225,7 @@ def test_the_worker_tells_right_from_wrong_for_every_op(fake_gpu, monkeypatch, k
     with process.reserved_for(kernel.spec, problem):
         process.validate(fake_gpu.fakes / "kernel.so")
         right[(-1,) * right.dim()] = -30000
-        fake_gpu.answer(right, operands, len(kernel.spec.epilogue.stores))
+        fake_gpu.answer(right, operands, len(stores_in(kernel.spec, operands)))
         with pytest.raises(worker.FaultError, match=rf"^1 of .* out\[(\d+, )?{problem.m - 1}, {problem.n - 1}\]"):
             process.validate(fake_gpu.fakes / "kernel.so")
 

@@ -1,13 +1,13 @@
 """The lean kernel for a few tokens, on every arch. It reads the weight straight into registers, for `mma.sync`.
 
-The cost models' constants come from H100 timings, on shapes outside the benchmark suite.
+The cost models' constants are fitted to H200 timings; see docs/tuning.md.
 """
 
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from itertools import product
+from itertools import product, starmap
 from math import ceil
 
 from cutlass_backend.errors import SpecError, UnsupportedError
@@ -20,6 +20,9 @@ from cutlass_backend.spec.tags import quoted
 _REGISTERS_PER_SM = 65536
 _MAX_STATIC_SHARED_BYTES = 48 * 1024
 _MMA_COLUMNS = 8
+_LONGEST_STEP, _TOKEN_PADDING = 128, 64
+_PROLOGUE_REGISTERS = 80
+MAX_PROLOGUE_M = 8  # every CTA repeats a prologue, which for more tokens costs more than a kernel of its own
 
 # For a dense weight, taller tiles and fewer stages read DRAM worse, and with more tokens WGMMA is faster.
 _DENSE_CONFIGS = ((8, 8, 16, 4), (8, 8, 8, 4), (16, 8, 8, 4), (16, 16, 8, 4))
@@ -30,27 +33,34 @@ _MAX_REGISTERS = {4: 208, 8: 208, 16: 104}  # by warps; with more, the estimate'
 _MOST_ROWS_PER_GROUP = 16
 _GROUPED_REGISTERS = 8
 _FIND_TILE = 0.7  # the microseconds before a grouped CTA's first load
-_GROUPED_SLOWDOWN, _FIND_TILE_DEPTH = (
-    1.045,
-    130,
-)  # on an H200; DRAM idles for as long as it takes to read that much of K
+_GROUPED_CTA = 1.5  # that each quantised one takes beyond its steps
+_FIND_TILE_DEPTH = 130  # DRAM idles for as long as it takes to read that much of K
+_GROUPED_LAST_WAVE = 0.52
+_GROUPED_SLOWDOWN = 0.99
 
 # With a dense weight. Times are in microseconds.
-_DENSE_LAUNCH = 1.8
-_DENSE_LOAD = 0.7  # of all the steps that a warp keeps in flight
+_DENSE_LAUNCH = 2.24
+_DENSE_LOAD = 0.673  # of all the steps that a warp keeps in flight
 _DENSE_STEP_DEPTH = 32
-_DENSE_DRAM_EFFICIENCY = 0.955
-_SLOWDOWN_PER_TOKEN = 0.004  # since every CTA reads each token again
+_DENSE_DRAM_EFFICIENCY = 0.905
+_SLOWDOWN_PER_TOKEN = 0.0168  # since every CTA reads each token again
 
 # With a quantised weight, in microseconds. A step is one warp's, over 16 rows.
-_LAUNCH = 0.975
-_LAST_WAVE = 0.521  # for each 16 rows of the last CTAs, which leave DRAM idle
-_CTA, _CTA_PER_WARP = 1.02, 0.0371
-_LOAD = 0.483
-_STEP_STRETCH = 4.4  # how much longer one warp takes over a step than it occupies the SM
-_STEP_PER_INSTRUCTION = 2.11e-4
-_STEP_PER_TOKEN_BYTE = 1.40e-5
+_LAUNCH = 1.55
+_LAST_WAVE = 0.231  # for each 16 rows of the last CTAs, which leave DRAM idle
+_CTA = 0.194
+_CTA_PER_WARP = 0.03
+_LOAD = 0.45
+_STEP_STRETCH = 6.87  # how much longer one warp takes over a step than it occupies the SM
+_STEP_PER_INSTRUCTION = 2.09e-4
+_STEP_PER_TOKEN_BYTE = 1.08e-5
+_STEP_PER_FOLD = 2.67e-3
+_IDLE_TOKEN_SHARE = 0.238  # of a token's cost, for a column that has none
 _STEP_SLOWDOWN = 1.25  # on other archs, where the rival kernel's model has an A100's clock
+
+# In microseconds. Each CTA on an SM repeats a prologue.
+_PROLOGUE = 0.32
+_PROLOGUE_PER_ELEMENT = 1.22e-4
 
 
 @dataclass(frozen=True)
@@ -92,8 +102,17 @@ class DecodeConfig(Config):
         registers = fixed + self.stages * per_step
         return registers + -registers % 8
 
-    def ctas_per_sm(self, weights: WeightFormat | None, grouped: bool = False) -> int:
-        return max(1, _REGISTERS_PER_SM // (self.threads * (self.registers(weights) + _GROUPED_REGISTERS * grouped)))
+    def ctas_per_sm(self, spec: GemmSpec) -> int:
+        registers = self.registers(spec.weights) + _GROUPED_REGISTERS * spec.grouped
+        return max(
+            1,
+            _REGISTERS_PER_SM // (self.threads * (max(registers, _PROLOGUE_REGISTERS) if spec.prologue else registers)),
+        )
+
+    def token_bytes(self, spec: GemmSpec, problem: Problem) -> int:
+        """The shared memory of a prologue, as in decode_launcher.h."""
+        rows = min(problem.m, self.tile_n) + spec.prologue.has_weight if spec.prologue else 0
+        return rows * (2 * (problem.k + -problem.k % _LONGEST_STEP) + _TOKEN_PADDING)
 
     # Support
 
@@ -110,23 +129,34 @@ class DecodeConfig(Config):
     @classmethod
     def check_problem(cls, spec: GemmSpec, problem: Problem) -> None:
         lean.check_problem(spec, problem)
+        if spec.prologue and problem.k % 8:
+            raise UnsupportedError("with a prologue, K must be a multiple of 8")
+
+    def can_run(self, spec: GemmSpec, problem: Problem, gpu: Gpu) -> bool:
+        return self.token_bytes(spec, problem) <= gpu.shared_bytes - _MAX_STATIC_SHARED_BYTES
 
     def why_unsupported(self, spec: GemmSpec) -> str | None:
         if self.tile_m < 16 if spec.weights else self.tile_n < _MMA_COLUMNS:
             return "only a dense weight has tiles of 8 rows, and only a quantised one has tiles of 4 tokens"
+        if spec.prologue and self.tile_n > min(self.warps, MAX_PROLOGUE_M):
+            return f"with a prologue, a tile has at most {MAX_PROLOGUE_M} tokens, and a warp for each"
         return None
 
     # Search
 
     @classmethod
     def search_space(cls, spec: GemmSpec, problem: Problem, gpu: Gpu) -> Iterable["DecodeConfig"]:
+        if spec.prologue:
+            configs = cls._quantised_configs(spec.weights) if spec.weights else [cls(*x) for x in _DENSE_CONFIGS]
+            return [x for x in configs if x.tile_n <= MAX_PROLOGUE_M and x.can_run(spec, problem, gpu)]
         if spec.weights:
             return cls._quantised_configs(spec.weights)
         if spec.grouped:
             has_few_rows = problem.m <= _MOST_ROWS_PER_GROUP * groups.active_groups(problem)
             return [cls(*fields) for fields in _GROUPED_DENSE_CONFIGS if has_few_rows]
-        configs = (cls(*fields) for fields in _DENSE_CONFIGS)
-        return (x for x in configs if 0 <= x.tile_n - problem.m < _MMA_COLUMNS)  # one tile that M nearly fills
+        return (
+            x for x in starmap(cls, _DENSE_CONFIGS) if 0 <= x.tile_n - problem.m < _MMA_COLUMNS
+        )  # one tile that M nearly fills
 
     @classmethod
     @cache
@@ -145,41 +175,49 @@ class DecodeConfig(Config):
     # Cost model
 
     def estimate_us(self, spec: GemmSpec, problem: Problem, gpu: Gpu) -> float:
+        prologue_us = self._prologue_us(spec, problem, gpu) if spec.prologue else 0
         problem = problem._replace(k=problem.k * (1 + spec.gated))  # the warps divide a second weight as they divide K
         across = groups.token_tiles(problem, self.tile_n) if spec.grouped else ceil(problem.m / self.tile_n)
         if spec.weights:
-            return self._quantised_us(spec.weights, spec.grouped, problem, across, gpu)
-        return self._dense_us(spec.grouped, problem, across, gpu)
+            return prologue_us + self._quantised_us(spec, spec.weights, problem, across, gpu)
+        return prologue_us + self._dense_us(spec, problem, across, gpu)
 
-    def _dense_us(self, grouped: bool, problem: Problem, across: float, gpu: Gpu) -> float:
-        waves = ceil(ceil(problem.n / self.tile_m) * across / (gpu.sms * self.ctas_per_sm(None, grouped)))
+    def _prologue_us(self, spec: GemmSpec, problem: Problem, gpu: Gpu) -> float:
+        ctas = min(self.ctas_per_sm(spec), ceil(problem.n / self.tile_m / gpu.sms))
+        return _PROLOGUE + _PROLOGUE_PER_ELEMENT * ctas * problem.k * min(problem.m, self.tile_n)
+
+    def _dense_us(self, spec: GemmSpec, problem: Problem, across: float, gpu: Gpu) -> float:
+        waves = ceil(ceil(problem.n / self.tile_m) * across / (gpu.sms * self.ctas_per_sm(spec)))
         loads = ceil(problem.k / (_DENSE_STEP_DEPTH * self.warps * self.stages))
         dram_us = 2 * problem.n * problem.k * across / (gpu.peak_bytes_per_us * _DENSE_DRAM_EFFICIENCY)
-        if grouped:
+        if spec.grouped:
             latency = waves * (loads * _DENSE_LOAD + _FIND_TILE)
             slowdown = _GROUPED_SLOWDOWN + _FIND_TILE_DEPTH / problem.k + _SLOWDOWN_PER_TOKEN * problem.m / across
             return _DENSE_LAUNCH + _FIND_TILE / 2 + bottleneck(4, latency, dram_us * slowdown)
         return _DENSE_LAUNCH + max(waves * loads * _DENSE_LOAD, dram_us * (1 + _SLOWDOWN_PER_TOKEN * problem.m))
 
-    def _quantised_us(self, weights: WeightFormat, grouped: bool, problem: Problem, across: float, gpu: Gpu) -> float:
+    def _quantised_us(self, spec: GemmSpec, weights: WeightFormat, problem: Problem, across: float, gpu: Gpu) -> float:
+        grouped = spec.grouped
         ctas = ceil(ceil(problem.n / self.tile_m) * across / gpu.sms)  # on the busiest SM
         depth = 512 // weights.bits
         steps, blocks = ceil(problem.k / depth), self.tile_m // 16
         warp_steps = ceil(steps / self.warps)
 
+        tokens = self.tile_n - (1 - _IDLE_TOKEN_SHARE) * max(self.tile_n - problem.m, 0)
         instructions = (
             blocks * depth / 16 * (lean.dequantising_instructions(weights) + ceil(self.tile_n / _MMA_COLUMNS))
         )
-        step = _STEP_PER_INSTRUCTION * instructions + _STEP_PER_TOKEN_BYTE * 2 * depth * self.tile_n
+        step = _STEP_PER_INSTRUCTION * instructions + _STEP_PER_TOKEN_BYTE * 2 * depth * tokens
+        step += _STEP_PER_FOLD * blocks * (self.tile_n < _MMA_COLUMNS)
         step *= 1 if gpu.arch is Arch.SM90 else _STEP_SLOWDOWN
         latency = _CTA + _LOAD * warp_steps / min(self.stages, warp_steps) + _STEP_STRETCH * step * warp_steps
         busy = bottleneck(
             4,
-            (latency + _FIND_TILE * grouped) * ceil(ctas / self.ctas_per_sm(weights, grouped)),
+            (latency + _GROUPED_CTA * grouped) * ceil(ctas / self.ctas_per_sm(spec)),
             ctas * (steps * step + _CTA_PER_WARP * self.warps),
             lean.quantised_dram_us(weights, problem, gpu) * (groups.active_groups(problem) if grouped else 1),
         )
-        return _LAUNCH + busy + _LAST_WAVE * blocks
+        return _LAUNCH + busy + (_GROUPED_LAST_WAVE if grouped else _LAST_WAVE) * blocks
 
     def render(self, spec: GemmSpec, arch: Arch, name: str) -> NvrtcSources:
         return lean.render("sm80/decode", self, spec, arch, name)

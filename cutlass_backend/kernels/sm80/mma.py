@@ -124,6 +124,10 @@ class AmpereConfig(Config):
     # Support
 
     @classmethod
+    def accepts(cls, spec: GemmSpec) -> bool:
+        return not spec.prologue
+
+    @classmethod
     def check_spec(cls, spec: GemmSpec, arch: Arch) -> None:
         lean.check_spec(spec, arch, has_narrow_loads=not spec.is_compressed)
         if spec.is_compressed and not (spec.a_is_k_major and spec.b_is_k_major):

@@ -1,6 +1,6 @@
 """The lean sm90 GEMM for dense operands: bf16, fp16, TF32, or W8A8 in FP8 or int8.
 
-The cost model's constants are least-squares fits to H100 timings, on shapes outside the benchmark suite.
+The cost model's constants are fitted to H200 timings; see docs/tuning.md.
 """
 
 from dataclasses import dataclass
@@ -9,7 +9,8 @@ from math import gcd
 
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.kernels.config import bottleneck
-from cutlass_backend.kernels.sm90.wgmma import IDLE_STAGES, SWIZZLE_BYTES, Grid, Latencies, OperandTile, WgmmaConfig
+from cutlass_backend.kernels.sm90.cost import IDLE_STAGES, Grid, Latencies
+from cutlass_backend.kernels.sm90.wgmma import SWIZZLE_BYTES, OperandTile, WgmmaConfig
 from cutlass_backend.spec import Arch, GemmSpec, Gpu, Problem, SpecialType, WeightType
 from cutlass_backend.spec.formats import SCALE_BLOCK
 
@@ -17,16 +18,16 @@ _STAGE_ALIGNMENT = 1024
 _MAX_SEGMENTS = 4  # of a tile's channels, each with a block scale of its own
 
 # Rates, per microsecond.
-_FMAS_PER_SM = 3.3e6  # of 16-bit elements; in bytes of K, every type runs at one rate
-_SHARED_BYTES_PER_SM = 2.3e5
-_L2_BYTES = 12.4e6
-_L2_FILL_BYTES = 5.5e6  # L2 has two halves, and data that several SMs read is brought into both
-_DRAM_EFFICIENCY = 0.955
+_FMAS_PER_SM = 3.40e6  # of 16-bit elements; in bytes of K, every type runs at one rate
+_SHARED_BYTES_PER_SM = 2.37e5
+_L2_BYTES = 1.74e7
+_L2_FILL_BYTES = 6.66e6  # L2 has two halves, and data that several SMs read is brought into both
+_DRAM_EFFICIENCY = 0.904
 
 # Latencies, in microseconds.
-_LOAD = 0.48
-_K_TILE = 0.082
-_MULTICAST_K_TILE = 0.038
+_LOAD = 0.613
+_K_TILE = 0.0833
+_MULTICAST_K_TILE = 0.0102
 _PROMOTION_PER_BLOCK, _PROMOTION_PER_ACCUMULATOR = 0.05, 7e-4
 _PROMOTION_SLOWDOWN = 1.07  # even when two warpgroups cover each other's stalls
 _SWAPPED_SCALES_SLOWDOWN = 1.27  # on an H200, since a thread then has a block scale for each of its columns
@@ -39,14 +40,18 @@ class LeanConfig(WgmmaConfig):
     MAINLOOP = "dense.cuh"
     SEARCHED_STAGE_BYTES = range(16 * 1024, 56 * 1024 + 1)
     LATENCIES = Latencies(
-        launch=1.23,
-        cluster_launch=0.1,
-        unhidden_prologue=0.34,
-        shared_sm=0.75,
-        epilogue=0.27,
-        epilogue_per_accumulator=0.0083,
-        reduction_per_element=1.9e-4,
-        next_split_wave=3.1,
+        launch=1.17,
+        cluster_launch=0.151,
+        unhidden_setup=0.359,
+        shared_sm=0.459,
+        epilogue=0.897,
+        epilogue_per_accumulator=1.58e-3,
+        epilogue_per_subtile=0.016,
+        reduction_per_element=9.50e-5,
+        next_split_wave=4.88,
+        stream_k=1.08,
+        stream_k_slowdown=0.0799,
+        stream_k_per_element=1.09e-4,
     )
 
     @cached_property
@@ -68,7 +73,7 @@ class LeanConfig(WgmmaConfig):
 
     @classmethod
     def accepts(cls, spec: GemmSpec) -> bool:
-        return not spec.is_compressed
+        return not (spec.is_compressed or spec.prologue)
 
     @classmethod
     def check_spec(cls, spec: GemmSpec, arch: Arch) -> None:

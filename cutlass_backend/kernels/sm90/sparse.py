@@ -1,7 +1,7 @@
 """The lean sm90 GEMM for 2:4 weights of 16 bits or in FP8, which are the MMA's left operand.
 
-The cost model counts bytes of K, in which both widths are alike. Its constants are least-squares fits to H100 timings,
-on shapes outside the benchmark suite.
+The cost model counts bytes of K, in which both widths are alike. Its constants are fitted to H200 timings;
+see docs/tuning.md.
 """
 
 from dataclasses import dataclass
@@ -10,21 +10,22 @@ from math import ceil
 
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.kernels.config import bottleneck
-from cutlass_backend.kernels.sm90.wgmma import IDLE_STAGES, SWIZZLE_BYTES, Grid, Latencies, OperandTile, WgmmaConfig
+from cutlass_backend.kernels.sm90.cost import IDLE_STAGES, Grid, Latencies
+from cutlass_backend.kernels.sm90.wgmma import SWIZZLE_BYTES, OperandTile, WgmmaConfig
 from cutlass_backend.spec import Arch, GemmSpec, Gpu, Problem, WeightType
 from cutlass_backend.spec.formats import ATOM_DEPTH, METADATA_BYTES
 
 # Rates, per microsecond.
-_SHARED_BYTES_PER_SM = 1.92e5
-_L2_BYTES = 1.45e7
-_L2_FILL_BYTES = 4.69e6
-_DRAM_EFFICIENCY = 0.914
+_SHARED_BYTES_PER_SM = 1.87e5
+_L2_BYTES = 1.97e7
+_L2_FILL_BYTES = 6.75e6
+_DRAM_EFFICIENCY = 0.874
 
 # Latencies, in microseconds.
-_LOAD = 0.58
-_K_TILE = 0.152
-_COPY = 0.0414  # TMA's time for each 64 rows of a box, however short they are
-_MULTICAST_K_TILE = 0.0205
+_LOAD = 0.451
+_K_TILE = 0.171
+_COPY = 0.0387  # TMA's time for each 64 rows of a box, however short they are
+_MULTICAST_K_TILE = 0.01
 _PROMOTION_PER_ACCUMULATOR = 1.60e-3
 
 
@@ -35,14 +36,18 @@ class SparseConfig(WgmmaConfig):
     MAINLOOP = "sparse.cuh"
     SEARCHED_STAGE_BYTES = range(13 * 1024, 68 * 1024 + 1)
     LATENCIES = Latencies(
-        launch=0.917,
-        cluster_launch=0.721,
-        unhidden_prologue=0.217,
-        shared_sm=0.634,
-        epilogue=0.973,
-        epilogue_per_accumulator=1.88e-3,
-        reduction_per_element=9.67e-5,
-        next_split_wave=2.98,
+        launch=1.66,
+        cluster_launch=0.206,
+        unhidden_setup=0.356,
+        shared_sm=0.459,
+        epilogue=0.489,
+        epilogue_per_accumulator=1.16e-3,
+        epilogue_per_subtile=0.0255,
+        reduction_per_element=1.09e-4,
+        next_split_wave=3.52,
+        stream_k=1.2,
+        stream_k_slowdown=0.125,
+        stream_k_per_element=8.81e-5,
     )
 
     def why_invalid(self) -> str | None:

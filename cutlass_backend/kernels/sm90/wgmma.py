@@ -7,7 +7,7 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property
 from itertools import product
 from math import ceil, gcd
 from typing import Any, ClassVar, NamedTuple
@@ -15,95 +15,27 @@ from typing import Any, ClassVar, NamedTuple
 from cutlass_backend.errors import SpecError, UnsupportedError
 from cutlass_backend.jit.build import NvrtcSources
 from cutlass_backend.kernels import groups, lean
-from cutlass_backend.kernels.config import Config, bottleneck
-from cutlass_backend.spec import Arch, Broadcast, Call, Family, GemmSpec, Gpu, Input, Problem, SpecialType, WeightType
-from cutlass_backend.spec.functions import FUNCTIONS
+from cutlass_backend.kernels.config import Config
+from cutlass_backend.kernels.sm90 import cost
+from cutlass_backend.spec import Arch, Family, GemmSpec, Gpu, Input, Problem, SpecialType, WeightType
 from cutlass_backend.spec.gemm import MAX_SHARED_BYTES, ElementType
 
 SWIZZLE_BYTES = 128  # the widest that TMA has
-IDLE_STAGES = 1.5  # stages that are being read or released, and so hide no load
 
 _HALF_SM_SHARED_BYTES = 115_712  # the most at which two CTAs share an SM
 _MAX_STAGES = 32
 _MAX_LIVE_FLOATS = 208
 _MAX_LIVE_FLOATS_BESIDE_BUSY_PRODUCER = 200  # one that finds groups or copies keeps more registers
 
-_SEARCHED_TILES = tuple(product((64, 128, 256), range(16, 257, 16), (32, 64, 128, 256)))
 _MIN_SEARCHED_STAGES, _MAX_SEARCHED_STAGES = 3, 12
 _MEMORY_BOUND_M = 64
+_STREAM_K_M, _MOST_STREAM_K_WAVES, _LEAST_STREAM_K_TILE = range(65, 1025), 3, 128 * 64  # it won nowhere else
 
 _MOST_TOKENS_FOR_ONE_WARP = 64  # to copy
 _MOST_TOKENS_WITHOUT_TMA = 32  # in a grouped tile; most of so few would be other groups' rows, or past the edge
 
-_BYTES_PER_US_PER_SM = 8e4  # that one SM can load
-
-# Of grouped GEMMs, fitted to H200 timings of the experts of Qwen3-30B-A3B and Mixtral.
-_GROUPED_LAUNCH_US = 2.46
-_GATHER_US = 0.367
-_GROUPED_EPILOGUE_US = 0.51
-_GROUPED_US_PER_ACCUMULATOR = 0.0122
-_GROUPED_MATH_SHARE = 0.98
-_GROUPED_DRAM_SLOWDOWN = 1.06
-_DRAM_RUN_OVERHEAD_BYTES = 9.91
-_STAGE_US = 0.113
-_BOX_US = 0.0101
-_ROW_US = 0.0105
-_COPY_US = 0.0163
-_GATHERED_SCALE_US = 0.00185
-
 ATOM_TYPES = {"bf16": "BF16", "fp16": "F16", "tf32": "TF32", "int8": "S8", "fp8": "E4M3", "e5m2": "E5M2"}
 _STANDARD_ATOM_WIDTHS = (16, 32, 64, 96, 128, 192, 256)  # the others are in a header that takes longer to parse
-
-# The epilogue's cost, which is counted rather than fitted.
-_CYCLES_PER_US = 1100  # that a lone warp gets to use, in code that runs once
-_EXPOSED_SHARE = 0.35  # of an overlapped epilogue, which still takes power and issue slots
-_CYCLES_PER_BYTE = 3  # of a full input, or of outputs beyond the usual two bytes
-_TRANSPOSE_CYCLES = 4  # for a swapped tile to transpose a full input of 16 bits
-_MAX_EPILOGUE_REGISTERS = 144  # so that some tiles always remain
-
-
-class Latencies(NamedTuple):
-    """The times around the mainloop, in microseconds."""
-
-    launch: float
-    cluster_launch: float
-    unhidden_prologue: float  # when there is no room to start beside the previous kernel
-    shared_sm: float  # when two CTAs of one launch share an SM
-    epilogue: float
-    epilogue_per_accumulator: float
-    reduction_per_element: float
-    next_split_wave: float  # split-K clusters are not persistent
-
-
-class Grid(NamedTuple):
-    """A problem in the MMA's frame. `down` and `across` count tiles, and a cluster's tiles count as one."""
-
-    rows: int
-    cols: int
-    down: int
-    across: int
-    waves: int
-
-
-class EpilogueCost(NamedTuple):
-    """What an epilogue adds to a kernel, beyond the bias that the fitted cost models include."""
-
-    cycles_per_accumulator: float
-    transpose_cycles: float  # more for each accumulator, if the operands are swapped
-    registers: int  # for about two epilogue subtiles of each full input, and one of each further output
-
-
-@lru_cache(maxsize=256)
-def _epilogue_cost(spec: GemmSpec, has_tma_residual: bool) -> EpilogueCost:
-    """A residual that is loaded by TMA costs half the cycles, fewer registers, and no transpose."""
-    epilogue = spec.epilogue
-    calls = sum(FUNCTIONS[node.function].cycles for node in set(epilogue.nodes()) if isinstance(node, Call))
-    widths = [x.dtype.bytes for x in epilogue.inputs if x.broadcast is Broadcast.FULL]
-    read, written = sum(widths), sum(output.bytes for output in lean.outputs(spec)) - 2
-    cycles = max(calls - 1, 0) + _CYCLES_PER_BYTE * (read - has_tma_residual + written)
-    transposes, weights = widths.count(2) - has_tma_residual, 1 + spec.gated
-    registers = min(16 * read - 8 * has_tma_residual + 8 * written, _MAX_EPILOGUE_REGISTERS)
-    return EpilogueCost(cycles / weights, _TRANSPOSE_CYCLES * transposes / weights, registers)
 
 
 class OperandTile(NamedTuple):
@@ -137,6 +69,7 @@ class WgmmaConfig(Config):
     split_k: int = 1
     pingpong: bool = False
     swap: bool = False
+    stream_k: bool = False
     element_bytes: int = field(default=2, kw_only=True)  # of the MMA's operands
     promotes: bool = field(default=False, kw_only=True)  # whether it adds FP8 partial sums to fp32 ones as it goes
     grouped: bool = field(default=False, kw_only=True)
@@ -146,10 +79,13 @@ class WgmmaConfig(Config):
     FAMILY = Family.LEAN
     ARCHS = (Arch.SM90,)
     JSON_KEY = "lean"
-    NAME_FORMAT = ("{tile_m}x{tile_n}x{tile_k}_s{stages}", "c{cluster_m}x{cluster_n}", "k{split_k}", "pingpong", "swap")
+    NAME_FORMAT: ClassVar[tuple[str, ...]] = (
+        *("{tile_m}x{tile_n}x{tile_k}_s{stages}", "c{cluster_m}x{cluster_n}"),
+        *("k{split_k}", "stream_k", "pingpong", "swap"),
+    )
 
     MAINLOOP: ClassVar[str]  # the header in templates/lean/sm90
-    LATENCIES: ClassVar[Latencies]
+    LATENCIES: ClassVar[cost.Latencies]
     SEARCHED_STAGE_BYTES: ClassVar[range]  # smaller stages cost barriers, and larger ones leave the pipeline too short
     # (cluster_m, cluster_n, split_k). Multicast among more than two CTAs strands more SMs than it saves in traffic.
     SEARCHED_CLUSTERS: ClassVar[tuple[tuple[int, int, int], ...]] = (
@@ -163,15 +99,17 @@ class WgmmaConfig(Config):
         depths = tuple(depth for depth in (32, 64, 128, 256) if SWIZZLE_BYTES <= depth * self.element_bytes <= 512)
         if self.tile_k not in depths:
             return f"tile_k must be one of {depths}"
-        if self.tile_n % 16 or self.tile_n > 256:
-            return "tile_n must be a multiple of 16, up to 256"
+        if self.tile_n % (8 if self.tile_n > 64 else 16) or self.tile_n > 256:
+            return "tile_n must be a multiple of 16, or above 64 a multiple of 8, up to 256"
         if not 2 <= self.stages <= _MAX_STAGES:
             return f"stages must be from 2 to {_MAX_STAGES}"
         if self.cluster_size > 8:
             return "a cluster holds at most 8 CTAs, splits of K included"
         if self.pingpong and self.split_k > 1:
             return "ping-pong needs several tiles for each CTA, and split-K has one"
-        if self.grouped and self.split_k > 1:
+        if self.stream_k and self.split_k > 1:
+            return "stream-K and split-K are two schedulers, and a kernel has one"
+        if self.grouped and self.divides_k:
             return "a grouped kernel does not split K"
         if self.gathered and self.multicasts_a:
             return "gathered rows cannot be multicast"
@@ -189,6 +127,10 @@ class WgmmaConfig(Config):
     def cluster_size(self) -> int:
         return self.cluster_m * self.cluster_n * self.split_k
 
+    @property
+    def divides_k(self) -> bool:
+        return self.stream_k or self.split_k > 1
+
     @cached_property
     def consumers(self) -> int:
         """How many warpgroups issue MMAs."""
@@ -203,6 +145,11 @@ class WgmmaConfig(Config):
     def blocks(self) -> int:
         """How many blocks of 64 rows, a WGMMA's height, each consumer has."""
         return 2 * self.accumulators // self.tile_n
+
+    @property
+    def panels(self) -> int:
+        """How many swizzled panels make up a stage's depth."""
+        return self.tile_k * self.element_bytes // SWIZZLE_BYTES
 
     @cached_property
     def live_floats(self) -> int:
@@ -241,24 +188,35 @@ class WgmmaConfig(Config):
     @cached_property
     def store_buffers(self) -> int:
         """A warp with several epilogue subtiles to store gets a second buffer, if the stages leave room."""
-        room = _HALF_SM_SHARED_BYTES if self.ctas_per_sm == 2 else MAX_SHARED_BYTES
-        return 2 if self.accumulators > 32 and self._shared_bytes(2) <= room else 1
+        return 2 if self.accumulators > 32 and self._shared_bytes(2, self.has_own_partials) <= self._room else 1
+
+    @cached_property
+    def has_own_partials(self) -> bool:
+        """Whether the stages leave room for split-K's partial sums, which otherwise overwrite them."""
+        return self.split_k > 1 and self._shared_bytes(1, True) <= self._room
+
+    @property
+    def _room(self) -> int:
+        return _HALF_SM_SHARED_BYTES if self.ctas_per_sm == 2 else MAX_SHARED_BYTES
 
     @cached_property
     def shared_bytes(self) -> int:
         """A bound on the size of `Gemm::Shared`, which each kernel asserts."""
-        return self._shared_bytes(self.store_buffers)
+        return self._shared_bytes(self.store_buffers, self.has_own_partials)
 
-    def _shared_bytes(self, store_buffers: int) -> int:
+    def _shared_bytes(self, store_buffers: int, has_own_partials: bool = False) -> int:
         warps = 4 * self.consumers
-        split_k_partials = ceil(warps / self.split_k) * (self.split_k - 1) * self.accumulators * 128
+        stages, partials = (
+            self.stages * self.stage_bytes,
+            ceil(warps / self.split_k) * (self.split_k - 1) * self.accumulators * 128,
+        )
         staging = warps * store_buffers * 32 * min(64, self.tile_n)
         barriers = 1024
-        return max(self.stages * self.stage_bytes, split_k_partials) + staging + barriers
+        return (stages + partials if has_own_partials else max(stages, partials)) + staging + barriers
 
     @cached_property
     def ctas_per_sm(self) -> int:
-        """Room for a second CTA lets the next kernel start its prologue beside this one."""
+        """Room for a second CTA lets the next kernel set itself up beside this one."""
         few_registers = self.live_floats <= (48 if self.consumers == 2 else 128) and not self.copies_much
         return 2 if few_registers and self._shared_bytes(1) <= _HALF_SM_SHARED_BYTES else 1
 
@@ -278,12 +236,11 @@ class WgmmaConfig(Config):
 
     def tma_residual(self, spec: GemmSpec) -> Input | None:
         """The epilogue input that TMA loads through the mainloop's pipeline. One subtile is fast enough without."""
-        if spec.gated or spec.block_scaled or self.pingpong or self.split_k > 1 or self.accumulators <= 32:
+        if spec.gated or spec.block_scaled or self.pingpong or self.divides_k or self.accumulators <= 32:
             return None
         subtile_bytes = self.consumers * 64 * min(self.tile_n, 64) * 2
-        return (
-            next(filter(_is_16_bit_matrix, spec.epilogue.inputs), None) if subtile_bytes <= self.stage_bytes else None
-        )
+        matrices = (x for x in spec.epilogue.inputs if _is_16_bit_matrix(x) and not x.broadcast.is_partial)
+        return next(matrices, None) if subtile_bytes <= self.stage_bytes else None
 
     # Support
 
@@ -311,8 +268,12 @@ class WgmmaConfig(Config):
             return (
                 "a gated kernel that swaps its operands gives a warpgroup 64 rows, and does not multicast its weights"
             )
-        if spec.out_dtype is SpecialType.INT32 and self.split_k > 1:
+        if spec.out_dtype is SpecialType.INT32 and self.divides_k:
             return "splits of K are added in fp32, which would round an int32 result"
+        if self.stream_k and (spec.batched or spec.parts):
+            return "a stream-K kernel is not batched, or in parts"
+        if self.tile_n % 16 and (spec.operands is WeightType.INT8 or spec.block_scaled):
+            return "with int8 operands or block scales, tile_n is a multiple of 16"
         for tile in self.operand_tiles(spec):
             if not tile.k_major and tile.extent % 64:
                 return "an operand that is not contiguous along K needs a tile extent that is a multiple of 64"
@@ -322,20 +283,26 @@ class WgmmaConfig(Config):
 
     @property
     def is_batch_invariant(self) -> bool:
-        return self.split_k == 1
+        return not self.divides_k
 
     # Search
 
     @classmethod
     def search_space(cls, spec: GemmSpec, problem: Problem, gpu: Gpu) -> Iterable["WgmmaConfig"]:
-        return (x for x in cls._all_configs(**cls.spec_fields(spec)) if not x._is_wasteful(spec, problem, gpu))
+        fields = cls.spec_fields(spec)
+        configs = [x for width in range(16, 257, 16) for x in cls._configs_of_width(width, **fields)]
+        # The widths in between are searched only where they divide M among a few tiles.
+        shares = {8 * ceil(problem.m / (8 * tiles)) for tiles in range(1, 9) if not spec.grouped}
+        widths = sorted(width for width in shares if width % 16 and 64 < width < 256)
+        configs += (x for width in widths for x in cls._configs_of_width(width, **fields) if x.swap)
+        return (x for x in configs if not x._is_wasteful(spec, problem, gpu))
 
     @classmethod
     @cache
-    def _all_configs(cls, **spec_fields: Any) -> tuple["WgmmaConfig", ...]:
+    def _configs_of_width(cls, tile_n: int, **spec_fields: Any) -> tuple["WgmmaConfig", ...]:
         """Every config that could win on some shape."""
         configs: list[WgmmaConfig] = []
-        for tile in _SEARCHED_TILES:
+        for tile in product((64, 128, 256), [tile_n], (32, 64, 128, 256)):
             with suppress(SpecError):
                 simplest = cls(*tile, _MIN_SEARCHED_STAGES, **spec_fields)
                 if simplest.stage_bytes in cls.SEARCHED_STAGE_BYTES:
@@ -350,23 +317,29 @@ class WgmmaConfig(Config):
             with suppress(SpecError):
                 for stages in range(self.stages, _MAX_SEARCHED_STAGES + 1):
                     config = replace(self, stages=stages, pingpong=pingpong, swap=swap, **cluster)
-                    longest[config.ctas_per_sm] = config
+                    longest[config.ctas_per_sm, config.has_own_partials] = config
             yield from longest.values()
+            if splits == 1 and longest and not self.grouped and self.tile_m * self.tile_n >= _LEAST_STREAM_K_TILE:
+                with suppress(SpecError):
+                    yield replace(max(longest.values(), key=lambda x: x.stages), stream_k=True)
 
     def _is_wasteful(self, spec: GemmSpec, problem: Problem, gpu: Gpu) -> bool:
         """Whether it has a feature that this problem leaves idle, or too few registers for the epilogue."""
         if spec.grouped:
             return self._is_wasteful_for_groups(spec, problem)
+        if self.stream_k and (problem.m not in _STREAM_K_M or self.live_floats > 192):
+            return True
         # The launcher cannot trim a multicast tile to M, and TMA is slow to pad it.
         if self.multicasts_a and problem.m < self.output_tile[0]:
             return True
-        rows, cols, _, across, waves = self.grid(_joined_along_n(spec, problem), gpu)
+        rows, cols, _, across, waves = cost.grid_of(self, cost.joined_along_n(spec, problem), gpu)
         is_weight_on_left = self.swap and (spec.is_compressed or spec.gated)
         has_few_registers = self.consumers == 2 and self.threads < 384  # no producer warpgroup gives it more
         registers = (64 if self.ctas_per_sm == 2 else 136) if has_few_registers else _MAX_LIVE_FLOATS
         return (
             (self.pingpong and waves == 1)
-            or self.accumulators + self._epilogue_cost(spec).registers > registers
+            or (self.stream_k and waves > _MOST_STREAM_K_WAVES)
+            or self.accumulators + cost.epilogue_cost(self, spec).registers > registers
             or (self.cluster_m > 1 and rows <= self.tile_m)
             or (self.cluster_n > 1 and cols <= self.tile_n)
             or (self.split_k - 1) * self.tile_k >= problem.k
@@ -395,8 +368,9 @@ class WgmmaConfig(Config):
         same_tile = same_split and self.output_tile == chosen.output_tile
         same_mmas = same_split and (self.tile_m, self.tile_n) == (chosen.tile_m, chosen.tile_n)
         one, other = ((x.cluster_m, x.cluster_n, x.ctas_per_sm, x.pingpong) for x in (self, chosen))
-        unfitted_epilogue = 0.025 * (same_mmas and _epilogue_cost(spec, False).cycles_per_accumulator != 0)
-        return 1 + (0.01 * same_split + 0.01 * same_tile + 0.02 * (one == other) + unfitted_epilogue)
+        unfitted_epilogue = 0.025 * (same_mmas and cost.counted_epilogue(spec, False).cycles_per_accumulator != 0)
+        stream_k = 0.04 * (self.stream_k and chosen.stream_k)
+        return 1 + (0.01 * same_split + 0.01 * same_tile + 0.02 * (one == other) + stream_k + unfitted_epilogue)
 
     # Cost model
 
@@ -405,92 +379,15 @@ class WgmmaConfig(Config):
         """The time for one iteration of the mainloop, on an SM where `resident` CTAs are running."""
 
     @cached_property
-    def _k_tile_us(self) -> dict[int, float]:
+    def k_tile_times(self) -> dict[int, float]:
         return {resident: self.k_tile_us(resident) for resident in range(1, self.ctas_per_sm + 1)}
 
     @abstractmethod
-    def memory_us(self, problem: Problem, grid: Grid, gpu: Gpu) -> tuple[float, ...]:
+    def memory_us(self, problem: Problem, grid: cost.Grid, gpu: Gpu) -> tuple[float, ...]:
         """The times that L2 and DRAM need for the whole problem."""
 
     def estimate_us(self, spec: GemmSpec, problem: Problem, gpu: Gpu) -> float:
-        if spec.grouped:
-            return self._grouped_us(spec, problem, gpu)
-        if spec.grouped_k:
-            problem = problem._replace(k=ceil(problem.k / problem.batches) + self.tile_k // 2)
-        problem = _joined_along_n(spec, problem)
-        grid = self.grid(problem, gpu)
-        gemm_us, cost = self._gemm_us(problem, grid, gpu), self._epilogue_cost(spec)
-        tile_us = (cost.cycles_per_accumulator + self.swap * cost.transpose_cycles) * self.accumulators / _CYCLES_PER_US
-        if not self.pingpong:
-            return gemm_us + grid.waves * tile_us * self.consumers
-        # All but the last epilogue run under the other warpgroup's MMAs, for as long as those last.
-        return gemm_us + (tile_us + (grid.waves - 1) * max(tile_us - gemm_us / grid.waves, _EXPOSED_SHARE * tile_us))
-
-    def _grouped_us(self, spec: GemmSpec, problem: Problem, gpu: Gpu) -> float:
-        tokens, channels = self.result_tile(spec)
-        along_n = self.cluster_size if self.multicasts_a else 1
-        token_tiles = groups.token_tiles(problem, tokens * self.cluster_size // along_n)
-        ctas = token_tiles * ceil(problem.n / (channels * along_n)) * self.cluster_size
-        waves = ctas / gpu.sms + 0.5 if ctas > gpu.sms else 1
-        resident, k_tiles = min(self.ctas_per_sm, ceil(waves)), ceil(problem.k / self.tile_k)
-
-        extra = self._epilogue_cost(spec).cycles_per_accumulator / _CYCLES_PER_US
-        epilogue = _GROUPED_EPILOGUE_US + self.accumulators * (
-            _GROUPED_US_PER_ACCUMULATOR + extra * (1 if self.pingpong else self.consumers)
-        )
-        k_tile_us = bottleneck(4, _GROUPED_MATH_SHARE * self._k_tile_us[resident], self._producer_us(spec) / resident)
-        sm_us = waves * k_tiles * k_tile_us + (waves - 1) * epilogue * (_EXPOSED_SHARE if self.pingpong else 1)
-
-        row_bytes, weights = problem.k * self.element_bytes, spec.weights
-        channel_bytes = weights.code_bytes(problem.k) + weights.scale_bytes(problem.k) if weights else row_bytes
-        weight_bytes = groups.active_groups(problem) * problem.n * (1 + spec.gated) * channel_bytes
-        dram_us = (weight_bytes + problem.m * (row_bytes + 2 * problem.n)) / gpu.peak_bytes_per_us
-        run_bytes = channel_bytes / k_tiles  # that a stage reads of each channel
-        dram_us *= _GROUPED_DRAM_SLOWDOWN + _DRAM_RUN_OVERHEAD_BYTES / run_bytes
-        tile_bytes = channels * (1 + spec.gated) * channel_bytes * along_n / self.cluster_size
-        tile_bytes += min(tokens, problem.m / token_tiles) * row_bytes / along_n
-        load_us = waves * tile_bytes / _BYTES_PER_US_PER_SM
-        return _GROUPED_LAUNCH_US + _GATHER_US * spec.gathered + bottleneck(5, sm_us, load_us, dram_us) + epilogue
-
-    def _producer_us(self, spec: GemmSpec) -> float:
-        """The time that a grouped kernel's producer takes to issue one stage's loads."""
-        panels = self.tile_k * self.element_bytes / SWIZZLE_BYTES
-        if spec.weights:
-            boxes = (1 + spec.gated) * (1 + spec.b.extra_tensors * bool(spec.weights.group_size))
-        else:
-            boxes = int(panels) * (self.tile_m // 8 if self.interleaves(spec) else 1 + spec.gated)
-        rows = self.copies_tokens * self.output_tile[0] * 8 / (self.threads - 128 * self.consumers)  # for each thread
-        scales = self.gathered * self.block_scaled * self.output_tile[0]
-        return _STAGE_US + _BOX_US * boxes + rows * (_ROW_US + _COPY_US * panels) + _GATHERED_SCALE_US * scales
-
-    def grid(self, problem: Problem, gpu: Gpu) -> Grid:
-        rows, cols = (problem.n, problem.m) if self.swap else (problem.m, problem.n)
-        down, across = ceil(rows / (self.tile_m * self.cluster_m)), ceil(cols / (self.tile_n * self.cluster_n))
-        # A cluster cannot span GPCs, so those larger than a pair strand about one SM in eleven.
-        sms = gpu.sms if self.cluster_size <= 2 else gpu.sms * 10 // 11 - (self.cluster_size % 2)
-        return Grid(rows, cols, down, across, ceil(down * across * problem.batches / max(1, sms // self.cluster_size)))
-
-    def _gemm_us(self, problem: Problem, grid: Grid, gpu: Gpu) -> float:
-        """The time with no more of an epilogue than a bias."""
-        costs, waves, ctas_per_sm = self.LATENCIES, grid.waves, self.ctas_per_sm
-        epilogue = costs.epilogue + costs.epilogue_per_accumulator * self.accumulators
-        if self.split_k > 1:
-            resident = min(ctas_per_sm, waves)
-            epilogue += costs.reduction_per_element * self.tile_m * self.tile_n
-            between_tiles = (epilogue + costs.next_split_wave) * (ceil(waves / resident) - 1)
-        else:
-            resident, between_tiles = 1, 0 if self.pingpong else epilogue * (waves - 1)
-        k_tiles = waves * ceil(problem.k / (self.tile_k * self.split_k))
-
-        busy = bottleneck(4, k_tiles * self._k_tile_us[resident] + between_tiles, *self.memory_us(problem, grid, gpu))
-        launch = costs.launch + costs.cluster_launch * (self.cluster_size > 1)
-        return (
-            launch + costs.unhidden_prologue * (ctas_per_sm == 1) + costs.shared_sm * (resident > 1) + busy + epilogue
-        )
-
-    def _epilogue_cost(self, spec: GemmSpec) -> EpilogueCost:
-        cost = _epilogue_cost(spec, False)
-        return _epilogue_cost(spec, True) if cost.registers and self.tma_residual(spec) else cost
+        return cost.estimate_us(self, spec, problem, gpu)
 
     # Rendering
 
@@ -547,10 +444,5 @@ class WgmmaConfig(Config):
         )
 
 
-def _joined_along_n(spec: GemmSpec, problem: Problem) -> Problem:
-    """A gated GEMM has the tiles of one whose two weights are joined along N."""
-    return problem._replace(n=2 * problem.n) if spec.gated else problem
-
-
 def _is_16_bit_matrix(node: Input) -> bool:
-    return node.broadcast is Broadcast.FULL and node.dtype.bytes == 2
+    return all(node.broadcast.varies) and node.dtype.bytes == 2

@@ -16,7 +16,10 @@ struct PerElement {
   int row, batch;
 
   LEAN_INLINE PerElement(const LeanAsyncParams& params, int row, int batch) : params(params), row(row), batch(batch) {}
-  LEAN_INLINE float at(int i, int col) const { return float(element_of<Element>(params.inputs[Slot], min(row + i, params.rows - 1), col, batch)); }
+  LEAN_INLINE float at(int i, int col) const {
+    const LeanMatrix& input = params.inputs[Slot];
+    return float(element_of<Element>(input, min(row + i, params.rows - 1), row_of_input<Slot>(input, col), batch));
+  }
 };
 
 template <class Element, int Slot>

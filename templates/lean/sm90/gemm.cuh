@@ -36,7 +36,8 @@ class Gemm {
     };
     typename Writer::Staging staging;
     MainloopPipeline pipeline;
-    typename Scheduler::Barriers reduction;
+    typename Scheduler::Reduction reduction;
+    ArrivalBarrier previous_kernel_ended;
   };
 
   static LEAN_INLINE void run(const LeanParams& params) {
@@ -47,6 +48,7 @@ class Gemm {
     if (warp == 0) {
       shared.pipeline.init(lane_index(), kCopiers);
       shared.reduction.init(lane_index());
+      if (lane_index() == 0) shared.previous_kernel_ended.init(1);
       cutlass::arch::fence_barrier_init();
     } else if (warp == 1) {
       prefetch_maps(params);
@@ -81,10 +83,14 @@ class Gemm {
       cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(&params.residual_map));
   }
 
-  static LEAN_INLINE void prefetch_weight(const LeanParams& params, const typename Mainloop::Loader& loader, const WorkTile& work) {
-    if (params.streams_weight)
-      for (int k_tile = work.k_begin; k_tile < min(work.k_end, work.k_begin + kPrefetchedKTiles); k_tile++)
-        loader.prefetch_weight(k_tile);
+  // Keeps DRAM busy while the previous kernel finishes. This is safe even if that kernel is still writing the weight:
+  // a prefetch delivers no value, and L2 is where its writes land. Once it has ended, a prefetch would only delay the loads.
+  static LEAN_INLINE void prefetch_weight(const LeanParams& params, Shared& shared, const typename Mainloop::Loader& loader, const WorkTile& work) {
+    if (!params.streams_weight) return;
+    _Pragma("unroll 1") for (int k_tile = work.k_begin; k_tile < min(work.k_end, work.k_begin + kPrefetchedKTiles); k_tile++) {
+      if (!kHasOffsets && shared.previous_kernel_ended.test_wait(0)) return;
+      loader.prefetch_weight(k_tile);
+    }
   }
 
   static LEAN_INLINE void produce(const LeanParams& params, Shared& shared) {
@@ -92,9 +98,7 @@ class Gemm {
     WorkTile work = scheduler.work(scheduler.first());
     typename Mainloop::Loader loader(params, work.origin());
 
-    // Keep DRAM busy while the previous kernel finishes. This is safe even if that kernel is still
-    // writing the weight: a prefetch delivers no value, and L2 is where its writes land.
-    prefetch_weight(params, loader, work);
+    prefetch_weight(params, shared, loader, work);
     wait_for_previous_kernel();
 
     State state;
@@ -122,7 +126,7 @@ class Gemm {
       const typename Mainloop::Loader loader(params, work.origin());
       // The first loads still wait for the previous kernel, or for the indices.
       if ((!kHasOffsets || kIsGathered) && index == scheduler.first()) {
-        if (issues_tma && cute::elect_one_sync()) prefetch_weight(params, loader, work);
+        if (issues_tma && cute::elect_one_sync()) prefetch_weight(params, shared, loader, work);
         wait_for_previous_kernel();
       }
       const Copies<Tile, Mainloop, kCopiers ? kCopiers : 32> copies(params, work);
@@ -144,7 +148,8 @@ class Gemm {
   }
 
   static LEAN_INLINE void consume(const LeanParams& params, Shared& shared, int warp) {
-    if constexpr (kHasOffsets) wait_for_previous_kernel();
+    if (kHasOffsets || warp == 0) wait_for_previous_kernel();
+    if (threadIdx.x == 0) shared.previous_kernel_ended.arrive();
     const Scheduler scheduler(params);
     const int turn = Tile::kPingPong ? warp / 4 : 0;
     Writer writer(params, shared.staging, warp);

@@ -1,9 +1,11 @@
 // The host side of a lean sm90 kernel: it counts the tiles and clusters for scheduler.cuh, and describes the operands to TMA.
 #pragma once
 
+#include <time.h>
+
 #include "lean/entry.h"
 
-enum { MEMORY_BOUND_M = 64, MAX_TILES = INT32_MAX / 32 };
+enum { MEMORY_BOUND_M = 64, MAX_TILES = INT32_MAX / 32, MAX_PIECES = 8, LONG_STREAM_BYTES = 384 * 1024 };
 
 // A tile's extents in the output. Half of a gated kernel's tile comes from each weight.
 static int tile_height(void) { return kernel.tile_rows / (kernel.swapped ? kWeights : 1); }
@@ -12,7 +14,9 @@ static int tiles_of(const LeanParams* params) { return params->tiles_down * para
 
 // TMA is slow to fill rows beyond the edge with zeros, so a tile that would cross the edge moves back.
 // Where it overlaps its neighbour, both write the same bits. Along the contiguous axis, it moves by 16-byte units.
+// Stream-K sums two tiles in different orders, so they must not overlap.
 static int last_origin(int64_t extent, int tile, bool is_b) {
+  if (kernel.is_stream_k) return (extent - 1) / tile * tile;
   const bool k_major = is_b ? kernel.b_is_k_major : kernel.a_is_k_major;
   const int element_bits = is_b ? kernel.b_bits : 8 * kernel.a_bytes;
   const int segment = tile % SCALE_BLOCK ? tile & -tile : SCALE_BLOCK;  // as in BlockScales
@@ -67,6 +71,29 @@ static int assign_clusters(LeanParams* parts, int resident) {
     assigned += clusters;
   }
   return assigned;
+}
+
+// A value that no workspace holds by chance, or from another launch.
+static uint64_t unique_flag(void) {
+  static atomic_ullong launches;
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return ((now.tv_sec * 1000000000ull + now.tv_nsec) ^ (uintptr_t)&launches << 16 ^ launches++ << 48) * 0x9e3779b97f4a7c15ull | 1;
+}
+
+// Stream-K takes the tiles of the last, partial wave. Any whole wave before it joins them, so that a tile has at most two pieces.
+static CutlassPluginStatus assign_k_tiles(const CutlassPluginArgs* args, const Module* module, LeanParams* params, int* clusters) {
+  if (args->workspace_bytes < stream_k_bytes(module)) return fail(CUTLASS_PLUGIN_NEEDS_WORKSPACE, "the workspace is too small");
+  if ((uintptr_t)args->workspace % ALIGNMENT) return fail(CUTLASS_PLUGIN_UNSUPPORTED, "the workspace does not start on %d bytes", ALIGNMENT);
+  const int resident = module->resident_clusters, tiles = tiles_of(params);
+  const int divided = tiles % resident == 0 ? 0 : tiles < resident ? tiles : resident + tiles % resident;
+  const int64_t k_tiles = (int64_t)divided * params->k_tiles, most = (int64_t)tiles * (params->k_tiles < MAX_PIECES ? params->k_tiles : MAX_PIECES);
+  if (k_tiles > INT32_MAX) return fail(CUTLASS_PLUGIN_UNSUPPORTED, "K is too large for stream-K");
+  *clusters = most < resident ? most : resident;
+  params->raster_group = raster_group_height(params->tiles_down, *clusters, kernel.tile_rows * kernel.cluster_rows, kernel.tile_cols * kernel.cluster_cols);
+  params->stream_k = (LeanStreamK){.tiles = divided, .share = k_tiles / *clusters, .longer = k_tiles % *clusters, .partials = args->workspace,
+                                   .flags = (void*)((char*)args->workspace + partial_bytes(module)), .ready = unique_flag()};
+  return CUTLASS_PLUGIN_OK;
 }
 
 enum { LONG_ROW_BYTES = 8192 };
@@ -160,6 +187,14 @@ static CutlassPluginStatus map_epilogue(LeanParams* params, const Operands* part
   return CUTLASS_PLUGIN_OK;
 }
 
+// CTAs that start beside the previous kernel crowd onto the SMs that it left free, and then share their bandwidth.
+// Where each SM has much of a weight to read, that costs more than the overlap saves.
+static bool needs_even_spread(const CutlassPluginArgs* args, const Module* module, const LeanParams* params, int clusters) {
+  const int sms = (clusters < module->resident_clusters ? clusters : module->resident_clusters) * cluster_size();
+  const double weight_bytes = (double)kWeights * args->n * args->k * kernel.b_bits / (kernel.is_sparse ? 16 : 8);
+  return !kHasGroups && params->is_memory_bound && weight_bytes >= (double)LONG_STREAM_BYTES * sms;
+}
+
 static CutlassPluginStatus launch_in_context(const CutlassPluginArgs* args, const Operands* parts, const Module* module) {
   const int64_t batches = kIsBatched || kHasGroupsAlongK ? args->batches : 1;
   if (batches < 0 || batches > CUTLASS_PLUGIN_MAX_EXTENT) return fail(CUTLASS_PLUGIN_UNSUPPORTED, "there are too many batches");
@@ -174,6 +209,9 @@ static CutlassPluginStatus launch_in_context(const CutlassPluginArgs* args, cons
   }
   int clusters;
   if (kHasGroups) TRY(divide_groups(all, args->n, module->resident_clusters, &clusters));
+  else if (kernel.is_stream_k) TRY(assign_k_tiles(args, module, all, &clusters));
   else clusters = assign_clusters(all, module->resident_clusters);
-  return enqueue(args, module, clusters, all);
+  CutlassPluginArgs launch = *args;
+  if (needs_even_spread(args, module, all, clusters)) launch.flags &= ~CUTLASS_PLUGIN_PDL;
+  return enqueue(&launch, module, clusters, 0, all);
 }

@@ -66,7 +66,7 @@ struct PerColumn : Unbuffered<Tile, Slot> {
   }
 };
 
-// The base of the readers for full matrices, which may have any strides.
+// The base of the readers for matrices, which may have any strides.
 template <class Tile, class Element, int Slot>
 class MatrixInput {
  protected:
@@ -75,7 +75,9 @@ class MatrixInput {
   // Offsets are from the warp's origin. A run of `height` by `width` that starts there is moved back inside the matrix.
   LEAN_INLINE const Element& read(int down, int across, int height = 1, int width = 1) const {
     const int row = min(warp_.row + down, params_.rows - height), col = min(warp_.col + across, params_.cols - width);
-    return element_of<Element>(params_.inputs[Slot], row, col, warp_.batch);
+    const LeanMatrix& input = params_.inputs[Slot];
+    if constexpr (Tile::kSwapped) return element_of<Element>(input, row, row_of_input<Slot>(input, col), warp_.batch);
+    else return element_of<Element>(input, row_of_input<Slot>(input, row), col, warp_.batch);
   }
 
   const LeanParams& params_;

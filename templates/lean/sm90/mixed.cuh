@@ -103,7 +103,8 @@ struct CodeTile {
 };
 
 // A slice is the part of K that is dequantised while the MMAs of the one before it run.
-template <class Tile, class Cluster, class Mma, Major CodeOrder, Major RhsOrder, class Format, int SliceDepth>
+// A narrow tile has fewer accumulators than a slice has weights, so it `ScalesSums` of each slice in their place.
+template <class Tile, class Cluster, class Mma, Major CodeOrder, Major RhsOrder, class Format, int SliceDepth, bool ScalesSums>
 struct MixedMainloop {
   static_assert(Tile::kSwapped && Cluster::kCols == 1, "the weight is on the left, and too small to be worth sharing");
   static_assert(Tile::kBlocks == 1, "a second block's fragments make ptxas serialise the MMAs");
@@ -174,6 +175,16 @@ struct MixedMainloop {
     };
     using Fragments = uint32_t[2 * kChunks][4];
 
+    // One slice's products, before they are scaled.
+    struct Partial {
+      float sums[Tile::kCols / 2], scales[2];
+
+      LEAN_INLINE void add_to(float* acc) {
+        LEAN_UNROLL for (int i = 0; i < Tile::kCols / 2; i++) cute::warpgroup_fence_operand(sums[i]), acc[i] += scales[i / 2 % 2] * sums[i];
+      }
+    };
+    static_assert(!ScalesSums || (Format::kScaleCanWait && kIsGrouped && kGroupSize >= SliceDepth));
+
    public:
     LEAN_INLINE Multiplier(const LeanParams& params, const WorkTile& work, int warp) : row_(Tile::first_row_of_warp(warp)) {
       LEAN_UNROLL for (int half = 0; half < 2; half++)
@@ -185,6 +196,8 @@ struct MixedMainloop {
                           typename Tile::Accumulators& acc) const {
       const unsigned start = Codes::start_of_thread(row_);
       Fragments fragments[2];
+      Partial partial = {};
+      if constexpr (ScalesSums) Tile::each(acc, [](float& sum) { sum = 0; });
       int previous = 0, k_tile = 0;
       _Pragma("unroll 1") do {
         const Stage& stage = stages[state.stage];
@@ -195,13 +208,23 @@ struct MixedMainloop {
           const Slice current = slice;
           if (i + 1 < kSlices) read(stage, start, (i + 1) * SliceDepth, slice);
           dequantize(current, fragments[i % 2]);
-          multiply(fragments[i % 2], stage.rhs.descriptor(), i * SliceDepth, acc[0], k_tile > 0 || i);
-          cute::warpgroup_wait<1>();  // frees the other fragments
+          if constexpr (ScalesSums) {
+            // The MMAs of a narrow tile ended while this slice was dequantised.
+            cute::warpgroup_wait<0>();
+            partial.add_to(acc[0]);
+            LEAN_UNROLL for (int half = 0; half < 2; half++) partial.scales[half] = float(current.scales[0][half].scale);
+            LEAN_UNROLL for (int j = 0; j < Tile::kCols / 2; j++) cute::warpgroup_fence_operand(partial.sums[j]);
+            multiply(fragments[i % 2], stage.rhs.descriptor(), i * SliceDepth, partial.sums, false);
+          } else {
+            multiply(fragments[i % 2], stage.rhs.descriptor(), i * SliceDepth, acc[0], k_tile > 0 || i);
+            cute::warpgroup_wait<1>();  // frees the other fragments
+          }
           if (i == 0 && k_tile > 0) pipeline.release(previous);
         }
         previous = state.stage;
         state.advance();
       } while (++k_tile < k_tiles);
+      if constexpr (ScalesSums) cute::warpgroup_wait<0>(), partial.add_to(acc[0]);
       return previous;
     }
 
@@ -239,7 +262,7 @@ struct MixedMainloop {
     static LEAN_INLINE void dequantize(const Slice& slice, Fragments& fragments) {
       LEAN_UNROLL for (int k16 = 0; k16 < 2 * kChunks; k16++)
         LEAN_UNROLL for (int i = 0; i < 4; i++) {
-          const typename Format::template Dequantizer<> dequantizer(slice.scales[k16 / 2][i % 2]);
+          const typename Format::template Dequantizer<Format::kScaleOperands && !Format::kScalesAccumulators && !ScalesSums> dequantizer(slice.scales[k16 / 2][i % 2]);
           fragments[k16][i] = slice.chunks[k16 / 2].pair(dequantizer, i % 2, k16 % 2 * 2 + i / 2);
           cute::warpgroup_fence_operand(fragments[k16][i]);
         }

@@ -25,8 +25,8 @@ template <class Tile, class Cluster>
 struct DataParallel {
   static constexpr bool kIsPersistent = true, kDividesK = false;
 
-  // Shared memory for `reduce`. The barriers are its own, but the partial sums take the place of the pipeline's stages.
-  struct Barriers {
+  // Shared memory for `reduce`: some of its own, and some that takes the place of the pipeline's stages.
+  struct Reduction {
     LEAN_INLINE void init(int /*lane*/) {}
   };
   struct Partials {};

@@ -8,7 +8,8 @@ namespace lean {
 // A cluster takes a single tile, and each of its multicast groups a range of K.
 // Warp w's rows belong to split w % kSplits. The same warp of every other split sends its partial
 // sums there, so the traffic and the epilogue are spread over the cluster.
-template <class Tile, class Cluster>
+// Unless the partial sums have `OwnMemory`, they overwrite the stages, and so must wait for the slowest split.
+template <class Tile, class Cluster, bool OwnMemory>
 struct SplitK : DataParallel<Tile, Cluster> {
   using Base = DataParallel<Tile, Cluster>;
   static constexpr bool kIsPersistent = false, kDividesK = true;
@@ -18,15 +19,17 @@ struct SplitK : DataParallel<Tile, Cluster> {
   static_assert(!Tile::kPingPong, "a split-K cluster has a single tile");
   static_assert(kResidual < 0, "the partial sums overwrite the stages");
 
-  struct Barriers {
+  using Sums = float4[kSplits - 1][Tile::kBlocks][kGroups][32];  // that one warp receives
+  struct Partials {
+    Sums of[OwnMemory ? 1 : kOwnedWarps];
+  };
+  struct Reduction {
+    cute::conditional_t<OwnMemory, Sums, char> partials[kOwnedWarps];
     ByteBarrier arrived[kOwnedWarps];
 
     LEAN_INLINE void init(int lane) {
       if (lane < kOwnedWarps) arrived[lane].init(1);
     }
-  };
-  struct Partials {
-    float4 of[kOwnedWarps][kSplits - 1][Tile::kBlocks][kGroups][32];
   };
 
   LEAN_INLINE SplitK(const LeanParams& params) : Base(params) {
@@ -35,25 +38,28 @@ struct SplitK : DataParallel<Tile, Cluster> {
     this->k_count = Cluster::k_end(params.k_tiles) - Cluster::k_begin(params.k_tiles);
   }
 
-  static LEAN_INLINE void producer_tail() { sync_cluster(); }
+  static LEAN_INLINE void producer_tail() {
+    if constexpr (!OwnMemory) sync_cluster();
+  }
 
   // Consumer warp: adds up the tile's pieces. Returns whether this warp now holds the complete accumulators, and so
   // runs the epilogue.
-  LEAN_INLINE bool reduce(const WorkTile&, Barriers& barriers, Partials& partials, int warp, typename Tile::Accumulators& acc) const {
-    sync_cluster();  // every split has finished with its stages, which now receive the partial sums
+  LEAN_INLINE bool reduce(const WorkTile&, Reduction& own_memory, Partials& stages, int warp, typename Tile::Accumulators& acc) const {
+    if constexpr (!OwnMemory) sync_cluster();
     const int owner = warp % kSplits, slot = warp / kSplits, split = Cluster::split(), lane = lane_index();
-    auto& partial = partials.of[slot];
+    Sums& partial = OwnMemory ? reinterpret_cast<Sums&>(own_memory.partials[slot]) : stages.of[slot];
+    ByteBarrier& arrived = own_memory.arrived[slot];
 
     if (split != owner) {
       const int rank = Cluster::rank_of(Cluster::row(), Cluster::col(), owner), sender = split - (split > owner);
       LEAN_UNROLL for (int block = 0; block < Tile::kBlocks; block++)
         LEAN_UNROLL for (int group = 0; group < kGroups; group++)
-          send_to_peer(rank, &partial[sender][block][group][lane], &barriers.arrived[slot], &acc[block][4 * group]);
+          send_to_peer(rank, &partial[sender][block][group][lane], &arrived, &acc[block][4 * group]);
       return false;
     }
 
-    if (lane == 0) barriers.arrived[slot].arrive_and_expect_tx(sizeof partial);
-    barriers.arrived[slot].wait(0);
+    if (lane == 0) arrived.arrive_and_expect_tx(sizeof partial);
+    arrived.wait(0);
     // Add in the order of K, whoever owns the rows, so that a row's bits do not depend on its place.
     LEAN_UNROLL for (int block = 0; block < Tile::kBlocks; block++)
       LEAN_UNROLL for (int group = 0; group < kGroups; group++) {

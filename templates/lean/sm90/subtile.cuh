@@ -12,7 +12,7 @@ template <class Tile, int Bytes>
 struct SubtileBuffer {
   static constexpr int kRows = Tile::kSubtileRows, kCols = Tile::kSubtileCols * 2 / Bytes;
   // Boxes must end with the tile, or they would overwrite its neighbour.
-  static constexpr int kBoxCols = (Tile::kOutCols % 64 == 0 ? 128 : Tile::kOutCols % 32 == 0 ? 64 : 32) / Bytes;
+  static constexpr int kBoxCols = (Tile::kOutCols % 64 == 0 ? 128 : Tile::kOutCols % 32 == 0 ? 64 : Tile::kOutCols % 16 == 0 ? 32 : 16) / Bytes;
   static constexpr int kBoxBytes = kRows * kBoxCols * Bytes, kSmemRowBytes = (Tile::kSwapped ? kRows : kBoxCols) * Bytes;
 
   char* data;

@@ -1,0 +1,153 @@
+"""A residual add, an RMSNorm and W8A8's quantising, fused into the GEMM after them."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+import cutlass_backend
+from cutlass_backend.inductor import unfused
+from cutlass_backend.kernels import registry
+from cutlass_backend.spec import GemmSpec, Gpu, Problem
+from tests.lowering.on_cpu import assert_like_eager, run
+from tests.lowering.test_selection import ALONE
+from tests.norms import EPS, NORMS, WEIGHTS, Block
+
+K = 128
+LLAMA, _ = NORMS["llama"]
+
+
+def randn(*size, dtype=torch.bfloat16):
+    return torch.randn(size, dtype=dtype)
+
+
+def steps_of(specs):
+    return [spec.prologue.steps if spec.prologue else [] for spec in specs]
+
+
+def run_block(cpu, block, *inputs, options=ALONE, tolerance=0.01):
+    compiled = torch.compile(block, options=options, fullgraph=True)
+    compiled(*inputs)
+    results, specs = cpu.specs_in(lambda: compiled(*inputs))
+    for found, expected in zip(results, block(*inputs), strict=True):
+        assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
+        assert (found.float() - expected.float()).norm() < tolerance * expected.float().norm()
+    return specs
+
+
+@pytest.mark.parametrize("name", NORMS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_each_way_to_write_a_norm_is_read_with_its_roundings(cpu, name, dtype):
+    norm, weight = NORMS[name]
+    inputs = randn(2, 3, K, dtype=dtype), randn(K, dtype=dtype), torch.eye(K, dtype=dtype)
+    compiled = torch.compile(lambda x, w, b: functional.linear(norm(x, w), b), options=ALONE)
+    compiled(*inputs)
+    out, (spec,) = cpu.specs_in(lambda: compiled(*inputs))
+    assert (spec.prologue.steps, spec.prologue.weight) == (["rmsnorm"], weight)
+    assert spec.prologue.eps == pytest.approx(EPS)
+    assert (out != norm(*inputs[:2])).float().mean() < 0.02  # another form changes a quarter of the values
+
+
+@pytest.mark.parametrize("weights", WEIGHTS)
+@pytest.mark.parametrize("winner", ["cutlass_plugin_", "plugin_unfused|cutlass_plugin_sm90_(dense|int4)"])
+def test_a_block_takes_four_kernels_and_their_unfused_forms_compete(cpu, weights, winner):
+    cpu.winner, is_w8a8 = winner, weights.startswith("w8a8")
+    specs = run_block(cpu, Block(K, weights), randn(2, 1, K), randn(2, 1, K), tolerance=0.08 if is_w8a8 else 0.01)
+    quantising = ["quantize"] * is_w8a8
+    fused = [normed := ["add", "rmsnorm", *quantising], [], normed, quantising]
+    assert steps_of(specs) == (fused if winner == "cutlass_plugin_" else [[]] * 4)
+    assert [(spec.parts, spec.gated) for spec in specs] == [((2, 1, 1), False), ((), False), ((), True), ((), False)]
+    assert "plugin_unfused" in cpu.timed
+
+
+def test_aten_competes_for_a_dense_weight(cpu, monkeypatch):
+    monkeypatch.setattr(unfused, "_PROLOGUE_US", 0)  # or its lower bound would lose
+    cpu.winner = "aten|mm"
+    options = ALONE | {"max_autotune_gemm_backends": "ATEN,CUTLASS_PLUGIN"}
+    assert not run_block(cpu, Block(K), randn(1, K), randn(1, K), options=options)
+
+
+@pytest.mark.parametrize("weights", ["dense", "w8a8-fp8"])
+def test_the_result_is_right_when_every_kernel_fails(cpu, weights):
+    cpu.validator.faulty = "cutlass_plugin_"
+    assert not run_block(cpu, Block(K, weights), randn(1, K), randn(1, K), tolerance=0.08)
+
+
+def _read_twice(x, r, w, b):
+    y = LLAMA(x + r, w)
+    return functional.linear(y, b) + y.sum()
+
+
+def _sum_needed_first(x, r, w, b):
+    total = x + r
+    return functional.linear(LLAMA(total, w), b) * total.cumsum(0)
+
+
+def _overwritten(x, r, w, b):
+    y = LLAMA(x, w)
+    x.add_(r)
+    return functional.linear(y, b)
+
+
+@pytest.mark.parametrize(
+    ("function", "steps"),
+    [
+        (_read_twice, []),
+        (_sum_needed_first, []),
+        (_overwritten, ["rmsnorm"]),
+        (lambda x, r, w, b: functional.linear(LLAMA(x + x, w), b), ["add", "rmsnorm"]),
+        (lambda x, r, w, b: functional.linear(LLAMA(x + r[0], w), b), []),
+        (lambda x, r, w, b: functional.linear(LLAMA(torch.add(x, r, alpha=2), w), b), []),
+        (lambda x, r, w, b: functional.linear(LLAMA(x.sin(), w), b), []),
+        (lambda x, r, w, b: functional.linear(LLAMA(x, r), b), []),
+        (lambda x, r, w, b: functional.linear(LLAMA(x, w.float()).to(x.dtype) * 2, b), []),
+        (lambda x, r, w, b: functional.linear(LLAMA(x.view(4, 2, -1), w[:64]).view(4, -1), b), []),
+        (lambda x, r, w, b: functional.linear(LLAMA(x, w)[-1:], b), []),
+        (lambda x, r, w, b: functional.linear(functional.layer_norm(x, [K], w), b), []),
+        (lambda x, r, w, b: functional.linear(y := LLAMA(x, w), b) + y, []),
+    ],
+)
+def test_only_what_saves_a_kernel_and_means_the_same_is_fused(cpu, function, steps):
+    x, *others = randn(4, K), randn(4, K), randn(K), randn(K, K)
+    compiled = torch.compile(function, options=ALONE, fullgraph=True)
+    compiled(x.clone(), *others)
+    out, specs = cpu.specs_in(lambda: compiled(x.clone(), *others))
+    assert_like_eager(out, function(x, *others))
+    assert steps_of(specs) == [steps]
+
+
+def _layer(x, w, b):
+    return functional.linear(LLAMA(x, w), b)
+
+
+def test_a_strided_weight_is_copied(cpu):
+    inputs = randn(4, K), randn(2 * K)[::2], randn(K, K)
+    assert steps_of(run(cpu, _layer, inputs)) == [["rmsnorm"]]
+
+
+@pytest.mark.parametrize("case", ["many tokens", "symbolic", "deterministic", "pinned"])
+def test_the_norm_is_left_to_inductor(cpu, case, pin):
+    x = randn(17 if case == "many tokens" else 4, K)
+    if case == "symbolic":
+        torch._dynamo.mark_dynamic(x, 0)
+    if case == "pinned":
+        pin(f"4x{K}x{K} {registry.candidates(GemmSpec('bf16'), Problem(4, K, K), Gpu())[0].name}")
+    options = ALONE | {"deterministic": case == "deterministic"}
+    assert steps_of(run(cpu, _layer, (x, randn(K), randn(K, K)), options)) == [[]]
+
+
+def test_the_report_names_the_steps(cpu):
+    compiled, x = torch.compile(Block(K, "w8a8-int8"), options=ALONE), randn(1, K)
+    compiled(x, x.clone())
+    first, *_, last = cutlass_backend.report(compiled, x, x.clone()).gemms
+    assert (first.op, first.shape, first.a) == ("add, rmsnorm, quantize + 3 x mm", f"1x{2 * K}x{K}", "int8")
+    assert last.op == "quantize + mm"
+
+
+def test_a_llama_has_no_norm_left_but_the_first(cpu):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": K, "intermediate_size": 2 * K, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.LlamaConfig(num_hidden_layers=2, vocab_size=256, **sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).requires_grad_(False)
+    specs = run(cpu, lambda tokens: model(tokens, use_cache=False, logits_to_keep=1).logits, [torch.tensor([[1]])])
+    normed = ["rmsnorm"]  # with one token, each residual is the bias of the GEMM before
+    assert steps_of(specs) == [[], [], normed, [], normed, [], normed, [], normed]
