@@ -179,6 +179,7 @@ FEATURE_KERNELS += [
     _featured(128, 128, 128, 6, stream_k=True, spec={"epilogue": SCALED, **FP8}),
     _featured(128, 128, 128, 5, stream_k=True, spec={"block_scaled": True, **FP8}),
     _featured(256, 128, 128, 3, stream_k=True, spec={"sparse": True}),
+    _featured(64, 200, 64, 3, split_k=8, spec={"weights": INT8}),
     _featured(128, 200, 128, 3, spec={"sparse": True, "epilogue": BIAS}),
     _featured(128, 104, 128, 5, swap=True, spec={"epilogue": SCALED, **FP8}),
     _featured(128, 136, 64, 4, spec={"epilogue": GATED, "weights": INT4}),

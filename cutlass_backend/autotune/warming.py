@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, as_completed
+from math import inf
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ from cutlass_backend.spec.shapes import MAX_EXTENT
 from cutlass_backend.standalone import runner
 
 Progress = Callable[[str, int, int, str], None]  # takes a verb, the step's number, how many there are, and its subject
+_SEPARATE_PROLOGUE_US = 2.5  # about what Inductor's kernel for a norm adds to a CUDA graph
 
 
 class Winner(NamedTuple):
@@ -28,6 +30,7 @@ class Winner(NamedTuple):
     spec: GemmSpec
     kernel: Kernel | None  # None stands for ATen
     has_failed: bool  # our kernels failed or could not be timed, so it must not be pinned
+    us: float  # infinite if it was not timed
 
 
 def jobs_for(spec: GemmSpec, shapes: Shapes, arch: Arch, is_deterministic: bool) -> list[Job]:
@@ -83,7 +86,13 @@ def tune_all(tuners: Sequence[Tuner], device: torch.device, progress: Progress) 
             winners += tune(tuner, device)
     if lost := list(dict.fromkeys(str(x.shapes) for x in winners if x.has_failed)):
         raise TuningError(f"none of our kernels finished at {', '.join(lost)}; the warnings above say why")
-    return winners
+    return [x for x in winners if not (x.spec.prologue and any(_loses_to(x, other) for other in winners))]
+
+
+def _loses_to(fused: Winner, other: Winner) -> bool:
+    """A pin would force a prologue, so there is none for one that is slower than its unfused form."""
+    one, another = ((x.shapes, x.spec.gated, x.spec.parts, x.spec.b.dtype) for x in (fused, other))
+    return one == another and not other.spec.prologue and other.us + _SEPARATE_PROLOGUE_US < fused.us < inf
 
 
 def tune(tuner: Tuner, device: torch.device) -> list[Winner]:
@@ -101,6 +110,8 @@ def tune(tuner: Tuner, device: torch.device) -> list[Winner]:
         search, is_open = tuner.searches[m], tuner.is_open_ended and m == max(outcomes)
         shapes = Shapes(below + 1, search.size._replace(m=MAX_EXTENT if is_open else m))
         shapes = search.pin.shapes if search.pin and job.way is Way.EAGER else shapes
-        winners.append(Winner(shapes, job.spec, outcome.kernel, outcome.has_failed))
+        winners.append(
+            Winner(shapes, job.spec, outcome.kernel, outcome.has_failed, outcome.times.get(outcome.kernel, inf))
+        )
         below = m
     return winners

@@ -87,8 +87,9 @@ def _replacement(matched: MatchedGemm, steps: _Steps) -> Replacement:
     weight = [View(steps.weight)] if steps.weight else []
     whole = replace(matched, fused=fused, operands=[a, *after_a, *weight, *residual])
     of_shape, arch = pins.covering(matched.problem), gpu_of(value(matched.result).device).arch
-    if of_shape and not any(pin.is_for(fused.spec, arch) for pin in of_shape):
-        raise UnsupportedError("it is pinned to a kernel without a prologue")
+    pin = next((x for x in of_shape if x.is_for(fused.spec, arch) or x.is_for(matched.fused.spec, arch)), None)
+    if of_shape and (not pin or pin.is_for(matched.fused.spec, arch)):
+        raise UnsupportedError("it is pinned to a choice without a prologue")
 
     outputs = [Output(matched.result, 0, matched.result_view)]
     if gemm.target is fused_gemm:
@@ -150,7 +151,7 @@ def _read_norm(y: Node, dtype: torch.dtype) -> _Steps | None:
     """`y` is in `dtype`, or is in fp32 because Inductor has dropped a cast to `dtype` and back."""
     forms: list[tuple[Node | None, NormWeight, Node | None]] = [(_widened(y, dtype), NormWeight.NONE, None)]
     for first, second in _both_orders(y, aten.mul) if value(y).dtype == dtype else []:
-        forms.append((_first(first, CAST), NormWeight.AFTER_ROUNDING, second))
+        forms.append((_cast_from(first, dtype), NormWeight.AFTER_ROUNDING, second))
     for first, second in _both_orders(forms[0][0], aten.mul):
         forms.append((first, NormWeight.BEFORE_ROUNDING, _widened(second)))
         for weight, one in _both_orders(second, aten.add):
@@ -202,15 +203,20 @@ def _is_like(node: Any, x: torch.Tensor, shape: torch.Size) -> bool:
 def _reduced(node: Any, packet: Any) -> Any:
     """The operand of a reduction along the last dimension, which it keeps."""
     match _operands(node, packet):
-        case [x, [dim], True] if dim in (-1, value(x).dim() - 1):
+        case [x, [dim], True] if dim in (-1, value(_unviewed(node)).dim() - 1):
             return x
     return None
 
 
 def _widened(node: Any, dtype: torch.dtype = torch.float32) -> Any:
     """The node before any cast to `dtype`."""
+    return _cast_from(node, dtype) or _unviewed(node)
+
+
+def _cast_from(node: Any, dtype: torch.dtype) -> Any:
+    """The operand of a cast to `dtype`."""
     operand = _first(node, CAST)
-    return operand if operand and value(_unviewed(node)).dtype == dtype else _unviewed(node)
+    return operand if operand and value(_unviewed(node)).dtype == dtype else None
 
 
 def _both_orders(node: Any, packet: Any) -> list[list[Any]]:

@@ -5,6 +5,8 @@ import torch
 from torch.nn import functional
 
 import cutlass_backend
+from cutlass_backend.autotune import jobs, warming
+from cutlass_backend.autotune.tuner import Tuner
 from cutlass_backend.inductor import unfused
 from cutlass_backend.kernels import registry
 from cutlass_backend.spec import GemmSpec, Gpu, Problem
@@ -88,9 +90,22 @@ def _overwritten(x, r, w, b):
     return functional.linear(y, b)
 
 
+def _mean_over_tokens(x, r, w, b):
+    wide = x.float()
+    factor = torch.rsqrt(wide.pow(2).view(2, 2, K).mean(1, keepdim=True) + EPS)
+    return functional.linear((wide.view(2, 2, K) * factor).to(x.dtype), b)
+
+
+def _truncated(x, r, w, b):
+    wide = x.float()
+    return functional.linear((wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + EPS)).to(torch.int8) * w, b)
+
+
 @pytest.mark.parametrize(
     ("function", "steps"),
     [
+        (_mean_over_tokens, []),
+        (_truncated, []),
         (_read_twice, []),
         (_sum_needed_first, []),
         (_overwritten, ["rmsnorm"]),
@@ -124,15 +139,32 @@ def test_a_strided_weight_is_copied(cpu):
     assert steps_of(run(cpu, _layer, inputs)) == [["rmsnorm"]]
 
 
-@pytest.mark.parametrize("case", ["many tokens", "symbolic", "deterministic", "pinned"])
+@pytest.mark.parametrize("case", ["many tokens", "symbolic", "deterministic", "pinned", "pinned over ATen"])
 def test_the_norm_is_left_to_inductor(cpu, case, pin):
     x = randn(17 if case == "many tokens" else 4, K)
     if case == "symbolic":
         torch._dynamo.mark_dynamic(x, 0)
-    if case == "pinned":
-        pin(f"4x{K}x{K} {registry.candidates(GemmSpec('bf16'), Problem(4, K, K), Gpu())[0].name}")
+    if case.startswith("pinned"):
+        kernel = registry.candidates(GemmSpec("bf16"), Problem(4, K, K), Gpu())[0]
+        pin(f"4x{K}x{K} {kernel.name}", *[f"*x{K}x{K} aten"] * ("ATen" in case))
     options = ALONE | {"deterministic": case == "deterministic"}
     assert steps_of(run(cpu, _layer, (x, randn(K), randn(K, K)), options)) == [[]]
+
+
+@pytest.mark.parametrize(("m", "k", "steps"), [(4, 16384, ["rmsnorm"]), (5, 16384, [])])
+def test_tokens_that_overflow_shared_memory_keep_their_own_norm(cpu, m, k, steps):
+    assert steps_of(run(cpu, _layer, (randn(m, k), randn(k), randn(16, k) / 16))) == [steps]
+
+
+@pytest.mark.parametrize(("winner", "steps"), [(".*rmsnorm", [["rmsnorm"], []]), ("(?!.*rmsnorm)", [[]])])
+def test_warming_gives_a_prologue_a_pin_only_where_it_wins(cpu, monkeypatch, tmp_path, winner, steps):
+    monkeypatch.setenv("CUTLASS_BACKEND_RECORD", str(tmp_path / "run"))
+    monkeypatch.setattr(warming, "_SEPARATE_PROLOGUE_US", 0)
+    cpu.winner = winner
+    run(cpu, _layer, (randn(8, K), randn(K), randn(K, K)))
+    tuners = [Tuner(job, Gpu()) for job in jobs.read(tmp_path / "run")]
+    winners = warming.tune_all(tuners, torch.device("cpu"), lambda *_: None)
+    assert sorted(steps_of(x.spec for x in winners), reverse=True) == steps
 
 
 def test_the_report_names_the_steps(cpu):

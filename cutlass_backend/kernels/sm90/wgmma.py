@@ -206,10 +206,9 @@ class WgmmaConfig(Config):
 
     def _shared_bytes(self, store_buffers: int, has_own_partials: bool = False) -> int:
         warps = 4 * self.consumers
-        stages, partials = (
-            self.stages * self.stage_bytes,
-            ceil(warps / self.split_k) * (self.split_k - 1) * self.accumulators * 128,
-        )
+        stages = self.stages * self.stage_bytes
+        partials = ceil(warps / self.split_k) * (self.split_k - 1) * self.accumulators * 128
+        partials += -partials % 1024  # the staging buffers are aligned
         staging = warps * store_buffers * 32 * min(64, self.tile_n)
         barriers = 1024
         return (stages + partials if has_own_partials else max(stages, partials)) + staging + barriers
