@@ -63,7 +63,7 @@ class Launcher:
         except LaunchError:
             torch.cuda.empty_cache()  # which may hold the little memory that the driver needs
             self._library.load(device)
-        self._launch = self._library.launch
+        self._launch, self._needs_workspace = self._library.launch, False
         self._device, self._current_stream = device, torch._C._cuda_getCurrentRawStream
         self._flags = FLAG_PDL if (settings.pdl() if pdl is None else pdl) else 0
         roles = tensors_of(kernel.spec, Problem(1, sum(kernel.spec.parts), 1))
@@ -114,8 +114,10 @@ class Launcher:
     def launch(self, m: int, n: int, k: int, matrices: Sequence[int], out: torch.Tensor) -> None:
         """`matrices` has the address and two strides of the output and of each operand, then any batch strides."""
         stream = self._current_stream(self._device)
-        status = self._launch(args := self._pack(m, n, k, stream, 0, 0, self._device, self._flags, *matrices))
+        args = self._pack(m, n, k, stream, 0, 0, self._device, self._flags, *matrices)
+        status = Status.NEEDS_WORKSPACE if self._needs_workspace else self._launch(args)
         if status and status == Status.NEEDS_WORKSPACE:
+            self._needs_workspace = True
             # Each launch has its own, which the allocator reuses only in this stream's order.
             size = self._library.workspace_size(args)
             workspace = torch.empty(size, dtype=torch.uint8, device=out.device)

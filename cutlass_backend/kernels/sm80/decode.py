@@ -148,15 +148,15 @@ class DecodeConfig(Config):
     def search_space(cls, spec: GemmSpec, problem: Problem, gpu: Gpu) -> Iterable["DecodeConfig"]:
         if spec.prologue:
             configs = cls._quantised_configs(spec.weights) if spec.weights else [cls(*x) for x in _DENSE_CONFIGS]
-            return [x for x in configs if x.tile_n <= MAX_PROLOGUE_M and x.can_run(spec, problem, gpu)]
+            # Folds save loads of tokens, which are cheap from shared memory.
+            return [x for x in configs if x.tile_n == _MMA_COLUMNS and x.can_run(spec, problem, gpu)]
         if spec.weights:
             return cls._quantised_configs(spec.weights)
         if spec.grouped:
             has_few_rows = problem.m <= _MOST_ROWS_PER_GROUP * groups.active_groups(problem)
             return [cls(*fields) for fields in _GROUPED_DENSE_CONFIGS if has_few_rows]
-        return (
-            x for x in starmap(cls, _DENSE_CONFIGS) if 0 <= x.tile_n - problem.m < _MMA_COLUMNS
-        )  # one tile that M nearly fills
+        # One tile, which M nearly fills.
+        return (x for x in starmap(cls, _DENSE_CONFIGS) if 0 <= x.tile_n - problem.m < _MMA_COLUMNS)
 
     @classmethod
     @cache

@@ -291,7 +291,7 @@ class WgmmaConfig(Config):
         fields = cls.spec_fields(spec)
         configs = [x for width in range(16, 257, 16) for x in cls._configs_of_width(width, **fields)]
         # The widths in between are searched only where they divide M among a few tiles.
-        shares = {8 * ceil(problem.m / (8 * tiles)) for tiles in range(1, 9) if not spec.grouped}
+        shares = {8 * ceil(problem.m / (8 * tiles)) for tiles in range(1, 13) if not spec.grouped}
         widths = sorted(width for width in shares if width % 16 and 64 < width < 256)
         configs += (x for width in widths for x in cls._configs_of_width(width, **fields) if x.swap)
         return (x for x in configs if not x._is_wasteful(spec, problem, gpu))
