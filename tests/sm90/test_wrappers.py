@@ -2,10 +2,12 @@
 
 import pytest
 import torch
+from torch.nn import functional
 
-from cutlass_backend import CutlassBackendWarning
+from cutlass_backend import CutlassBackendWarning, GemmSpec, Kernel, LeanConfig
+from cutlass_backend.inductor import unfused
 from tests import experts
-from tests.gpu.checks import ALONE, assert_close_in_norm, poisoned
+from tests.gpu.checks import ALONE, assert_close_in_norm, poisoned, randn
 from tests.weights import untied_tokens
 from tests.wrapped import CONVERSIONS, EveryLayer, Function, K, package, run_from_cpp, run_without_us
 
@@ -51,6 +53,24 @@ def test_the_cpp_wrapper_runs_our_kernels_on_the_current_stream():
     _, ours = poisoned(graph.replay)
     assert sorted(name.split("_")[3] for name in ours) == ["dense", "dense", "int4", "sparse"]
     assert_all_close(outs, expected)
+
+
+def test_the_cpp_wrapper_runs_prologues_inputs_for_a_part_of_m_and_stream_k(monkeypatch, tmp_path):
+    def function(x, residual, norm, gate, tokens, weight):
+        total = x + residual
+        return gate * (functional.rms_norm(total, [512], norm, 1e-5) @ weight.T), total, tokens @ weight.T
+
+    monkeypatch.setattr(unfused, "kernel_tuners", lambda *_: {})
+    kernel = Kernel(GemmSpec("bf16"), LeanConfig(128, 128, 64, 5, stream_k=True))
+    (tmp_path / "pins").write_text(f"300x1024x512 {kernel.name}")
+    monkeypatch.setenv("CUTLASS_BACKEND_PINS", str(tmp_path / "pins"))
+    inputs = [randn(*size) for size in [(2, 3, 512), (2, 3, 512), (512,), (2, 1, 1024), (300, 512), (1024, 512)]]
+    compiled = torch.compile(function, options=ALONE | {"cpp_wrapper": True}, fullgraph=True)
+    compiled(*inputs)
+    outs, ours = poisoned(lambda: compiled(*inputs))
+    assert sorted(("add_rmsnorm" in name and "_mul" in name, "streamk" in name) for name in ours) == [(0, 1), (1, 0)]
+    for out, exact in zip(outs, function(*(x.double() for x in inputs)), strict=True):
+        assert_close_in_norm(out, exact)
 
 
 def test_a_package_runs_our_kernels_at_any_m_in_a_process_without_us(tmp_path):
