@@ -30,7 +30,7 @@ GELU_LINEARS = (Problem(8192, 3072, 768), Problem(4096, 4096, 1024))
 RESIDUAL_LINEARS = (Problem(4096, 4096, 4096),)
 GATED_LINEARS = (Problem(16, 14336, 4096), Problem(4096, 14336, 4096))  # N is that of each weight
 QKV_LINEARS, QKV_PARTS = (Problem(16, 6144, 4096),), (4, 1, 1)
-NORM_TOKENS = (1, 8)
+NORM_TOKENS = (1, 4)
 BATCHED = (  # with the layout of b
     ("q @ k.T", Layout.COLUMN, Problem(512, 512, 64, 96)),
     ("q @ k.T", Layout.COLUMN, Problem(1024, 1024, 128, 32)),

@@ -19,13 +19,13 @@ from cutlass_backend.inductor.fused_op import Pattern, fused_gemm
 from cutlass_backend.inductor.matcher import MatchedGemm
 from cutlass_backend.inductor.replacement import Output, Replacement
 from cutlass_backend.inductor.views import CAST, RESHAPES, ResultView, View, aten, is_pointwise, is_view, value
-from cutlass_backend.kernels.sm80.decode import MAX_PROLOGUE_M
 from cutlass_backend.runtime.compressed import LARGEST_CODES
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.runtime.operands import torch_dtype
 from cutlass_backend.spec import NormWeight, Prologue
 from cutlass_backend.spec.tensors import parts_of
 
+_MAX_M = 4  # every CTA repeats a prologue, which for more tokens costs more than a kernel of its own
 _SAME_ROWS = (
     *RESHAPES,
     aten.alias.default,
@@ -48,11 +48,7 @@ class _Steps(NamedTuple):
 def fused_prologue(matched: MatchedGemm) -> Replacement | None:
     """Plans the longest prologue for this GEMM, if it has one."""
     a = matched.operands[0]
-    if (
-        a.steps
-        or not all(isinstance(x, int) for x in [*matched.extents, *a.value.shape])
-        or matched.problem.m > MAX_PROLOGUE_M
-    ):
+    if a.steps or not all(isinstance(x, int) for x in [*matched.extents, *a.value.shape]) or matched.problem.m > _MAX_M:
         return None
     for steps in _candidates(matched):
         with suppress(UnsupportedError, SpecError):

@@ -40,7 +40,7 @@ def run_block(cpu, block, *inputs, options=ALONE, tolerance=0.01):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_each_way_to_write_a_norm_is_read_with_its_roundings(cpu, name, dtype):
     norm, weight = NORMS[name]
-    inputs = randn(2, 3, K, dtype=dtype), randn(K, dtype=dtype), torch.eye(K, dtype=dtype)
+    inputs = randn(2, 2, K, dtype=dtype), randn(K, dtype=dtype), torch.eye(K, dtype=dtype)
     compiled = torch.compile(lambda x, w, b: functional.linear(norm(x, w), b), options=ALONE)
     compiled(*inputs)
     out, (spec,) = cpu.specs_in(lambda: compiled(*inputs))
@@ -141,7 +141,7 @@ def test_a_strided_weight_is_copied(cpu):
 
 @pytest.mark.parametrize("case", ["many tokens", "symbolic", "deterministic", "pinned", "pinned over ATen"])
 def test_the_norm_is_left_to_inductor(cpu, case, pin):
-    x = randn(17 if case == "many tokens" else 4, K)
+    x = randn(5 if case == "many tokens" else 4, K)
     if case == "symbolic":
         torch._dynamo.mark_dynamic(x, 0)
     if case.startswith("pinned"):
@@ -151,7 +151,7 @@ def test_the_norm_is_left_to_inductor(cpu, case, pin):
     assert steps_of(run(cpu, _layer, (x, randn(K), randn(K, K)), options)) == [[]]
 
 
-@pytest.mark.parametrize(("m", "k", "steps"), [(4, 16384, ["rmsnorm"]), (5, 16384, [])])
+@pytest.mark.parametrize(("m", "k", "steps"), [(2, 28672, ["rmsnorm"]), (3, 28672, [])])
 def test_tokens_that_overflow_shared_memory_keep_their_own_norm(cpu, m, k, steps):
     assert steps_of(run(cpu, _layer, (randn(m, k), randn(k), randn(16, k) / 16))) == [steps]
 
@@ -161,7 +161,7 @@ def test_warming_gives_a_prologue_a_pin_only_where_it_wins(cpu, monkeypatch, tmp
     monkeypatch.setenv("CUTLASS_BACKEND_RECORD", str(tmp_path / "run"))
     monkeypatch.setattr(warming, "_SEPARATE_PROLOGUE_US", 0)
     cpu.winner = winner
-    run(cpu, _layer, (randn(8, K), randn(K), randn(K, K)))
+    run(cpu, _layer, (randn(4, K), randn(K), randn(K, K)))
     tuners = [Tuner(job, Gpu()) for job in jobs.read(tmp_path / "run")]
     winners = warming.tune_all(tuners, torch.device("cpu"), lambda *_: None)
     assert sorted(steps_of(x.spec for x in winners), reverse=True) == steps

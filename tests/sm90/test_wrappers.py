@@ -64,7 +64,7 @@ def test_the_cpp_wrapper_runs_prologues_inputs_for_a_part_of_m_and_stream_k(monk
     kernel = Kernel(GemmSpec("bf16"), LeanConfig(128, 128, 64, 5, stream_k=True))
     (tmp_path / "pins").write_text(f"300x1024x512 {kernel.name}")
     monkeypatch.setenv("CUTLASS_BACKEND_PINS", str(tmp_path / "pins"))
-    inputs = [randn(*size) for size in [(2, 3, 512), (2, 3, 512), (512,), (2, 1, 1024), (300, 512), (1024, 512)]]
+    inputs = [randn(*size) for size in [(2, 2, 512), (2, 2, 512), (512,), (2, 1, 1024), (300, 512), (1024, 512)]]
     compiled = torch.compile(function, options=ALONE | {"cpp_wrapper": True}, fullgraph=True)
     compiled(*inputs)
     outs, ours = poisoned(lambda: compiled(*inputs))

@@ -22,7 +22,6 @@ _MAX_STATIC_SHARED_BYTES = 48 * 1024
 _MMA_COLUMNS = 8
 _LONGEST_STEP, _TOKEN_PADDING = 128, 64
 _PROLOGUE_REGISTERS = 80
-MAX_PROLOGUE_M = 8  # every CTA repeats a prologue, which for more tokens costs more than a kernel of its own
 
 # For a dense weight, taller tiles and fewer stages read DRAM worse, and with more tokens WGMMA is faster.
 _DENSE_CONFIGS = ((8, 8, 16, 4), (8, 8, 8, 4), (16, 8, 8, 4), (16, 16, 8, 4))
@@ -138,8 +137,8 @@ class DecodeConfig(Config):
     def why_unsupported(self, spec: GemmSpec) -> str | None:
         if self.tile_m < 16 if spec.weights else self.tile_n < _MMA_COLUMNS:
             return "only a dense weight has tiles of 8 rows, and only a quantised one has tiles of 4 tokens"
-        if spec.prologue and self.tile_n > min(self.warps, MAX_PROLOGUE_M):
-            return f"with a prologue, a tile has at most {MAX_PROLOGUE_M} tokens, and a warp for each"
+        if spec.prologue and self.tile_n > min(self.warps, _MMA_COLUMNS):
+            return f"with a prologue, a tile has at most {_MMA_COLUMNS} tokens, and a warp for each"
         return None
 
     # Search
