@@ -172,7 +172,7 @@ FEATURE_KERNELS += [
     _featured(128, 200, 64, 4, spec={"epilogue": RESIDUAL * _input("full", index=2), "out_dtype": "fp32"}),
     _featured(128, 72, 128, 4, spec={"epilogue": RESIDUAL * _input("full", index=2), "weights": INT4}),
     _featured(128, 256, 64, 4, cluster_m=2, stream_k=True, spec={"epilogue": RESIDUAL}),
-    _featured(128, 208, 64, 5, stream_k=True, pingpong=True, swap=True, spec={"epilogue": STORING}),
+    _featured(128, 160, 64, 5, stream_k=True, pingpong=True, swap=True, spec={"epilogue": STORING}),
     _featured(128, 128, 64, 5, stream_k=True, cluster_n=2, spec={"epilogue": GATED}),
     _featured(128, 256, 64, 4, stream_k=True, spec={"epilogue": BIAS, "weights": INT4}),
     _featured(64, 32, 256, 4, stream_k=True, spec={"epilogue": GATED, "weights": INT8}),

@@ -14,6 +14,7 @@ import cutlass_backend
 from cutlass_backend import quantize_, sparsify_
 from cutlass_backend.errors import FormatError, SpecError, UnsupportedError, WeightError
 from cutlass_backend.ops import scaled_mm
+from cutlass_backend.runtime.compressed import LARGEST_CODES
 from cutlass_backend.weights import activations
 from tests.test_quantize import through_safetensors, through_torch, with_header
 from tests.weights import (
@@ -72,7 +73,7 @@ def test_an_odd_token_affects_only_its_own_row(kind, value):
     assert torch.equal(out[[0, 1, 3, 4]], layer(X[0])[[0, 1, 3, 4]])
 
 
-@pytest.mark.parametrize("codes", activations.LARGEST_CODES)
+@pytest.mark.parametrize("codes", LARGEST_CODES)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_no_finite_value_overflows_its_code(codes, dtype):
     values = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)

@@ -71,7 +71,7 @@ def test_every_sparse_problem_has_candidates_that_render(m, n, k, kind):
 
 
 @settings(deadline=None, derandomize=True, max_examples=60)
-@given(extents, extents, extents, st.sampled_from([kernel.spec for kernel in FEATURE_KERNELS]))
+@given(extents, extents, extents, st.sampled_from([x.spec for x in FEATURE_KERNELS if not x.spec.prologue]))
 def test_every_feature_has_candidates_that_render_and_are_stored_whole(m, share, k, spec):
     kernels = cutlass_backend.candidates(spec, m, share * sum(spec.parts or [1]), k, family="lean")
     assert 2 <= len({kernel.name for kernel in kernels}) == len(kernels)
@@ -79,6 +79,16 @@ def test_every_feature_has_candidates_that_render_and_are_stored_whole(m, share,
         assert f"void {kernel.name}(" in cutlass_backend.render(kernel)["kernel.cu"]
         assert Kernel.from_json(json.loads(json.dumps(kernel.to_json()))) == kernel
         assert kernel_named(kernel.name) == kernel or spec.epilogue not in (ACC, BIAS)
+
+
+@pytest.mark.parametrize("spec", [x.spec for x in FEATURE_KERNELS if x.spec.prologue])
+def test_a_prologue_has_candidates_while_its_tokens_fit(spec):
+    n = 256 * sum(spec.parts or [1])
+    for kernel in cutlass_backend.candidates(spec, 4, n, 4096):
+        assert f"void {kernel.name}(" in cutlass_backend.render(kernel)["kernel.cu"]
+        assert Kernel.from_json(json.loads(json.dumps(kernel.to_json()))) == kernel
+    with pytest.raises(UnsupportedError, match="fits this GPU"):
+        cutlass_backend.candidates(spec, 4, n, 32768)
 
 
 def test_a_heavy_epilogue_is_overlapped_with_the_next_tile():

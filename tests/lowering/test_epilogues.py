@@ -174,7 +174,7 @@ def test_the_result_has_the_dtype_that_the_epilogue_ends_in(dtype, name):
 
 
 LEFT_ALONE = {
-    "neither a scalar, a row": (lambda y, p: y + p, [(T, N)]),
+    "broadcasts over a part of M": (lambda y, p: y + p, [(T, 1)]),
     "is not row-major": (lambda y, r: y + r.transpose(1, 2), [(B, N, T)]),
     "just to be read here": (lambda y, r: y + r.sin(), [(B, T, N)]),
     "folds it into the reduction": (lambda y, r: functional.layer_norm(y + r, [N]), [(B, T, N)]),

@@ -9,6 +9,7 @@ from torch.profiler import DeviceType, ProfilerActivity, profile
 
 from cutlass_backend import CutlassBackendWarning, quantize_
 from cutlass_backend.kernels.kernel import NAME_PREFIX
+from cutlass_backend.runtime.compressed import LARGEST_CODES
 from cutlass_backend.weights import activations
 from tests.gpu.checks import ours_alone, poisoned
 from tests.test_activation_kernel import check_kernel
@@ -54,7 +55,7 @@ def test_eager(kind, m):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("codes", activations.LARGEST_CODES)
+@pytest.mark.parametrize("codes", LARGEST_CODES)
 def test_the_eager_kernel_gives_the_bits_of_torch(dtype, codes):
     check_kernel("cuda", dtype, codes)
 

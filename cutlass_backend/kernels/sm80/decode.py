@@ -24,7 +24,7 @@ _LONGEST_STEP, _TOKEN_PADDING = 128, 64
 _PROLOGUE_REGISTERS = 80
 
 # For a dense weight, taller tiles and fewer stages read DRAM worse, and with more tokens WGMMA is faster.
-_DENSE_CONFIGS = ((8, 8, 16, 4), (8, 8, 8, 4), (16, 8, 8, 4), (16, 16, 8, 4))
+_DENSE_CONFIGS = ((16, 8, 8, 4), (8, 8, 16, 4), (8, 8, 8, 4), (16, 16, 8, 4))  # the first wins ties
 _GROUPED_DENSE_CONFIGS = (*_DENSE_CONFIGS, (8, 8, 4, 4), (16, 8, 4, 4))  # experts have short rows
 _QUANTISED_TILES = ((16, 4), (16, 8), (32, 8), (16, 16), (32, 16), (32, 32))
 _MAX_REGISTERS = {4: 208, 8: 208, 16: 104}  # by warps; with more, the estimate's error would spill
@@ -42,7 +42,7 @@ _DENSE_LAUNCH = 2.24
 _DENSE_LOAD = 0.673  # of all the steps that a warp keeps in flight
 _DENSE_STEP_DEPTH = 32
 _DENSE_DRAM_EFFICIENCY = 0.905
-_SLOWDOWN_PER_TOKEN = 0.0168  # since every CTA reads each token again
+_SLOWDOWN_PER_TOKEN = 0.006  # since every CTA reads each token again
 
 # With a quantised weight, in microseconds. A step is one warp's, over 16 rows.
 _LAUNCH = 1.55

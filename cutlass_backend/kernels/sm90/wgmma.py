@@ -26,6 +26,7 @@ _HALF_SM_SHARED_BYTES = 115_712  # the most at which two CTAs share an SM
 _MAX_STAGES = 32
 _MAX_LIVE_FLOATS = 208
 _MAX_LIVE_FLOATS_BESIDE_BUSY_PRODUCER = 200  # one that finds groups or copies keeps more registers
+_MAX_STREAM_K_LIVE_FLOATS = 192
 
 _MIN_SEARCHED_STAGES, _MAX_SEARCHED_STAGES = 3, 12
 _MEMORY_BOUND_M = 64
@@ -113,9 +114,8 @@ class WgmmaConfig(Config):
             return "a grouped kernel does not split K"
         if self.gathered and self.multicasts_a:
             return "gathered rows cannot be multicast"
-        if self.live_floats > (
-            _MAX_LIVE_FLOATS_BESIDE_BUSY_PRODUCER if self.producer_registers > 24 else _MAX_LIVE_FLOATS
-        ):
+        most = _MAX_LIVE_FLOATS_BESIDE_BUSY_PRODUCER if self.producer_registers > 24 else _MAX_LIVE_FLOATS
+        if self.live_floats > (_MAX_STREAM_K_LIVE_FLOATS if self.stream_k else most):
             return f"{self.live_floats} accumulators for each thread would spill"
         if self.shared_bytes > MAX_SHARED_BYTES:
             return f"it needs {self.shared_bytes} bytes of shared memory, and an SM has {MAX_SHARED_BYTES}"
@@ -326,7 +326,7 @@ class WgmmaConfig(Config):
         """Whether it has a feature that this problem leaves idle, or too few registers for the epilogue."""
         if spec.grouped:
             return self._is_wasteful_for_groups(spec, problem)
-        if self.stream_k and (problem.m not in _STREAM_K_M or self.live_floats > 192):
+        if self.stream_k and problem.m not in _STREAM_K_M:
             return True
         # The launcher cannot trim a multicast tile to M, and TMA is slow to pad it.
         if self.multicasts_a and problem.m < self.output_tile[0]:
