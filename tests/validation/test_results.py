@@ -134,7 +134,8 @@ def test_the_next_best_take_the_places_of_denied_kernels(monkeypatch):
 
     usual = names()
     monkeypatch.setenv("CUTLASS_BACKEND_DENY", f" {usual[0].upper()},\n{usual[2]} ")
-    assert names()[:6] == [usual[1], *usual[3:]]
+    assert names()[:3] == [usual[1], *usual[3:5]]  # the wider search may find others for the later places
+    assert not {usual[0], usual[2]} & set(names())
     assert len(names()) == len(usual)
     monkeypatch.setenv("CUTLASS_BACKEND_DENY", "*_swap*")
     assert len([name for name in names() if "_swap" not in name]) == len(usual)
