@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch.fx import Node
@@ -89,7 +89,7 @@ def _replacement(matched: MatchedGemm, steps: _Steps) -> Replacement:
 
     outputs = [Output(matched.result, 0, matched.result_view)]
     if gemm.target is fused_gemm:
-        outputs = [Output(user, user.args[1], ResultView()) for user in map(_any, gemm.users)]
+        outputs = [Output(user, cast(int, user.args[1]), ResultView()) for user in gemm.users]
     if prologue.adds_residual:
         outputs.append(Output(steps.x, len(fused.parts) or 1, ResultView(tuple(value(steps.x).shape))))
     return Replacement(whole, outputs, [*_own_nodes(steps, gemm), gemm, *(output.node for output in outputs)])
@@ -186,8 +186,9 @@ def _read_normalizing(y: Node | None, dtype: torch.dtype) -> _Steps | None:
 
 def _addends(x: Node) -> list[Node]:
     """The sum is stored row by row, so it must have been traced that way."""
-    addends = list(x.args) if x.target is aten.add.Tensor and not x.kwargs and value(x).is_contiguous() else []
-    return list(map(_any, addends)) if all(_is_like(each, value(x), value(x).shape) for each in addends) else []
+    is_sum = x.target is aten.add.Tensor and not x.kwargs and value(x).is_contiguous()
+    addends: list[Any] = list(x.args) if is_sum else []
+    return addends if all(_is_like(each, value(x), value(x).shape) for each in addends) else []
 
 
 def _is_like(node: Any, x: torch.Tensor, shape: torch.Size) -> bool:
@@ -247,7 +248,3 @@ def _unviewed(node: Any) -> Any:
 
 def _is_static(x: torch.Tensor) -> bool:
     return all(isinstance(size, int) for size in x.shape)
-
-
-def _any(node: object) -> Any:
-    return node

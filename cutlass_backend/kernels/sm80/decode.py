@@ -21,7 +21,7 @@ _REGISTERS_PER_SM = 65536
 _MAX_STATIC_SHARED_BYTES = 48 * 1024
 _MMA_COLUMNS = 8
 _LONGEST_STEP, _TOKEN_PADDING = 128, 64
-_PROLOGUE_REGISTERS = 80
+_PROLOGUE_REGISTERS = 80  # the least that a thread gets in a kernel with a prologue
 
 # For a dense weight, taller tiles and fewer stages read DRAM worse, and with more tokens WGMMA is faster.
 _DENSE_CONFIGS = ((16, 8, 8, 4), (8, 8, 16, 4), (8, 8, 8, 4), (16, 16, 8, 4))  # the first wins ties
@@ -53,7 +53,7 @@ _LOAD = 0.45
 _STEP_STRETCH = 6.87  # how much longer one warp takes over a step than it occupies the SM
 _STEP_PER_INSTRUCTION = 2.09e-4
 _STEP_PER_TOKEN_BYTE = 1.08e-5
-_STEP_PER_FOLD = 2.67e-3
+_STEP_PER_FOLD = 2.67e-3  # for a tile narrower than the MMA, whose spare columns take more of K
 _IDLE_TOKEN_SHARE = 0.238  # of a token's cost, for a column that has none
 _STEP_SLOWDOWN = 1.25  # on other archs, where the rival kernel's model has an A100's clock
 
@@ -103,10 +103,9 @@ class DecodeConfig(Config):
 
     def ctas_per_sm(self, spec: GemmSpec) -> int:
         registers = self.registers(spec.weights) + _GROUPED_REGISTERS * spec.grouped
-        return max(
-            1,
-            _REGISTERS_PER_SM // (self.threads * (max(registers, _PROLOGUE_REGISTERS) if spec.prologue else registers)),
-        )
+        if spec.prologue:
+            registers = max(registers, _PROLOGUE_REGISTERS)
+        return max(1, _REGISTERS_PER_SM // (self.threads * registers))
 
     def token_bytes(self, spec: GemmSpec, problem: Problem) -> int:
         """The shared memory of a prologue, as in decode_launcher.h."""
@@ -146,8 +145,8 @@ class DecodeConfig(Config):
     @classmethod
     def search_space(cls, spec: GemmSpec, problem: Problem, gpu: Gpu) -> Iterable["DecodeConfig"]:
         if spec.prologue:
-            configs = cls._quantised_configs(spec.weights) if spec.weights else [cls(*x) for x in _DENSE_CONFIGS]
-            # Folds save loads of tokens, which are cheap from shared memory.
+            configs = cls._quantised_configs(spec.weights) if spec.weights else starmap(cls, _DENSE_CONFIGS)
+            # A narrower tile only saves loads of tokens, which are cheap from shared memory.
             return [x for x in configs if x.tile_n == _MMA_COLUMNS and x.can_run(spec, problem, gpu)]
         if spec.weights:
             return cls._quantised_configs(spec.weights)
