@@ -2,7 +2,21 @@
 
 from cutlass_backend import GemmSpec, Kernel
 from cutlass_backend.kernels import AmpereConfig, DecodeConfig
-from tests.kernels import ACC, BIAS, BIAS_FP16, GATED, INT4, INT8, RESIDUAL, SCALED, UP, _format, _input
+from tests.kernels import (
+    ACC,
+    ADD_AND_NORM,
+    BIAS,
+    BIAS_FP16,
+    BY_SEQUENCE,
+    GATED,
+    INT4,
+    INT8,
+    RESIDUAL,
+    SCALED,
+    UP,
+    _format,
+    _input,
+)
 
 
 def _ampere(weights, tile, stages, warps, dtype="bf16", epilogue=ACC):
@@ -53,6 +67,8 @@ SHARED_INPUT_KERNELS = [
     _with((64, 32, 256, 3, 2, 1, 4), epilogue=GATED, weights=INT4),
     _with((32, 16, 256, 4, 1, 1, 4), epilogue=BIAS, weights=INT8, parts=(2, 1, 1)),
     _with((64, 16, 128, 4, 2, 1, 2), sparse=True, parts=(3, 1)),
+    _with((64, 64, 64, 4, 2, 1, 2), epilogue=BY_SEQUENCE),
+    _with((64, 32, 128, 3, 2, 1, 2), epilogue=GATED, prologue=ADD_AND_NORM),
     _with(DecodeConfig(16, 4, 8, 2), epilogue=GATED, weights=INT4),
     _with(DecodeConfig(16, 8, 8, 4), epilogue=BIAS, parts=(4, 1, 1)),
 ]

@@ -169,6 +169,9 @@ FEATURE_KERNELS += [
     _featured(128, 256, 64, 4, cluster_m=2, spec={"epilogue": BY_SEQUENCE}),
     _featured(64, 48, 128, 4, swap=True, spec={"epilogue": ACC * _input("runs", "fp32") + _input("periodic", index=1)}),
     _featured(16, 8, 8, 2, decode=True, spec={"epilogue": BY_SEQUENCE, "weights": INT4}),
+    _featured(192, 104, 64, 5, cluster_n=2, pingpong=True, swap=True, spec={"epilogue": RESIDUAL}),
+    _featured(192, 64, 64, 4, cluster_m=2, pingpong=True, spec={"epilogue": GATED}),
+    _featured(192, 128, 64, 4, pingpong=True, layouts="cr", spec={"epilogue": BIAS, "batched": True}),
     _featured(128, 200, 64, 4, spec={"epilogue": RESIDUAL * _input("full", index=2), "out_dtype": "fp32"}),
     _featured(128, 72, 128, 4, spec={"epilogue": RESIDUAL * _input("full", index=2), "weights": INT4}),
     _featured(128, 256, 64, 4, cluster_m=2, stream_k=True, spec={"epilogue": RESIDUAL}),
@@ -205,4 +208,7 @@ FEATURE_KERNELS += [
     _with_prologue(Prologue(True, 1e-5, quantizes=True), 16, 4, 4, 3, weights=_format("fp8", "bf16")),
     _with_prologue(Prologue(quantizes=True), 16, 8, 8, 4, weights=INT8, epilogue=BIAS),
     _with_prologue(ADD_AND_NORM, 16, 4, 8, 3, weights=_format("int8", "fp32", None, "point"), arch="sm80"),
+    _with_prologue(ADD_AND_NORM, 16, 16, 8, 2, True, weights=INT4, epilogue=BIAS, parts=(7, 1, 1)),
+    _featured(128, 128, 64, 5, stream_k=True, spec={"prologue": ADD_AND_NORM, "epilogue": GATED, "weights": INT4}),
+    _featured(128, 256, 64, 4, dtype="fp16", spec={"prologue": Prologue(eps=1e-6, weight="plus_one")}),
 ]

@@ -37,6 +37,7 @@ _FINDING = 86
 _MOST_RACECHECKED_OUTPUTS = 2**17  # the tool follows every access to shared memory on the host
 _COMMON_FLAGS = [
     f"--kernel-name=kns={NAME_PREFIX}",
+    "--kernel-name=kns=cutlass_backend_rmsnorm",
     f"--error-exitcode={_FINDING}",
     "--target-processes=application-only",
     "--launch-timeout=0",  # importing torch can take longer than the tool's default

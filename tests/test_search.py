@@ -82,13 +82,16 @@ def test_every_feature_has_candidates_that_render_and_are_stored_whole(m, share,
 
 
 @pytest.mark.parametrize("spec", [x.spec for x in FEATURE_KERNELS if x.spec.prologue])
-def test_a_prologue_has_candidates_while_its_tokens_fit(spec):
+def test_a_prologue_is_fused_while_its_tokens_fit(spec):
     n = 256 * sum(spec.parts or [1])
     for kernel in cutlass_backend.candidates(spec, 4, n, 4096):
         assert f"void {kernel.name}(" in cutlass_backend.render(kernel)["kernel.cu"]
         assert Kernel.from_json(json.loads(json.dumps(kernel.to_json()))) == kernel
-    with pytest.raises(UnsupportedError, match="fits this GPU"):
-        cutlass_backend.candidates(spec, 4, n, 32768)
+    if spec.quantizes_activations:
+        with pytest.raises(UnsupportedError, match="fits this GPU"):
+            cutlass_backend.candidates(spec, 4, n, 32768)
+    else:
+        assert all(x.config.has_separate_norm(spec) for x in cutlass_backend.candidates(spec, 4, n, 32768))
 
 
 def test_a_heavy_epilogue_is_overlapped_with_the_next_tile():

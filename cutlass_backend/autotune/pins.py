@@ -109,10 +109,13 @@ def covering(problem: Problem) -> list[Pin]:
     return sorted((x for x in load() if x.shapes.covers(problem)), key=lambda x: (x.shapes.width, x.choice == _ATEN))
 
 
+def at_any_m(problem: Problem) -> list[Pin]:
+    return [pin for pin in load() if pin.shapes.largest[1:] == problem[1:]]
+
+
 def edges(problem: Problem) -> set[int]:
     """Each M after which a pin for this N and K starts or stops."""
-    alike = [pin.shapes for pin in load() if pin.shapes.largest[1:] == problem[1:]]
-    return {m for shapes in alike for m in (shapes.min_m - 1, shapes.largest.m)} - {0, MAX_EXTENT}
+    return {m for shapes, *_ in at_any_m(problem) for m in (shapes.min_m - 1, shapes.largest.m)} - {0, MAX_EXTENT}
 
 
 def load() -> tuple[Pin, ...]:

@@ -242,7 +242,7 @@ class Tuner:
         """The upper ends of the ranges that share a pool."""
         job, size = self.job, self._first.size
         if job.way is Way.SYMBOLIC and not set(job.problems) <= set(ranges(job.spec, size)):
-            return list(job.problems)  # as when N or K follows M
+            return list(job.problems)  # as when N or K follows M, or one token has a range
         # In a weight's gradient it is K that follows the batch size, and M never changes.
         is_pooled = job.way is Way.SYMBOLIC or (job.way is Way.EAGER and job.spec.a_is_k_major)
         return ranges(job.spec, size) if is_pooled else []
@@ -260,7 +260,7 @@ class Tuner:
 
     def _validated_at(self, size: Problem) -> Problem:
         """The size at which the kernels of a range are validated."""
-        if self._pooled != ranges(self.job.spec, size):
+        if {x[1:] for x in self._pooled} != {size[1:]}:
             return size
         width = size.n * (size.batches if self.job.spec.batched else 1)
         large = next((m for m in _VALIDATED_LARGE_M if m * width <= _VALIDATED_ELEMENTS), _VALIDATED_LARGE_M[-1])

@@ -22,7 +22,7 @@ from cutlass_backend.spec.shapes import MAX_EXTENT
 from cutlass_backend.standalone import runner
 
 Progress = Callable[[str, int, int, str], None]  # takes a verb, the step's number, how many there are, and its subject
-_SEPARATE_PROLOGUE_US = 2.5  # about what Inductor's kernel for a norm adds to a CUDA graph
+_SEPARATE_PROLOGUE_US = 2.5  # about what Inductor's kernel for a prologue adds to a CUDA graph
 
 
 class Winner(NamedTuple):
@@ -86,7 +86,7 @@ def tune_all(tuners: Sequence[Tuner], device: torch.device, progress: Progress) 
             winners += tune(tuner, device)
     if lost := list(dict.fromkeys(str(x.shapes) for x in winners if x.has_failed)):
         raise TuningError(f"none of our kernels finished at {', '.join(lost)}; the warnings above say why")
-    return [x for x in winners if not (x.spec.prologue and any(_loses_to(x, other) for other in winners))]
+    return [x for x in winners if not (x.spec.quantizes_activations and any(_loses_to(x, other) for other in winners))]
 
 
 def _loses_to(fused: Winner, other: Winner) -> bool:

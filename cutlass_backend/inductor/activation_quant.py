@@ -10,6 +10,7 @@ from torch._inductor.virtualized import V
 
 from cutlass_backend import ops
 from cutlass_backend.inductor import backend_list
+from cutlass_backend.inductor.cse import merge_equal_steps
 from cutlass_backend.inductor.views import aten
 from cutlass_backend.runtime.compressed import LARGEST_CODES
 
@@ -23,25 +24,11 @@ _WIDEST = 16384  # values of one token that fit in a CTA's registers, even when 
 
 
 def share_quantisers(graph: fx.Graph) -> None:
-    """Lets W8A8 GEMMs with one input share its quantised copy. Inductor runs CSE only on training graphs."""
-    steps: set[fx.Node] = set()
+    """Lets W8A8 GEMMs with one input share its quantised copy."""
     calls: list[Any] = graph.find_nodes(op="call_function", target=ops.gemm)
     specs = [(call.args[0], ops.loads(call.args[1])) for call in calls]
-    pending = [tensors[index] for tensors, spec in specs if spec.operands for index in (0, 1 + spec.weight_operands)]
-    while pending:
-        node = pending.pop()
-        if isinstance(node, fx.Node) and node not in steps and getattr(node.target, "overloadpacket", None) in _STEPS:
-            steps.add(node)
-            pending += node.all_input_nodes
-
-    first: dict[str, fx.Node] = {}
-    for node in sorted(steps):
-        twin = first.setdefault(repr((node.target, node.args, node.kwargs)), node)
-        if twin is not node:
-            # An output keeps memory of its own.
-            node.replace_all_uses_with(twin, lambda user: user.op != "output")
-            if not node.users:
-                graph.erase_node(node)
+    results = [tensors[index] for tensors, spec in specs if spec.operands for index in (0, 1 + spec.weight_operands)]
+    merge_equal_steps(results, _STEPS)
 
 
 def is_persistent(decide: Callable[..., bool], _instance: Any, args: Any, kwargs: dict[str, Any]) -> bool:

@@ -21,10 +21,10 @@ from torch._inductor.virtualized import V
 from cutlass_backend import log
 from cutlass_backend.autotune import jobs
 from cutlass_backend.autotune.jobs import Job, Way
-from cutlass_backend.autotune.pool import bounds, ranges
+from cutlass_backend.autotune.pool import bounds
 from cutlass_backend.autotune.tuner import Tuner, Tuning
 from cutlass_backend.inductor import backend_list, cpp_wrapper, graph_cache
-from cutlass_backend.inductor.specs import is_deterministic, job_for
+from cutlass_backend.inductor.specs import is_deterministic, job_for, symbolic_problems
 from cutlass_backend.inductor.views import upper_bound
 from cutlass_backend.jit import cache
 from cutlass_backend.kernels import Kernel, Plan
@@ -69,7 +69,7 @@ class LoweredGemm:
     def problems(self) -> list[Problem]:
         """For a symbolic M: the problem at which each range of M is tuned."""
         if not self.equal_to_m:
-            return ranges(self.spec, self.problem, self.max_m or inf)
+            return symbolic_problems(self.spec, self.problem, self.max_m or inf)
         problems = []
         for m in bounds(self.spec, 1, self.max_m or inf):
             problems.append(last := self.problem._replace(m=m, **dict.fromkeys(self.equal_to_m, m)))
@@ -184,10 +184,10 @@ class PlanChoice(BaseChoice):
 
     def output_node(self) -> Any:
         """The result, or a list of it and the matrices that the epilogue or the prologue stores."""
-        spec, (m, _, k, _) = self.lowered.spec, self.lowered.problem
+        spec, k = self.lowered.spec, self.lowered.problem.k
         layouts = [(self.layout.size, self.layout.stride, store.dtype) for store in spec.epilogue.stores]
-        if spec.prologue and spec.prologue.adds_residual:  # whose sizes are static
-            layouts.append(([m, k], [k, 1], spec.dtype))
+        if spec.prologue and spec.prologue.adds_residual:  # whose K is static
+            layouts.append(([self.layout.size[0], k], [k, 1], spec.dtype))
         stores = [empty_strided(*x, dtype=torch_dtype(dtype), device=self.lowered.device) for *x, dtype in layouts]
         result = ir.TensorBox.create(_PlanCall(self, stores))
         return [result, *stores] if stores else result

@@ -26,6 +26,7 @@ from cutlass_backend.inductor.views import (
     ResultView,
     View,
     aten,
+    base_of,
     hints,
     is_alias,
     is_pointwise,
@@ -275,19 +276,15 @@ def _check_saves_traffic(fused: FusedSpec, result: Node) -> None:
 
 def is_in_memory(node: Node) -> bool:
     """Whether it is an input of the graph, or comes from a kernel that Inductor does not generate."""
-    node = _base_of(node)
+    node = base_of(node)
     return node.op != "call_function" or node.target in _EXTERNAL or node.target in lowering.fallbacks
-
-
-def _base_of(node: Any) -> Any:
-    return _base_of(node.args[0]) if is_alias(node) else node
 
 
 def _is_written(node: Node, region: Collection[Node]) -> bool:
     """Whether an operand is likely to be in memory, whatever becomes of the region that reads it."""
     if is_in_memory(node):
         return True
-    readers = list(_consumers(_base_of(node), region))
+    readers = list(_consumers(base_of(node), region))
     return not all(map(_is_generated, readers)) or _reach_reduction(readers, region)  # as for a residual stream
 
 

@@ -22,8 +22,9 @@ from torch.fx import Graph, Node
 
 from cutlass_backend import ops
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.inductor import backend_list, lookahead, lowering
+from cutlass_backend.inductor import backend_list, lookahead, lowering, sizes
 from cutlass_backend.inductor.activation_quant import share_quantisers
+from cutlass_backend.inductor.attention import rewrite_decode_attention
 from cutlass_backend.inductor.compressed import SEMI_STRUCTURED_OPS
 from cutlass_backend.inductor.convolution import rewrite_convolutions
 from cutlass_backend.inductor.epilogue_fusion import longest_epilogue
@@ -40,7 +41,6 @@ from cutlass_backend.spec.gemm import ALIGNMENT_BYTES, MAX_PARTS
 
 _PARTNERS = 4  # how many other GEMMs are tried as the second half of a gated GEMM
 _WIDTH_UNIT = 16  # so that the second half of every operand is aligned
-_MAX_HORIZONTAL_M = 64  # a symbolic M counts as the one that it had when the graph was traced
 _NEIGHBOURS = 5  # how many consecutive GEMMs are considered for one horizontal fusion
 # Custom ops and Triton kernels that overwrite an operand come to use `as_strided` after our pass.
 _COUNT_FROM_THE_BUFFERS_START = (
@@ -60,6 +60,8 @@ def install() -> None:
 
 
 def fuse_gemms(graph: Graph) -> None:
+    sizes.read_sizes_early(graph)
+    rewrite_decode_attention(graph)
     rewrite_convolutions(graph)
     share_quantisers(graph)
     compute_mutation_region_ids(graph)
@@ -235,7 +237,7 @@ def _has_width(x: View, n: int) -> bool:
 def _can_join(matched: MatchedGemm) -> bool:
     spec, n = matched.fused.spec, matched.extents[-1]
     if (
-        matched.problem.m > _MAX_HORIZONTAL_M
+        not matched.may_decode
         or spec.batched
         or spec.row_operands
         or spec.gated

@@ -145,7 +145,7 @@ def _describe_fused(node: Any) -> tuple[str, str, str, str, str]:
     op += "grouped_mm" if spec.has_offsets else "bmm" if spec.batched else "mm"
     op += f" + {', '.join(functions)}" * bool(functions)
     op = f"{', '.join(spec.prologue.steps)} + {op}" if spec.prologue else op
-    a_type = str(spec.b.dtype) if spec.prologue and spec.prologue.quantizes else _type_of(a)
+    a_type = str(spec.b.dtype) if spec.quantizes_activations else _type_of(a)
     return op, _joined([m, n, a.shape[-1], *batch]), a_type, _weight_type(spec, a), str(spec.out_dtype)
 
 

@@ -9,14 +9,13 @@ import torch
 from torch.fx import Graph, GraphModule
 
 from cutlass_backend.autotune.jobs import Way
-from cutlass_backend.autotune.pool import ranges
 from cutlass_backend.autotune.tuner import Tuner
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor import unfused
 from cutlass_backend.inductor.backend import backend
 from cutlass_backend.inductor.fused_op import FusedSpec, Pattern, fused_gemm
 from cutlass_backend.inductor.matcher import GEMM_OPS, match_gemm
-from cutlass_backend.inductor.specs import job_for
+from cutlass_backend.inductor.specs import job_for, symbolic_problems
 from cutlass_backend.inductor.views import upper_bound, value
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.spec import Problem
@@ -32,7 +31,7 @@ class GraphGemm(NamedTuple):
         """Those that `backend="cutlass"` will run for it. Raises UnsupportedError."""
         spec, gpu = self.fused.spec, gpu_of(self.device)
         way = Way.SYMBOLIC if self.max_m else Way.STATIC
-        problems = ranges(spec, self.problem, self.max_m) if self.max_m else [self.problem]
+        problems = symbolic_problems(spec, self.problem, self.max_m) if self.max_m else [self.problem]
         with_aten = self.fused.pattern is not Pattern.PACKED
         tuner = Tuner(job_for(way, spec, problems, with_aten), gpu)
         if self.max_m or not tuner.needs_timing:

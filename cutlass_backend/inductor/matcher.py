@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._inductor import config
+from torch._inductor.virtualized import V
 from torch.fx import Node, map_arg
 from torch.nn.functional import ScalingType
 from torch.utils._pytree import tree_leaves
@@ -48,6 +49,7 @@ from cutlass_backend.spec.tensors import Part, scale_blocks
 
 Arguments = Mapping[str, Any]  # by their names in the op's schema, with a `Matrix` for each tensor
 Reading = tuple[GemmSpec, list[Matrix]]  # the spec, and the operands in a kernel's order
+_DECODING_M = 64
 _BLOCK_RECIPES = [[ScalingType.BlockWise1x128.value], [ScalingType.BlockWise128x128.value]]
 
 
@@ -88,6 +90,11 @@ class MatchedGemm:
         *batch, m, n, k = hints([*groups, *self.extents, self.operands[0].value.shape[-1]])
         parts = self.fused.parts or [1]
         return Problem(m, n // parts[0] * sum(parts), k, *batch)
+
+    @property
+    def may_decode(self) -> bool:
+        """Whether M is small. A symbolic one counts as it was traced, but a package is never traced again."""
+        return self.problem.m <= _DECODING_M or (bool(V.aot_compilation) and not isinstance(self.extents[-2], int))
 
     @property
     def activations(self) -> tuple[tuple[Node, str], ...]:

@@ -14,18 +14,29 @@ from torch.fx import Node
 
 from cutlass_backend.autotune import pins
 from cutlass_backend.errors import SpecError, UnsupportedError
+from cutlass_backend.inductor import sizes
 from cutlass_backend.inductor.epilogue_fusion import is_in_memory
 from cutlass_backend.inductor.fused_op import Pattern, fused_gemm
 from cutlass_backend.inductor.matcher import MatchedGemm
 from cutlass_backend.inductor.replacement import Output, Replacement
-from cutlass_backend.inductor.views import CAST, RESHAPES, ResultView, View, aten, is_pointwise, is_view, value
+from cutlass_backend.inductor.views import (
+    CAST,
+    RESHAPES,
+    ResultView,
+    View,
+    aten,
+    is_pointwise,
+    is_view,
+    same_sizes,
+    value,
+)
 from cutlass_backend.runtime.compressed import LARGEST_CODES
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.runtime.operands import torch_dtype
-from cutlass_backend.spec import NormWeight, Prologue
+from cutlass_backend.spec import GemmSpec, NormWeight, Prologue
 from cutlass_backend.spec.tensors import parts_of
 
-_MAX_M = 4  # every CTA repeats a prologue, which for more tokens costs more than a kernel of its own
+_MAX_QUANTISED_M = 4  # every CTA repeats the quantising, which for more tokens costs more than a kernel of its own
 _SAME_ROWS = (
     *RESHAPES,
     aten.alias.default,
@@ -47,8 +58,10 @@ class _Steps(NamedTuple):
 
 def fused_prologue(matched: MatchedGemm) -> Replacement | None:
     """Plans the longest prologue for this GEMM, if it has one."""
-    a = matched.operands[0]
-    if a.steps or not all(isinstance(x, int) for x in [*matched.extents, *a.value.shape]) or matched.problem.m > _MAX_M:
+    a, (*_, m, n) = matched.operands[0], matched.extents
+    if a.steps or not matched.may_decode or not all(isinstance(x, int) for x in (n, a.value.shape[-1])):
+        return None
+    if matched.fused.gemm.operands and not (isinstance(m, int) and m <= _MAX_QUANTISED_M):
         return None
     for steps in _candidates(matched):
         with suppress(UnsupportedError, SpecError):
@@ -74,25 +87,32 @@ def _candidates(matched: MatchedGemm) -> Iterator[_Steps]:
 
 def _replacement(matched: MatchedGemm, steps: _Steps) -> Replacement:
     """Raises UnsupportedError or SpecError."""
-    prologue, gemm, shape = steps.prologue, matched.node, list(matched.operands[0].value.shape)
+    prologue, gemm, shape = steps.prologue, matched.node, matched.operands[0].value.shape
     addends = _addends(steps.x) if prologue.adds_residual else [steps.x]
     if not is_in_memory(max(addends)):
         raise UnsupportedError("Inductor fuses the prologue into the kernel that computes its input")
-    a, *residual = (View(x).then(aten.reshape.default, shape) for x in addends)
+    a, *residual = (View(x).then(aten.reshape.default, sizes.as_argument(shape, gemm)) for x in addends)
     fused, after_a = matched.fused.with_prologue(prologue, matched.operands[1:])
     weight = [View(steps.weight)] if steps.weight else []
     whole = replace(matched, fused=fused, operands=[a, *after_a, *weight, *residual])
-    of_shape, arch = pins.covering(matched.problem), gpu_of(value(matched.result).device).arch
-    pin = next((x for x in of_shape if x.is_for(fused.spec, arch) or x.is_for(matched.fused.spec, arch)), None)
-    if of_shape and (not pin or pin.is_for(matched.fused.spec, arch)):
+    if _is_pinned_apart(matched, fused.spec):
         raise UnsupportedError("it is pinned to a choice without a prologue")
 
     outputs = [Output(matched.result, 0, matched.result_view)]
     if gemm.target is fused_gemm:
         outputs = [Output(user, cast(int, user.args[1]), ResultView()) for user in gemm.users]
     if prologue.adds_residual:
-        outputs.append(Output(steps.x, len(fused.parts) or 1, ResultView(tuple(value(steps.x).shape))))
+        outputs.append(
+            Output(steps.x, len(fused.parts) or 1, ResultView(sizes.as_argument(value(steps.x).shape, gemm)))
+        )
     return Replacement(whole, outputs, [*_own_nodes(steps, gemm), gemm, *(output.node for output in outputs)])
+
+
+def _is_pinned_apart(matched: MatchedGemm, with_prologue: GemmSpec) -> bool:
+    """Whether the GEMM has pins, and none names the prologue."""
+    found = pins.covering if isinstance(matched.extents[-2], int) else pins.at_any_m
+    own, arch = found(matched.problem), gpu_of(value(matched.result).device).arch
+    return bool(own) and not any(x.is_for(with_prologue, arch) and not x.is_for(matched.fused.spec, arch) for x in own)
 
 
 def _own_nodes(steps: _Steps, gemm: Node) -> set[Node]:
@@ -194,7 +214,7 @@ def _addends(x: Node) -> list[Node]:
 def _is_like(node: Any, x: torch.Tensor, shape: torch.Size) -> bool:
     if not isinstance(node, Node) or not isinstance(own := node.meta.get("val"), torch.Tensor):
         return False
-    return (own.dtype, own.device) == (x.dtype, x.device) and _is_static(own) and own.shape == shape
+    return (own.dtype, own.device) == (x.dtype, x.device) and same_sizes(own.shape, shape)
 
 
 def _reduced(node: Any, packet: Any) -> Any:
@@ -240,11 +260,7 @@ def _operands(node: Any, op: Any) -> list[Any]:
 def _unviewed(node: Any) -> Any:
     while isinstance(node, Node) and node.target in _SAME_ROWS:
         view, whole = value(node), value(node.args[0])
-        if not _is_static(whole) or (view.numel(), view.shape[-1:]) != (whole.numel(), whole.shape[-1:]):
+        if not same_sizes([view.numel(), *view.shape[-1:]], [whole.numel(), *whole.shape[-1:]]):
             break
         node = node.args[0]
     return node
-
-
-def _is_static(x: torch.Tensor) -> bool:
-    return all(isinstance(size, int) for size in x.shape)

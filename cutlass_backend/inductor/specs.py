@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._inductor import config
+from torch._inductor.virtualized import V
 
 from cutlass_backend import log
 from cutlass_backend.autotune.jobs import Job, Way
+from cutlass_backend.autotune.pool import ranges
 from cutlass_backend.errors import SpecError, ToolchainError, UnsupportedError
 from cutlass_backend.inductor import backend_list, graph_cache, precision
 from cutlass_backend.inductor.views import hints
@@ -20,7 +22,7 @@ from cutlass_backend.kernels import registry
 from cutlass_backend.runtime.device import gpu_of
 from cutlass_backend.runtime.operands import Strided, Strides, broadcast_of, dense_spec, dtype_of, layout_of
 from cutlass_backend.spec import Broadcast, DType, Epilogue, GemmSpec, Gpu, Layout, Problem, SpecialType, WeightType
-from cutlass_backend.spec.gemm import ALIGNMENT_BYTES
+from cutlass_backend.spec.gemm import ALIGNMENT_BYTES, Kind
 from cutlass_backend.spec.tensors import scale_blocks
 
 _MIN_K = 8
@@ -210,6 +212,12 @@ def weight_layout(b: Matrix) -> Layout:
 def is_deterministic() -> bool:
     """Reads both switches. Torch's sets Inductor's too, but a compile's own options may reset that."""
     return bool(config.deterministic) or torch.are_deterministic_algorithms_enabled()
+
+
+def symbolic_problems(spec: GemmSpec, problem: Problem, max_m: float) -> list[Problem]:
+    """Where each range of M is tuned. torch.compile gives one token a graph of its own, and a package a range."""
+    one_token = [problem._replace(m=1)] if V.aot_compilation and spec.kind is Kind.PLAIN else []
+    return one_token + ranges(spec, problem, max_m)
 
 
 def job_for(

@@ -206,8 +206,10 @@ def _evaluate(
 
 def kernel_tuners(fused: FusedSpec, problem: Problem, gpu: Gpu) -> dict[Problem, Tuner]:
     """The tuners of `plugin_unfused`, by problem. There are none where it could not win."""
-    if fused.prologue:  # everything else stays fused, and is tuned as it would be with no prologue
+    if fused.spec.quantizes_activations:  # everything else stays fused, and is tuned as it would be with no prologue
         return {problem: Tuner(jobs.Job(jobs.Way.STATIC, fused.without_prologue.spec, (problem,)), gpu)}
+    if fused.prologue:  # its unfused form is among our kernels, with a separate norm that is faster than Inductor's
+        return {}
     has_epilogue = fused.epilogue_dtype is not None and not fused.is_bias
     if fused.gemm.has_offsets or not (has_epilogue or fused.parts):
         return {}
@@ -279,7 +281,7 @@ class _PluginUnfusedChoice(UnfusedChoice):
 
 
 class _SeparatePrologueChoice(_PluginUnfusedChoice):
-    """Inductor's kernel for the prologue, and then one of ours for all the rest."""
+    """Inductor's kernel for a prologue that quantises, and then one of ours for all the rest."""
 
     def lower_bound(self) -> tuple[Callable[..., object], float] | None:
         """Our kernel alone."""

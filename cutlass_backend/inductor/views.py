@@ -88,7 +88,7 @@ class View:
         while is_view(node) or node.target in (CAST, aten.clone.default):
             steps.append((node.target, node.args[1:], node.kwargs))
             node = node.args[0]
-        return node, repr(steps)
+        return node, repr(map_arg(steps, _size_or_node))
 
     @property
     def value(self) -> torch.Tensor:
@@ -102,6 +102,12 @@ class View:
         for op, args in self.steps:
             node = add_call(graph, op, node, *args)
         return node
+
+
+def _size_or_node(node: Node) -> Any:
+    """Each reshape has its own node for a product of symbolic sizes."""
+    size = node.meta.get("val")
+    return size if isinstance(size, torch.SymInt) else node
 
 
 def add_call(graph: Graph, op: Any, *args: Any, **constants: Any) -> Node:
@@ -129,6 +135,10 @@ def is_pointwise(node: Node) -> bool:
 
 def is_alias(node: Any) -> bool:
     return is_view(node.args[0] if node.target is operator.getitem else node)
+
+
+def base_of(node: Any) -> Any:
+    return base_of(node.args[0]) if is_alias(node) else node
 
 
 class ResultView(NamedTuple):

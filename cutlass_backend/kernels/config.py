@@ -58,6 +58,10 @@ class Config(ABC):
         """How much of the result one tile writes, along M and N."""
         return self.output_tile
 
+    def has_separate_norm(self, spec: GemmSpec) -> bool:
+        """Whether the spec's prologue runs as a small kernel of its own, just before the GEMM."""
+        return spec.prologue is not None
+
     # Support
 
     @classmethod

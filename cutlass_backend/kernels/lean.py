@@ -21,6 +21,7 @@ from cutlass_backend.spec.gemm import ALIGNMENT_BYTES, MAX_GROUPS
 from cutlass_backend.spec.shapes import MAX_ELEMENTS
 
 _QUANTISED_DRAM_EFFICIENCY = 0.878  # fitted to H100 timings
+_NORM_LAUNCH_US = 1.2
 
 
 def check_spec(spec: GemmSpec, arch: Arch, *, has_narrow_loads: bool = False) -> None:
@@ -34,6 +35,8 @@ def check_spec(spec: GemmSpec, arch: Arch, *, has_narrow_loads: bool = False) ->
         raise UnsupportedError("each row or column of a and b must start on 16 bytes")
     if arch is not Arch.SM90 and (feature := spec.hopper_feature):
         raise UnsupportedError(f"only lean kernels for sm90 take {feature}")
+    if spec.prologue and not (spec.a_is_k_major and spec.alignment == ALIGNMENT_BYTES):
+        raise UnsupportedError("with a prologue, the rows of a must be contiguous, and start on 16 bytes")
     if spec.a.dtype is WeightType.INT4:
         raise UnsupportedError("there are no kernels for int4 activations")
     if spec.a.dtype is DType.FP32:
@@ -55,6 +58,15 @@ def check_problem(spec: GemmSpec, problem: Problem) -> None:
         raise UnsupportedError(f"{problem} has an operand of more than {MAX_ELEMENTS} elements")
     if spec.has_offsets and problem.batches > MAX_GROUPS:
         raise UnsupportedError(f"there are {problem.batches} groups, and our kernels take at most {MAX_GROUPS}")
+    if spec.prologue and k % 8:
+        raise UnsupportedError("with a prologue, K must be a multiple of 8")
+
+
+def separate_norm_us(spec: GemmSpec, problem: Problem, gpu: Gpu) -> float:
+    if not spec.prologue:
+        return 0
+    matrices = 2 * (1 + spec.prologue.adds_residual)
+    return _NORM_LAUNCH_US + matrices * problem.m * problem.k * spec.operand_bytes / gpu.peak_bytes_per_us
 
 
 def dequantising_instructions(weights: WeightFormat) -> float:
@@ -97,6 +109,7 @@ def reader(node: Input, swap: bool) -> str:
 def render(template: str, config: Config, spec: GemmSpec, arch: Arch, name: str, **context: object) -> NvrtcSources:
     """Renders templates/lean/`template`.cu.jinja, and a host side that includes `template`_launcher.h."""
     context |= {"name": name, "spec": spec, "config": config, "outputs": outputs(spec)}
+    context["has_separate_norm"] = config.has_separate_norm(spec)
     return NvrtcSources(
         device=templates.render(f"lean/{template}.cu.jinja", functions=functions_in(spec.epilogue), **context),
         host=templates.render("lean/launcher.c.jinja", launcher=template, has_ptx=arch is not Arch.SM90, **context),

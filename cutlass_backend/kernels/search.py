@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from functools import lru_cache
-from itertools import islice
+from itertools import islice, takewhile
 
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.kernels.config import Config
@@ -10,7 +10,7 @@ from cutlass_backend.kernels.kernel import CONFIG_TYPES, op_name
 from cutlass_backend.spec import Arch, Family, GemmSpec, Gpu, Problem
 
 _SHORTLIST = 8  # times the number wanted; only lean kernels have so many configs that they need one
-_MODEL_DISAGREEMENT = 1.5  # how far the cost models of two kernels may differ on an arch that neither was fitted to
+_MODEL_DISAGREEMENT = 1.5  # how far the estimates for two designs may differ where they were not fitted together
 
 
 def supporting(family: Family, spec: GemmSpec, problem: Problem, arch: Arch) -> list[type[Config]]:
@@ -51,7 +51,12 @@ def best_configs(
             if type(config) is type(best):
                 scores[config] *= config.similarity_penalty(spec, best)
 
-    if gpu.arch is not Arch.SM90 and len(chosen) > 1:  # a kernel that was left out comes last if it might win
-        present, limit = set(map(type, chosen)), estimates[ranked[0]] * _MODEL_DISAGREEMENT
-        chosen[-1] = next((x for x in ranked if estimates[x] <= limit and type(x) not in present), chosen[-1])
+    def design(config: Config) -> object:
+        """The cost models cannot be trusted to choose between these."""
+        return config.has_separate_norm(spec), gpu.arch is Arch.SM90 or type(config)
+
+    if len(chosen) > 1:  # a design that was left out comes last if it might win
+        present, limit = set(map(design, chosen)), estimates[ranked[0]] * _MODEL_DISAGREEMENT
+        close = takewhile(lambda config: estimates[config] <= limit, ranked)
+        chosen[-1] = next((x for x in close if design(x) not in present and not x.why_unsupported(spec)), chosen[-1])
     return tuple(chosen)

@@ -85,7 +85,7 @@ def prologue_result(
 ) -> Activations:
     """The rows that the weight multiplies. Those that were quantised are in `wide`, and have their scales again."""
     rows, total = normalize(spec, a, operands, wide)
-    if spec.weights and spec.prologue and spec.prologue.quantizes:
+    if spec.weights and spec.quantizes_activations:
         codes, scales = compressed.scale_rows(rows, dtype := compressed.CODE_DTYPES[spec.weights.dtype])
         rows = codes.to(dtype).to(wide) * scales
     return Activations(rows, total)

@@ -334,6 +334,10 @@ class GemmSpec:
         return self.weight_operands + self.row_operands + len(self.epilogue.inputs) + len(self.epilogue.stores)
 
     @property
+    def quantizes_activations(self) -> bool:
+        return bool(self.prologue and self.prologue.quantizes)
+
+    @property
     def first_prologue_operand(self) -> int:
         """Its place among all tensors, or their number if there is no prologue."""
         return 1 + self.operands_per_part * len(self.parts or [1])
@@ -352,7 +356,7 @@ class GemmSpec:
             "block scales": self.block_scaled,
             "stored intermediates": self.epilogue.stores,
             "a batch": self.batched,
-            "a prologue that quantises": self.prologue and self.prologue.quantizes,
+            "a prologue that quantises": self.quantizes_activations,
             "TF32": self.tf32,
             "e5m2": self.e5m2,
             f"a result in {self.out_dtype}": self.out_dtype is not self.dtype,

@@ -29,20 +29,18 @@ class Library {
   }
 
   void launch(CutlassPluginArgs& args, AtenTensorHandle out) const {
-    CutlassPluginStatus status = launch_(&args);
-    if (status == CUTLASS_PLUGIN_NEEDS_WORKSPACE) {
-      // Each launch has its own, which the allocator reuses only in this stream's order.
-      const int64_t bytes = args.workspace_bytes = workspace_size_(&args), stride = 1;
+    // Each launch has its own workspace, which the allocator reuses only in this stream's order.
+    torch::aot_inductor::RAIIAtenTensorHandle workspace;
+    if (const int64_t bytes = args.workspace_bytes = workspace_size_(&args), stride = 1; bytes) {
       int32_t device_type;
       AtenTensorHandle handle;
       AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(out, &device_type));
       AOTI_TORCH_ERROR_CODE_CHECK(
           aoti_torch_empty_strided(1, &bytes, &stride, aoti_torch_dtype_uint8(), device_type, args.device, &handle));
-      const torch::aot_inductor::RAIIAtenTensorHandle workspace(handle);
+      workspace = handle;
       AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_get_data_ptr(handle, &args.workspace));
-      status = launch_(&args);
     }
-    if (status != CUTLASS_PLUGIN_OK) fail(last_error_());
+    if (launch_(&args) != CUTLASS_PLUGIN_OK) fail(last_error_());
   }
 
  private:

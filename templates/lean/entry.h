@@ -3,7 +3,7 @@
 
 #include "lean/module.h"
 
-enum { ALIGNMENT = 16, INT4_CHUNK = 32, SCALE_BLOCK = 128, MAX_GROUPS = 1024 };
+enum { ALIGNMENT = 16, CACHE_LINE = 128, INT4_CHUNK = 32, SCALE_BLOCK = 128, MAX_GROUPS = 1024 };
 enum { ATOM_ROWS = 64, ATOM_DEPTH = 128, ATOM_ROW_BYTES = 16 };  // of a sparse weight's metadata
 
 // A matrix in the order of its memory: `height` rows that are `pitch` elements apart, each of `width` elements that are `step` apart.
@@ -26,6 +26,7 @@ typedef struct {
   Weight weights[kWeights];
   LeanMatrix inputs[LEAN_MAX_INPUTS], outs[kOutputs];
   LeanRouting routing;
+  LeanPrologueParams prologue;  // the first part has it for all
 } Operands;
 
 static int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
@@ -123,6 +124,20 @@ static inline CutlassPluginStatus count_group_tiles(LeanRouting* routing, int64_
   return CUTLASS_PLUGIN_OK;
 }
 
+static CutlassPluginStatus read_tokens(const CutlassPluginArgs* args, int index, const char* name, int64_t count, LeanMatrix* matrix) {
+  const Pitched view = pitched_view(operand(args, index), count, args->k, true, kernel.a_bytes);
+  *matrix = (LeanMatrix){.data = view.data, .col_stride = view.pitch};
+  return check_readable(name, view);
+}
+
+static CutlassPluginStatus read_prologue(const CutlassPluginArgs* args, int index, LeanPrologueParams* prologue) {
+  if (args->k * kernel.a_bytes % ALIGNMENT) return fail(CUTLASS_PLUGIN_UNSUPPORTED, "with a prologue, K must be a multiple of 8");
+  if (kernel.has_norm_weight) TRY(read_tokens(args, index++, "the norm's weight", 1, &prologue->norm_weight));
+  if (kernel.adds_residual) TRY(read_tokens(args, index++, "the residual", args->m, &prologue->residual));
+  if (kernel.adds_residual) TRY(read_tokens(args, index, "the sum", args->m, &prologue->sum));
+  return CUTLASS_PLUGIN_OK;
+}
+
 static CutlassPluginStatus read_operands(const CutlassPluginArgs* args, Operands* parts) {
   int64_t shares = 0;
   for (int p = 0; p < kParts; p++) shares += kernel.parts[p];
@@ -132,7 +147,8 @@ static CutlassPluginStatus read_operands(const CutlassPluginArgs* args, Operands
 
   LeanMatrix out = with_batch_stride(args, args->out, &args->out_batch_stride);
   if (kHasGroups) out.batch_stride = 0;
-  for (int p = 0, index = 1; p < kParts; p++) {
+  int index = 1;
+  for (int p = 0; p < kParts; p++) {
     Operands* part = &parts[p];
     part->n = args->n / shares * kernel.parts[p], part->a = a, part->outs[0] = out;
     for (int i = 0; i < kWeights; i++, index += 1 + kernel.aux_count) TRY(read_weight(args, index, part->n, &part->weights[i]));
@@ -142,7 +158,7 @@ static CutlassPluginStatus read_operands(const CutlassPluginArgs* args, Operands
     for (int i = 1; i < kOutputs; i++) part->outs[i] = operand(args, index++);
     out.data = (char*)out.data + part->n * out.col_stride * kernel.out_bytes[0];
   }
-  return CUTLASS_PLUGIN_OK;
+  return kernel.has_fused_prologue || kernel.has_separate_norm ? read_prologue(args, index, &parts->prologue) : CUTLASS_PLUGIN_OK;
 }
 
 static void copy_to_mma_frame(LeanMatrix* to, const LeanMatrix* from, int count) {
@@ -161,24 +177,53 @@ static inline int raster_group_height(int tiles_down, int clusters, int height, 
   return ceil_div(tiles_down, (tiles_down + raster_group / 2) / raster_group);
 }
 
-static CutlassPluginStatus enqueue(const CutlassPluginArgs* args, const Module* module, int clusters, int more_shared_bytes, void* params) {
+static CutlassPluginStatus enqueue_one(const CutlassPluginArgs* args, CUfunction function, CUlaunchConfig config, bool overlaps, void* params) {
   CUlaunchAttribute pdl = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
                            .value.programmaticStreamSerializationAllowed = 1};
-  CUlaunchConfig config = launch_config(clusters);
-  config.sharedMemBytes += more_shared_bytes;
   config.hStream = args->stream;
   config.attrs = &pdl;
-  config.numAttrs = args->flags & CUTLASS_PLUGIN_PDL && !kernel.ptx;  // only on sm90 does every kernel wait
-  TRY_DRIVER(cuLaunchKernelEx, &config, module->function, &params, NULL);
+  config.numAttrs = overlaps && args->flags & CUTLASS_PLUGIN_PDL && !kernel.ptx;  // only on sm90 does every kernel wait
+  TRY_DRIVER(cuLaunchKernelEx, &config, function, &params, NULL);
   return CUTLASS_PLUGIN_OK;
 }
 
-// Only stream-K needs a workspace: for each CTA, a tile of partial sums and a flag for each of its warps.
+// Launches any separate norm, and then the GEMM, which `overlaps` the kernel before it if the caller allows.
+static CutlassPluginStatus enqueue(const CutlassPluginArgs* args, const Operands* parts, const Module* module, int clusters,
+                                   int more_shared_bytes, bool overlaps, void* params) {
+  if (kernel.has_separate_norm) {
+    LeanNormParams norm = {.prologue = parts->prologue, .normalized = {.data = parts->a.data, .col_stride = args->k}, .depth = args->k};
+    TRY(read_tokens(args, 0, "a", args->m, &norm.activations));
+    TRY(enqueue_one(args, module->norm, launch_config(args->m, LEAN_NORM_THREADS, 0), true, &norm));
+  }
+  const CUlaunchConfig config = launch_config(clusters * cluster_size(), kernel.threads, kernel.shared_bytes + more_shared_bytes);
+  return enqueue_one(args, module->function, config, overlaps, params);
+}
+
+// A workspace starts with stream-K's share: for each CTA, a tile of partial sums and a flag for each of its warps.
 static uint64_t partial_bytes(const Module* module) {
   return (uint64_t)module->resident_clusters * cluster_size() * kernel.tile_rows * kernel.tile_cols * sizeof(float);
 }
-static uint64_t stream_k_bytes(const Module* module) {
-  return partial_bytes(module) + module->resident_clusters * cluster_size() * LEAN_MAX_CONSUMER_WARPS * sizeof(uint64_t);
+
+// No other context has more SMs than the primary one.
+static uint64_t stream_k_bytes(int device) {
+  if (!kernel.is_stream_k) return 0;
+  const Module* module = &modules[device];
+  const uint64_t flag_bytes = module->resident_clusters * cluster_size() * LEAN_MAX_CONSUMER_WARPS * sizeof(uint64_t);
+  return ceil_div(partial_bytes(module) + flag_bytes, CACHE_LINE) * CACHE_LINE;
+}
+
+// Then comes the result of a separate norm.
+uint64_t cutlass_plugin_workspace_size(const CutlassPluginArgs* args) {
+  if (kernel.is_stream_k && cutlass_plugin_load(args->device) != CUTLASS_PLUGIN_OK) return 0;
+  return stream_k_bytes(args->device) + kernel.has_separate_norm * args->m * args->k * kernel.a_bytes;
+}
+
+static CutlassPluginStatus use_workspace(const CutlassPluginArgs* args, Operands* parts) {
+  if (args->workspace_bytes < cutlass_plugin_workspace_size(args)) return fail(CUTLASS_PLUGIN_NEEDS_WORKSPACE, "the workspace is too small");
+  if ((uintptr_t)args->workspace % ALIGNMENT) return fail(CUTLASS_PLUGIN_UNSUPPORTED, "the workspace does not start on %d bytes", ALIGNMENT);
+  for (int p = 0; kernel.has_separate_norm && p < kParts; p++)
+    parts[p].a.data = (char*)args->workspace + stream_k_bytes(args->device), parts[p].a.pitch = args->k;
+  return CUTLASS_PLUGIN_OK;
 }
 
 CutlassPluginStatus cutlass_plugin_launch(const CutlassPluginArgs* args) {
@@ -188,6 +233,7 @@ CutlassPluginStatus cutlass_plugin_launch(const CutlassPluginArgs* args) {
   TRY(read_operands(args, parts));
 
   TRY(cutlass_plugin_load(args->device));
+  if (kernel.is_stream_k || kernel.has_separate_norm) TRY(use_workspace(args, parts));
   const Module* module;
   TRY(module_for(args, &module));
   CUcontext current;
@@ -198,11 +244,6 @@ CutlassPluginStatus cutlass_plugin_launch(const CutlassPluginArgs* args) {
   CutlassPluginStatus status = launch_in_context(args, parts, module);
   driver.cuCtxPopCurrent(&current);
   return status;
-}
-
-// No other context has more SMs than the primary one.
-uint64_t cutlass_plugin_workspace_size(const CutlassPluginArgs* args) {
-  return kernel.is_stream_k && cutlass_plugin_load(args->device) == CUTLASS_PLUGIN_OK ? stream_k_bytes(&modules[args->device]) : 0;
 }
 
 const char* cutlass_plugin_last_error(void) { return last_error; }

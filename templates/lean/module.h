@@ -26,7 +26,7 @@ typedef struct {
   int parts[kParts];  // each horizontally fused GEMM's share of N
   int alignment;      // in bytes, of each row or column of a and b
   int a_bytes, b_bits, aux_count, scale_bytes, group_size;
-  bool has_prologue, has_norm_weight, adds_residual;
+  bool has_fused_prologue, has_separate_norm, has_norm_weight, adds_residual;
   bool swapped, is_stream_k, is_sparse, a_is_k_major, b_is_k_major;
   LeanBox a_box, b_box, scale_box, residual_box, out_boxes[kOutputs];
 } LeanKernel;
@@ -42,8 +42,8 @@ typedef struct Module {
   CUdevice device;
   CUcontext context;
   unsigned long long context_id;  // a destroyed context's handle may be reused, but not its id
-  CUfunction function;
-  int most_token_bytes;   // of shared memory, for a prologue
+  CUfunction function, norm;
+  int most_token_bytes;   // of shared memory, for a fused prologue
   int resident_clusters;  // how many run at once, at one CTA per SM
   struct Module* next;    // for another context on the same device
 } Module;
@@ -54,10 +54,10 @@ static pthread_mutex_t modules_lock = PTHREAD_MUTEX_INITIALIZER;
 
 static int cluster_size(void) { return kernel.cluster_rows * kernel.cluster_cols * kernel.splits; }
 
-static CUlaunchConfig launch_config(int clusters) {
-  return (CUlaunchConfig){.gridDimX = clusters * cluster_size(), .gridDimY = 1, .gridDimZ = 1,
-                          .blockDimX = kernel.threads, .blockDimY = 1, .blockDimZ = 1,
-                          .sharedMemBytes = kernel.shared_bytes};
+static CUlaunchConfig launch_config(int ctas, int threads, int shared_bytes) {
+  return (CUlaunchConfig){.gridDimX = ctas, .gridDimY = 1, .gridDimZ = 1,
+                          .blockDimX = threads, .blockDimY = 1, .blockDimZ = 1,
+                          .sharedMemBytes = shared_bytes};
 }
 
 static CutlassPluginStatus load_in_context(Module* module) {
@@ -66,12 +66,13 @@ static CutlassPluginStatus load_in_context(Module* module) {
   if (loaded == CUDA_ERROR_NO_BINARY_FOR_GPU && kernel.ptx) loaded = driver.cuModuleLoadData(&image, kernel.ptx);
   TRY(check_driver(loaded, "cuModuleLoadData"));
   TRY_DRIVER(cuModuleGetFunction, &module->function, image, kernel.name);
+  if (kernel.has_separate_norm) TRY_DRIVER(cuModuleGetFunction, &module->norm, image, "cutlass_backend_rmsnorm");
 
   int available, sms;
   TRY_DRIVER(cuDeviceGetAttribute, &sms, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, module->device);
   module->resident_clusters = sms_of(module->context, sms) / cluster_size();
   TRY_DRIVER(cuDeviceGetAttribute, &available, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, module->device);
-  if (kernel.has_prologue) {
+  if (kernel.has_fused_prologue) {
     module->most_token_bytes = available - MAX_STATIC_SHARED_BYTES;
     TRY_DRIVER(cuFuncSetAttribute, module->function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, module->most_token_bytes);
   }
@@ -87,7 +88,7 @@ static CutlassPluginStatus load_in_context(Module* module) {
 
   if (cluster_size() > 1 && module->resident_clusters) {  // a cluster cannot span GPCs, which strands some SMs
     int fitting;
-    CUlaunchConfig config = launch_config(module->resident_clusters);
+    CUlaunchConfig config = launch_config(module->resident_clusters * cluster_size(), kernel.threads, kernel.shared_bytes);
     TRY_DRIVER(cuOccupancyMaxActiveClusters, &fitting, module->function, &config);
     if (fitting < module->resident_clusters) module->resident_clusters = fitting;
   }

@@ -5,6 +5,10 @@
 
 namespace lean {
 
+struct alignas(16) Words {
+  uint32_t at[4];
+};
+
 template <class Element>
 struct Pairs {
   static constexpr bool kIsBf16 = cute::is_same_v<Element, bf16>;

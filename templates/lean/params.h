@@ -17,7 +17,7 @@
 enum { LEAN_CONSTANTS };
 enum { kHasOffsets = kHasGroups || kHasGroupsAlongK, kHasBatchAxis = kIsBatched || kHasOffsets };
 // A weight's auxiliary ("aux") operands are its scales and zero points, or its 2:4 metadata.
-enum { LEAN_MAX_INPUTS = 8, LEAN_MAX_AUX = 2, LEAN_MAX_CONSUMER_WARPS = 8 };
+enum { LEAN_MAX_INPUTS = 8, LEAN_MAX_AUX = 2, LEAN_MAX_CONSUMER_WARPS = 8, LEAN_NORM_THREADS = 512 };
 
 typedef struct {
   alignas(64) char opaque[128];
@@ -88,11 +88,17 @@ typedef struct {
   LeanMatrix activations, outs[kOutputs], inputs[LEAN_MAX_INPUTS];
 } LeanDecodeParams;
 
-// See sm80/prologue.cuh.
+// See norm.cuh and sm80/prologue.cuh. Each matrix has a token in a contiguous column.
 typedef struct {
-  LeanMatrix norm_weight, residual, sum;  // each has a token in a contiguous column
-  int token_bytes;                        // from one token to the next in shared memory
+  LeanMatrix norm_weight, residual, sum;
+  int token_bytes;  // from one token to the next in the decode kernel's shared memory
 } LeanPrologueParams;
+
+typedef struct {
+  LeanPrologueParams prologue;
+  LeanMatrix activations, normalized;
+  int depth;
+} LeanNormParams;
 
 // `height` rows of `width` contiguous elements, each starting on 16 bytes. Metadata may be too wide for `width`, and does not use it.
 typedef struct {

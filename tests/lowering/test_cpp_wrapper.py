@@ -12,6 +12,7 @@ from tests import experts
 from tests.lowering.cpp_on_cpu import Libraries
 from tests.lowering.on_cpu import assert_like_eager
 from tests.lowering.test_selection import ALONE
+from tests.norms import Block
 from tests.wrapped import EveryLayer, Function, K, package
 
 pytestmark = pytest.mark.slow
@@ -67,6 +68,21 @@ def test_a_package_dispatches_over_m_and_names_what_fails(libraries, tmp_path, m
     with pytest.raises(RuntimeError) as error:
         run(randn(16, K))
     assert f"{libraries.launches[-1][0].name}: it was told to fail" in f"{error.value}{capfd.readouterr().err}"
+
+
+@pytest.mark.parametrize("weights", ["dense", "int4"])
+def test_a_package_for_any_m_has_the_fusions_of_decoding(libraries, tmp_path, weights):
+    block, any_size = Block(K, weights), {0: torch.export.Dim("batch", max=4), 1: torch.export.Dim("tokens", max=64)}
+    run = loaded(tmp_path, block, (randn(2, 48, K), randn(2, 48, K)), [any_size] * 2)
+    for size in [(1, 1, K), (3, 50, K)]:
+        libraries.launches.clear()
+        inputs = randn(*size), randn(*size)
+        for out, eager in zip(run(*inputs), block(*inputs), strict=True):
+            assert_like_eager(out, eager)
+        qkv, _, gated, _ = (kernel for kernel, _ in libraries.launches)
+        assert (qkv.spec.parts, qkv.spec.prologue.steps) == ((2, 1, 1), ["add", "rmsnorm"])
+        assert (gated.spec.gated, gated.spec.prologue.adds_residual) == (True, True)
+    assert gated.config.has_separate_norm(gated.spec)
 
 
 def test_a_package_holds_experts_and_their_routing(libraries, tmp_path):

@@ -49,8 +49,10 @@ def test_each_way_to_write_a_norm_is_read_with_its_roundings(cpu, name, dtype):
     assert (out != norm(*inputs[:2])).float().mean() < 0.02  # another form changes a quarter of the values
 
 
-@pytest.mark.parametrize("weights", WEIGHTS)
-@pytest.mark.parametrize("winner", ["cutlass_plugin_", "plugin_unfused|cutlass_plugin_sm90_(dense|int4)"])
+@pytest.mark.parametrize(
+    ("weights", "winner"),
+    [*((x, "cutlass_plugin_") for x in WEIGHTS), ("w8a8-fp8", "plugin_unfused|cutlass_plugin_sm90_dense")],
+)
 def test_a_block_takes_four_kernels_and_their_unfused_forms_compete(cpu, weights, winner):
     cpu.winner, is_w8a8 = winner, weights.startswith("w8a8")
     specs = run_block(cpu, Block(K, weights), randn(2, 1, K), randn(2, 1, K), tolerance=0.08 if is_w8a8 else 0.01)
@@ -58,7 +60,17 @@ def test_a_block_takes_four_kernels_and_their_unfused_forms_compete(cpu, weights
     fused = [normed := ["add", "rmsnorm", *quantising], [], normed, quantising]
     assert steps_of(specs) == (fused if winner == "cutlass_plugin_" else [[]] * 4)
     assert [(spec.parts, spec.gated) for spec in specs] == [((2, 1, 1), False), ((), False), ((), True), ((), False)]
-    assert "plugin_unfused" in cpu.timed
+    assert "plugin_unfused" in cpu.timed if is_w8a8 else any("separatenorm" in name for name in cpu.timed)
+
+
+@pytest.mark.parametrize("weights", WEIGHTS)
+@pytest.mark.parametrize("is_symbolic", [False, True])
+def test_more_tokens_have_a_separate_norm_unless_they_are_quantised(cpu, weights, is_symbolic):
+    inputs, is_w8a8 = (randn(3, 16, K), randn(3, 16, K)), weights.startswith("w8a8")
+    for x in inputs * is_symbolic:
+        torch._dynamo.mark_dynamic(x, [0, 1])
+    specs = run_block(cpu, Block(K, weights), *inputs, tolerance=0.08 if is_w8a8 else 0.01)
+    assert steps_of(specs) == ([[]] * 4 if is_w8a8 else [["add", "rmsnorm"], []] * 2)
 
 
 def test_aten_competes_for_a_dense_weight(cpu, monkeypatch):
@@ -139,10 +151,10 @@ def test_a_strided_weight_is_copied(cpu):
     assert steps_of(run(cpu, _layer, inputs)) == [["rmsnorm"]]
 
 
-@pytest.mark.parametrize("case", ["many tokens", "symbolic", "deterministic", "pinned", "pinned over ATen"])
+@pytest.mark.parametrize("case", ["many tokens", "deterministic", "pinned", "pinned over ATen", "pinned at another M"])
 def test_the_norm_is_left_to_inductor(cpu, case, pin):
-    x = randn(5 if case == "many tokens" else 4, K)
-    if case == "symbolic":
+    x = randn(65 if case == "many tokens" else 3 if "another" in case else 4, K)
+    if "another" in case:
         torch._dynamo.mark_dynamic(x, 0)
     if case.startswith("pinned"):
         kernel = registry.candidates(GemmSpec("bf16"), Problem(4, K, K), Gpu())[0]
@@ -151,17 +163,19 @@ def test_the_norm_is_left_to_inductor(cpu, case, pin):
     assert steps_of(run(cpu, _layer, (x, randn(K), randn(K, K)), options)) == [[]]
 
 
-@pytest.mark.parametrize(("m", "k", "steps"), [(2, 28672, ["rmsnorm"]), (3, 28672, [])])
-def test_tokens_that_overflow_shared_memory_keep_their_own_norm(cpu, m, k, steps):
-    assert steps_of(run(cpu, _layer, (randn(m, k), randn(k), randn(16, k) / 16))) == [steps]
+def test_tokens_that_overflow_shared_memory_get_a_separate_norm(cpu):
+    m, k = 3, 28672
+    (spec,) = run(cpu, _layer, (randn(m, k), randn(k), randn(16, k) / 16))
+    assert spec.prologue
+    assert all(x.config.has_separate_norm(spec) for x in registry.candidates(spec, Problem(m, 16, k), Gpu()))
 
 
-@pytest.mark.parametrize(("winner", "steps"), [(".*rmsnorm", [["rmsnorm"], []]), ("(?!.*rmsnorm)", [[]])])
+@pytest.mark.parametrize(("winner", "steps"), [(".*quantize", [["quantize"], []]), ("(?!.*quantize)", [[]])])
 def test_warming_gives_a_prologue_a_pin_only_where_it_wins(cpu, monkeypatch, tmp_path, winner, steps):
     monkeypatch.setenv("CUTLASS_BACKEND_RECORD", str(tmp_path / "run"))
     monkeypatch.setattr(warming, "_SEPARATE_PROLOGUE_US", 0)
     cpu.winner = winner
-    run(cpu, _layer, (randn(4, K), randn(K), randn(K, K)))
+    torch.compile(Block(K, "w8a8-fp8").o, options=ALONE)(randn(4, K))
     tuners = [Tuner(job, Gpu()) for job in jobs.read(tmp_path / "run")]
     winners = warming.tune_all(tuners, torch.device("cpu"), lambda *_: None)
     assert sorted(steps_of(x.spec for x in winners), reverse=True) == steps

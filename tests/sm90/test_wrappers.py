@@ -1,13 +1,15 @@
 """Inductor's C++ and FX wrappers and AOTInductor, on one model with every kind of layer."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.nn import functional
 
 from cutlass_backend import CutlassBackendWarning, GemmSpec, Kernel, LeanConfig
-from cutlass_backend.inductor import unfused
 from tests import experts
 from tests.gpu.checks import ALONE, assert_close_in_norm, poisoned, randn
+from tests.norms import Block
 from tests.weights import untied_tokens
 from tests.wrapped import CONVERSIONS, EveryLayer, Function, K, package, run_from_cpp, run_without_us
 
@@ -60,7 +62,6 @@ def test_the_cpp_wrapper_runs_prologues_inputs_for_a_part_of_m_and_stream_k(monk
         total = x + residual
         return gate * (functional.rms_norm(total, [512], norm, 1e-5) @ weight.T), total, tokens @ weight.T
 
-    monkeypatch.setattr(unfused, "kernel_tuners", lambda *_: {})
     kernel = Kernel(GemmSpec("bf16"), LeanConfig(128, 128, 64, 5, stream_k=True))
     (tmp_path / "pins").write_text(f"300x1024x512 {kernel.name}")
     monkeypatch.setenv("CUTLASS_BACKEND_PINS", str(tmp_path / "pins"))
@@ -81,6 +82,18 @@ def test_a_package_runs_our_kernels_at_any_m_in_a_process_without_us(tmp_path):
     assert sum("cutlass_plugin" in name for name in kernels) == len(model) * len(inputs)
     for outs, each in zip(results, expected, strict=True):
         assert_all_close(outs, each)
+
+
+@torch.no_grad()
+def test_a_package_for_any_m_runs_prologues_and_horizontal_fusion(tmp_path):
+    block = Block(512, "int4", "cuda")
+    path = package(tmp_path, block, (randn(200, 512), randn(200, 512)), [ANY_M] * 2)
+    run = torch._inductor.aoti_load_package(path)
+    for m in (1, 5, 256):
+        inputs = randn(m, 512), randn(m, 512)
+        outs, ours = poisoned(partial(run, *inputs))
+        assert [("add_rmsnorm" in name, "parts" in name) for name in ours] == [(1, 1), (0, 0), (1, 0), (0, 0)]
+        assert_all_close(outs, block(*inputs))
 
 
 def test_a_converted_layer_needs_no_options_and_runs_from_cpp(tmp_path):

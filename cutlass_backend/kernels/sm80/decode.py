@@ -5,7 +5,7 @@ The cost models' constants are fitted to H200 timings; see docs/tuning.md.
 
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product, starmap
 from math import ceil
@@ -14,7 +14,7 @@ from cutlass_backend.errors import SpecError, UnsupportedError
 from cutlass_backend.jit.build import NvrtcSources
 from cutlass_backend.kernels import groups, lean
 from cutlass_backend.kernels.config import Config, bottleneck
-from cutlass_backend.spec import Arch, Family, GemmSpec, Gpu, Kind, Problem, WeightFormat
+from cutlass_backend.spec import Arch, Family, GemmSpec, Gpu, Kind, Problem, Prologue, WeightFormat
 from cutlass_backend.spec.tags import quoted
 
 _REGISTERS_PER_SM = 65536
@@ -68,11 +68,12 @@ class DecodeConfig(Config):
 
     warps: int
     stages: int
+    separate_norm: bool = False  # otherwise every CTA repeats any prologue
 
     FAMILY = Family.LEAN
     ARCHS = tuple(Arch)
     JSON_KEY = "decode"
-    NAME_FORMAT = ("decode_{tile_m}x{tile_n}_w{warps}_s{stages}",)
+    NAME_FORMAT = ("decode_{tile_m}x{tile_n}_w{warps}_s{stages}", "separate_norm")
 
     def why_invalid(self) -> str | None:
         allowed = {"tile_m": (8, 16, 32), "tile_n": (4, 8, 16, 32), "warps": (4, 8, 16), "stages": (1, 2, 3, 4)}
@@ -101,15 +102,21 @@ class DecodeConfig(Config):
         registers = fixed + self.stages * per_step
         return registers + -registers % 8
 
+    def has_separate_norm(self, spec: GemmSpec) -> bool:
+        return self.separate_norm
+
+    def fused_prologue(self, spec: GemmSpec) -> Prologue | None:
+        return None if self.separate_norm else spec.prologue
+
     def ctas_per_sm(self, spec: GemmSpec) -> int:
         registers = self.registers(spec.weights) + _GROUPED_REGISTERS * spec.grouped
-        if spec.prologue:
+        if self.fused_prologue(spec):
             registers = max(registers, _PROLOGUE_REGISTERS)
         return max(1, _REGISTERS_PER_SM // (self.threads * registers))
 
     def token_bytes(self, spec: GemmSpec, problem: Problem) -> int:
-        """The shared memory of a prologue, as in decode_launcher.h."""
-        rows = min(problem.m, self.tile_n) + spec.prologue.has_weight if spec.prologue else 0
+        """The shared memory of a fused prologue, as in decode_launcher.h."""
+        rows = min(problem.m, self.tile_n) + prologue.has_weight if (prologue := self.fused_prologue(spec)) else 0
         return rows * (2 * (problem.k + -problem.k % _LONGEST_STEP) + _TOKEN_PADDING)
 
     # Support
@@ -127,8 +134,6 @@ class DecodeConfig(Config):
     @classmethod
     def check_problem(cls, spec: GemmSpec, problem: Problem) -> None:
         lean.check_problem(spec, problem)
-        if spec.prologue and problem.k % 8:
-            raise UnsupportedError("with a prologue, K must be a multiple of 8")
 
     def can_run(self, spec: GemmSpec, problem: Problem, gpu: Gpu) -> bool:
         return self.token_bytes(spec, problem) <= gpu.shared_bytes - _MAX_STATIC_SHARED_BYTES
@@ -136,18 +141,25 @@ class DecodeConfig(Config):
     def why_unsupported(self, spec: GemmSpec) -> str | None:
         if self.tile_m < 16 if spec.weights else self.tile_n < _MMA_COLUMNS:
             return "only a dense weight has tiles of 8 rows, and only a quantised one has tiles of 4 tokens"
-        if spec.prologue and self.tile_n > min(self.warps, _MMA_COLUMNS):
-            return f"with a prologue, a tile has at most {_MMA_COLUMNS} tokens, and a warp for each"
+        if self.separate_norm and (not spec.prologue or spec.prologue.quantizes):
+            return "a separate norm needs a prologue that does not quantise"
+        if self.fused_prologue(spec) and self.tile_n > min(self.warps, _MMA_COLUMNS):
+            return f"with a fused prologue, a tile has at most {_MMA_COLUMNS} tokens, and a warp for each"
         return None
 
     # Search
 
     @classmethod
     def search_space(cls, spec: GemmSpec, problem: Problem, gpu: Gpu) -> Iterable["DecodeConfig"]:
-        if spec.prologue:
-            configs = cls._quantised_configs(spec.weights) if spec.weights else starmap(cls, _DENSE_CONFIGS)
-            # A narrower tile only saves loads of tokens, which are cheap from shared memory.
-            return [x for x in configs if x.tile_n == _MMA_COLUMNS and x.can_run(spec, problem, gpu)]
+        if not spec.prologue:
+            return cls._plain_configs(spec, problem)
+        configs = cls._quantised_configs(spec.weights) if spec.weights else starmap(cls, _DENSE_CONFIGS)
+        # A narrower tile only saves loads of tokens, which are cheap from shared memory.
+        fused = [x for x in configs if x.tile_n == _MMA_COLUMNS and x.can_run(spec, problem, gpu)]
+        return fused + [replace(x, separate_norm=True) for x in cls._plain_configs(spec, problem)]
+
+    @classmethod
+    def _plain_configs(cls, spec: GemmSpec, problem: Problem) -> Iterable["DecodeConfig"]:
         if spec.weights:
             return cls._quantised_configs(spec.weights)
         if spec.grouped:
@@ -168,7 +180,7 @@ class DecodeConfig(Config):
         return tuple(configs)
 
     def similarity_penalty(self, spec: GemmSpec, chosen: "DecodeConfig") -> float:
-        return 1.02
+        return 1.02 if self.separate_norm == chosen.separate_norm else 1
 
     # Cost model
 
@@ -181,6 +193,8 @@ class DecodeConfig(Config):
         return prologue_us + self._dense_us(spec, problem, across, gpu)
 
     def _prologue_us(self, spec: GemmSpec, problem: Problem, gpu: Gpu) -> float:
+        if self.separate_norm:
+            return lean.separate_norm_us(spec, problem, gpu)
         ctas = min(self.ctas_per_sm(spec), ceil(problem.n / self.tile_m / gpu.sms))
         return _PROLOGUE + _PROLOGUE_PER_ELEMENT * ctas * problem.k * min(problem.m, self.tile_n)
 

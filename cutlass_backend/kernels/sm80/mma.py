@@ -125,7 +125,7 @@ class AmpereConfig(Config):
 
     @classmethod
     def accepts(cls, spec: GemmSpec) -> bool:
-        return not spec.prologue
+        return not spec.quantizes_activations
 
     @classmethod
     def check_spec(cls, spec: GemmSpec, arch: Arch) -> None:
@@ -213,7 +213,8 @@ class AmpereConfig(Config):
             down * across * k_tiles * copied_bytes / _L2_BYTES_PER_US,
             weights * down * k_tiles * weight_bytes / (gpu.peak_bytes_per_us * _DRAM_EFFICIENCY),
         )
-        return _LAUNCH_US + mainloop + ceil(tiles / resident) * overhead / _CLOCKS_PER_US
+        launch_us = _LAUNCH_US + lean.separate_norm_us(spec, problem, gpu)
+        return launch_us + mainloop + ceil(tiles / resident) * overhead / _CLOCKS_PER_US
 
     def _k_tile_clocks(self, spec: GemmSpec, copied_bytes: float, resident: int) -> float:
         """The time for one iteration of the mainloop, on an SM where `resident` CTAs are running."""

@@ -10,7 +10,7 @@ from math import gcd
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.kernels.config import bottleneck
 from cutlass_backend.kernels.sm90.cost import IDLE_STAGES, Grid, Latencies
-from cutlass_backend.kernels.sm90.wgmma import SWIZZLE_BYTES, OperandTile, WgmmaConfig
+from cutlass_backend.kernels.sm90.wgmma import SWIZZLE_BYTES, THREE_BLOCKS, OperandTile, WgmmaConfig
 from cutlass_backend.spec import Arch, GemmSpec, Gpu, Problem, SpecialType, WeightType
 from cutlass_backend.spec.formats import SCALE_BLOCK
 
@@ -38,6 +38,7 @@ class LeanConfig(WgmmaConfig):
     """The tile, pipeline and cluster of a dense sm90 GEMM. With `swap`, `tile_m` and `cluster_m` run along N."""
 
     MAINLOOP = "dense.cuh"
+    TILE_HEIGHTS = (64, 128, THREE_BLOCKS, 256)
     SEARCHED_STAGE_BYTES = range(16 * 1024, 56 * 1024 + 1)
     LATENCIES = Latencies(
         launch=1.17,
@@ -53,6 +54,12 @@ class LeanConfig(WgmmaConfig):
         stream_k_slowdown=0.0799,
         stream_k_per_element=1.09e-4,
     )
+
+    def why_invalid(self) -> str | None:
+        is_plain = self.element_bytes == 2 and not (self.grouped or self.stream_k)
+        if self.tile_m == THREE_BLOCKS and not (self.pingpong and is_plain):
+            return f"a tile_m of {THREE_BLOCKS} needs ping-pong and 16-bit operands, with no groups or stream-K"
+        return super().why_invalid()
 
     @cached_property
     def overlaps_promotion(self) -> bool:
@@ -73,7 +80,7 @@ class LeanConfig(WgmmaConfig):
 
     @classmethod
     def accepts(cls, spec: GemmSpec) -> bool:
-        return not (spec.is_compressed or spec.prologue)
+        return not spec.is_compressed
 
     @classmethod
     def check_spec(cls, spec: GemmSpec, arch: Arch) -> None:

@@ -85,7 +85,7 @@ class MixedConfig(WgmmaConfig):
 
     @classmethod
     def accepts(cls, spec: GemmSpec) -> bool:
-        return spec.weights is not None and not spec.prologue
+        return spec.weights is not None and not spec.quantizes_activations
 
     @classmethod
     def spec_fields(cls, spec: GemmSpec) -> dict[str, Any]:

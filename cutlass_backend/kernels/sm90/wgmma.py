@@ -21,6 +21,7 @@ from cutlass_backend.spec import Arch, Family, GemmSpec, Gpu, Input, Problem, Sp
 from cutlass_backend.spec.gemm import MAX_SHARED_BYTES, ElementType
 
 SWIZZLE_BYTES = 128  # the widest that TMA has
+THREE_BLOCKS = 192  # rows, which two warpgroups cannot divide
 
 _HALF_SM_SHARED_BYTES = 115_712  # the most at which two CTAs share an SM
 _MAX_STAGES = 32
@@ -30,6 +31,7 @@ _MAX_STREAM_K_LIVE_FLOATS = 192
 
 _MIN_SEARCHED_STAGES, _MAX_SEARCHED_STAGES = 3, 12
 _MEMORY_BOUND_M = 64
+_NARROWEST_WITH_THREE_BLOCKS = 96
 _STREAM_K_M, _MOST_STREAM_K_WAVES, _LEAST_STREAM_K_TILE = range(65, 1025), 3, 128 * 64  # it won nowhere else
 
 _MOST_TOKENS_FOR_ONE_WARP = 64  # to copy
@@ -86,6 +88,7 @@ class WgmmaConfig(Config):
     )
 
     MAINLOOP: ClassVar[str]  # the header in templates/lean/sm90
+    TILE_HEIGHTS: ClassVar[tuple[int, ...]] = (64, 128, 256)
     LATENCIES: ClassVar[cost.Latencies]
     SEARCHED_STAGE_BYTES: ClassVar[range]  # smaller stages cost barriers, and larger ones leave the pipeline too short
     # (cluster_m, cluster_n, split_k). Multicast among more than two CTAs strands more SMs than it saves in traffic.
@@ -95,8 +98,8 @@ class WgmmaConfig(Config):
     )
 
     def why_invalid(self) -> str | None:
-        if self.tile_m not in (64, 128, 256):
-            return "tile_m must be 64, 128 or 256"
+        if self.tile_m not in self.TILE_HEIGHTS:
+            return f"tile_m must be one of {self.TILE_HEIGHTS}"
         depths = tuple(depth for depth in (32, 64, 128, 256) if SWIZZLE_BYTES <= depth * self.element_bytes <= 512)
         if self.tile_k not in depths:
             return f"tile_k must be one of {depths}"
@@ -301,9 +304,9 @@ class WgmmaConfig(Config):
     def _configs_of_width(cls, tile_n: int, **spec_fields: Any) -> tuple["WgmmaConfig", ...]:
         """Every config that could win on some shape."""
         configs: list[WgmmaConfig] = []
-        for tile in product((64, 128, 256), [tile_n], (32, 64, 128, 256)):
+        for tile in product(cls.TILE_HEIGHTS, [tile_n], (32, 64, 128, 256)):
             with suppress(SpecError):
-                simplest = cls(*tile, _MIN_SEARCHED_STAGES, **spec_fields)
+                simplest = cls(*tile, _MIN_SEARCHED_STAGES, pingpong=tile[0] == THREE_BLOCKS, **spec_fields)
                 if simplest.stage_bytes in cls.SEARCHED_STAGE_BYTES:
                     configs += simplest._schedules()
         return tuple(configs)
@@ -337,6 +340,7 @@ class WgmmaConfig(Config):
         registers = (64 if self.ctas_per_sm == 2 else 136) if has_few_registers else _MAX_LIVE_FLOATS
         return (
             (self.pingpong and waves == 1)
+            or (self.tile_m == THREE_BLOCKS and self.tile_n < _NARROWEST_WITH_THREE_BLOCKS)
             or (self.stream_k and waves > _MOST_STREAM_K_WAVES)
             or self.accumulators + cost.epilogue_cost(self, spec).registers > registers
             or (self.cluster_m > 1 and rows <= self.tile_m)
@@ -386,7 +390,7 @@ class WgmmaConfig(Config):
         """The times that L2 and DRAM need for the whole problem."""
 
     def estimate_us(self, spec: GemmSpec, problem: Problem, gpu: Gpu) -> float:
-        return cost.estimate_us(self, spec, problem, gpu)
+        return lean.separate_norm_us(spec, problem, gpu) + cost.estimate_us(self, spec, problem, gpu)
 
     # Rendering
 

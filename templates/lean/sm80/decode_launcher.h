@@ -19,24 +19,12 @@ static CutlassPluginStatus describe(const Weight* weight, LeanDecodeWeight* desc
   return CUTLASS_PLUGIN_OK;
 }
 
-static CutlassPluginStatus read_rows(const CutlassPluginArgs* args, int index, const char* name, int64_t rows, LeanMatrix* matrix) {
-  const Pitched view = pitched_view(operand(args, index), rows, args->k, true, kernel.a_bytes);
-  *matrix = (LeanMatrix){.data = view.data, .col_stride = view.pitch};
-  return check_readable(name, view);
-}
-
-// Also gives the shared memory that the tokens and the norm's weight take. kernels/sm80/decode.py has the same sum.
-static CutlassPluginStatus read_prologue(const CutlassPluginArgs* args, const Module* module, LeanPrologueParams* prologue, int* shared_bytes) {
+// The shared memory that the tokens and the norm's weight take. kernels/sm80/decode.py has the same sum.
+static CutlassPluginStatus place_tokens(const CutlassPluginArgs* args, const Module* module, LeanPrologueParams* prologue, int* shared_bytes) {
   const int64_t token_bytes = ceil_div(args->k, LONGEST_STEP) * LONGEST_STEP * kernel.a_bytes + TOKEN_PADDING;
   const int64_t bytes = ((args->m < kernel.tile_cols ? args->m : kernel.tile_cols) + kernel.has_norm_weight) * token_bytes;
-  if (args->k * kernel.a_bytes % ALIGNMENT) return fail(CUTLASS_PLUGIN_UNSUPPORTED, "with a prologue, K must be a multiple of 8");
   if (bytes > module->most_token_bytes) return fail(CUTLASS_PLUGIN_UNSUPPORTED, "the tokens do not fit in shared memory");
   prologue->token_bytes = token_bytes, *shared_bytes = bytes;
-
-  int index = 1 + kParts * (kWeights * (1 + kernel.aux_count) + kernel.inputs);
-  if (kernel.has_norm_weight) TRY(read_rows(args, index++, "the norm's weight", 1, &prologue->norm_weight));
-  if (kernel.adds_residual) TRY(read_rows(args, index++, "the residual", args->m, &prologue->residual));
-  if (kernel.adds_residual) TRY(read_rows(args, index, "the sum", args->m, &prologue->sum));
   return CUTLASS_PLUGIN_OK;
 }
 
@@ -44,7 +32,7 @@ static CutlassPluginStatus read_prologue(const CutlassPluginArgs* args, const Mo
 static int64_t ctas_down(const CutlassPluginArgs* args, const Module* module, const LeanDecodeParams* part) {
   const int64_t tiles = ceil_div(part->rows, kernel.tile_rows);
   const int64_t share = (int64_t)module->resident_clusters * kernel.ctas_per_sm * part->rows / args->n / part->tiles_across;
-  return !kernel.has_prologue || tiles <= share ? tiles : share ? share : 1;
+  return !kernel.has_fused_prologue || tiles <= share ? tiles : share ? share : 1;
 }
 
 static CutlassPluginStatus launch_in_context(const CutlassPluginArgs* args, const Operands* parts, const Module* module) {
@@ -57,7 +45,8 @@ static CutlassPluginStatus launch_in_context(const CutlassPluginArgs* args, cons
   params.routing = kHasGroups ? parts->routing : (LeanRouting){};
   if (kHasGroups) TRY(count_group_tiles(&params.routing, args->n, kernel.tile_cols, kernel.tile_rows));
   int shared_bytes = 0;
-  if (kernel.has_prologue) TRY(read_prologue(args, module, &params.prologue, &shared_bytes));
+  params.prologue = parts->prologue;
+  if (kernel.has_fused_prologue) TRY(place_tokens(args, module, &params.prologue, &shared_bytes));
   int64_t tiles = 0;
   for (int p = 0; p < kParts; p++) {
     const Operands* part = &parts[p];
@@ -72,5 +61,5 @@ static CutlassPluginStatus launch_in_context(const CutlassPluginArgs* args, cons
     tiles += down * (kHasGroups ? params.routing.most_token_tiles : all[p].tiles_across);
     if (tiles > INT32_MAX) return fail(CUTLASS_PLUGIN_UNSUPPORTED, "the output has too many tiles");
   }
-  return enqueue(args, module, tiles, shared_bytes, &params);
+  return enqueue(args, parts, module, tiles, shared_bytes, true, &params);
 }

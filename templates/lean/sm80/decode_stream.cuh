@@ -6,10 +6,6 @@
 
 namespace lean {
 
-struct alignas(16) Words {
-  uint32_t at[4];
-};
-
 // How a thread walks along K: its share of the codes, their scales and zero points, and the activations.
 // A step is 64 bytes of each row, 16 for each lane of a quad. That is not the order of K which the MMA assumes,
 // but the activations are read in the same one. A warp takes every `Warps`th step.

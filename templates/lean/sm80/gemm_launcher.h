@@ -43,5 +43,5 @@ static CutlassPluginStatus launch_in_context(const CutlassPluginArgs* args, cons
     tiles += (int64_t)all[p].tiles_down * all[p].tiles_across;
     if (tiles > INT32_MAX) return fail(CUTLASS_PLUGIN_UNSUPPORTED, "the output has too many tiles");
   }
-  return enqueue(args, module, tiles, 0, all);
+  return enqueue(args, parts, module, tiles, 0, true, all);
 }

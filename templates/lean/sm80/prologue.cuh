@@ -1,21 +1,9 @@
 // The decode kernel's prologue: a residual add, an RMSNorm and quantising, applied to a tile's tokens in shared memory.
-// cutlass_backend/spec/prologue.py defines the steps and their roundings.
 #pragma once
 
-#include "lean/pairs.cuh"
-#include "lean/sm80/decode_stream.cuh"
-#include "pointwise.cuh"
+#include "lean/norm.cuh"
 
 namespace lean {
-
-enum class NormWeight { none, after_rounding, before_rounding, plus_one };
-
-template <bool AddsResidual, bool Normalizes, NormWeight Weight, bool Quantizes>
-struct PrologueSteps {
-  static constexpr bool kAddsResidual = AddsResidual, kNormalizes = Normalizes, kQuantizes = Quantizes;
-  static constexpr bool kHasWeight = Weight != NormWeight::none, kExists = Normalizes || Quantizes;
-  static constexpr NormWeight kWeight = Weight;
-};
 
 // With no steps, it does nothing.
 template <int Cols, int Warps, class Format, class Steps, bool = Steps::kExists>
@@ -52,10 +40,7 @@ class Prologue<Cols, Warps, Format, Steps, true> {
     lane_offset_ = min(lane / 4 % Cols, count_ - 1) * own.token_bytes + (lane / 4 / Cols * 4 + lane % 4) * sizeof(Words);
   }
 
-  // The norm's weight comes from DRAM. A prefetch delivers no value, so it need not wait for the previous kernel.
-  LEAN_INLINE void prefetch() const {
-    if (Steps::kHasWeight && 8 * threadIdx.x < vectors()) asm volatile("prefetch.global.L2 [%0];" :: "l"(vectors_of(own_.norm_weight, 0) + 8 * threadIdx.x));
-  }
+  LEAN_INLINE void prefetch() const { Steps::prefetch_weight(own_, vectors()); }
 
   // Issues the first loads, which should not queue behind those of the GEMM's weight.
   LEAN_INLINE void start() { fetch(first_vector()); }
@@ -68,25 +53,20 @@ class Prologue<Cols, Warps, Format, Steps, true> {
       LEAN_UNROLL for (int i = 0; i < kBatch; i++) {
         const int v = first + i * vector_step();
         if (v >= vectors()) break;
-        Words x = batch_[i].x;
-        LEAN_UNROLL for (int j = 0; j < 4; j++) {
-          if constexpr (Steps::kAddsResidual) x.at[j] = P::fma(x.at[j], P::kOne, batch_[i].residual.at[j]);
-          const float2 wide = P::widen(x.at[j]);
-          squares = fmaf(wide.x, wide.x, fmaf(wide.y, wide.y, squares));
-        }
+        const Words x = Steps::with_residual(batch_[i].x, batch_[i].residual);
+        Steps::add_squares(x, squares);
         staged(token(), v) = x;
         if (Steps::kHasWeight && token() == 0) staged(count_, v) = batch_[i].weight;
-        if (Steps::kAddsResidual && stores_sum) vectors_of(own_.sum, first_token_ + token())[v] = x;
+        if (Steps::kAddsResidual && stores_sum) Steps::vectors_of(own_.sum, first_token_ + token())[v] = x;
         if constexpr (!Steps::kNormalizes) largest = largest_with(largest, x);
       }
     if (const int v = vectors() + first_vector(); v < vectors() + -unsigned(vectors()) % kStepVectors) staged(token(), v) = {};  // the rest of a last step
 
     if constexpr (Steps::kNormalizes) {
-      LEAN_UNROLL for (int distance = 16; distance; distance /= 2) squares += __shfl_xor_sync(~0u, squares, distance);
-      squares = over_warps(shared().squares, squares, [](float x, float y) { return x + y; });
-      const float factor = pointwise::rsqrt_approx(__fdividef(squares, params_.depth) + eps);
+      squares = over_warps(shared().squares, Steps::over_warp(squares), [](float x, float y) { return x + y; });
+      const float factor = Steps::factor(squares, params_.depth, eps);
       update([&](Words x, int v) {
-        x = normalized(x, Steps::kHasWeight ? staged(count_, v) : Words{}, factor);
+        x = Steps::normalized(x, Steps::kHasWeight ? staged(count_, v) : Words{}, factor);
         largest = largest_with(largest, x);
         return x;
       });
@@ -121,10 +101,6 @@ class Prologue<Cols, Warps, Format, Steps, true> {
     return reinterpret_cast<Words*>(rows() + row * own_.token_bytes)[v - within + within % kLaneVectors * 4 + within / kLaneVectors];
   }
 
-  static LEAN_INLINE Words* vectors_of(const LeanMatrix& matrix, int token) {
-    return reinterpret_cast<Words*>(static_cast<Element*>(matrix.data) + token * matrix.col_stride);
-  }
-
   LEAN_INLINE int token() const { return warp_ >> log_warps_; }
   LEAN_INLINE int vectors() const { return unsigned(params_.depth) / 8; }
   LEAN_INLINE int vector_step() const { return 32 << log_warps_; }
@@ -134,9 +110,9 @@ class Prologue<Cols, Warps, Format, Steps, true> {
     LEAN_UNROLL for (int i = 0; i < kBatch; i++) {
       const int v = first + i * vector_step();
       if (v >= vectors()) break;
-      batch_[i].x = vectors_of(params_.activations, first_token_ + token())[v];
-      if constexpr (Steps::kAddsResidual) batch_[i].residual = vectors_of(own_.residual, first_token_ + token())[v];
-      if (Steps::kHasWeight && token() == 0) batch_[i].weight = vectors_of(own_.norm_weight, 0)[v];
+      batch_[i].x = Steps::vectors_of(params_.activations, first_token_ + token())[v];
+      if constexpr (Steps::kAddsResidual) batch_[i].residual = Steps::vectors_of(own_.residual, first_token_ + token())[v];
+      if (Steps::kHasWeight && token() == 0) batch_[i].weight = Steps::vectors_of(own_.norm_weight, 0)[v];
     }
   }
 
@@ -153,20 +129,6 @@ class Prologue<Cols, Warps, Format, Steps, true> {
     T total = 0;
     LEAN_UNROLL for (int warp = 0; warp < Warps; warp++) total = combine(total, warp >> log_warps_ == token() ? slots[warp] : 0);
     return total;
-  }
-
-  static LEAN_INLINE Words normalized(Words x, Words weight, float factor) {
-    LEAN_UNROLL for (int j = 0; j < 4; j++) {
-      float2 y = P::widen(x.at[j]);
-      y = {y.x * factor, y.y * factor};
-      if constexpr (Steps::kWeight == NormWeight::before_rounding || Steps::kWeight == NormWeight::plus_one) {
-        const float2 w = P::widen(weight.at[j]);
-        y = Steps::kWeight == NormWeight::plus_one ? float2{y.x * (1 + w.x), y.y * (1 + w.y)} : float2{y.x * w.x, y.y * w.y};
-      }
-      x.at[j] = round_pair<Element>(y.x, y.y);
-      if constexpr (Steps::kWeight == NormWeight::after_rounding) x.at[j] = P::mul(x.at[j], weight.at[j]);
-    }
-    return x;
   }
 
   // In the upper half of the result.

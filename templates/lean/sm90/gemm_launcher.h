@@ -83,8 +83,6 @@ static uint64_t unique_flag(void) {
 
 // Stream-K takes the tiles of the last, partial wave. Any whole wave before it joins them, so that a tile has at most two pieces.
 static CutlassPluginStatus assign_k_tiles(const CutlassPluginArgs* args, const Module* module, LeanParams* params, int* clusters) {
-  if (args->workspace_bytes < stream_k_bytes(module)) return fail(CUTLASS_PLUGIN_NEEDS_WORKSPACE, "the workspace is too small");
-  if ((uintptr_t)args->workspace % ALIGNMENT) return fail(CUTLASS_PLUGIN_UNSUPPORTED, "the workspace does not start on %d bytes", ALIGNMENT);
   const int resident = module->resident_clusters, tiles = tiles_of(params);
   const int divided = tiles % resident == 0 ? 0 : tiles < resident ? tiles : resident + tiles % resident;
   const int64_t k_tiles = (int64_t)divided * params->k_tiles, most = (int64_t)tiles * (params->k_tiles < MAX_PIECES ? params->k_tiles : MAX_PIECES);
@@ -211,7 +209,5 @@ static CutlassPluginStatus launch_in_context(const CutlassPluginArgs* args, cons
   if (kHasGroups) TRY(divide_groups(all, args->n, module->resident_clusters, &clusters));
   else if (kernel.is_stream_k) TRY(assign_k_tiles(args, module, all, &clusters));
   else clusters = assign_clusters(all, module->resident_clusters);
-  CutlassPluginArgs launch = *args;
-  if (needs_even_spread(args, module, all, clusters)) launch.flags &= ~CUTLASS_PLUGIN_PDL;
-  return enqueue(&launch, module, clusters, 0, all);
+  return enqueue(args, parts, module, clusters, 0, !needs_even_spread(args, module, all, clusters), all);
 }

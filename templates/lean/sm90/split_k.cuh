@@ -20,11 +20,11 @@ struct SplitK : DataParallel<Tile, Cluster> {
   static_assert(kResidual < 0, "the partial sums overwrite the stages");
 
   using Sums = float4[kSplits - 1][Tile::kBlocks][kGroups][32];  // that one warp receives
-  struct Partials {
-    Sums of[OwnMemory ? 1 : kOwnedWarps];
-  };
+  template <bool IsUsed>
+  using SumsIf = cute::conditional_t<IsUsed, Sums[kOwnedWarps], char>;
+  using Partials = SumsIf<!OwnMemory>;
   struct Reduction {
-    cute::conditional_t<OwnMemory, Sums, char> partials[kOwnedWarps];
+    SumsIf<OwnMemory> partials;
     ByteBarrier arrived[kOwnedWarps];
 
     LEAN_INLINE void init(int lane) {
@@ -47,7 +47,10 @@ struct SplitK : DataParallel<Tile, Cluster> {
   LEAN_INLINE bool reduce(const WorkTile&, Reduction& own_memory, Partials& stages, int warp, typename Tile::Accumulators& acc) const {
     if constexpr (!OwnMemory) sync_cluster();
     const int owner = warp % kSplits, slot = warp / kSplits, split = Cluster::split(), lane = lane_index();
-    Sums& partial = OwnMemory ? reinterpret_cast<Sums&>(own_memory.partials[slot]) : stages.of[slot];
+    Sums& partial = [&]() -> Sums& {
+      if constexpr (OwnMemory) return own_memory.partials[slot];
+      else return stages[slot];
+    }();
     ByteBarrier& arrived = own_memory.arrived[slot];
 
     if (split != owner) {

@@ -1,0 +1,107 @@
+"""Removes the copies around the attention of one new token, which in decoding can take longer than the GEMMs.
+
+With a mask, transformers repeats the whole KV cache for each query head of a group, and every layer converts the mask.
+"""
+
+import operator
+from collections import Counter
+from typing import Any
+
+import torch
+from torch._inductor import inductor_prims
+from torch.fx import Graph, Node
+
+from cutlass_backend.inductor.cse import merge_equal_steps
+from cutlass_backend.inductor.epilogue_fusion import is_in_memory
+from cutlass_backend.inductor.matcher import arguments_of
+from cutlass_backend.inductor.replacement import erase_unused, inherit_origin
+from cutlass_backend.inductor.views import CAST, RESHAPES, add_call, aten, base_of, same_sizes, value
+
+_ATTENTIONS = (
+    aten._scaled_dot_product_cudnn_attention.default,
+    aten._scaled_dot_product_efficient_attention.default,
+    aten._scaled_dot_product_flash_attention.default,
+)
+# Every op by which `scaled_dot_product_attention` makes a bias from a mask.
+_MASK_STEPS = (
+    *(aten.where, aten.full, aten.scalar_tensor, aten.logical_not, CAST.overloadpacket),
+    *(aten.constant_pad_nd, aten.slice, aten.expand),
+)
+
+
+def rewrite_decode_attention(graph: Graph) -> None:
+    calls = [x for op in _ATTENTIONS for x in graph.find_nodes(op="call_function", target=op) if _is_decoding(x)]
+    merge_equal_steps(map(_bias, calls), _MASK_STEPS)
+    for bias, count in Counter(base_of(bias) for bias in map(_bias, calls) if bias).items():
+        if count > 1:
+            _store_once(bias)
+    for call in calls:
+        _read_keys_once(call)
+
+
+def _bias(call: Any) -> Any:
+    return arguments_of(call).get("attn_bias")
+
+
+def _is_decoding(call: Node) -> bool:
+    """Whether it has one query for each head, which sees every key, and no result but the output is used."""
+    given = arguments_of(call)
+    has_one_result = all(user.target is operator.getitem and user.args[1] == 0 for user in call.users)
+    has_one_query = same_sizes(value(given["query"]).shape[2:3], [1])
+    return has_one_result and has_one_query and not (given["is_causal"] or given["dropout_p"])
+
+
+def _store_once(bias: Node) -> None:
+    """Inductor would compute so cheap a tensor again for each reader."""
+    strides = value(bias).stride()
+    if not is_in_memory(bias) and value(bias).is_contiguous() and all(isinstance(x, int) for x in strides):
+        with bias.graph.inserting_after(bias):
+            stored = add_call(bias.graph, inductor_prims.force_stride_order, bias, strides)
+        bias.replace_all_uses_with(stored, lambda user: user is not stored and user.op != "output")
+
+
+def _read_keys_once(call: Any) -> None:
+    """The query heads of a group become the rows of one head, which attends to that group's own keys and values."""
+    query, bias, graph = call.args[0], _bias(call), call.graph
+    keys, values = map(_before_repeat, call.args[1:3])
+    if not (keys and values and same_sizes(value(keys).shape[1:2], value(values).shape[1:2])):
+        return
+    (_, heads, _, depth), (_, groups, _, value_depth) = value(query).shape, value(values).shape
+    if not all(isinstance(x, int) for x in (heads, depth, groups, value_depth)) or (bias and value(bias).dim() != 4):
+        return
+
+    with graph.inserting_before(call):
+        rows = [groups, heads // groups]
+        args = [add_call(graph, aten.reshape.default, query, [-1, *rows, depth]), keys, values, *call.args[3:]]
+        if bias and not same_sizes(value(bias).shape[1:2], [1]):
+            args[3] = add_call(graph, aten.reshape.default, bias, [_batches(bias), *rows, -1])
+        inherit_origin(new := add_call(graph, call.target, *args, **call.kwargs), call)
+        output = add_call(graph, operator.getitem, new, 0)
+        output = add_call(graph, aten.reshape.default, output, [-1, heads, 1, value_depth])
+    for user in list(call.users):
+        user.replace_all_uses_with(output)
+        graph.erase_node(user)
+    operands = call.all_input_nodes
+    graph.erase_node(call)  # which would outlive its users, as dropout makes the op count as random
+    erase_unused(operands)
+
+
+def _batches(x: Node) -> Any:
+    size = value(x).shape[0]
+    return add_call(x.graph, aten.sym_size.int, x, 0) if isinstance(size, torch.SymInt) else size
+
+
+def _before_repeat(repeated: Any) -> Node | None:
+    """`x`, if these are its heads as from `x[:, :, None].expand(B, H, G, S, D).reshape(B, H * G, S, D)`."""
+    node = repeated
+    for ops in (RESHAPES, [aten.clone.default], [aten.expand.default]):
+        if node.target not in ops:
+            return None
+        expanded, node = value(node), node.args[0]
+    if node.target is not aten.unsqueeze.default or node.args[1] not in (2, -3) or value(node).dim() != 5:
+        return None
+    x: Node = node.args[0]
+    batches, heads, length, depth = value(x).shape
+    copies = expanded.shape[2]
+    is_repeat = same_sizes(expanded.shape, [batches, heads, copies, length, depth])
+    return x if is_repeat and same_sizes(value(repeated).shape, [batches, heads * copies, length, depth]) else None

@@ -1,0 +1,43 @@
+"""The nodes that hold a graph's symbolic sizes."""
+
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Graph, Node
+
+from cutlass_backend.errors import UnsupportedError
+
+_SIZE = torch.ops.aten.sym_size.int
+
+
+def read_sizes_early(graph: Graph) -> None:
+    """Export reads sizes again from intermediate results. That would count as a use, and prevent their fusion."""
+    earliest = _earliest(graph)
+    for node in graph.find_nodes(op="call_function", target=_SIZE):
+        first = earliest.get(_symbol(node), node)
+        if first is not node and node.all_input_nodes[0].op != "placeholder":  # inputs' sizes are checked
+            node.replace_all_uses_with(first)
+            graph.erase_node(node)
+
+
+def as_argument(shape: torch.Size, user: Node) -> tuple[Any, ...]:
+    """A shape for a reshape that comes at `user`. Raises UnsupportedError."""
+    if all(isinstance(x, int) for x in shape):
+        return tuple(shape)
+    known = {symbol: node for symbol, node in _earliest(user.graph).items() if node < user}
+    sizes = tuple(known.get(x.node.expr, -1) if isinstance(x, torch.SymInt) else x for x in shape)
+    if sizes.count(-1) > 1:
+        raise UnsupportedError("the graph has no nodes for its sizes")
+    return sizes
+
+
+def _earliest(graph: Graph) -> dict[sympy.Expr | None, Node]:
+    nodes = [*graph.find_nodes(op="placeholder"), *graph.find_nodes(op="call_function", target=_SIZE)]
+    return {symbol: node for node in sorted(nodes, reverse=True) if (symbol := _symbol(node)) is not None}
+
+
+def _symbol(node: Node) -> sympy.Expr | None:
+    """None also for a size that depends on data."""
+    size = node.meta.get("val")
+    return size.node.expr if isinstance(size, torch.SymInt) and size.node.has_hint() else None
