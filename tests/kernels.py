@@ -169,7 +169,7 @@ FEATURE_KERNELS += [
     _featured(128, 256, 64, 4, cluster_m=2, spec={"epilogue": BY_SEQUENCE}),
     _featured(64, 48, 128, 4, swap=True, spec={"epilogue": ACC * _input("runs", "fp32") + _input("periodic", index=1)}),
     _featured(16, 8, 8, 2, decode=True, spec={"epilogue": BY_SEQUENCE, "weights": INT4}),
-    _featured(192, 104, 64, 5, cluster_n=2, pingpong=True, swap=True, spec={"epilogue": RESIDUAL}),
+    _featured(192, 96, 64, 5, cluster_n=2, pingpong=True, swap=True, spec={"epilogue": RESIDUAL}),
     _featured(192, 64, 64, 4, cluster_m=2, pingpong=True, spec={"epilogue": GATED}),
     _featured(192, 128, 64, 4, pingpong=True, layouts="cr", spec={"epilogue": BIAS, "batched": True}),
     _featured(128, 200, 64, 4, spec={"epilogue": RESIDUAL * _input("full", index=2), "out_dtype": "fp32"}),

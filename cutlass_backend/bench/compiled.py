@@ -24,7 +24,7 @@ from cutlass_backend.bench.harness import (
     max_autotune,
     median_us,
 )
-from cutlass_backend.bench.report import DEMO_LINEARS, DEMO_TOKENS, DEMO_WIDTH, Options, Report, library
+from cutlass_backend.bench.report import DEMO_EPS, DEMO_LINEARS, DEMO_TOKENS, DEMO_WIDTH, Options, Report, library
 from cutlass_backend.bench.results import Figure, Time
 from cutlass_backend.inductor.backend import backend
 from cutlass_backend.inductor.backend_list import CONFIG_KEY, PLUGIN
@@ -189,11 +189,11 @@ class Block(nn.Module):
         self.linears = nn.ModuleDict({name: nn.Linear(k, n, bias=False) for name, (_, n, k, _) in DEMO_LINEARS.items()})
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        qkv = self.linears["qkv"](functional.rms_norm(x, [DEMO_WIDTH]))
+        qkv = self.linears["qkv"](functional.rms_norm(x, [DEMO_WIDTH], eps=DEMO_EPS))
         q, k, v = qkv.unflatten(-1, (3, -1, _HEAD_WIDTH)).permute(2, 0, 3, 1, 4)
         attended = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.linears["out"](attended.transpose(1, 2).flatten(2))
-        hidden = functional.gelu(self.linears["up"](functional.rms_norm(x, [DEMO_WIDTH])))
+        hidden = functional.gelu(self.linears["up"](functional.rms_norm(x, [DEMO_WIDTH], eps=DEMO_EPS)))
         return torch.add(x, self.linears["down"](hidden))
 
 

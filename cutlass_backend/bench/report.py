@@ -41,7 +41,7 @@ BATCHED = (  # with the layout of b
 BATCHES = 32  # for the bmm section, with a size that the user gives
 TF32_PRODUCTS = (Problem(4096, 4096, 4096), Problem(1024, 1024, 128, 32))
 INT8_PRODUCTS = (Problem(64, 4096, 4096), Problem(4096, 4096, 4096))
-DEMO_TOKENS, DEMO_WIDTH = 16, 2048
+DEMO_TOKENS, DEMO_WIDTH, DEMO_EPS = 16, 2048, 1e-5
 DEMO_LINEARS = {
     "qkv": Problem(DEMO_TOKENS, 3 * DEMO_WIDTH, DEMO_WIDTH),
     "out": Problem(DEMO_TOKENS, DEMO_WIDTH, DEMO_WIDTH),

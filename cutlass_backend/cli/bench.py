@@ -17,6 +17,7 @@ from cutlass_backend import settings
 from cutlass_backend.bench import plot, results
 from cutlass_backend.bench.report import (
     BYTES_PER_WEIGHT,
+    DEMO_EPS,
     DEMO_LINEARS,
     DEMO_TOKENS,
     DEMO_WIDTH,
@@ -29,7 +30,7 @@ from cutlass_backend.bench.report import (
 from cutlass_backend.cli.common import Shape, dtype_option, is_given, progress, require_gpu, show_table
 from cutlass_backend.errors import CutlassBackendError, FormatError, LaunchError, UnsupportedError
 from cutlass_backend.kernels import Kernel, registry
-from cutlass_backend.spec import DType, Epilogue, GemmSpec, Gpu, Problem
+from cutlass_backend.spec import DType, Epilogue, GemmSpec, Gpu, Problem, Prologue
 from cutlass_backend.spec.tags import quoted
 
 _OUTPUT = click.Path(dir_okay=False, path_type=Path)
@@ -78,11 +79,11 @@ _WITHOUT_M |= {*_ON_LANGUAGE_MODELS, "training-startup", "diffusion", "package"}
 _USUAL = Generation()
 _INPUT = click.Path(exists=True, dir_okay=False, path_type=Path)
 _STORED = Epilogue.acc().apply("to_bf16")
-_DEMO_EPILOGUES = {
-    "qkv": Epilogue.acc(),
-    "out": Epilogue.acc(),  # Inductor folds its residual into the next norm
-    "up": _STORED.apply("gelu"),
-    "down": _STORED + Epilogue.input(0, "full", DType.BF16),
+_DEMO_SPECS = {
+    "qkv": GemmSpec(DType.BF16, prologue=Prologue(eps=DEMO_EPS)),
+    "out": GemmSpec(DType.BF16),  # its residual is added in the next prologue
+    "up": GemmSpec(DType.BF16, prologue=Prologue(adds_residual=True, eps=DEMO_EPS), epilogue=_STORED.apply("gelu")),
+    "down": GemmSpec(DType.BF16, epilogue=_STORED + Epilogue.input(0, "full", DType.BF16)),
 }
 
 
@@ -342,8 +343,7 @@ def demo() -> None:
 
 
 def block_kernels(gpu: Gpu) -> dict[str, list[Kernel]]:
-    specs = {name: GemmSpec(DType.BF16, epilogue=epilogue) for name, epilogue in _DEMO_EPILOGUES.items()}
-    return {name: registry.candidates(specs[name], problem, gpu) for name, problem in DEMO_LINEARS.items()}
+    return {name: registry.candidates(_DEMO_SPECS[name], problem, gpu) for name, problem in DEMO_LINEARS.items()}
 
 
 def _build_block(gpu: Gpu) -> dict[str, list[Kernel]]:

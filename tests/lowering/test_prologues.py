@@ -60,7 +60,8 @@ def test_a_block_takes_four_kernels_and_their_unfused_forms_compete(cpu, weights
     fused = [normed := ["add", "rmsnorm", *quantising], [], normed, quantising]
     assert steps_of(specs) == (fused if winner == "cutlass_plugin_" else [[]] * 4)
     assert [(spec.parts, spec.gated) for spec in specs] == [((2, 1, 1), False), ((), False), ((), True), ((), False)]
-    assert "plugin_unfused" in cpu.timed if is_w8a8 else any("separatenorm" in name for name in cpu.timed)
+    is_fused = {"decode" in name and "separatenorm" not in name for name in cpu.timed if "rmsnorm" in name}
+    assert "plugin_unfused" in cpu.timed if is_w8a8 else is_fused == {False, True}
 
 
 @pytest.mark.parametrize("weights", WEIGHTS)
