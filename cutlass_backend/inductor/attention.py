@@ -16,10 +16,12 @@ from cutlass_backend.inductor.epilogue_fusion import is_in_memory
 from cutlass_backend.inductor.matcher import arguments_of
 from cutlass_backend.inductor.replacement import erase_unused, inherit_origin
 from cutlass_backend.inductor.views import CAST, RESHAPES, add_call, aten, base_of, same_sizes, value
+from cutlass_backend.spec.gemm import ALIGNMENT_BYTES
 
+_EFFICIENT = aten._scaled_dot_product_efficient_attention.default
 _ATTENTIONS = (
     aten._scaled_dot_product_cudnn_attention.default,
-    aten._scaled_dot_product_efficient_attention.default,
+    _EFFICIENT,
     aten._scaled_dot_product_flash_attention.default,
 )
 # Every op by which `scaled_dot_product_attention` makes a bias from a mask.
@@ -36,7 +38,7 @@ def rewrite_decode_attention(graph: Graph) -> None:
         if count > 1:
             _store_once(bias)
     for call in calls:
-        _read_keys_once(call)
+        _drop_repeats(call)
 
 
 def _bias(call: Any) -> Any:
@@ -60,30 +62,36 @@ def _store_once(bias: Node) -> None:
         bias.replace_all_uses_with(stored, lambda user: user is not stored and user.op != "output")
 
 
-def _read_keys_once(call: Any) -> None:
+def _drop_repeats(call: Any) -> None:
+    repeated = call.args[1:3]
+    keys, values = map(_before_repeat, repeated)
+    if not (keys and values and value(keys).shape[1] == value(values).shape[1]):
+        return
+    if call.target is _EFFICIENT:
+        _fold_groups_into_rows(call, keys, values)
+    else:  # the others take fewer heads of keys than of queries, and cuDNN's is fast only with one row
+        call.args = (call.args[0], keys, values, *call.args[3:])
+    erase_unused(repeated)
+
+
+def _fold_groups_into_rows(call: Any, keys: Node, values: Node) -> None:
     """The query heads of a group become the rows of one head, which attends to that group's own keys and values."""
     query, bias, graph = call.args[0], _bias(call), call.graph
-    keys, values = map(_before_repeat, call.args[1:3])
-    if not (keys and values and same_sizes(value(keys).shape[1:2], value(values).shape[1:2])):
-        return
     (_, heads, _, depth), (_, groups, _, value_depth) = value(query).shape, value(values).shape
-    if not all(isinstance(x, int) for x in (heads, depth, groups, value_depth)) or (bias and value(bias).dim() != 4):
-        return
-
     with graph.inserting_before(call):
         rows = [groups, heads // groups]
-        args = [add_call(graph, aten.reshape.default, query, [-1, *rows, depth]), keys, values, *call.args[3:]]
-        if bias and not same_sizes(value(bias).shape[1:2], [1]):
-            args[3] = add_call(graph, aten.reshape.default, bias, [_batches(bias), *rows, -1])
-        inherit_origin(new := add_call(graph, call.target, *args, **call.kwargs), call)
+        query = add_call(graph, aten.reshape.default, query, [-1, *rows, depth])
+        if bias:  # which this op takes only with every head
+            bias = add_call(graph, aten.reshape.default, bias, [_batches(bias), *rows, -1])
+        inherit_origin(
+            new := add_call(graph, _EFFICIENT, query, keys, values, bias, *call.args[4:], **call.kwargs), call
+        )
         output = add_call(graph, operator.getitem, new, 0)
         output = add_call(graph, aten.reshape.default, output, [-1, heads, 1, value_depth])
     for user in list(call.users):
         user.replace_all_uses_with(output)
         graph.erase_node(user)
-    operands = call.all_input_nodes
     graph.erase_node(call)  # which would outlive its users, as dropout makes the op count as random
-    erase_unused(operands)
 
 
 def _batches(x: Node) -> Any:
@@ -104,4 +112,13 @@ def _before_repeat(repeated: Any) -> Node | None:
     batches, heads, length, depth = value(x).shape
     copies = expanded.shape[2]
     is_repeat = same_sizes(expanded.shape, [batches, heads, copies, length, depth])
-    return x if is_repeat and same_sizes(value(repeated).shape, [batches, heads * copies, length, depth]) else None
+    is_repeat &= same_sizes(value(repeated).shape, [batches, heads * copies, length, depth])
+    is_static = all(isinstance(size, int) for size in (heads, copies, depth))
+    return x if is_repeat and is_static and _is_aligned(value(x)) else None
+
+
+def _is_aligned(x: torch.Tensor) -> bool:
+    """The copy was, as the kernels need."""
+    *strides, step = x.stride()
+    remainders = [offset * x.itemsize % ALIGNMENT_BYTES for offset in (x.storage_offset(), *strides)]
+    return same_sizes([step, *remainders], [1, *[0] * len(remainders)])

@@ -66,8 +66,17 @@ def reads_the_cache_itself(code):
 def test_the_cache_is_not_repeated_and_the_mask_is_converted_once(lowering, attend, repeat, is_symbolic):
     code = compiled_code(lowering, two_layers(attend, repeat), is_symbolic)
     assert reads_the_cache_itself(code)
+    assert "clone" not in code
     assert code.count("_attention.default(") == 2
     assert len(re.findall(r"tl\.store\(", code)) == 2 + (attend is not flash) + (attend is efficient)  # heads last
+
+
+def misaligned(x):
+    return repeated(torch.cat([x, x.sin()], -1)[..., 1 : DEPTH + 1])
+
+
+def test_misaligned_keys_are_still_copied(lowering):
+    assert "clone" in compiled_code(lowering, two_layers(cudnn, misaligned))
 
 
 @pytest.mark.parametrize(
@@ -82,7 +91,7 @@ def test_other_attention_is_left_alone(lowering, attend, repeat, queries):
 def test_each_head_still_reads_its_own_keys_and_bias(bias_heads):
     op, shapes = aten._scaled_dot_product_efficient_attention.default, []
     query, keys, values, _ = inputs(torch.randn)
-    operands = query, keys, values, torch.randn(3, bias_heads, 1, 40)
+    operands = query, keys, values, torch.randn(3, bias_heads, 1, 40).expand(3, HEADS, 1, 40)
 
     def on_the_cpu(query, keys, values, bias, *_):
         shapes.append(query.shape[1:])
