@@ -68,7 +68,9 @@ def test_activations_for_a_compressed_weight_are_always_made_readable(m, k, stri
 @pytest.mark.parametrize(
     "kernel",
     [KERNELS[8], MIXED_KERNELS[2], SPARSE_KERNELS[6], AMPERE_KERNELS[1], *DENSE_KERNELS[4:7]]
-    + [FEATURE_KERNELS[i] for i in (5, 14, 16, -34, -10, -6, -2)],
+    + [FEATURE_KERNELS[i] for i in (5, 14, 16)]
+    + [x for x in FEATURE_KERNELS if x.spec.has_partial_inputs and not x.spec.prologue][:1]
+    + [x for x in FEATURE_KERNELS if x.spec.prologue and x.spec.prologue.adds_residual and x.spec.weights],
     ids=lambda kernel: kernel.name,
 )
 def test_the_library_takes_the_gpu_suites_random_problems(kernel):

@@ -262,6 +262,8 @@ class Tuner:
         """The size at which the kernels of a range are validated."""
         if {x[1:] for x in self._pooled} != {size[1:]}:
             return size
+        if self.job.spec.prologue and size.m < _VALIDATED_SMALL_M:  # more tokens may not fit in shared memory
+            return size
         width = size.n * (size.batches if self.job.spec.batched else 1)
         large = next((m for m in _VALIDATED_LARGE_M if m * width <= _VALIDATED_ELEMENTS), _VALIDATED_LARGE_M[-1])
         return size._replace(m=_VALIDATED_SMALL_M if size.m <= _SMALL_M else large)

@@ -77,26 +77,26 @@ def _drop_repeats(call: Any) -> None:
 def _fold_groups_into_rows(call: Any, keys: Node, values: Node) -> None:
     """The query heads of a group become the rows of one head, which attends to that group's own keys and values."""
     query, bias, graph = call.args[0], _bias(call), call.graph
-    (_, heads, _, depth), (_, groups, _, value_depth) = value(query).shape, value(values).shape
+    heads, (_, groups, _, depth), value_depth = value(call.args[1]).shape[1], value(keys).shape, value(values).shape[3]
     with graph.inserting_before(call):
-        rows = [groups, heads // groups]
-        query = add_call(graph, aten.reshape.default, query, [-1, *rows, depth])
+        batches, rows = _size(query, 0), [groups, heads // groups]
+        query = add_call(graph, aten.reshape.default, query, [batches, *rows, depth])
         if bias:  # which this op takes only with every head
-            bias = add_call(graph, aten.reshape.default, bias, [_batches(bias), *rows, -1])
+            bias = add_call(graph, aten.reshape.default, bias, [_size(bias, 0), *rows, _size(bias, 3)])
         inherit_origin(
             new := add_call(graph, _EFFICIENT, query, keys, values, bias, *call.args[4:], **call.kwargs), call
         )
         output = add_call(graph, operator.getitem, new, 0)
-        output = add_call(graph, aten.reshape.default, output, [-1, heads, 1, value_depth])
+        output = add_call(graph, aten.reshape.default, output, [batches, heads, 1, value_depth])
     for user in list(call.users):
         user.replace_all_uses_with(output)
         graph.erase_node(user)
     graph.erase_node(call)  # which would outlive its users, as dropout makes the op count as random
 
 
-def _batches(x: Node) -> Any:
-    size = value(x).shape[0]
-    return add_call(x.graph, aten.sym_size.int, x, 0) if isinstance(size, torch.SymInt) else size
+def _size(x: Node, dim: int) -> Any:
+    size = value(x).shape[dim]
+    return add_call(x.graph, aten.sym_size.int, x, dim) if isinstance(size, torch.SymInt) else size
 
 
 def _before_repeat(repeated: Any) -> Node | None:
@@ -118,7 +118,7 @@ def _before_repeat(repeated: Any) -> Node | None:
 
 
 def _is_aligned(x: torch.Tensor) -> bool:
-    """The copy was, as the kernels need."""
+    """The kernels read rows of whole 16-byte vectors, which the copy always had."""
     *strides, step = x.stride()
     remainders = [offset * x.itemsize % ALIGNMENT_BYTES for offset in (x.storage_offset(), *strides)]
     return same_sizes([step, *remainders], [1, *[0] * len(remainders)])

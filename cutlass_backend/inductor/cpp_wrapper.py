@@ -45,8 +45,9 @@ def define(wrapper: Any, name: str, plan: Plan, problem: Problem, device: torch.
         return
     spec, new = plan.spec, [kernel for kernel in plan.kernels if kernel not in defined]
     registry.start_builds(new)
+    sizes = {kernel: problem._replace(m=min(problem.m, max_m)) for max_m, kernel in plan.ranges[:-1]}
     for kernel in new:  # a winner may have come from a cache, and C++ cannot validate it before its first launch
-        if not validation.may_run(kernel, problem, device):
+        if not validation.may_run(kernel, sizes.get(kernel, problem), device):
             raise LaunchError(f"{kernel.name} won autotuning, but is now denied or fails validation; compile again")
     roles = tensors_of(spec, problem)
     text = templates.render(

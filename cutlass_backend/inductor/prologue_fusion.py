@@ -1,6 +1,6 @@
-"""Finds a residual add, an RMSNorm and W8A8's quantising before a GEMM of a few tokens, and fuses them as its prologue.
+"""Finds a residual add, an RMSNorm and W8A8's quantising before a GEMM that may decode, and makes them its prologue.
 
-That saves a kernel only if the GEMM alone reads their result, and their input is in memory anyway.
+That replaces a kernel of Inductor's only if the GEMM alone reads their result, and their input is in memory anyway.
 """
 
 from collections.abc import Iterator
@@ -63,6 +63,8 @@ def fused_prologue(matched: MatchedGemm) -> Replacement | None:
         return None
     if matched.fused.gemm.operands and not (isinstance(m, int) and m <= _MAX_QUANTISED_M):
         return None
+    if not isinstance(m, int) and matched.fused.pattern is not Pattern.PACKED:
+        return None  # a range that ATen wins would run the norm as eager ops
     for steps in _candidates(matched):
         with suppress(UnsupportedError, SpecError):
             return _replacement(matched, steps)
@@ -109,10 +111,11 @@ def _replacement(matched: MatchedGemm, steps: _Steps) -> Replacement:
 
 
 def _is_pinned_apart(matched: MatchedGemm, with_prologue: GemmSpec) -> bool:
-    """Whether the GEMM has pins, and none names the prologue."""
-    found = pins.covering if isinstance(matched.extents[-2], int) else pins.at_any_m
-    own, arch = found(matched.problem), gpu_of(value(matched.result).device).arch
-    return bool(own) and not any(x.is_for(with_prologue, arch) and not x.is_for(matched.fused.spec, arch) for x in own)
+    """Whether the GEMM has pins, and none that applies names the prologue."""
+    is_static, arch = isinstance(matched.extents[-2], int), gpu_of(value(matched.result).device).arch
+    of_shape = (pins.covering if is_static else pins.at_any_m)(matched.problem)
+    own = [x for x in of_shape if x.is_for(with_prologue, arch) or x.is_for(matched.fused.spec, arch)]
+    return bool(of_shape) and all(x.is_for(matched.fused.spec, arch) for x in (own[:1] if is_static else own))
 
 
 def _own_nodes(steps: _Steps, gemm: Node) -> set[Node]:

@@ -15,8 +15,8 @@ def read_sizes_early(graph: Graph) -> None:
     """Export reads sizes again from intermediate results. That would count as a use, and prevent their fusion."""
     earliest = _earliest(graph)
     for node in graph.find_nodes(op="call_function", target=_SIZE):
-        first = earliest.get(_symbol(node), node)
-        if first is not node and node.all_input_nodes[0].op != "placeholder":  # inputs' sizes are checked
+        is_checked = node.all_input_nodes[0].op == "placeholder"  # against the other inputs' sizes
+        if not is_checked and _has_symbol(node) and (first := earliest[_symbol(node)]) is not node:
             node.replace_all_uses_with(first)
             graph.erase_node(node)
 
@@ -32,12 +32,16 @@ def as_argument(shape: torch.Size, user: Node) -> tuple[Any, ...]:
     return sizes
 
 
-def _earliest(graph: Graph) -> dict[sympy.Expr | None, Node]:
+def _earliest(graph: Graph) -> dict[sympy.Expr, Node]:
     nodes = [*graph.find_nodes(op="placeholder"), *graph.find_nodes(op="call_function", target=_SIZE)]
-    return {symbol: node for node in sorted(nodes, reverse=True) if (symbol := _symbol(node)) is not None}
+    return {_symbol(node): node for node in sorted(filter(_has_symbol, nodes), reverse=True)}
 
 
-def _symbol(node: Node) -> sympy.Expr | None:
-    """None also for a size that depends on data."""
+def _has_symbol(node: Node) -> bool:
+    """Whether it is a symbolic size that does not depend on data."""
     size = node.meta.get("val")
-    return size.node.expr if isinstance(size, torch.SymInt) and size.node.has_hint() else None
+    return isinstance(size, torch.SymInt) and size.node.has_hint()
+
+
+def _symbol(node: Node) -> sympy.Expr:
+    return node.meta["val"].node.expr

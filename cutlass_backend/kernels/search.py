@@ -53,7 +53,7 @@ def best_configs(
 
     def design(config: Config) -> object:
         """The cost models cannot be trusted to choose between these."""
-        return config.has_separate_norm(spec), gpu.arch is Arch.SM90 or type(config)
+        return config.has_separate_norm(spec), None if gpu.arch is Arch.SM90 else type(config)
 
     if len(chosen) > 1:  # a design that was left out comes last if it might win
         present, limit = set(map(design, chosen)), estimates[ranked[0]] * _MODEL_DISAGREEMENT

@@ -71,6 +71,17 @@ def test_the_cache_is_not_repeated_and_the_mask_is_converted_once(lowering, atte
     assert len(re.findall(r"tl\.store\(", code)) == 2 + (attend is not flash) + (attend is efficient)  # heads last
 
 
+def test_a_batch_that_depends_on_data(lowering):
+    def function(count, *operands):
+        torch._check((batch := count.item()) >= 0)
+        torch._check(batch <= 3)
+        return two_layers(efficient)(*(x[:batch] for x in operands))
+
+    *operands, mask = inputs(lowering.tensor)
+    operands = lowering.tensor(dtype=torch.int64), *operands, lowering.tensor(*mask.shape, dtype=torch.bool)
+    assert "clone" not in lowering.compile(function, *operands, backend="cutlass")
+
+
 def misaligned(x):
     return repeated(torch.cat([x, x.sin()], -1)[..., 1 : DEPTH + 1])
 

@@ -70,8 +70,8 @@ def test_a_package_dispatches_over_m_and_names_what_fails(libraries, tmp_path, m
     assert f"{libraries.launches[-1][0].name}: it was told to fail" in f"{error.value}{capfd.readouterr().err}"
 
 
-@pytest.mark.parametrize("weights", ["dense", "int4"])
-def test_a_package_for_any_m_has_the_fusions_of_decoding(libraries, tmp_path, weights):
+@pytest.mark.parametrize(("weights", "steps"), [("dense", None), ("int4", ["add", "rmsnorm"])])
+def test_a_package_for_any_m_has_the_fusions_of_decoding(libraries, tmp_path, weights, steps):
     block, any_size = Block(K, weights), {0: torch.export.Dim("batch", max=4), 1: torch.export.Dim("tokens", max=64)}
     run = loaded(tmp_path, block, (randn(2, 48, K), randn(2, 48, K)), [any_size] * 2)
     for size in [(1, 1, K), (3, 50, K)]:
@@ -80,9 +80,8 @@ def test_a_package_for_any_m_has_the_fusions_of_decoding(libraries, tmp_path, we
         for out, eager in zip(run(*inputs), block(*inputs), strict=True):
             assert_like_eager(out, eager)
         qkv, _, gated, _ = (kernel for kernel, _ in libraries.launches)
-        assert (qkv.spec.parts, qkv.spec.prologue.steps) == ((2, 1, 1), ["add", "rmsnorm"])
-        assert (gated.spec.gated, gated.spec.prologue.adds_residual) == (True, True)
-    assert gated.config.has_separate_norm(gated.spec)
+        assert (qkv.spec.parts, gated.spec.gated, gated.spec.epilogue.stores) == ((2, 1, 1), True, ())
+        assert [x.spec.prologue and x.spec.prologue.steps for x in (qkv, gated)] == [steps] * 2
 
 
 def test_a_package_holds_experts_and_their_routing(libraries, tmp_path):

@@ -9,7 +9,7 @@ from cutlass_backend.autotune import jobs, warming
 from cutlass_backend.autotune.tuner import Tuner
 from cutlass_backend.inductor import unfused
 from cutlass_backend.kernels import registry
-from cutlass_backend.spec import GemmSpec, Gpu, Problem
+from cutlass_backend.spec import Arch, GemmSpec, Gpu, Problem
 from tests.lowering.on_cpu import assert_like_eager, run
 from tests.lowering.test_selection import ALONE
 from tests.norms import EPS, NORMS, WEIGHTS, Block
@@ -66,12 +66,14 @@ def test_a_block_takes_four_kernels_and_their_unfused_forms_compete(cpu, weights
 
 @pytest.mark.parametrize("weights", WEIGHTS)
 @pytest.mark.parametrize("is_symbolic", [False, True])
-def test_more_tokens_have_a_separate_norm_unless_they_are_quantised(cpu, weights, is_symbolic):
+def test_more_tokens_have_a_separate_norm_unless_they_are_quantised_or_aten_has_ranges(cpu, weights, is_symbolic):
     inputs, is_w8a8 = (randn(3, 16, K), randn(3, 16, K)), weights.startswith("w8a8")
     for x in inputs * is_symbolic:
         torch._dynamo.mark_dynamic(x, [0, 1])
     specs = run_block(cpu, Block(K, weights), *inputs, tolerance=0.08 if is_w8a8 else 0.01)
-    assert steps_of(specs) == ([[]] * 4 if is_w8a8 else [["add", "rmsnorm"], []] * 2)
+    assert steps_of(specs) == (
+        [[]] * 4 if is_w8a8 or (is_symbolic and weights == "dense") else [["add", "rmsnorm"], []] * 2
+    )
 
 
 def test_aten_competes_for_a_dense_weight(cpu, monkeypatch):
@@ -152,16 +154,37 @@ def test_a_strided_weight_is_copied(cpu):
     assert steps_of(run(cpu, _layer, inputs)) == [["rmsnorm"]]
 
 
-@pytest.mark.parametrize("case", ["many tokens", "deterministic", "pinned", "pinned over ATen", "pinned at another M"])
+@pytest.mark.parametrize("case", ["many tokens", "deterministic", "pinned", "pinned over ATen"])
 def test_the_norm_is_left_to_inductor(cpu, case, pin):
-    x = randn(65 if case == "many tokens" else 3 if "another" in case else 4, K)
-    if "another" in case:
-        torch._dynamo.mark_dynamic(x, 0)
+    x = randn(65 if case == "many tokens" else 4, K)
     if case.startswith("pinned"):
         kernel = registry.candidates(GemmSpec("bf16"), Problem(4, K, K), Gpu())[0]
         pin(f"4x{K}x{K} {kernel.name}", *[f"*x{K}x{K} aten"] * ("ATen" in case))
     options = ALONE | {"deterministic": case == "deterministic"}
     assert steps_of(run(cpu, _layer, (x, randn(K), randn(K, K)), options)) == [[]]
+
+
+def test_a_pin_at_any_m_keeps_the_norm_of_a_symbolic_m_apart(cpu, pin):
+    block, inputs = Block(K, "int4"), (randn(3, K), randn(3, K))
+    for x in inputs:
+        torch._dynamo.mark_dynamic(x, 0)
+    qkv, _, gated, _ = run_block(cpu, block, *inputs)
+    kernel = registry.candidates(gated.replace(prologue=None), Problem(512, 2 * K, K), Gpu())[0]
+    pin(
+        f"512-*x{2 * K}x{K} {kernel.name}",
+        f"*x{2 * K}x{K} {registry.candidates(qkv, Problem(9, 2 * K, K), Gpu())[0].name}",
+    )
+    torch.compiler.reset()
+    with pytest.warns(cutlass_backend.CutlassBackendWarning, match="names another op"):  # the two have one shape
+        assert steps_of(run_block(cpu, block, *inputs)) == [["add", "rmsnorm"], [], [], []]
+
+
+def test_a_fused_prologue_is_validated_at_a_size_that_it_can_run():
+    spec, gpu = GemmSpec("bf16", prologue=cutlass_backend.Prologue(eps=EPS)), Gpu.typical(Arch.SM80)
+    tuner = Tuner(jobs.Job(jobs.Way.SYMBOLIC, spec, tuple(Problem(m, 1024, 8192) for m in (1, 8, 64))), gpu)
+    validated = [(size, x) for size, kernels in tuner._by_size(tuner._needed).items() for x in kernels]
+    assert any(not x.config.has_separate_norm(spec) for _, x in validated)
+    assert all(x.can_run(size, gpu) for size, x in validated)
 
 
 def test_tokens_that_overflow_shared_memory_get_a_separate_norm(cpu):
