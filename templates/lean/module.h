@@ -48,7 +48,7 @@ typedef struct Module {
   struct Module* next;    // for another context on the same device
 } Module;
 
-enum { MAX_DEVICES = 64, MAX_STATIC_SHARED_BYTES = 48 * 1024 };
+enum { MAX_DEVICES = 64, MAX_STATIC_SHARED_BYTES = 48 * 1024, DECODE_CARVEOUT_PERCENT = 25 };
 static Module modules[MAX_DEVICES];  // in the primary contexts
 static pthread_mutex_t modules_lock = PTHREAD_MUTEX_INITIALIZER;
 
@@ -76,7 +76,11 @@ static CutlassPluginStatus load_in_context(Module* module) {
     module->most_token_bytes = available - MAX_STATIC_SHARED_BYTES;
     TRY_DRIVER(cuFuncSetAttribute, module->function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, module->most_token_bytes);
   }
-  if (!kernel.shared_bytes) return CUTLASS_PLUGIN_OK;  // the decode kernel wants its L1
+  if (!kernel.shared_bytes) {
+    // The decode kernel's loads in flight need L1. Under PDL it would otherwise inherit the previous kernel's carve-out.
+    if (!kernel.ptx) TRY_DRIVER(cuFuncSetAttribute, module->function, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, DECODE_CARVEOUT_PERCENT);
+    return CUTLASS_PLUGIN_OK;
+  }
 
   if (kernel.shared_bytes > available)
     return fail(CUTLASS_PLUGIN_UNSUPPORTED, "the kernel needs %d bytes of shared memory, and this GPU has %d", kernel.shared_bytes, available);

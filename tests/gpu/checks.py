@@ -1,4 +1,5 @@
 import torch
+from torch._inductor import config
 from torch.nn import functional
 
 from cutlass_backend.runtime import reference
@@ -134,6 +135,11 @@ def ours_alone(function, **how):
 def assert_close_in_norm(out, exact):
     """For results that are rounded more than once, as by grouped scales or by ATen."""
     assert (out - exact).norm() < 0.01 * exact.norm()
+
+
+def with_recorded_tables():
+    """Inductor otherwise prints no table for times that another compile has recorded."""
+    return config.patch({"trace.log_autotuning_results": True})
 
 
 def timed_rows(capfd, op):

@@ -10,7 +10,16 @@ from cutlass_backend.ops import sparse_mm
 from cutlass_backend.runtime.compressed import to_dense
 from cutlass_backend.runtime.operands import RandomOperands
 from cutlass_backend.spec import GemmSpec, Problem
-from tests.gpu.checks import ALONE, assert_close_in_norm, assert_rounded_once, ours_alone, poisoned, randn, timed_rows
+from tests.gpu.checks import (
+    ALONE,
+    assert_close_in_norm,
+    assert_rounded_once,
+    ours_alone,
+    poisoned,
+    randn,
+    timed_rows,
+    with_recorded_tables,
+)
 
 pytestmark = pytest.mark.usefixtures("fresh_inductor")
 N, K = 384, 512
@@ -46,6 +55,7 @@ def pruned_model(k, n):
     return model, lambda x: linear(linear(x.double(), *first).relu(), *second)
 
 
+@with_recorded_tables()
 def test_the_bias_is_fused_and_our_kernels_are_the_rows(capfd):
     name = checked_kernel(ours_alone(project), randn(48, 448), *weight(256, 448), randn(256))
     timed = timed_rows(capfd, "sparse_mm")

@@ -4,7 +4,7 @@ import torch
 
 from cutlass_backend.kernels import registry
 from cutlass_backend.kernels.registry import indexed_stock_kernels
-from tests.gpu.checks import check, ours_alone, randn, timed_rows
+from tests.gpu.checks import check, ours_alone, randn, timed_rows, with_recorded_tables
 from tests.gpu.layers import K, M, N
 
 
@@ -12,6 +12,7 @@ def linear(x, w, bias):
     return torch.nn.functional.linear(x, w, bias)
 
 
+@with_recorded_tables()
 def test_they_compete_when_asked_for_and_then_because_they_are_cached(monkeypatch, capfd, fresh_inductor):
     monkeypatch.setenv("CUTLASS_BACKEND_CANDIDATES", "1")
     monkeypatch.setattr(registry, "indexed_stock_kernels", indexed_stock_kernels)

@@ -13,7 +13,7 @@ namespace lean {
 // The metadata of one stage, in atoms of 64 rows by 128 of K. A shallower stage brings a whole atom, and uses half.
 template <int Rows, int Depth, int Bytes>
 struct MetadataTile {
-  static constexpr int kAtomDepth = 128, kRowBytes = 16, kAtoms = (Depth + kAtomDepth - 1) / kAtomDepth;
+  static constexpr int kAtomRows = 64, kAtomDepth = 128, kRowBytes = 16, kAtoms = (Depth + kAtomDepth - 1) / kAtomDepth;
   static constexpr int kMmaDepth = 64 / Bytes;
 
   char atoms[kAtoms][Rows * kRowBytes];
@@ -25,12 +25,22 @@ struct MetadataTile {
     return static_cast<const char*>(metadata.data) + depth * metadata.col_stride + row * size_t(kRowBytes);
   }
 
+  // Stream-K's last tile does not move back, and so may reach past the last atom of rows.
+  static LEAN_INLINE int own_bytes(const LeanParams& params, int row) {
+    return min(min(Rows, (params.rows - row + kAtomRows - 1) / kAtomRows * kAtomRows) * kRowBytes, params.atom_bytes);
+  }
+
+  // The barrier expects the same bytes for every tile, so rows that do not exist get those of the first rows.
   LEAN_INLINE void load(const LeanParams& params, int row, int k_tile, CacheHint hint, uint64_t* barrier) {
-    LEAN_UNROLL for (int i = 0; i < kAtoms; i++) load_bytes(atoms[i], source(params, row, k_tile, i), params.atom_bytes, hint, barrier);
+    const int own = own_bytes(params, row);
+    LEAN_UNROLL for (int i = 0; i < kAtoms; i++) {
+      load_bytes(atoms[i], source(params, row, k_tile, i), own, hint, barrier);
+      if (own < params.atom_bytes) load_bytes(atoms[i] + own, source(params, 0, k_tile, i), params.atom_bytes - own, hint, barrier);
+    }
   }
 
   static LEAN_INLINE void prefetch_to_l2(const LeanParams& params, int row, int k_tile, CacheHint hint) {
-    LEAN_UNROLL for (int i = 0; i < kAtoms; i++) prefetch_bytes(source(params, row, k_tile, i), params.atom_bytes, hint);
+    LEAN_UNROLL for (int i = 0; i < kAtoms; i++) prefetch_bytes(source(params, row, k_tile, i), own_bytes(params, row), hint);
   }
 
   // Where a thread's first word is, for the warp whose rows start at `row`. With 16-bit values, two lanes of each
