@@ -61,7 +61,6 @@ typedef struct {
   int stage_bytes;               // what TMA loads into each stage
   int streams_weight;            // whether each element of b is read only once
   int is_memory_bound;           // whether M is also so small that the MMAs mostly wait
-  int overlaps;                  // whether it may overlap the launches before and after it
   int out_is_mapped[kOutputs];   // whether TMA can address the output
   int inputs_are_aligned;        // a bit for each input that can be read 16 bytes at a time
   int batches;

@@ -111,7 +111,7 @@ class Gemm {
       loader = {params, work.origin()};
     }
     // Any earlier, and the next kernel's prefetch would compete with our loads instead of following them.
-    if (params.overlaps) let_next_kernel_start();
+    let_next_kernel_start();
     shared.pipeline.drain(state);
   }
 
@@ -142,7 +142,7 @@ class Gemm {
         if (!(kDividesStages && issues_tma)) copies.load(shared.stages[state.stage], k_tile, barrier);
       }
     }
-    if (params.overlaps) let_next_kernel_start();
+    let_next_kernel_start();
     if constexpr (kCopiers > 0) wait_for_own_copies();
     shared.pipeline.drain(state);
   }

@@ -186,7 +186,7 @@ static CutlassPluginStatus map_epilogue(LeanParams* params, const Operands* part
 }
 
 // CTAs that start beside the previous kernel crowd onto the SMs that it left free, and then share their bandwidth.
-// Where each SM has much of a weight to read, that costs more than the overlap saves, for this kernel and for the next.
+// Where each SM has much of a weight to read, that costs more than the overlap saves.
 static bool needs_even_spread(const CutlassPluginArgs* args, const Module* module, const LeanParams* params, int clusters) {
   const int sms = (clusters < module->resident_clusters ? clusters : module->resident_clusters) * cluster_size();
   const double weight_bytes = (double)kWeights * args->n * args->k * kernel.b_bits / (kernel.is_sparse ? 16 : 8);
@@ -209,7 +209,5 @@ static CutlassPluginStatus launch_in_context(const CutlassPluginArgs* args, cons
   if (kHasGroups) TRY(divide_groups(all, args->n, module->resident_clusters, &clusters));
   else if (kernel.is_stream_k) TRY(assign_k_tiles(args, module, all, &clusters));
   else clusters = assign_clusters(all, module->resident_clusters);
-  const bool overlaps = !needs_even_spread(args, module, all, clusters);
-  for (int p = 0; p < kParts; p++) all[p].overlaps = overlaps;
-  return enqueue(args, parts, module, clusters, 0, overlaps, all);
+  return enqueue(args, parts, module, clusters, 0, !needs_even_spread(args, module, all, clusters), all);
 }
