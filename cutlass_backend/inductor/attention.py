@@ -11,6 +11,7 @@ import torch
 from torch._inductor import inductor_prims
 from torch.fx import Graph, Node
 
+from cutlass_backend.inductor import sizes
 from cutlass_backend.inductor.cse import merge_equal_steps
 from cutlass_backend.inductor.epilogue_fusion import is_in_memory
 from cutlass_backend.inductor.matcher import arguments_of
@@ -69,7 +70,7 @@ def _drop_repeats(call: Any) -> None:
         return
     if call.target is _EFFICIENT:
         _fold_groups_into_rows(call, keys, values)
-    else:  # the others take fewer heads of keys than of queries, and cuDNN's is fast only with one row
+    else:  # these support grouped-query attention, and cuDNN's fast kernel needs a single query row
         call.args = (call.args[0], keys, values, *call.args[3:])
     erase_unused(repeated)
 
@@ -79,24 +80,18 @@ def _fold_groups_into_rows(call: Any, keys: Node, values: Node) -> None:
     query, bias, graph = call.args[0], _bias(call), call.graph
     heads, (_, groups, _, depth), value_depth = value(call.args[1]).shape[1], value(keys).shape, value(values).shape[3]
     with graph.inserting_before(call):
-        batches, rows = _size(query, 0), [groups, heads // groups]
+        batches, rows = sizes.read(query, 0), [groups, heads // groups]
         query = add_call(graph, aten.reshape.default, query, [batches, *rows, depth])
-        if bias:  # which this op takes only with every head
-            bias = add_call(graph, aten.reshape.default, bias, [_size(bias, 0), *rows, _size(bias, 3)])
-        inherit_origin(
-            new := add_call(graph, _EFFICIENT, query, keys, values, bias, *call.args[4:], **call.kwargs), call
-        )
+        if bias:  # this op needs one for every head, so it is folded too
+            bias = add_call(graph, aten.reshape.default, bias, [sizes.read(bias, 0), *rows, sizes.read(bias, 3)])
+        new = add_call(graph, _EFFICIENT, query, keys, values, bias, *call.args[4:], **call.kwargs)
+        inherit_origin(new, call)
         output = add_call(graph, operator.getitem, new, 0)
         output = add_call(graph, aten.reshape.default, output, [batches, heads, 1, value_depth])
     for user in list(call.users):
         user.replace_all_uses_with(output)
         graph.erase_node(user)
     graph.erase_node(call)  # which would outlive its users, as dropout makes the op count as random
-
-
-def _size(x: Node, dim: int) -> Any:
-    size = value(x).shape[dim]
-    return add_call(x.graph, aten.sym_size.int, x, dim) if isinstance(size, torch.SymInt) else size
 
 
 def _before_repeat(repeated: Any) -> Node | None:

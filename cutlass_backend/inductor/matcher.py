@@ -49,7 +49,7 @@ from cutlass_backend.spec.tensors import Part, scale_blocks
 
 Arguments = Mapping[str, Any]  # by their names in the op's schema, with a `Matrix` for each tensor
 Reading = tuple[GemmSpec, list[Matrix]]  # the spec, and the operands in a kernel's order
-_DECODING_M = 64
+_MAX_DECODING_M = 64  # for horizontal fusion and prologues
 _BLOCK_RECIPES = [[ScalingType.BlockWise1x128.value], [ScalingType.BlockWise128x128.value]]
 
 
@@ -93,8 +93,8 @@ class MatchedGemm:
 
     @property
     def may_decode(self) -> bool:
-        """Whether M is small. A symbolic one counts as it was traced, but a package is never traced again."""
-        return self.problem.m <= _DECODING_M or (bool(V.aot_compilation) and not isinstance(self.extents[-2], int))
+        """Whether M is small. A symbolic M counts as its hint, but always as small in an AOTInductor package."""
+        return self.problem.m <= _MAX_DECODING_M or (bool(V.aot_compilation) and not isinstance(self.extents[-2], int))
 
     @property
     def activations(self) -> tuple[tuple[Node, str], ...]:

@@ -89,11 +89,12 @@ def _candidates(matched: MatchedGemm) -> Iterator[_Steps]:
 
 def _replacement(matched: MatchedGemm, steps: _Steps) -> Replacement:
     """Raises UnsupportedError or SpecError."""
-    prologue, gemm, shape = steps.prologue, matched.node, matched.operands[0].value.shape
+    prologue, gemm = steps.prologue, matched.node
     addends = _addends(steps.x) if prologue.adds_residual else [steps.x]
     if not is_in_memory(max(addends)):
         raise UnsupportedError("Inductor fuses the prologue into the kernel that computes its input")
-    a, *residual = (View(x).then(aten.reshape.default, sizes.as_argument(shape, gemm)) for x in addends)
+    shape = sizes.as_argument(matched.operands[0].value.shape, gemm)
+    a, *residual = (View(x).then(aten.reshape.default, shape) for x in addends)
     fused, after_a = matched.fused.with_prologue(prologue, matched.operands[1:])
     weight = [View(steps.weight)] if steps.weight else []
     whole = replace(matched, fused=fused, operands=[a, *after_a, *weight, *residual])
@@ -104,9 +105,8 @@ def _replacement(matched: MatchedGemm, steps: _Steps) -> Replacement:
     if gemm.target is fused_gemm:
         outputs = [Output(user, cast(int, user.args[1]), ResultView()) for user in gemm.users]
     if prologue.adds_residual:
-        outputs.append(
-            Output(steps.x, len(fused.parts) or 1, ResultView(sizes.as_argument(value(steps.x).shape, gemm)))
-        )
+        as_traced = ResultView(sizes.as_argument(value(steps.x).shape, gemm))
+        outputs.append(Output(steps.x, len(fused.parts) or 1, as_traced))
     return Replacement(whole, outputs, [*_own_nodes(steps, gemm), gemm, *(output.node for output in outputs)])
 
 

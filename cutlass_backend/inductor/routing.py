@@ -10,6 +10,7 @@ from torch._inductor.virtualized import V
 from torch.fx import Graph, Node
 
 from cutlass_backend.errors import UnsupportedError
+from cutlass_backend.inductor import sizes
 from cutlass_backend.inductor.matcher import arguments_of
 from cutlass_backend.inductor.replacement import erase_unused
 from cutlass_backend.inductor.rows import follow_rows, only_groups_read
@@ -57,7 +58,7 @@ def add_checked(indices: Any, x: Node) -> Node:
     tokens = indices.args[0] if is_call(indices, CAST) else indices
     if _is_result(tokens, 1, _ROUTE) and same_sizes(value(tokens.args[0].args[0]).shape[:1], [count]):
         return cast(Node, tokens)
-    length = count if isinstance(count, int) else add_call(graph, aten.sym_size.int, x, 0)
+    length = sizes.read(x, 0)
     options = {"start": 0, "step": 1, "dtype": torch.int32, "device": value(x).device, "requires_grad": False}
     return add_call(
         graph, aten.index.Tensor, add_call(graph, torch.ops.prims.iota.default, length, **options), [indices]

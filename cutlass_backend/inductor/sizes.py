@@ -7,8 +7,9 @@ import torch
 from torch.fx import Graph, Node
 
 from cutlass_backend.errors import UnsupportedError
+from cutlass_backend.inductor.views import add_call, aten, value
 
-_SIZE = torch.ops.aten.sym_size.int
+_SIZE = aten.sym_size.int
 
 
 def read_sizes_early(graph: Graph) -> None:
@@ -19,6 +20,12 @@ def read_sizes_early(graph: Graph) -> None:
         if not is_checked and _has_symbol(node) and (first := earliest[_symbol(node)]) is not node:
             node.replace_all_uses_with(first)
             graph.erase_node(node)
+
+
+def read(x: Node, dim: int) -> int | Node:
+    """One size of `x`, as an op's argument. A symbolic one gets a node at the graph's insertion point."""
+    size = value(x).shape[dim]
+    return size if isinstance(size, int) else add_call(x.graph, _SIZE, x, dim)
 
 
 def as_argument(shape: torch.Size, user: Node) -> tuple[Any, ...]:

@@ -215,7 +215,7 @@ def is_deterministic() -> bool:
 
 
 def symbolic_problems(spec: GemmSpec, problem: Problem, max_m: float) -> list[Problem]:
-    """Where each range of M is tuned. torch.compile gives one token a graph of its own, and a package a range."""
+    """The problem at which each range of M is tuned. AOTInductor does not recompile for M = 1, so that is a range."""
     one_token = [problem._replace(m=1)] if V.aot_compilation and spec.kind is Kind.PLAIN else []
     return one_token + ranges(spec, problem, max_m)
 

@@ -45,7 +45,7 @@ def serving(spec: GemmSpec, problem: Problem, arch: Arch, family: Family | None 
 
 def check(spec: GemmSpec, problem: Problem, gpu: Gpu) -> None:
     """Raises UnsupportedError, with the reason, unless `candidates` has a kernel for this op at this size."""
-    if serving(spec, problem, gpu.arch) == [Family.STOCK] or settings.deny() or spec.prologue:
+    if serving(spec, problem, gpu.arch) == [Family.STOCK] or settings.deny() or spec.quantizes_activations:
         candidates(spec, problem, gpu)
 
 

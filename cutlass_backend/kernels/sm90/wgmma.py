@@ -21,7 +21,7 @@ from cutlass_backend.spec import Arch, Family, GemmSpec, Gpu, Input, Problem, Sp
 from cutlass_backend.spec.gemm import MAX_SHARED_BYTES, ElementType
 
 SWIZZLE_BYTES = 128  # the widest that TMA has
-THREE_BLOCKS = 192  # rows, which two warpgroups cannot divide
+THREE_BLOCKS = 192  # a tile_m of three 64-row WGMMAs, which two cooperating warpgroups cannot divide
 
 _HALF_SM_SHARED_BYTES = 115_712  # the most at which two CTAs share an SM
 _MAX_STAGES = 32
