@@ -35,14 +35,19 @@ TESTS = {  # here and below, what follows `python -m`
     "test-sm80": f"{_LEAN} tests/sm80",
     "test-stock": f"{_PYTEST} -k stock tests/sm90 tests/sm80",
 }
+_FORMATS = " ".join(f"--weights {each}" for each in ("int4", "bf16", "int8@1", "2:4@1", "w8a8-fp8@1"))
 BENCHMARKS = {  # in an order in which later ones find many of their kernels in the cache
-    "linears": f"{_BENCH} linears invariant --rounds 15",
-    "fusion": f"{_BENCH} norms diffusion --warm --rounds 15",
+    "linears": f"{_BENCH} linears --rounds 9",
+    "generate": f"{_BENCH} generate --model llama-3-8b {_FORMATS} --rounds 7",
     "package": f"{_BENCH} package --rounds 15",
-    "generate": f"{_BENCH} generate --model llama-3-8b --weights int4 --weights int8@1 --weights bf16@1 --rounds 7",
     "moe": f"{_BENCH} moe --rounds 15",
     "generate-moe": f"{_BENCH} generate --model qwen3-30b-a3b --weights int4 --batch 1 --rounds 7",
     "startup": f"{_BENCH} startup generate-startup --batch 1",
+    "fusion": f"{_BENCH} fusion gated norms diffusion fp8-linear --warm --rounds 15",
+    "operands": f"{_BENCH} scaled-mm block-fp8 sparse-fp8 sparse-fp8-fast bmm --rounds 9",
+    "tuning": f"{_BENCH} invariant untuned tuned --rounds 9",
+    "models": f"{_BENCH} models --rounds 15",
+    "more-startup": f"{_BENCH} eager-startup training-startup",
 }
 PIECES = TESTS | BENCHMARKS
 _GROUPS = {"tests": TESTS, "benchmarks": BENCHMARKS}

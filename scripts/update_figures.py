@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from fnmatch import fnmatchcase
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -19,6 +18,12 @@ Table = list[list[str]]  # the heading, then the rows
 _START, _END = "<!-- figures:", "<!-- end of figures -->"
 _BLOCK = re.compile(rf"^({_START} (\S+) (\S+) ?([^\n]*?) -->)\n(?:(?!{_START}).)*?^{_END}$", re.MULTILINE | re.DOTALL)
 _PLOTTED = "linears"
+_TOKEN_PARTS = {  # each column's op
+    "GPU": "GPU time",
+    "Host": "host time",
+    "First token": "first token",
+    "With no compile": "token with no compile",
+}
 
 
 def _time(us: float) -> str:
@@ -41,8 +46,14 @@ def _rows(figures: Sequence[Figure]) -> Table:
     return [["What", "Size", "Baseline", "Its time", "Ours", "Speed-up"], *rows]
 
 
-def _grid(figures: Sequence[Figure]) -> Table:
-    return _pivot("", ((x.op, x.work, _cell(x)) for x in figures))
+def _layers(figures: Sequence[Figure]) -> Table:
+    """For `moe`, whose work is like "Mixtral-8x7B, 16 tokens"."""
+    cells = []
+    for x in figures:
+        layer, _, tokens = x.work.partition(", ")
+        column = f"M = {tokens.replace(' tokens', '')}"
+        cells += [(f"{layer}, baseline", column, f"({_time(x.baseline_us)})"), (f"{layer}, {x.op}", column, _cell(x))]
+    return _pivot("Layer", cells)
 
 
 def _shapes(figures: Sequence[Figure]) -> Table:
@@ -70,13 +81,13 @@ def _means(figures: Sequence[Figure]) -> Table:
 
 def _tokens(figures: Sequence[Figure]) -> Table:
     """For `generate`, whose ops are like "int4, token", and whose work is like "llama-3-8b, batch 8"."""
-    table = [["Model", "Weights", "Tokens/s", "Baseline's", "Speed-up", "GPU", "Host", "First token"]]
+    table = [["Model", "Weights", "Tokens/s", "Baseline's", "Speed-up", *_TOKEN_PARTS]]
     found = {(x.work, x.op): x for x in figures}
     for (work, op), token in found.items():
         weights, _, what = op.partition(", ")
         if what == "token":
             rates = (f"{int(work.rpartition(' ')[2]) * 1e6 / us:.0f}" for us in (token.us, token.baseline_us))
-            parts = (found.get((work, f"{weights}, {part}")) for part in ("GPU time", "host time", "first token"))
+            parts = (found.get((work, f"{weights}, {part}")) for part in _TOKEN_PARTS.values())
             table.append([work, weights, *rates, f"{token.speedup:.2f}", *(_cell(x) if x else "" for x in parts)])
     return table
 
@@ -89,7 +100,7 @@ def _environment(figures: Sequence[Figure]) -> Table:
 
 _VIEWS: dict[str, Callable[[Sequence[Figure]], Table]] = {
     "rows": _rows,
-    "grid": _grid,
+    "layers": _layers,
     "shapes": _shapes,
     "means": _means,
     "tokens": _tokens,
@@ -113,25 +124,28 @@ def _read(paths: Sequence[Path]) -> list[Figure]:
     return figures
 
 
-def _chosen(figures: Sequence[Figure], section: str, op: str, user: str) -> list[Figure]:
+def _chosen(figures: Sequence[Figure], sections: str, op: str, user: str) -> list[Figure]:
     """Raises FormatError if there are none, or the page would keep figures of another commit."""
-    if not (chosen := [x for x in figures if fnmatchcase(x.section, section) and fnmatchcase(x.op, op or "*")]):
-        raise FormatError(f"there are no figures for {user}; `scripts/measure --list` shows what is left to run")
+    chosen = []
+    for section in sections.split(","):
+        if not (own := [x for x in figures if x.section == section and op in ("", x.op)]):
+            raise FormatError(f"there are no figures for {user}; `scripts/measure --list` shows what is left to run")
+        chosen += own
     return chosen
 
 
 def _rewritten(page: str, figures: Sequence[Figure]) -> str:
     def block(found: re.Match[str]) -> str:
-        marker, view, section, op = found.groups()
+        marker, view, sections, op = found.groups()
         if view not in _VIEWS:
             raise FormatError(f"{marker} asks for {view}, which is not one of {', '.join(_VIEWS)}")
-        heading, *rows = _VIEWS[view](_chosen(figures, section, op, marker))
+        heading, *rows = _VIEWS[view](_chosen(figures, sections, op, marker))
         lines = [f"| {' | '.join(row)} |" for row in (heading, *rows)]
         return "\n".join([marker, "", lines[0], "|---" * len(heading) + "|", *lines[1:], "", _END])
 
     text, count = _BLOCK.subn(block, page)
     if not count or not count == page.count(_START) == page.count(_END):
-        raise FormatError(f"each table needs a line `{_START} VIEW SECTION [OP] -->` before it, and `{_END}` after it")
+        raise FormatError(f"each table needs a line `{_START} VIEW SECTIONS [OP] -->` before it, and `{_END}` after it")
     return text
 
 
@@ -152,7 +166,7 @@ def update_figures(files: Sequence[Path], docs: Path) -> None:
         figures = _read(files)
         text = _rewritten(page.read_text(encoding="utf-8"), figures)
         plot.check(picture)
-        plot.draw(_chosen(figures, _PLOTTED, "*", f"the plot, which is of `{_PLOTTED}`"), picture)
+        plot.draw(_chosen(figures, _PLOTTED, "", f"the plot, which is of `{_PLOTTED}`"), picture)
         page.write_text(text, encoding="utf-8")
     except (CutlassBackendError, OSError) as error:
         raise click.ClickException(str(error)) from None

@@ -115,6 +115,8 @@ FIGURES = [
     figure("invariant", "dense", "16x4096x4096", 10, 10),
     figure("generate", "int4, token", "llama, batch 8", 4000, 8000),
     figure("generate", "int4, first token", "llama, batch 8", 30_000, 33_000),
+    figure("moe", "int4", "Qwen, 1 tokens", 20, 60),
+    figure("moe", "int4", "Qwen, 4096 tokens, skewed", 600, 900),
     figure("startup", "cold", "compiling", 8e6, 4e6),
 ]
 
@@ -144,12 +146,16 @@ def marked(marker, table="stale"):
     ("marker", "last_row"),
     [
         ("rows startup", "| cold | compiling | theirs | 4.0 s | 8.0 s | 0.50 |"),
-        ("grid generate *first token", "| int4, first token | 1.10 (30.0 ms) |"),
+        ("rows startup,invariant", "| dense | 16x4096x4096 | theirs | 10.0 us | 10.0 us | 1.00 |"),
+        (
+            "layers moe",
+            "| Qwen, baseline | (60.0 us) | (900.0 us) |\n| Qwen, int4 | 3.00 (20.0 us) | 1.50 (600.0 us) |",
+        ),
         ("shapes linears int4", "| 2048x2048 | 1.00 (5.0 us) |  |"),
         ("means linears", "| int4 without Llama-3.2-1B | 4.00 | 2.00 | 2.00 at 777x4096x4096 |"),
         ("means invariant", "| dense | 0.25 | 1.00 | 0.50 | 0.25 at 1x4096x4096 |"),
-        ("tokens generate", "| llama, batch 8 | int4 | 2000 | 1000 | 2.00 |  |  | 1.10 (30.0 ms) |"),
-        ("environment *", "| abc1234 | A card | 1.0 | 16 |  |"),
+        ("tokens generate", "| llama, batch 8 | int4 | 2000 | 1000 | 2.00 |  |  | 1.10 (30.0 ms) |  |"),
+        ("environment linears", "| abc1234 | A card | 1.0 | 16 |  |"),
     ],
 )
 def test_a_marked_table_is_rewritten_and_nothing_else(update, tmp_path, marker, last_row):
@@ -173,8 +179,8 @@ def elsewhere(**changes):
         (marked("rows startup"), [elsewhere(commit=None)], "does not name its commit"),
         (marked("rows startup"), [elsewhere(commit="abc1234-dirty")], "uncommitted changes"),
         (marked("rows startup"), [FIGURES[-1:]], "no figures for the plot"),
-        (marked("rows moe"), [FIGURES], "no figures for <!-- figures: rows moe -->"),
-        (marked("pie startup"), [FIGURES], "not one of rows, grid"),
+        (marked("rows moe,bmm"), [FIGURES], "no figures for <!-- figures: rows moe,bmm -->"),
+        (marked("pie startup"), [FIGURES], "not one of rows, layers"),
         (marked("shapes linears"), [FIGURES], "must name one of dense, int4"),
         (marked("rows startup").replace(END, "") + marked("rows startup"), [FIGURES], "each table needs a line"),
         ("No markers.", [FIGURES], "each table needs a line"),

@@ -226,7 +226,7 @@ class _Run:
             rows.append([each.weights, f"{total:.0f}", f"{ours:.0f}", f"{ours / total:.0%}", *counts])
             slowest = sorted(others, key=others.__getitem__, reverse=True)[:_OTHER_KERNELS]
             listed = "; ".join(f"{others[name]:.0f} us in {name[:_NAME_WIDTH]}" for name in slowest)
-            summary.append(f"{each.weights}, besides ours: {listed}")
+            summary.append(f"{each.weights}, besides our GEMMs: {listed}")
         columns = ["weights", "all kernels us", "ours us", "our share", "our launches", "in prefill", "with no compile"]
         return self._report(f"A decode step in the profiler: {baseline.work}", columns, rows, *summary)
 
