@@ -47,7 +47,7 @@ def test_generate_replays_one_cuda_graph_whatever_the_prompt(weights):
                 _, ours = our_launches(lambda: generate(length, step))  # noqa: B023
                 assert replay.call_count == models.NEW_TOKENS - 1
                 assert len(ours) >= (4 * models.LAYERS + 1) * replay.call_count
-                assert all(f"_{weights}_" in name for name in ours)
+                assert all(name.startswith("cutlass_plugin_sm90_") and f"_{weights}_" in name for name in ours)
     assert not counters["graph_break"]
     assert not counters["inductor"]["cudagraph_skips"]
 

@@ -112,7 +112,7 @@ def test_after_warming_a_model_generate_builds_and_times_nothing(monkeypatch):
     tokens, how = torch.randint(1024, (4, 9), device="cuda"), transformers.CompileConfig(backend="cutlass")
     options = {"cache_implementation": "static", "compile_config": how, "max_new_tokens": 3, "min_new_tokens": 3}
     gemms = cutlass_backend.report(model.generate, tokens, **options).gemms
-    assert sum(gemm.winner.startswith("cutlass_plugin_") and "_int4_" in gemm.winner for gemm in gemms) == 2 * 4 + 1
+    assert sum(x.winner.startswith("cutlass_plugin_sm90_") and "_int4_" in x.winner for x in gemms) == 2 * 4 + 1
 
 
 def test_a_choice_that_has_clearly_lost_is_timed_less():
