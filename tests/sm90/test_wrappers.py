@@ -74,6 +74,31 @@ def test_the_cpp_wrapper_runs_prologues_inputs_for_a_part_of_m_and_stream_k(monk
         assert_close_in_norm(out, exact)
 
 
+def test_the_cpp_wrapper_dispatches_over_m():
+    model, inputs = EveryLayer(["dense", "int4", "fp8 activations", "2:4"]), [tokens(m) for m in (16, 3, 200)]
+    expected = [model(x.cpu()) for x in inputs]
+    compiled = torch.compile(model.cuda(), options=ALONE | {"cpp_wrapper": True}, fullgraph=True)
+    torch._dynamo.mark_dynamic(inputs[0], 0)
+    compiled(inputs[0])
+    for x, each in zip(inputs, expected, strict=True):
+        with torch.compiler.set_stance("fail_on_recompile"):
+            outs, ours = poisoned(partial(compiled, x))
+        assert sorted(name.split("_")[3] for name in ours) == ["dense", "dense", "int4", "sparse"]
+        assert_all_close(outs, each)
+
+
+@torch.no_grad()
+def test_the_cpp_wrapper_runs_quantised_experts_at_any_m():
+    layer = experts.layer(kind="int4", device="cuda")
+    compiled = torch.compile(layer, options=ALONE | {"cpp_wrapper": True}, fullgraph=True)
+    for count in (7, 40, 300):  # the second call makes M symbolic
+        inputs = experts.routed(count, device="cuda")
+        compiled(*inputs)
+        out, ours = poisoned(partial(compiled, *inputs))
+        assert len(ours) == 2
+        assert_all_close([out], [layer(*inputs)])
+
+
 def test_a_package_runs_our_kernels_at_any_m_in_a_process_without_us(tmp_path):
     model, inputs = EveryLayer(["dense", "int4", "fp8 activations", "2:4"]), [tokens(m) for m in (1, 16, 200)]
     expected = [model(x.cpu()) for x in inputs]
